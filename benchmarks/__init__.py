@@ -1,0 +1,1 @@
+"""Restride, a copy and each installed peer, timed in one run: python -m benchmarks --help"""

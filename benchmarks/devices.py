@@ -1,0 +1,143 @@
+"""One case on one device: seconds for the copy, for restride and for each peer. Every result is checked."""
+
+import contextlib
+
+import numpy as np
+
+import restride as rs
+from benchmarks import peers
+from benchmarks.cases import numpy_dtype
+from benchmarks.onednn import onednn_peer
+from benchmarks.timing import aligned_empty, graph_replay, host_copy, wall_clock
+
+PEERS = ("numpy", "torch", "torch.compile", "jax", "onednn")
+_MIB = 1 << 20
+_JAX_SOURCES_ON_GPU = 8
+_LONG_ENOUGH_FOR_A_GRAPH = 32 * _MIB
+
+
+def cpu_threads():
+    return int(rs.devices()[0].features[0].split()[0])
+
+
+def check(name, result, expected):
+    if not np.array_equal(np.asarray(result).reshape(-1).view(np.uint8), expected.reshape(-1).view(np.uint8)):
+        raise AssertionError(f"{name} gave a wrong result")
+
+
+def _if_installed():
+    return contextlib.suppress(ImportError, NotImplementedError)
+
+
+def _expected(case, x):
+    expected = np.empty(case.dst_shape, numpy_dtype(case.dst_dtype))
+    try:
+        peers.torch_peer(case, peers.as_tensor(x), peers.as_tensor(expected))()
+    except ImportError:
+        peers.numpy_peer(case, x, expected)()
+    return expected
+
+
+def _time_jax(case, whole, expected, platform, count):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    first = jax.device_put(whole, jax.devices(platform)[0])
+    call = peers.jax_peer(case, [first, *(first.copy() for _ in range(count - 1))])
+    check("jax", call()[0], expected)
+    return (
+        wall_clock(call if count > 1 else lambda: jax.block_until_ready(call()), jax.block_until_ready)
+        / count
+    )
+
+
+def on_cpu(case, chosen, options):
+    whole = case.random_source()
+    x = case.sliced(whole)
+    expected = _expected(case, x)
+    out = (np.empty if case.numpy_out else aligned_empty)(case.dst_shape, expected.dtype)
+    plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
+    makers = {
+        "restride": lambda: lambda: plan(x, out=out),
+        "numpy": lambda: peers.numpy_peer(case, x, out),
+        "torch": lambda: peers.torch_peer(case, peers.as_tensor(x), peers.as_tensor(out)),
+        "torch.compile": lambda: peers.torch_compile_peer(case, peers.as_tensor(x), peers.as_tensor(out)),
+        "onednn": lambda: onednn_peer(case, x, out),
+    }
+    seconds = {"copy": host_copy(case.nbytes, cpu_threads())}
+    for name in ("restride", *chosen):
+        with _if_installed():
+            if name == "jax":
+                seconds[name] = _time_jax(case, whole, expected, "cpu", 1)
+                continue
+            out.view(np.uint8)[...] = 0xA5
+            seconds[name] = wall_clock(makers[name]())
+            check(name, out, expected)
+    return seconds
+
+
+def on_cuda(case, chosen, options):
+    import torch
+
+    whole = case.random_source()
+    x = case.sliced(peers.as_tensor(whole).cuda())
+    out, expected = (
+        torch.empty(case.dst_shape, dtype=getattr(torch, case.dst_dtype), device="cuda") for _ in range(2)
+    )
+    peers.torch_peer(case, x, expected)()
+    plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
+    makers = {
+        "restride": lambda: lambda: plan(x, out=out),
+        "torch": lambda: peers.torch_peer(case, x, out),
+        "torch.compile": lambda: peers.torch_compile_peer(case, x, out),
+    }
+    is_large = case.nbytes > _LONG_ENOUGH_FOR_A_GRAPH
+    clock = graph_replay if is_large else lambda call: wall_clock(call, lambda _: torch.cuda.synchronize())
+
+    # In a graph, a copy of a ragged number of bytes is a third slower.
+    half = case.nbytes // 2 // _MIB * _MIB if is_large else case.nbytes // 2
+    origin = torch.randint(256, (half,), dtype=torch.uint8, device="cuda")
+    into = torch.empty_like(origin)
+    seconds = {"copy": clock(lambda: into.copy_(origin)) * case.nbytes / (2 * half)}
+    for name in ("restride", *chosen):
+        with _if_installed():
+            if name == "jax":
+                on_host = expected.view(-1).view(torch.uint8).cpu().numpy()
+                seconds[name] = _time_jax(case, whole, on_host, "gpu", _JAX_SOURCES_ON_GPU if is_large else 1)
+            elif name in makers:
+                out.view(torch.uint8).fill_(0xA5)
+                seconds[name] = clock(makers[name]())
+                assert torch.equal(out, expected), f"{name} gave a wrong result"
+    return seconds
+
+
+def opencl_copy(queue, nbytes):
+    import pyopencl as cl
+    import pyopencl.array
+
+    half = nbytes // 2 // _MIB * _MIB or nbytes // 2
+    origin = cl.array.to_device(
+        queue, np.resize(np.random.default_rng(0).integers(256, size=_MIB, dtype=np.uint8), half)
+    )
+    into = cl.array.empty_like(origin)
+    return (
+        wall_clock(lambda: cl.enqueue_copy(queue, into.data, origin.data), lambda _: queue.finish())
+        * nbytes
+        / (2 * half)
+    )
+
+
+def on_opencl(case, chosen, options):
+    import pyopencl as cl
+    import pyopencl.array
+
+    queue, whole = rs.opencl.default_queue(), case.random_source()
+    x = case.sliced(cl.array.to_device(queue, whole))
+    out = cl.array.empty(queue, case.dst_shape, numpy_dtype(case.dst_dtype))
+    plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
+    seconds = {
+        "copy": opencl_copy(queue, case.nbytes),
+        "restride": wall_clock(lambda: plan(x, out=out), lambda _: queue.finish()),
+    }
+    check("restride", out.get(), _expected(case, case.sliced(whole)))
+    return seconds

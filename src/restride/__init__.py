@@ -1,0 +1,74 @@
+"""Convert tensors between memory layouts and precisions, in one compiled pass at the speed of a copy.
+
+import restride as rs
+
+y = rs.convert(x, "NCHW", "NCHW4c", dtype="float16")
+x = rs.convert(y, "NCHW4c", "NCHW", sizes={"C": 3})
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from restride._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DeviceError,
+    Error,
+    FileError,
+    FormatError,
+    OutOfMemoryError,
+)
+
+if TYPE_CHECKING:
+    from restride._api import convert, permute, plan
+    from restride._arrays.cuda_arrays import DeviceArray
+    from restride._formats import Format
+    from restride._plan import Plan
+    from restride._runtime.devices import DeviceInfo, devices
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "DeviceArray",
+    "DeviceError",
+    "DeviceInfo",
+    "Error",
+    "FileError",
+    "Format",
+    "FormatError",
+    "OutOfMemoryError",
+    "Plan",
+    "convert",
+    "devices",
+    "permute",
+    "plan",
+]
+
+# The engine is imported on first use, so that importing restride costs next to nothing.
+_HOMES = {
+    "convert": "_api",
+    "permute": "_api",
+    "plan": "_api",
+    "DeviceArray": "_arrays.cuda_arrays",
+    "Format": "_formats",
+    "Plan": "_plan",
+    "DeviceInfo": "_runtime.devices",
+    "devices": "_runtime.devices",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "opencl":
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,54 @@
+"""NumPy arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._arrays.view import Library, View
+from restride._dtypes import as_dtype
+from restride._errors import ArgumentError, ArgumentTypeError
+from restride._placement import ArraySpec
+from restride._runtime.gpu import Queue
+from restride._runtime.host import address_of, aligned_bytes
+
+_MAX_RANK = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32
+_WORTH_ALIGNING = 16 << 10
+
+
+class NumPy(Library):
+    def view(self, array: NDArray[Any], stream: object) -> View:
+        return View(array, self, (array.shape, array.strides, array.dtype), address_of(array))
+
+    def spec(self, view: View) -> ArraySpec:
+        array = view.array
+        dtype = as_dtype(array.dtype)
+        # A dtype that is not in our table keeps its byte order as part of its name.
+        return ArraySpec(
+            array.shape,
+            array.strides,
+            dtype,
+            byte_swapped=not array.dtype.isnative and dtype.numpy_dtype is None,
+        )
+
+    def check_writable(self, array: NDArray[Any]) -> None:
+        if not array.flags.writeable:
+            raise ArgumentError("out is read-only; pass a writable array")
+
+    def check_holds(self, spec: ArraySpec) -> None:
+        if len(spec.shape) > _MAX_RANK:
+            raise ArgumentTypeError(
+                f"NumPy has at most {_MAX_RANK} dimensions, not {len(spec.shape)}; pass a flat out"
+            )
+
+    def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
+        if spec.nbytes < _WORTH_ALIGNING and not zeroed:
+            array = np.empty(spec.shape, spec.dtype.to_numpy())
+        else:
+            array = aligned_bytes(spec.nbytes, zeroed=zeroed).view(spec.dtype.to_numpy()).reshape(spec.shape)
+        return View(array, self, None, address_of(array))
+
+
+LIBRARY = NumPy()

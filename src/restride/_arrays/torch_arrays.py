@@ -1,0 +1,119 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from restride._arrays.view import Device, Library, View
+from restride._dtypes import as_dtype
+from restride._errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
+from restride._placement import ArraySpec
+from restride._runtime.cuda import CudaQueue, cuda_device
+from restride._runtime.gpu import Gpu, Queue
+from restride._runtime.host import aligned_bytes
+
+_LARGE_BYTES = 4 << 20
+"""From here on NumPy asks for huge pages, which makes first writes several times faster than in torch.empty."""
+
+# The public function builds a Stream object, which takes longer than a launch.
+_current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+class PyTorch(Library):
+    def view(self, array: torch.Tensor, stream: object) -> View:
+        if array.is_neg() or array.is_conj():
+            array = array.resolve_neg().resolve_conj()
+        try:
+            return View(
+                array, self, (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+            )
+        except RuntimeError:
+            raise ArgumentTypeError(
+                f"this {array.layout} tensor has no plain memory to read; make it dense first"
+            ) from None
+
+    def spec(self, view: View) -> ArraySpec:
+        tensor = view.array
+        dtype = as_dtype(tensor.dtype)
+        if not view.address and tensor.numel():
+            raise ArgumentTypeError(f"this {type(tensor).__name__} on {tensor.device} has no memory to read")
+        return ArraySpec(tuple(tensor.shape), tuple(stride * dtype.size for stride in tensor.stride()), dtype)
+
+    def device(self, view: View, near: Device) -> Device:
+        device = view.array.device
+        if device.type == "cuda" and torch.version.cuda:
+            return cuda_device(device.index)
+        if device.type != "cpu":
+            raise DeviceError(
+                f"restride cannot reach tensors on {device}; move them to the CPU or an NVIDIA GPU"
+            )
+        return None
+
+    def check_writable(self, array: torch.Tensor) -> None:
+        if array.is_neg() or array.is_conj():
+            raise ArgumentError("out carries a lazy negation or conjugation; pass a plain tensor")
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError("out needs a gradient, which writing into it would break; pass out.detach()")
+
+    def has_arrays_on(self, device: Device) -> bool:
+        return device is None or (device.kind == "cuda" and torch.cuda.is_available())
+
+    def check_holds(self, spec: ArraySpec) -> None:
+        if not hasattr(torch, spec.dtype.name):
+            raise ArgumentTypeError(
+                f"PyTorch {torch.__version__} has no {spec.dtype}; pass a 1-D uint8 tensor as out"
+            )
+
+    def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
+        dtype = getattr(torch, spec.dtype.name)
+        if isinstance(queue, CudaQueue):
+            tensor = _empty_on_gpu(spec, dtype, queue)
+            if zeroed:
+                queue.clear(tensor.data_ptr(), spec.nbytes)
+        elif spec.nbytes >= _LARGE_BYTES or (zeroed and spec.nbytes):
+            tensor = torch.from_numpy(aligned_bytes(spec.nbytes, zeroed=zeroed)).view(dtype).view(spec.shape)
+        else:
+            tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
+        return View(tensor, self, None, tensor.data_ptr())
+
+    def written(self, array: torch.Tensor) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+    def stream(self, view: View | None, device: Gpu) -> int:
+        return int(_current_stream(device.index))
+
+    def join(self, view: View, queue: Queue, *, is_callers_stream: bool, is_written: bool) -> None:
+        assert isinstance(queue, CudaQueue)
+        current = self.stream(view, queue.device)
+        if queue.is_on(current):
+            return
+        if is_callers_stream:
+            view.array.record_stream(_as_torch_stream(queue))
+        else:
+            queue.interlock(current)
+
+
+def _as_torch_stream(queue: CudaQueue) -> Any:
+    if queue.is_on(0):
+        return torch.cuda.default_stream(queue.device.index)
+    return torch.cuda.ExternalStream(queue.stream, queue.device.index)
+
+
+def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torch.Tensor:
+    """PyTorch's allocator orders memory on the stream that is current."""
+    index = queue.device.index
+    is_current = queue.is_on(_current_stream(index))
+    try:
+        with contextlib.nullcontext() if is_current else torch.cuda.stream(_as_torch_stream(queue)):
+            return torch.empty(spec.shape, dtype=dtype, device=torch.device("cuda", index))
+    except torch.cuda.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {queue.device}") from error
+
+
+LIBRARY = PyTorch()

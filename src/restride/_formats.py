@@ -1,0 +1,341 @@
+"""`Format`: a layout together with its dtype, padding and strides."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
+
+from restride._dtypes import DType, as_dtype
+from restride._errors import ArgumentError, ArgumentTypeError, FormatError
+from restride._format_text import options_from_text, options_to_text
+from restride._notation import Layout, Piece, parse_layout
+from restride._presets import Preset, find_preset
+
+Sizes = Mapping[str, int]
+_Value = TypeVar("_Value")
+
+RGBA = 4
+MAX_BYTES = 1 << 62
+
+
+class Dimension(NamedTuple):
+    """A piece at given sizes: its number of positions, and the bytes from one to the next."""
+
+    piece: Piece
+    extent: int
+    stride: int
+
+
+class Format:
+    """How a tensor lies in memory.
+
+    Args:
+        layout: A layout string such as "NCHW4c", a preset's name, a format's text or another format.
+            Arguments left as None keep its values, and mappings merge with its mappings axis by axis.
+        dtype: The element type.
+        fill: The stored value of all padding. The default is 0.
+        pad: Padding (before, after) around an axis, added before the axis is cut into blocks.
+        align: Rounds the stride of an axis's outer piece up to a multiple of this many bytes.
+        strides: Sets the stride of an axis's outer piece, in bytes.
+        texel: For a texture, the elements in one texel. The default is 4.
+    """
+
+    def __init__(
+        self,
+        layout: str | Format,
+        dtype: object = None,
+        *,
+        fill: complex | None = None,
+        pad: Mapping[str, tuple[int, int]] | None = None,
+        align: Mapping[str, int] | None = None,
+        strides: Mapping[str, int] | None = None,
+        texel: int | None = None,
+    ) -> None:
+        self._preset, self._layout, inherited = _start_from(layout)
+        dtype = inherited.get("dtype") if dtype is None else dtype
+        self._dtype = None if dtype is None else as_dtype(dtype)
+        self._fill = _read_fill(inherited.get("fill") if fill is None else fill)
+        pad = self._merge("pad", inherited, pad, _read_pad)
+        self._pad = {axis: sides for axis, sides in pad.items() if any(sides)}
+        self._align = self._merge("align", inherited, align, _read_positive)
+        self._strides = self._merge("strides", inherited, strides, _read_positive)
+        texel = inherited.get("texel") if texel is None else texel
+        self._texel = RGBA if texel is None else _read_positive("texel", texel)
+        if self._texel != RGBA and not self.is_texture:
+            raise FormatError(f"texel={texel} needs a texture, but {self.layout} has no bar")
+        if self._dtype is not None:
+            self._check_against_dtype(self._dtype)
+        self._text = self._spell()
+
+    @classmethod
+    def _of(cls, layout: Layout) -> Format:
+        """For layouts that the notation has no letters for."""
+        fmt = cls("")
+        fmt._layout, fmt._text = layout, str(layout)
+        return fmt
+
+    def _merge(
+        self, option: str, inherited: Mapping[str, Any], given: object, read: Callable[[str, Any], _Value]
+    ) -> dict[str, _Value]:
+        merged = by_axis(option, inherited.get(option)) | by_axis(option, given)
+        for axis in merged:
+            if axis not in self.axes:
+                raise FormatError(f"{option} names axis {axis!r}, which {self.layout} does not have")
+        return {axis: read(f"{option} of {axis}", merged[axis]) for axis in self.axes if axis in merged}
+
+    def _check_against_dtype(self, dtype: DType) -> None:
+        if self._fill is not None:
+            dtype.encode(self._fill)
+        for axis, stride in self._strides.items():
+            if stride % dtype.size:
+                raise FormatError(
+                    f"the stride of {axis} is {stride} bytes, which is not a whole number of {dtype} elements"
+                )
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "dtype": self._dtype,
+            "fill": self._fill,
+            "pad": self._pad,
+            "align": self._align,
+            "strides": self._strides,
+            "texel": None if self._texel == RGBA else self._texel,
+        }
+
+    def _spell(self) -> str:
+        # A layout says all that a preset does, unless the preset also refuses some tensors.
+        preset = self._preset
+        name = preset.name if preset and (preset.unit_axes or preset.holds_codes) else self.layout
+        return name + options_to_text(self._options())
+
+    @property
+    def layout(self) -> str:
+        """The layout string, in its canonical spelling."""
+        return str(self._layout)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The logical axes, as capital letters."""
+        return self._layout.axes
+
+    @property
+    def dtype(self) -> str | None:
+        return None if self._dtype is None else self._dtype.name
+
+    @property
+    def fill(self) -> complex | None:
+        return self._fill
+
+    @property
+    def pad(self) -> Mapping[str, tuple[int, int]]:
+        return MappingProxyType(self._pad)
+
+    @property
+    def align(self) -> Mapping[str, int]:
+        return MappingProxyType(self._align)
+
+    @property
+    def strides(self) -> Mapping[str, int]:
+        return MappingProxyType(self._strides)
+
+    @property
+    def texel(self) -> int:
+        return self._texel
+
+    @property
+    def is_texture(self) -> bool:
+        return self._layout.row_pieces is not None
+
+    def shape(self, sizes: Sizes) -> tuple[int, ...]:
+        """The shape of an array of this format, given the logical extent of each axis."""
+        sizes = self._read_sizes(sizes)
+        if self._is_flat:
+            return (self.nbytes(sizes) // self._element.size,)
+        if self.is_texture:
+            return self._texture_shape(sizes)
+        return tuple(self._extent(piece, sizes) for piece in self._layout.pieces)
+
+    def nbytes(self, sizes: Sizes) -> int:
+        """The bytes that a tensor of these sizes takes, padding and gaps included."""
+        dimensions = self._dimensions(self._read_sizes(sizes))
+        return dimensions[0].extent * dimensions[0].stride if dimensions else self._element.size
+
+    def offset(self, index: Sizes, sizes: Sizes) -> int:
+        """How many elements lie before the one at a logical index."""
+        sizes, index = self._read_sizes(sizes), self._read_sizes(index, "index")
+        for axis in self.axes:
+            if index[axis] >= sizes[axis]:
+                raise ArgumentError(
+                    f"index {index[axis]} is outside axis {axis}, whose extent is {sizes[axis]}"
+                )
+        size = self._element.size if self._is_flat else 1
+        offset = 0
+        for piece, extent, stride in self._dimensions(sizes, size):
+            padded = index[piece.axis] + self._sides(piece.axis)[0]
+            offset += padded // piece.step % extent * stride
+        return offset // size
+
+    def __str__(self) -> str:
+        """The canonical text, which `Format` reads back."""
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Format({self._text!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Format) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @property
+    def _is_flat(self) -> bool:
+        return bool(self._align or self._strides)
+
+    @property
+    def _element(self) -> DType:
+        if self._dtype is None:
+            raise ArgumentTypeError(
+                f"{self!r} has no dtype; give one, as in Format({self._text!r}, 'float32')"
+            )
+        return self._dtype
+
+    def _sides(self, axis: str) -> tuple[int, int]:
+        return self._pad.get(axis, (0, 0))
+
+    def _extent(self, piece: Piece, sizes: Sizes) -> int:
+        return piece.size or -(-(sizes[piece.axis] + sum(self._sides(piece.axis))) // piece.step)
+
+    def _dimensions(self, sizes: Sizes, element_size: int | None = None) -> tuple[Dimension, ...]:
+        """The pieces, slowest first, as they lie in memory that the format itself lays out."""
+        size = stride = element_size or self._element.size
+        dimensions = []
+        for piece in reversed(self._layout.pieces):
+            if piece.size is None:
+                stride = self._outer_stride(piece.axis, stride, size)
+            dimensions.append(Dimension(piece, self._extent(piece, sizes), stride))
+            stride *= dimensions[-1].extent
+        return tuple(reversed(dimensions))
+
+    def _outer_stride(self, axis: str, spanned: int, element_size: int) -> int:
+        if axis in self._strides:
+            if self._strides[axis] < spanned:
+                raise ArgumentError(
+                    f"the stride of {axis} is {self._strides[axis]} bytes, "
+                    f"but one step of {axis} spans {spanned}; strides count bytes, not elements"
+                )
+            return self._strides[axis]
+        multiple = math.lcm(self._align.get(axis, 1), element_size)
+        return -(-spanned // multiple) * multiple
+
+    def _texture_shape(self, sizes: Sizes) -> tuple[int, int, int]:
+        extents = [self._extent(piece, sizes) for piece in self._layout.pieces]
+        bar = self._layout.row_pieces
+        height, row = math.prod(extents[:bar]), math.prod(extents[bar:])
+        if row % self._texel:
+            raise ArgumentError(
+                f"a row of {self.layout} has {row} elements, which is not a whole number of texels "
+                f"of {self._texel}; end the layout with a block of {self._texel}"
+            )
+        return height, row // self._texel, self._texel
+
+    def _read_sizes(self, given: Sizes, what: str = "sizes") -> dict[str, int]:
+        sizes = read_sizes(given, what)
+        if missing := [axis for axis in self.axes if axis not in sizes]:
+            raise ArgumentError(f"{what} has no value for {', '.join(missing)}, which {self.layout} needs")
+        if self._preset:
+            for axis in self._preset.unit_axes:
+                if sizes[axis] > 1:
+                    raise ArgumentError(
+                        f"{self._preset.name} has no layout for {axis} > 1, but {axis} is {sizes[axis]}"
+                    )
+        return sizes
+
+
+def as_format(given: str | Format) -> Format:
+    return given if isinstance(given, Format) else Format(given)
+
+
+def read_sizes(given: object, what: str = "sizes") -> dict[str, int]:
+    """A mapping from axes to counts, checked, with the axes in capitals."""
+    sizes = {axis: _read_integer(f"{what}[{axis!r}]", value) for axis, value in by_axis(what, given).items()}
+    for axis, value in sizes.items():
+        if value < 0:
+            raise ArgumentError(f"{what}[{axis!r}] is {value}, but cannot be negative")
+    return sizes
+
+
+def by_axis(what: str, given: object) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(axis, str) for axis in given):
+        raise ArgumentTypeError(f"{what} must map axis letters to values, as in {{'C': ...}}, not {given!r}")
+    capitalised = {axis.upper(): value for axis, value in given.items()}
+    if len(capitalised) < len(given):
+        raise ArgumentError(f"{what} names an axis twice (letter case carries no meaning): {dict(given)}")
+    return capitalised
+
+
+def _start_from(given: object) -> tuple[Preset | None, Layout, dict[str, Any]]:
+    """The preset, layout and options that the first argument of `Format` stands for."""
+    if isinstance(given, Format):
+        return given._preset, given._layout, given._options()
+    if not isinstance(given, str):
+        raise ArgumentTypeError(
+            f"expected a layout string, a preset's name or a Format, not {type(given).__name__}"
+        )
+    name, separator, options = given.partition(";")
+    if separator:
+        return _start_from(Format(name, **options_from_text(options)))
+    if preset := find_preset(name):
+        return preset, parse_layout(preset.layout), preset._asdict()
+    return None, parse_layout(name), {}
+
+
+def _read_integer(what: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{what} must be a whole number, not {value!r}") from None
+    if abs(number) > MAX_BYTES:
+        raise ArgumentError(f"{what} is too large to address; the limit is 2**62")
+    return number
+
+
+def _read_positive(what: str, value: object) -> int:
+    number = _read_integer(what, value)
+    if number < 1:
+        raise FormatError(f"{what} is {number}, but must be at least 1")
+    return number
+
+
+def _read_pad(what: str, value: Any) -> tuple[int, int]:
+    try:
+        before, after = value
+    except (TypeError, ValueError):
+        raise FormatError(f"{what} must be a pair (before, after), not {value!r}") from None
+    sides = _read_integer(what, before), _read_integer(what, after)
+    if min(sides) < 0:
+        raise FormatError(f"{what} is {sides}, but cannot be negative; slice the array to crop it")
+    return sides
+
+
+def _read_fill(value: Any) -> complex | None:
+    """A plain Python number, whole if it can be, so that equal fills have one spelling."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Complex):
+        raise ArgumentTypeError(f"fill must be a number, not {value!r}")
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    number = complex(value)
+    if number.imag:
+        return number
+    is_whole = number.real.is_integer() and abs(number.real) < 2**64 and str(number.real) != "-0.0"
+    return int(number.real) if is_whole else number.real

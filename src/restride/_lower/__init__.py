@@ -1,0 +1,1 @@
+"""From a nest and a rule to a kernel and its arguments."""

@@ -1,0 +1,1 @@
+"""The CPU lowering: vector transposes within cache tiles."""

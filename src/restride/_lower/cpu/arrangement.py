@@ -1,0 +1,285 @@
+"""Seeing a tile as rows of lanes, and choosing the cheapest way to do so.
+
+Some of the tile's loops become the lanes and the others the rows. All the rest is found from the offsets
+themselves: which lanes can share a vector, which rows a record, and how many steps that takes.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._lower.cpu.grid import Shape
+from restride._lower.cpu.kernel import OUT
+from restride._lower.cpu.transposes import CELL_BYTES, Read, Write
+from restride._lower.tiling import by_stride
+from restride._nest import SRC, Nest
+from restride._rule import Rule
+
+Indices = NDArray[np.int64]
+
+_MAX_ROWS = 1 << 13
+
+
+class Points:
+    """The positions of some of a tile's loops, as one array for each track. Those that do not exist are left out."""
+
+    def __init__(
+        self, nest: Nest, shape: Shape, levels: Sequence[int], tracks: Sequence[str], *, are_rows: bool
+    ) -> None:
+        def along(track: str) -> Indices:
+            values = np.zeros(1, np.int64)
+            for level in levels:
+                values = np.add.outer(
+                    np.arange(shape.extents[level]) * nest.loops[level].steps[track], values
+                ).ravel()
+            return values
+
+        def owns(counter: str) -> bool:
+            moving = [
+                level
+                for level, loop in enumerate(nest.loops)
+                if counter in loop.steps and shape.extents[level] > 1
+            ]
+            return moving[0] in levels if moving else are_rows
+
+        self._tracks = {track: along(track) for track in tracks}
+        for lookup in nest.lookups:
+            if owns(lookup.counter):
+                self._tracks[lookup.array] += lookup.offset(
+                    along(lookup.counter) + nest.origin[lookup.counter]
+                )
+
+        exists, valid = np.ones((2, len(self._tracks[SRC])), bool)
+        for counter, window in shape.windows:
+            if owns(counter):
+                holds, values = valid if counter.startswith("valid") else exists, along(counter)
+                holds &= (values >= window.start) & (values < window.stop)
+        self._tracks = {track: values[exists] for track, values in self._tracks.items()}
+        self.valid = valid[exists]
+
+    def __getitem__(self, track: str) -> Indices:
+        return self._tracks[track]
+
+    def __len__(self) -> int:
+        return len(self.valid)
+
+
+class Choice(NamedTuple):
+    lane_levels: tuple[int, ...]
+    lanes: int
+    read: Read | None
+    write: Write
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """One shape of tile under one choice."""
+
+    rows: Points
+    lanes: Points
+    blocks: Indices
+    """The lanes of each vector."""
+    groups: Indices
+    """The rows of each record that is written."""
+    windows: Indices
+    """The source offset, as of a row, of each record that is read."""
+
+    def operands_in_lanes(self, rule: Rule) -> set[str]:
+        return {track for track in rule.tracks if np.ptp(self.lanes[track][self.blocks], axis=1).any()}
+
+
+def rows_and_lanes(
+    nest: Nest, shape: Shape, lane_levels: Sequence[int], tracks: Sequence[str]
+) -> tuple[Points, Points]:
+    row_levels = [
+        level for level, extent in enumerate(shape.extents) if extent > 1 and level not in lane_levels
+    ]
+    return Points(nest, shape, row_levels, tracks, are_rows=True), Points(
+        nest, shape, lane_levels, tracks, are_rows=False
+    )
+
+
+def arrange(rows: Points, lanes: Points, choice: Choice, rule: Rule) -> Arrangement | None:
+    """None if this shape of tile does not allow the choice."""
+    if not (rows.valid.any() and lanes.valid.any()):
+        empty = np.zeros(0, np.int64)
+        return Arrangement(
+            rows, lanes, empty.reshape(0, choice.lanes), empty.reshape(0, choice.write.rows), empty
+        )
+    blocks, groups = _blocks(lanes, choice, rule), _groups(rows, choice.write, rule)
+    windows = _windows(rows, choice.read, rule)
+    if blocks is None or groups is None or windows is None:
+        return None
+    return Arrangement(rows, lanes, blocks, groups, windows)
+
+
+def ranked_choices(
+    nest: Nest, shape: Shape, rule: Rule, tracks: Sequence[str], vector_bytes: int
+) -> list[Choice]:
+    """The choices that a shape allows, cheapest first."""
+    costs = {}
+    for levels in _lane_levels(nest, shape):
+        rows, lanes = rows_and_lanes(nest, shape, levels, tracks)
+        if len(rows) > _MAX_ROWS:
+            continue
+        for choice in _choices(rows, lanes, levels, rule, vector_bytes):
+            if arrangement := arrange(rows, lanes, choice, rule):
+                costs[choice] = _cycles(arrangement, choice, rule, vector_bytes)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
+    """Neighbouring loops of the source or of the destination. Loops that share a counter stay together."""
+    counters = [*(track for track, _ in shape.windows), *(lookup.counter for lookup in nest.lookups)]
+    found: dict[tuple[int, ...], None] = {}
+    for track in (SRC, OUT):
+        order = [level for level in by_stride(nest.loops, track) if shape.extents[level] > 1]
+        for stop in range(1, len(order) + 1):
+            for start in range(stop):
+                shared = {
+                    name
+                    for name in counters
+                    for level in order[start:stop]
+                    if name in nest.loops[level].steps
+                }
+                partners = [level for level in order if shared & nest.loops[level].steps.keys()]
+                found[tuple(dict.fromkeys([*order[start:stop], *partners]))] = None
+    return list(found) or [()]
+
+
+def _choices(
+    rows: Points, lanes: Points, levels: tuple[int, ...], rule: Rule, vector_bytes: int
+) -> Iterator[Choice]:
+    src_cell, dst_cell = CELL_BYTES // rule.src.size, CELL_BYTES // rule.dst.size
+    src_stride, dst_stride = (
+        int(lanes[track][1] - lanes[track][0]) // size if len(lanes) > 1 else 0
+        for track, size in ((SRC, rule.src.size), (OUT, rule.dst.size))
+    )
+    offsets = np.sort(rows[SRC][rows.valid]) // rule.src.size
+    if not len(offsets):
+        return
+    # What one load of a cell can bring: the rows within a cell of the first.
+    near = int(offsets[np.searchsorted(offsets, offsets[0] + src_cell) - 1] - offsets[0]) + 1
+    reach = int(offsets[-1] - offsets[0]) + 1
+    reads: list[Read | None] = [None] * (src_stride == 1)
+    if src_stride not in (0, 1) and abs(src_stride) < src_cell:
+        reads.append(Read(min(abs(src_stride), reach), src_stride))
+    reads += [Read(rows) for rows in (16, 8, 4, 2, 1) if rows <= min(src_cell, reach) and rows < 2 * near][:2]
+
+    shortest = int(_segments(np.diff(np.sort(rows[OUT])) == rule.dst.size)[1].min())
+    writes = [Write(dst_stride, is_dense=True)] * (1 <= dst_stride <= dst_cell)
+    writes += [Write(rows, is_dense=False) for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)][
+        :1
+    ]
+
+    widest = vector_bytes // min(rule.src.size, rule.dst.size)
+    for read in reads:
+        for write in writes:
+            is_plain = write == Write(1, is_dense=True)
+            narrowest = max(src_cell if read else 1, 1 if is_plain else dst_cell)
+            most = 2 * widest if is_plain and not read else widest
+            yield from (
+                Choice(levels, count, read, write)
+                for count in (128, 64, 32, 16, 8, 4, 2)
+                if narrowest <= count <= most
+            )
+
+
+def _segments(continues: NDArray[np.bool_]) -> tuple[Indices, Indices]:
+    """The starts and lengths of the stretches in which each item continues the one before."""
+    starts = np.flatnonzero(np.concatenate([[True], ~continues]))
+    return starts, np.diff(starts, append=len(continues) + 1)
+
+
+def _chop(continues: NDArray[np.bool_], width: int) -> Indices | None:
+    """Each stretch in pieces of `width`, the last moved back to fit. None if a stretch is too short."""
+    starts, lengths = _segments(continues)
+    if lengths.min() < width:
+        return None
+    counts = -(-lengths // width)
+    within = (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)) * width
+    firsts = np.repeat(starts, counts) + np.minimum(within, np.repeat(lengths - width, counts))
+    return np.add.outer(firsts, np.arange(width))
+
+
+def _blocks(lanes: Points, choice: Choice, rule: Rule) -> Indices | None:
+    valid = np.flatnonzero(lanes.valid)
+    src_stride = choice.read.stride if choice.read else 1
+    strides = {
+        SRC: src_stride and src_stride * rule.src.size,
+        OUT: choice.write.is_dense and choice.write.rows * rule.dst.size,
+    }
+    conditions = [np.diff(lanes[track][valid]) == stride for track, stride in strides.items() if stride]
+    if not conditions:
+        # Lanes that are loaded and stored one by one may as well repeat.
+        return valid[np.minimum(np.arange(len(valid) + -len(valid) % choice.lanes), len(valid) - 1)].reshape(
+            -1, choice.lanes
+        )
+    pieces = _chop(np.logical_and.reduce(conditions), choice.lanes)
+    return None if pieces is None else np.take(valid, pieces)
+
+
+def _groups(rows: Points, write: Write, rule: Rule) -> Indices | None:
+    order = np.argsort(rows[OUT], kind="stable")
+    pieces = _chop(np.diff(rows[OUT][order]) == rule.dst.size, write.rows)
+    if pieces is None:
+        return None
+    groups = order[pieces]
+    with_data: Indices = groups[rows.valid[groups].any(axis=1)]
+    return with_data
+
+
+def _windows(rows: Points, read: Read | None, rule: Rule) -> Indices | None:
+    if read is None:
+        return np.zeros(0, np.int64)
+    offsets, width = np.sort(rows[SRC][rows.valid]).tolist(), read.rows * rule.src.size
+    latest = offsets[-1] + rule.src.size - width
+    if latest < offsets[0]:
+        return None
+    starts, index = [], 0
+    while index < len(offsets):
+        starts.append(min(offsets[index], latest))
+        index = bisect.bisect_left(offsets, starts[-1] + width, index)
+    return np.array(starts)
+
+
+def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: int) -> float:
+    """A rough count of the cycles that a tile takes when its data is in the cache."""
+    _, lanes, read, write = choice
+    src_registers, dst_registers, float_registers = (
+        max(1, lanes * size / vector_bytes) for size in (rule.src.size, rule.dst.size, 4)
+    )
+
+    def network(width: int, registers: float, *, rearranges: bool) -> float:
+        return 0.5 * (width.bit_length() - 1 + rearranges) * width * registers
+
+    split = 0.0
+    if read:
+        cells = read.network * lanes * rule.src.size / CELL_BYTES
+        is_square = read.rows * rule.src.size == CELL_BYTES
+        loads = 0.6 * cells if read.stride else lanes * (0.9 if is_square else 1.3)
+        split = (
+            2
+            + loads
+            + network(read.network, src_registers, rearranges=not is_square)
+            + read.rows * src_registers
+        )
+
+    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.normalises)
+    per_row = 0.4 + 0.5 * src_registers + arithmetic + 1.5 * lanes * len(arrangement.operands_in_lanes(rule))
+    stores = 1.2 * lanes
+    if write.is_dense:
+        stores = dst_registers if write.rows == 1 else write.network * lanes * rule.dst.size / CELL_BYTES
+    merge = (
+        2
+        + write.rows * per_row
+        + network(write.network, dst_registers, rearranges=write.rows < write.network)
+        + stores
+    )
+    return len(arrangement.blocks) * (len(arrangement.windows) * split + len(arrangement.groups) * merge)

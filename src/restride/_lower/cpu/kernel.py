@@ -1,0 +1,269 @@
+"""The CPU's tile kernel.
+
+A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one row. Three stages move it:
+
+    split   transposes records of the source into rows, unless rows lie in the source as they are;
+    merge   loads a group of rows, applies the rule, interleaves them and stores the records;
+    flush   streams the tile, which merge left in scratch memory, to the destination in whole lines.
+
+The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
+extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
+back over its neighbour: no load or store is masked, and none strays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from restride._ir import (
+    I64,
+    U8,
+    Builder,
+    Expr,
+    Kernel,
+    Memory,
+    Type,
+    const,
+    intrinsic,
+    minimum,
+    select,
+    vector,
+)
+from restride._lower.body import Body
+from restride._lower.casts import Native
+from restride._lower.cpu.grid import Tile, TileFinder
+from restride._lower.cpu.transposes import Read, Write, part
+from restride._nest import DST, SRC
+from restride._rule import FILL, Rule
+
+LINE_BYTES = 64
+OUT = "out"
+"""The track on which merge stores: into scratch memory if the tile is flushed, else into the destination."""
+
+SPLIT, MERGE, FILLS, RUNS = "split", "merge", "fills", "runs"
+SHAPE_COLUMNS = (
+    *((table, column) for table in (SPLIT, MERGE, FILLS, RUNS) for column in ("start", "stop")),
+    (SPLIT, "strip"),
+    (MERGE, "strip"),
+    "strips",
+)
+"""What the kernel reads about each shape of tile. A strip is as much as is split before it is merged."""
+SPAN_COLUMNS = (OUT, DST, "length")
+
+Columns = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    rule: Rule
+    native: Native
+    vector_bytes: int
+    lanes: int
+    read: Read | None
+    write: Write
+    lane_operands: tuple[str, ...]
+    """The operands that differ between the lanes of one vector."""
+    finder: TileFinder
+    entry: Type
+    """The type of the tables' entries."""
+
+    @property
+    def has_padding(self) -> bool:
+        return self.rule.has(FILL)
+
+    @property
+    def prefetches(self) -> int:
+        """Lines of the next tile that each merge step asks for, with some to spare for ragged rows."""
+        return -(-self.write.rows * self.lanes * self.rule.src.size * 9 // (8 * LINE_BYTES))
+
+    @property
+    def split_columns(self) -> Columns:
+        return (SRC, "stage", *(() if self.read and self.read.stride else ("lanes",)))
+
+    @property
+    def merge_columns(self) -> Columns:
+        patterns = ("rows",) * bool(self.row_columns) + ("lanes",) * bool(self.lane_columns)
+        return (
+            SRC,
+            OUT,
+            *self.rule.tracks,
+            *patterns,
+            *(("prefetch", line) for line in range(self.prefetches)),
+        )
+
+    @property
+    def row_columns(self) -> Columns:
+        """Where the rows of a group lie from its first, and whether each holds data."""
+        rows = range(self.write.rows)
+        offsets = [(track, row) for track in (SRC, *self.rule.tracks) for row in rows[1:]]
+        return (*offsets, *(("valid", row) for row in rows if self.has_padding and len(rows) > 1))
+
+    @property
+    def lane_columns(self) -> Columns:
+        """Where the lanes of a vector lie from its first."""
+        tracks = (*self.lane_operands, *(() if self.write.is_dense else (OUT,)))
+        return tuple((track, lane) for track in tracks for lane in range(1, self.lanes))
+
+    @property
+    def split_lane_columns(self) -> Columns:
+        return tuple((SRC, lane) for lane in range(1, self.lanes))
+
+    def build(self) -> Kernel:
+        return _Writer(self).kernel()
+
+
+class _Record:
+    """One row of a table. An offset that the table does not list is 0."""
+
+    def __init__(self, address: Expr, columns: Columns, entry: Type) -> None:
+        self._memory, self._entry = Memory.at(address), entry
+        self._offsets = {column: index * entry.size for index, column in enumerate(columns)}
+
+    def __getitem__(self, column: Hashable) -> Expr:
+        if column not in self._offsets:
+            return const(0, I64)
+        return self._memory.load(self._offsets[column], self._entry).to(I64)
+
+
+class _Writer:
+    def __init__(self, key: TileKernel) -> None:
+        self.key, self.code = key, Builder()
+        self.body = Body(self.code, key.rule, key.native)
+        self.tables = self.code.field("tables_address", I64)
+        self.src, self.dst, self.scratch = (intrinsic(name, I64) for name in (SRC, DST, "scratch"))
+
+    def kernel(self) -> Kernel:
+        code = self.code
+        first, last = intrinsic("first", I64), intrinsic("last", I64)
+        streams = code.field("streams", I64).differs(0)
+        with self.key.finder.each_tile(code, self.tables, first, last) as (tile, following):
+            shape = self._record(tile.shape, SHAPE_COLUMNS)
+            out = code.let(select(streams, self.scratch, self.dst + tile.origin[DST]))
+            if self.key.has_padding:
+                self._fill(shape, out)
+            with code.loop(0, code.let(shape["strips"])) as strip:
+                if self.key.read:
+                    with self._strip(
+                        shape, SPLIT, strip, self.key.split_columns, self.src + tile.origin[SRC]
+                    ) as step:
+                        self._split(self.key.read, *step)
+                source = self._stage if self.key.read else self.src + tile.origin[SRC]
+                ahead = code.let(self.src + following)
+                with self._strip(shape, MERGE, strip, self.key.merge_columns, source) as (step, start):
+                    for line in range(self.key.prefetches):
+                        code.effect("prefetch", ahead + step["prefetch", line])
+                    self._merge(step, start, out, tile)
+            self._flush(shape, tile)
+        code.effect("store_fence")
+        return code.finish("tiles")
+
+    @property
+    def _stage(self) -> Expr:
+        return self.scratch + self.code.field("stage", I64)
+
+    def _record(self, offset: Expr, columns: Columns) -> _Record:
+        return _Record(self.tables + offset, columns, self.key.entry)
+
+    @contextmanager
+    def _records(self, start: Expr, stop: Expr, columns: Columns) -> Iterator[_Record]:
+        with self.code.loop(
+            self.tables + start, self.tables + stop, len(columns) * self.key.entry.size
+        ) as address:
+            yield _Record(address, columns, self.key.entry)
+
+    @contextmanager
+    def _strip(
+        self, shape: _Record, table: str, strip: Expr, columns: Columns, source: Expr
+    ) -> Iterator[tuple[_Record, Expr]]:
+        """Each step of one strip, with the address that it reads from."""
+        length = shape[table, "strip"]
+        start = shape[table, "start"] + strip * length
+        self.code.let(source)
+        with self._records(start, minimum(start + length, shape[table, "stop"]), columns) as step:
+            yield step, source + step[SRC]
+
+    def _split(self, read: Read, step: _Record, start: Expr) -> None:
+        pattern = self._record(step["lanes"], self.key.split_lane_columns)
+        row_type = self.body.src_type.times(self.key.lanes)
+        stage = Memory.at(self._stage + step["stage"])
+        for index, row in enumerate(
+            read.load_rows(Memory.at(start), row_type, lambda lane: pattern[SRC, lane])
+        ):
+            self.code.store(stage, index * row_type.size, row)
+
+    def _merge(self, step: _Record, start: Expr, out: Expr, tile: Tile) -> None:
+        key, lanes = self.key, self.key.lanes
+        rows, pattern = (
+            self._record(step["rows"], key.row_columns),
+            self._record(step["lanes"], key.lane_columns),
+        )
+        firsts = {track: tile.origin[track] + step[track] for track in key.rule.tracks}
+
+        def row(index: int) -> Expr:
+            position = {track: first + rows[track, index] for track, first in firsts.items()}
+            for track in key.lane_operands:
+                position[track] = vector([position[track] + pattern[track, lane] for lane in range(lanes)])
+            valid = None
+            if ("valid", index) in key.row_columns:
+                valid = rows["valid", index].to(self.body.dst_type).spread(lanes).differs(0)
+            stored = Memory.at(start).load(rows[SRC, index], self.body.src_type.times(lanes))
+            return self.code.let(self.body(stored, position, valid))
+
+        values = [row(index) for index in range(key.write.rows)]
+        key.write.store_rows(self.code, Memory.at(out + step[OUT]), values, lambda lane: pattern[OUT, lane])
+
+    def _fill(self, shape: _Record, out: Expr) -> None:
+        size = self.key.rule.dst.size
+        count = self.key.vector_bytes // size
+        # The two halves of a complex number may have different fills.
+        halves = vector([const(lane % 2 * size, I64) for lane in range(count)])
+        pattern = self.code.let(self.body.fill({FILL: halves}).spread(count).view(U8))
+        with self._records(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
+            self._write_span(out + span[OUT], span["length"], lambda _, width: part(pattern, 0, width))
+
+    def _flush(self, shape: _Record, tile: Tile) -> None:
+        """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
+        code, width = self.code, self.key.vector_bytes
+        with self._records(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
+            begin = code.let(self.dst + tile.origin[DST] + run[DST])
+            end, to_scratch = code.let(begin + run["length"]), code.let(self.scratch + run[OUT] - begin)
+
+            def copy(start: Expr, stop: Expr) -> None:
+                source = Memory.at(start + to_scratch)
+                self._write_span(
+                    start, stop - start, lambda offset, size: source.load(offset, U8.times(size))
+                )
+
+            rounded_up = minimum(begin + (LINE_BYTES - 1) & -LINE_BYTES, end)
+            first_line = code.let(select(tile.joins_previous, begin & -LINE_BYTES, rounded_up))
+            past_lines = code.let(first_line + (end - first_line & -LINE_BYTES))
+            with code.when(begin < first_line):
+                copy(begin, first_line)
+            with code.loop(first_line, past_lines, LINE_BYTES) as line:
+                for offset in range(0, LINE_BYTES, width):
+                    piece = Memory.at(line + to_scratch).load(offset, U8.times(width))
+                    code.store(Memory.at(line), offset, piece, streaming=True)
+            with code.when(past_lines < end):
+                with code.when(tile.joins_next):
+                    last = Memory.at(end + to_scratch).load(-LINE_BYTES, U8.times(LINE_BYTES))
+                    code.store(Memory.at(begin + to_scratch), -LINE_BYTES, last)
+                with code.otherwise():
+                    copy(past_lines, end)
+
+    def _write_span(self, start: Expr, length: Expr, piece: Callable[[Expr, int], Expr]) -> None:
+        """Write exactly `length` bytes, in the widest pieces that fit; the last may overlap the one before."""
+        code, target = self.code, Memory.at(self.code.let(start))
+
+        def with_widths(widths: Sequence[int]) -> None:
+            width = widths[0]
+            with code.when(length >= width):
+                with code.loop(0, length - width, width) as offset:
+                    code.store(target, offset, piece(offset, width))
+                code.store(target, length - width, piece(length - width, width))
+            if widths[1:]:
+                with code.otherwise():
+                    with_widths(widths[1:])
+
+        with_widths([width for width in (32, 16, 8, 4, 2, 1) if width <= self.key.vector_bytes])

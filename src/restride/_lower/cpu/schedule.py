@@ -1,0 +1,200 @@
+"""The CPU's default schedule for a nest."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from restride._ir import I32, I64
+from restride._lower.casts import Native
+from restride._lower.cpu.arrangement import Arrangement, Choice, arrange, ranked_choices, rows_and_lanes
+from restride._lower.cpu.grid import Grid, Shape, TileFinder
+from restride._lower.cpu.kernel import LINE_BYTES, OUT, TileKernel
+from restride._lower.cpu.tables import Tables
+from restride._lower.gather import gather_schedule
+from restride._lower.schedule import Schedule
+from restride._lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
+from restride._nest import DST, SRC, Loop, Nest, reach
+from restride._rule import Rule
+from restride._work import Work
+
+SCRATCH_BYTES = 1 << 20
+"""What each thread has for a tile. Only the part that is used gets real memory."""
+
+_MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
+_MAX_PERIOD = 1 << 12
+
+
+class CpuTarget(NamedTuple):
+    vector_bytes: int
+    native: Native
+
+
+@dataclass(frozen=True)
+class CpuOptions:
+    tile_bytes: int = 64 << 10
+    """Of the wider side."""
+    run_bytes: int = 4 << 10
+    """A tile stops growing once its runs are this long on both sides."""
+    dst_weight: float = 1
+    stream_from: int = 16 << 20
+    """With this many bytes read and written, the result would not stay in the cache anyway."""
+
+
+def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions()) -> Schedule:
+    return _tile_schedule(work.nest, work.rule, target, options) or gather_schedule(work, target.native)
+
+
+def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOptions) -> Schedule | None:
+    if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
+        return None
+    extents = _tile_extents(nest, rule, options)
+    if extents is None:
+        return None
+    grid = Grid.over(nest, extents)
+    shapes = list(grid.shapes()) if grid.shape_count <= _MAX_SHAPES else []
+    distinct = list(dict.fromkeys(shapes))
+    if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
+        return None
+
+    nest = _with_scratch_track(nest, grid.largest_extents, rule.dst.size)
+    tracks = (SRC, DST, OUT, *rule.tracks)
+    typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
+    for choice in ranked_choices(nest, typical, rule, tracks, target.vector_bytes):
+        arranged = {}
+        for shape in distinct:
+            if arrangement := arrange(*rows_and_lanes(nest, shape, choice.lane_levels, tracks), choice, rule):
+                arranged[shape] = arrangement
+            else:
+                break
+        else:
+            return _assemble(replace(grid, nest=nest), shapes, arranged, choice, rule, target, options)
+    return None
+
+
+def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
+    capacity = options.tile_bytes // max(rule.src.size, rule.dst.size)
+    phases = [lookup.counter for lookup in nest.lookups]
+    start = tuple(loop.extent if any(phase in loop.steps for phase in phases) else 1 for loop in nest.loops)
+    if math.prod(start) > _MAX_PERIOD:
+        return None
+
+    def in_intervals(extents: Extents) -> Extents:
+        """A tile that moves along a bounded axis takes all of that axis's finer loops."""
+        completed = list(extents)
+        for bound in (*nest.valid, *nest.exists):
+            levels = [
+                level
+                for level in by_stride(nest.loops, bound.track)
+                if bound.track in nest.loops[level].steps
+            ]
+            while levels and completed[levels[-1]] == 1:
+                levels.pop()
+            for level in levels[:-1]:
+                completed[level] = nest.loops[level].extent
+        return tuple(completed)
+
+    def fits(extents: Extents) -> bool:
+        elements = math.prod(in_intervals(extents))
+        runs = [
+            run_elements(nest.loops, extents, track) * size
+            for track, size in ((SRC, rule.src.size), (DST, rule.dst.size))
+        ]
+        return elements <= capacity and (min(runs) <= options.run_bytes or elements <= capacity // 4)
+
+    return in_intervals(grow_tile(nest, rule, fits, dst_weight=options.dst_weight, start=start))
+
+
+def _with_scratch_track(nest: Nest, extents: Extents, size: int) -> Nest:
+    """Lay a tile out in scratch memory as in the destination, but with its runs close together.
+
+    A line before each run takes what the previous tile left over. Runs are an odd number of lines apart,
+    so that they spread over all sets of the cache.
+    """
+    loops, span, in_run = [], size, True
+    for loop, extent in zip(nest.loops, extents, strict=True):
+        stride = loop.steps[DST]
+        if extent > 1:
+            if in_run and not 0 < stride <= span:
+                in_run, span = (
+                    False,
+                    (-(-span // LINE_BYTES) + 1 | 1) * LINE_BYTES if span >= LINE_BYTES else span + size,
+                )
+            stride = stride if in_run else span
+            span += (extent - 1) * stride
+        loops.append(Loop(loop.extent, loop.steps + {OUT: stride}))
+    return replace(nest, loops=tuple(loops))
+
+
+def _share_of_data(nest: Nest, shape: Shape) -> float:
+    loops = tile_loops(nest, shape.extents)
+    spans = {track: reach(loops, track)[1] + 1 for track, _ in shape.windows}
+    return math.prod(
+        len(range(max(window.start, 0), min(window.stop, spans[track]))) / spans[track]
+        for track, window in shape.windows
+    )
+
+
+def _assemble(
+    grid: Grid,
+    shapes: list[Shape],
+    arranged: dict[Shape, Arrangement],
+    choice: Choice,
+    rule: Rule,
+    target: CpuTarget,
+    options: CpuOptions,
+) -> Schedule | None:
+    nest, largest = grid.nest, tile_loops(grid.nest, grid.largest_extents)
+    tracks = (SRC, DST, *rule.tracks)
+    in_lanes = set().union(*(arrangement.operands_in_lanes(rule) for arrangement in arranged.values()))
+    farthest = max(
+        int(abs(points[track]).max(initial=0))
+        for tile in arranged.values()
+        for points in (tile.rows, tile.lanes)
+        for track in tracks
+    )
+    key = TileKernel(
+        rule,
+        target.native,
+        target.vector_bytes,
+        choice.lanes,
+        choice.read,
+        choice.write,
+        lane_operands=tuple(track for track in rule.tracks if track in in_lanes),
+        finder=TileFinder.for_grid(grid, tracks),
+        entry=I32 if farthest < 1 << 29 else I64,
+    )
+    streams = nest.positions * (rule.src.size + rule.dst.size) >= options.stream_from
+    tables = Tables(key, streams=streams)
+    offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
+    stage = (reach(largest, OUT)[1] // LINE_BYTES + 2) * LINE_BYTES
+    if stage + tables.stage_bytes > SCRATCH_BYTES:
+        return None
+
+    grid_table = tables.add_words(key.finder.table(grid, [offsets[shape] for shape in shapes]))
+    arguments = key.finder.arguments(grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths))
+    arguments |= {"streams": streams, "stage": stage}
+    return Schedule(
+        key, arguments, grid.tiles, _summary(grid, choice, streams=streams), {"tables": bytes(tables)}
+    )
+
+
+def _runs_join(grid: Grid, run_lengths: list[set[int]]) -> bool:
+    """Whether each run of a tile ends where the same run of the next tile starts."""
+    if not grid.levels or any(bound.track in grid.loops[0].steps for bound in grid.nest.exists):
+        return False
+    whole, step = grid.nest.loops[grid.levels[0]], grid.loops[0].steps[DST]
+    last = whole.extent * whole.steps[DST] - (grid.loops[0].extent - 1) * step
+    return min(step, last) >= LINE_BYTES and all(
+        lengths <= {step} or lengths <= {last} for lengths in run_lengths
+    )
+
+
+def _summary(grid: Grid, choice: Choice, *, streams: bool) -> str:
+    stages = [f"split into {choice.read.rows} rows"] if choice.read else []
+    stages += [
+        f"merge {choice.write.rows} rows of {choice.lanes} lanes",
+        "streaming stores" if streams else "plain stores",
+    ]
+    return f"{grid.tiles} tiles of {' x '.join(map(str, reversed(grid.extents))) or 1}: {', '.join(stages)}"

@@ -1,0 +1,245 @@
+"""Where each logical element of a particular array lies.
+
+A format names an array's indices and the array brings the strides. Together they give a `Placement`:
+for each axis, the digits of its index with the bytes that each digit moves. From here on nothing needs
+to know whether the memory was a strided view, a texture or a flat buffer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from restride._dtypes import DType
+from restride._errors import ArgumentError
+from restride._formats import Dimension, Format, Sizes
+from restride._notation import Piece
+
+
+class ArraySpec(NamedTuple):
+    """All that planning needs to know about an array. Strides are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    byte_swapped: bool = False
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: DType) -> ArraySpec:
+        strides = [dtype.size * math.prod(shape[position + 1 :]) for position in range(len(shape))]
+        return cls(tuple(shape), tuple(strides), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
+    def is_dense(self) -> bool:
+        wanted = ArraySpec.dense(self.shape, self.dtype).strides
+        return 0 in self.shape or all(
+            extent == 1 or stride == dense
+            for extent, stride, dense in zip(self.shape, self.strides, wanted, strict=True)
+        )
+
+
+class Digit(NamedTuple):
+    """Index i moves i // step % extent * stride bytes."""
+
+    step: int
+    extent: int
+    stride: int
+
+
+class AxisPlacement(NamedTuple):
+    digits: tuple[Digit, ...]
+    """Smallest step first."""
+    lead: int = 0
+    """The padding before index 0."""
+
+    @property
+    def stored(self) -> int:
+        """The extent with all padding."""
+        return math.prod(digit.extent for digit in self.digits)
+
+
+@dataclass(frozen=True)
+class Placement:
+    axes: Mapping[str, AxisPlacement]
+    element_size: int
+
+    @property
+    def dimensions(self) -> list[tuple[int, int]]:
+        """The extent and the stride of each digit that moves, fastest first."""
+        digits = (digit for axis in self.axes.values() for digit in axis.digits if digit.extent != 1)
+        return [(digit.extent, digit.stride) for digit in sorted(digits, key=lambda digit: abs(digit.stride))]
+
+    @cached_property
+    def span(self) -> range:
+        """From the lowest to the highest byte, padding included."""
+        return _span(self.dimensions, self.element_size)
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        spanned = self.element_size
+        for extent, stride in self.dimensions:
+            if abs(stride) < spanned:
+                return bool(self.span)
+            spanned += (extent - 1) * abs(stride)
+        return False
+
+
+def _span(dimensions: list[tuple[int, int]], element_size: int) -> range:
+    if any(extent == 0 for extent, _ in dimensions):
+        return range(0)
+    reaches = [(extent - 1) * stride for extent, stride in dimensions]
+    return range(
+        sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + element_size
+    )
+
+
+def shown_extents(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> dict[str, int]:
+    """The logical extents that an array's shape gives away: those of its axes without blocks."""
+    layout = fmt._layout
+    if fmt.is_texture or fmt._is_flat:
+        return {}
+    if len(array.shape) == 1 and (
+        len(layout.pieces) != 1 or layout.axes[0] in known or _is_bytes(fmt, array)
+    ):
+        return {}
+    groups = _match_shape(fmt, array.shape, known)
+    if groups is None:
+        raise _shape_error(name, fmt, array, known)
+    return {
+        group[0].axis: extent - sum(fmt._sides(group[0].axis))
+        for group, extent in zip(groups, array.shape, strict=True)
+        if group[0].axis not in layout.blocked_axes
+    }
+
+
+def place(name: str, fmt: Format, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:
+    """Check that an array can hold a tensor of this format and these sizes, and say where all of it lies."""
+    dimensions = (
+        None if fmt._is_flat or _is_bytes(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
+    )
+    if dimensions is not None:
+        return _placement(fmt, dimensions)
+    if len(array.shape) != 1:
+        raise _shape_error(name, fmt, array, sizes)
+    if not array.is_dense:
+        raise ArgumentError(f"{name} stands for a flat buffer of {fmt.layout}, so it must be contiguous")
+    placement = own_placement(fmt, sizes)
+    needed = placement.span.stop if is_source else fmt.nbytes(sizes)
+    if array.nbytes < needed:
+        raise ArgumentError(
+            f"{name} is too short: it has {array.nbytes} bytes, but {fmt} at {spell_sizes(sizes)} takes {needed}"
+        )
+    return placement
+
+
+def own_placement(fmt: Format, sizes: Sizes) -> Placement:
+    """The placement in memory that the format itself lays out."""
+    return _placement(fmt, fmt._dimensions(sizes))
+
+
+def spell_sizes(sizes: Sizes) -> str:
+    return ", ".join(f"{axis}={extent}" for axis, extent in sizes.items())
+
+
+def _is_bytes(fmt: Format, array: ArraySpec) -> bool:
+    return array.dtype.size != fmt._element.size
+
+
+def _placement(fmt: Format, dimensions: Sequence[Dimension]) -> Placement:
+    def axis_placement(axis: str) -> AxisPlacement:
+        digits = (
+            Digit(piece.step, extent, stride) for piece, extent, stride in dimensions if piece.axis == axis
+        )
+        return AxisPlacement(tuple(sorted(digits)), lead=fmt._sides(axis)[0])
+
+    return Placement({axis: axis_placement(axis) for axis in fmt.axes}, fmt._element.size)
+
+
+def _shaped_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension] | None:
+    """The dimensions of an array that has the format's shape, or None if it has another."""
+    if fmt.is_texture:
+        return _texture_dimensions(name, fmt, array, sizes) if array.shape == fmt.shape(sizes) else None
+    groups = _match_shape(fmt, array.shape, sizes)
+    if groups is None:
+        return None
+    pairs = zip(groups, array.strides, strict=True)
+    return [dimension for group, stride in pairs for dimension in _unmerge(fmt, group, stride, sizes)]
+
+
+def _unmerge(fmt: Format, pieces: Sequence[Piece], stride: int, sizes: Sizes) -> list[Dimension]:
+    """The pieces that share one dimension of an array, fastest first."""
+    dimensions = []
+    for piece in reversed(pieces):
+        dimensions.append(Dimension(piece, fmt._extent(piece, sizes), stride))
+        stride *= dimensions[-1].extent
+    return dimensions
+
+
+def _texture_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension]:
+    pieces, bar = fmt._layout.pieces, fmt._layout.row_pieces
+    row_stride, texel_stride, element_stride = array.strides
+    dimensions = _unmerge(fmt, pieces[:bar], row_stride, sizes)
+    if texel_stride == fmt.texel * element_stride or array.shape[1] == 1 or 0 in array.shape:
+        return dimensions + _unmerge(fmt, pieces[bar:], element_stride, sizes)
+    for piece, extent, elements in _unmerge(fmt, pieces[bar:], 1, sizes):
+        if elements % fmt.texel == 0:
+            dimensions.append(Dimension(piece, extent, elements // fmt.texel * texel_stride))
+            continue
+        inside = min(extent, fmt.texel // elements)
+        if fmt.texel % elements or extent % inside:
+            raise ArgumentError(
+                f"the texels of {name} cut across the pieces of {fmt.layout}, so its rows must be contiguous"
+            )
+        dimensions.append(Dimension(piece, inside, elements * element_stride))
+        dimensions.append(Dimension(piece._replace(step=piece.step * inside), extent // inside, texel_stride))
+    return dimensions
+
+
+def _match_shape(fmt: Format, shape: tuple[int, ...], known: Sizes) -> tuple[tuple[Piece, ...], ...] | None:
+    """The pieces that each dimension holds. Adjacent pieces of one axis may share a dimension."""
+    pieces = fmt._layout.pieces
+
+    def fits(group: tuple[Piece, ...], extent: int) -> bool:
+        axis = group[0].axis
+        if axis in known or all(piece.size for piece in group):
+            return extent == math.prod(fmt._extent(piece, known) for piece in group)
+        if axis in fmt._layout.blocked_axes:
+            return extent % math.prod(piece.size or 1 for piece in group) == 0
+        return extent >= sum(fmt._sides(axis))
+
+    @cache
+    def match(first: int, dimension: int) -> tuple[tuple[Piece, ...], ...] | None:
+        if first == len(pieces) or dimension == len(shape):
+            return () if (first, dimension) == (len(pieces), len(shape)) else None
+        neighbours = tuple(
+            itertools.takewhile(lambda piece: piece.axis == pieces[first].axis, pieces[first:])
+        )
+        for count in range(1, len(neighbours) + 1):
+            if fits(neighbours[:count], shape[dimension]):
+                rest = match(first + count, dimension + 1)
+                if rest is not None:
+                    return (neighbours[:count], *rest)
+        return None
+
+    return match(0, 0)
+
+
+def _shape_error(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> ArgumentError:
+    known = {axis: known[axis] for axis in fmt.axes if axis in known}
+    if len(known) == len(fmt.axes):
+        expected = str(fmt.shape(known))
+    else:
+        extents = (fmt._extent(p, known) if p.size or p.axis in known else p.axis for p in fmt._layout.pieces)
+        expected = f"({', '.join(map(str, extents))})"
+    given = f" at {spell_sizes(known)}" if known else ""
+    return ArgumentError(
+        f"{name} has shape {array.shape}, but {fmt.layout}{given} has shape {expected}; check the layout and sizes"
+    )

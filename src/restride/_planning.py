@@ -1,0 +1,181 @@
+"""From the arguments of a call to a plan: which devices, which library, which route."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from restride._arrays import Device, Library, View, default_library
+from restride._conversion import Conversion, Request, describe
+from restride._dtypes import DType, as_dtype
+from restride._errors import ArgumentError, DeviceError
+from restride._formats import RGBA, Format, as_format, read_sizes
+from restride._operands import GivenOperand, read_channel_values
+from restride._placement import ArraySpec
+from restride._plan import Expected, Plan, Variant
+from restride._routes import End, choose_route
+from restride._routes.route import location
+from restride._rule import FILL, MEAN, STD
+from restride._runtime.devices import Wanted, device_of_queue, read_device
+from restride._runtime.opencl_limits import channel_for
+
+_ROUNDINGS = ("nearest", "toward_zero")
+
+
+def make_plan(
+    source: View,
+    target: View | None,
+    src: str | Format,
+    dst: str | Format,
+    *,
+    dtype: object = None,
+    sizes: object = None,
+    device: object = None,
+    stream: object = None,
+    mean: object = None,
+    std: object = None,
+    rounding: str = "nearest",
+    saturate: bool = False,
+    tune: str = "none",
+    library: Library,
+) -> Plan:
+    """`library` is that of x itself, where `source` may be a view of it through another."""
+    if rounding not in _ROUNDINGS:
+        raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
+    if tune != "none":
+        raise ArgumentError(f'tune is {tune!r}, but the only level is "none"')
+    src, dst = as_format(src), as_format(dst)
+    asked = None if dtype is None else as_dtype(dtype)
+    wanted = None if device is None else read_device(device)
+
+    source_device, target_device = _devices(
+        source, target, wanted, device_of_queue(stream) or (wanted and wanted.exact)
+    )
+    gpu = source_device or target_device
+    given = [
+        read_channel_values(name, value, stream, gpu)
+        for name, value in ((MEAN, mean), (STD, std))
+        if value is not None
+    ]
+    _check_one_gpu(gpu, target_device, given)
+
+    x = _spec_for(source, src, src._dtype)
+    out = target and _spec_for(target, dst, dst._dtype or asked or (None if dst.texel == RGBA else x.dtype))
+    request = Request(
+        src,
+        dst,
+        x,
+        out,
+        asked,
+        tuple(read_sizes(sizes).items()),
+        tuple(operand.spec for operand in given),
+        toward_zero=rounding == "toward_zero",
+        saturate=bool(saturate),
+    )
+    conversion = describe(request)
+    source.library.check_readable(source.array)
+    source_end = _end(source, source_device)
+    results = library if library.has_arrays_on(target_device) else default_library(target_device)
+
+    def variant(conversion: Conversion, end: End, results: Library) -> Variant:
+        values = {
+            each.spec.name: each.value if isinstance(each.value, bytes) else location(each.value)
+            for each in given
+        }
+        return Variant(
+            conversion,
+            choose_route(conversion.work, {**values, FILL: conversion.fill}, source_end, end),
+            results,
+        )
+
+    def with_new_result() -> Variant:
+        alone = (
+            describe(request._replace(dst=conversion.dst, out=None, sizes=tuple(conversion.sizes.items())))
+            if out
+            else conversion
+        )
+        results.check_holds(alone.result)
+        maker, image = results, None
+        if alone.dst.is_texture and not alone.has_gaps:
+            maker, image = results.for_texture(alone.dst, alone.result, target_device)
+        return variant(alone, End(target_device, image, is_open_to_host=not image), maker)._replace(
+            image=image
+        )
+
+    into_out = None
+    if target:
+        into_out = variant(conversion, _end(target, target_device), results)._replace(
+            image=target.library.image(target)
+        )
+    return Plan(
+        x=Expected(
+            source.library.spec(source),
+            source_device,
+            source.library.image(source),
+            source_end.is_open_to_host,
+        ),
+        library=library,
+        out=target
+        and Expected(
+            target.library.spec(target),
+            target_device,
+            target.library.image(target),
+            target.library.is_open_to_host(target),
+        ),
+        target_device=target_device,
+        into_out=into_out,
+        with_new_result=with_new_result,
+        device_operands=[each.value for each in given if isinstance(each.value, View)],
+        stream=stream,
+    )
+
+
+def _devices(source: View, target: View | None, wanted: Wanted | None, near: Device) -> tuple[Device, Device]:
+    if target and getattr(target.array, "context", None) and near is None:
+        near = target.library.device(target, None)
+    source_device = source.library.device(source, near)
+    if target:
+        target_device = target.library.device(target, near or source_device)
+        if wanted and not wanted.takes(target_device):
+            raise ArgumentError(
+                f"device asks for {wanted}, but out is on {target_device or 'cpu'}; leave out device"
+            )
+    else:
+        target_device = source_device if wanted is None or wanted.takes(source_device) else wanted.open()
+    return source_device, target_device
+
+
+def _check_one_gpu(gpu: Device, target_device: Device, operands: Sequence[GivenOperand]) -> None:
+    if gpu and target_device and gpu != target_device:
+        where = "another context of it" if str(gpu) == str(target_device) else target_device
+        raise DeviceError(
+            f'x is on {gpu} and the result on {where}; convert to device="cpu" first, and from there'
+        )
+    for operand in operands:
+        if operand.device and operand.device != gpu:
+            raise DeviceError(
+                f"{operand.spec.name} is on {operand.device}, but the conversion is on {gpu or 'cpu'}; "
+                "pass it from the host"
+            )
+
+
+def _end(view: View, device: Device) -> End:
+    if device is None:
+        return End(None)
+    return End(
+        device,
+        view.library.image(view),
+        view.library.is_open_to_host(view),
+        device.misalignment(location(view)),
+    )
+
+
+def _spec_for(view: View, fmt: Format, dtype: DType | None) -> ArraySpec:
+    """An integer image may hold the raw bytes of texels for which OpenCL has no format."""
+    spec, image = view.library.spec(view), view.library.image(view)
+    if image and dtype and fmt.is_texture and image.channel.kind != "float":
+        natural = channel_for(dtype, fmt.texel)
+        if natural.bits == image.channel.bits and (
+            fmt.texel != RGBA or dtype.needs_ml_dtypes or dtype.kind == "opaque"
+        ):
+            return ArraySpec.dense((*spec.shape[:2], fmt.texel), dtype)
+    return spec

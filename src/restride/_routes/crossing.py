@@ -1,0 +1,231 @@
+"""Routes across the bus, between host memory and a GPU's.
+
+The tensor goes chunk by chunk, and each chunk travels in whichever of the two formats has fewer bytes:
+
+    host array <-- CPU pass --> pinned slot <-- copy --> device scratch <-- GPU pass --> device array
+
+One of the passes converts, and the other only packs or unpacks the chunk. That one is left out where the
+chunk is one piece of its array and the bus can reach it there. While a chunk travels, the CPU works on the
+next in another slot of the ring.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from restride._arrays import View
+from restride._dtypes import unsigned
+from restride._errors import DeviceError
+from restride._lower.surfaces import Surfaces
+from restride._nest import SRC
+from restride._placement import AxisPlacement, Placement
+from restride._routes.chunks import compacted, cut_into_chunks
+from restride._routes.route import End, Operands, Route, location, on_host
+from restride._rule import Rule
+from restride._runtime import cpu
+from restride._runtime.gpu import RING_SLOT_BYTES, Gpu, GpuLaunch, Location, Queue, Slot, Wait
+from restride._work import Work
+
+_FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES = 4, 1 << 20
+"""A tensor that would fit one slot is still cut, so that converting and copying overlap."""
+
+
+class _Passes(NamedTuple):
+    """What is done for each chunk of one shape."""
+
+    nbytes: int
+    on_cpu: cpu.CpuLaunch | None
+    on_gpu: GpuLaunch | None
+    host_is_one_piece: bool
+    """The CPU pass only moves the chunk, and can be left out if the host array is pinned."""
+
+
+class _Step(NamedTuple):
+    passes: _Passes
+    host_offset: int
+    device_offset: int
+
+
+class _Crossing(Route):
+    uploads: bool
+
+    def __init__(self, gpu: Gpu, work: Work, operands: Operands, on_device: End) -> None:
+        self._gpu, self._operands, self._on_device = gpu, operands, on_device
+        host, device = (work.source, work.target) if self.uploads else (work.target, work.source)
+        self._host_span = host.span
+        host_bytes, device_bytes = (len(compacted(placement).span) for placement in (host, device))
+        self._converts_on_gpu = len(on_host(operands)) < len(operands) or (
+            host_bytes <= device_bytes and self._gpu_can(work)
+        )
+
+        carried = host_bytes if self._converts_on_gpu else device_bytes
+        self._steps = self._cut(work, host, carried)
+        distinct = dict.fromkeys(step.passes for step in self._steps)
+        self._scratch_bytes = max((passes.nbytes for passes in distinct if passes.on_gpu), default=0)
+        self.launches = [launch for passes in distinct for launch in (passes.on_cpu, passes.on_gpu) if launch]
+        self.summary = (
+            f"{carried:,} bytes {'to' if self.uploads else 'from'} {gpu} in {len(self._steps)} chunks, "
+            f"converted on the {'GPU' if self._converts_on_gpu else 'CPU'}"
+        )
+
+    def _gpu_can(self, work: Work) -> bool:
+        try:
+            self._gpu.check_can_run(work, self._operands)
+        except DeviceError:
+            return False
+        return True
+
+    @property
+    def _carries_source(self) -> bool:
+        return self.uploads == self._converts_on_gpu
+
+    def _cut(self, work: Work, host: Placement, carried_bytes: int) -> list[_Step]:
+        image = self._on_device.image
+        word = image.channel.texel_bytes if image and self.uploads else 1
+        wanted = min(RING_SLOT_BYTES, max(carried_bytes // _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES))
+        stored = math.prod(axis.stored for axis in work.target.axes.values())
+        # Padding and blocks make chunks larger than their share; halve until they fit.
+        for halvings in range(12):
+            chunks = list(
+                cut_into_chunks(work, host, stored * wanted // max(carried_bytes, 1) >> halvings, word)
+            )
+            shapes = dict.fromkeys(chunk.work for chunk in chunks)
+            if all(len(self._wire(shape).span) <= RING_SLOT_BYTES for shape in shapes):
+                passes = {shape: self._passes(shape) for shape in shapes}
+                return [
+                    _Step(passes[chunk.work], *(chunk[1:] if self.uploads else chunk[:0:-1]))
+                    for chunk in chunks
+                ]
+        raise DeviceError(
+            f"one block of this layout is more than the {RING_SLOT_BYTES >> 20} MiB that can cross to a device at once"
+        )
+
+    def _wire(self, work: Work) -> Placement:
+        return compacted(work.source if self._carries_source else work.target)
+
+    def _passes(self, work: Work) -> _Passes:
+        wire, whole = self._wire(work), work.source if self._carries_source else work.target
+        if self._carries_source:
+            convert, move = (
+                Work(work.sizes, work.rule, work.target, {**work.inputs, SRC: wire}),
+                _move(whole, wire),
+            )
+        else:
+            convert, move = Work(work.sizes, work.rule, wire, work.inputs), _move(wire, whole)
+        is_one_piece = wire.dimensions == whole.dimensions
+
+        cpu_work, gpu_work = (move, convert) if self._converts_on_gpu else (convert, move)
+        on_cpu = cpu.prepare(cpu_work, on_host(self._operands)) if cpu_work.target.span else None
+        on_gpu = None
+        if gpu_work.target.span and (
+            self._converts_on_gpu or not (is_one_piece and self._on_device.is_open_to_host)
+        ):
+            image = self._on_device.image
+            on_gpu = GpuLaunch(
+                self._gpu,
+                gpu_work,
+                Surfaces(*((None, image) if self.uploads else (image, None))),
+                self._operands,
+            )
+            on_gpu.prepare(0, 0)
+        return _Passes(
+            len(wire.span), on_cpu, on_gpu, host_is_one_piece=self._converts_on_gpu and is_one_piece
+        )
+
+    def __call__(self, queue: Queue | None, source: View, target: View) -> None:
+        assert queue is not None
+        queue.check_host_can_take_part()
+        host, device = (source, target) if self.uploads else (target, source)
+        span = range(host.address + self._host_span.start, host.address + self._host_span.stop)
+        is_pinned = self._converts_on_gpu and bool(span) and self._gpu.is_pinned(host.array, span)
+        scratch = queue.temporary(self._scratch_bytes)
+        direct: list[Wait] = []
+        try:
+            with self._gpu.ring_lock:
+                self._run(queue, host.address, location(device), scratch, direct if is_pinned else None)
+        finally:
+            for wait in direct[-1:]:
+                wait()
+
+    def _run(
+        self, queue: Queue, host: int, device: Location, scratch: Location, direct: list[Wait] | None
+    ) -> None:
+        """`direct` is None for a pageable array. For a pinned one it collects the copies that touch the array."""
+        raise NotImplementedError
+
+    def _free_slots(self) -> Iterator[Slot]:
+        for slot in itertools.cycle(self._gpu.ring):
+            slot.wait()
+            yield slot
+
+
+class Upload(_Crossing):
+    uploads = True
+
+    def _run(
+        self, queue: Queue, host: int, device: Location, scratch: Location, direct: list[Wait] | None
+    ) -> None:
+        slots = self._free_slots()
+        for passes, host_offset, device_offset in self._steps:
+            landing = scratch if passes.on_gpu else device + device_offset
+            if direct is not None and passes.host_is_one_piece and passes.nbytes:
+                direct.append(queue.upload(landing, host + host_offset, passes.nbytes))
+            elif passes.on_cpu:
+                slot = next(slots)
+                passes.on_cpu(host + host_offset, slot.address)
+                slot.wait = queue.upload(landing, slot.address, passes.nbytes)
+            if passes.on_gpu:
+                passes.on_gpu(queue, scratch, device + device_offset)
+
+
+class Download(_Crossing):
+    uploads = False
+
+    def _run(
+        self, queue: Queue, host: int, device: Location, scratch: Location, direct: list[Wait] | None
+    ) -> None:
+        slots = self._free_slots()
+        travelling: list[tuple[Slot, cpu.CpuLaunch, int]] = []
+
+        def receive() -> None:
+            slot, on_cpu, address = travelling.pop(0)
+            slot.wait()
+            on_cpu(slot.address, address)
+
+        for passes, host_offset, device_offset in self._steps:
+            if passes.on_gpu:
+                passes.on_gpu(queue, device + device_offset, scratch)
+            leaving = scratch if passes.on_gpu else device + device_offset
+            if direct is not None and passes.host_is_one_piece:
+                direct.append(queue.download(host + host_offset, leaving, passes.nbytes))
+            elif passes.on_cpu:
+                if len(travelling) == len(self._gpu.ring):
+                    receive()
+                slot = next(slots)
+                if passes.nbytes:
+                    slot.wait = queue.download(slot.address, leaving, passes.nbytes)
+                travelling.append((slot, passes.on_cpu, host + host_offset))
+        while travelling:
+            receive()
+
+
+def _move(source: Placement, target: Placement) -> Work:
+    """Copy every stored element, padding too, between two placements that have the same digits."""
+
+    def digits_as_axes(placement: Placement) -> Placement:
+        digits = [digit for axis in placement.axes.values() for digit in axis.digits]
+        once = (
+            digit._replace(step=1, extent=digit.extent if digit.stride else min(digit.extent, 1))
+            for digit in digits
+        )
+        return Placement(
+            {str(index): AxisPlacement((digit,)) for index, digit in enumerate(once)}, placement.element_size
+        )
+
+    source, target, bits = digits_as_axes(source), digits_as_axes(target), unsigned(8 * source.element_size)
+    return Work(
+        {name: axis.stored for name, axis in target.axes.items()}, Rule(bits, bits), target, {SRC: source}
+    )

@@ -1,0 +1,53 @@
+"""Routes that are one kernel and no copy."""
+
+from __future__ import annotations
+
+from restride._arrays import View
+from restride._lower.surfaces import Surfaces
+from restride._routes.route import End, Operands, Route, location, on_host
+from restride._runtime import cpu
+from restride._runtime.gpu import Gpu, GpuLaunch, Queue
+from restride._runtime.opencl import OpenClQueue
+from restride._work import Work
+
+
+class OnCpu(Route):
+    def __init__(self, work: Work, operands: Operands) -> None:
+        self._launch = cpu.prepare(work, on_host(operands))
+        self.launches = [self._launch]
+        self.summary = "one pass on the CPU"
+
+    def __call__(self, queue: Queue | None, source: View, target: View) -> None:
+        self._launch(source.address, target.address)
+
+
+class OnGpu(Route):
+    def __init__(self, gpu: Gpu, work: Work, operands: Operands, source: End, target: End) -> None:
+        self._launch = GpuLaunch(gpu, work, Surfaces(source.image, target.image), operands)
+        self._launch.prepare(source.misalignment, target.misalignment)
+        self.launches = [self._launch]
+        self.summary = f"one pass on {gpu}"
+
+    def __call__(self, queue: Queue | None, source: View, target: View) -> None:
+        assert queue is not None
+        self._launch(queue, location(source), location(target))
+
+
+class Mapped(OnCpu):
+    """For a device that shares the host's memory, where mapping its array costs nothing."""
+
+    def __init__(self, work: Work, operands: Operands, *, writes_device: bool) -> None:
+        super().__init__(work, operands)
+        self._writes_device = writes_device
+        self._span = (work.target if writes_device else work.source).span
+        self.summary = "one pass on the CPU, with the device's memory mapped"
+
+    def __call__(self, queue: Queue | None, source: View, target: View) -> None:
+        assert isinstance(queue, OpenClQueue)
+        if not self._span:
+            self._launch(0, target.address)
+            return
+        start = location(target if self._writes_device else source) + self._span.start
+        with queue.mapped(start, len(self._span), writes=self._writes_device) as mapped:
+            first = mapped - self._span.start
+            self._launch(*((source.address, first) if self._writes_device else (first, target.address)))

@@ -1,0 +1,1 @@
+"""Devices: compiling, allocating and launching. Drivers are imported here only, and only when used."""

@@ -1,0 +1,81 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from restride._ir import Kernel
+from restride._lower.casts import FLOAT_TO_HALF, HALF_TO_FLOAT
+from restride._lower.cpu.schedule import CpuTarget, cpu_schedule
+from restride._lower.schedule import KernelKey, Schedule
+from restride._render.llvm import render_llvm, with_addresses
+from restride._runtime import jit
+from restride._runtime.host import address_of
+from restride._runtime.threads import shared_pool
+from restride._work import Work
+
+_BYTES_PER_THREAD = 192 << 10
+"""Below this share of bytes read and written, waking another thread costs more than it saves."""
+_SMALLEST_CHUNK_BYTES = 64 << 10
+
+
+class Compiled(NamedTuple):
+    kernel: Kernel
+    source: str
+    library: jit.Library
+
+
+def target_of(processor: jit.Processor) -> CpuTarget:
+    has_halves = processor.has("f16c") or processor.triple.startswith(("aarch64", "arm64"))
+    vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
+    return CpuTarget(vector_bytes, frozenset({HALF_TO_FLOAT, FLOAT_TO_HALF} if has_halves else ()))
+
+
+@lru_cache(maxsize=512)
+def compile_kernel(key: KernelKey, processor: jit.Processor) -> Compiled:
+    kernel = key.build()
+    source = render_llvm([kernel], x86=processor.is_x86)
+    return Compiled(with_addresses(kernel), source, jit.load(jit.to_object(source, processor), [kernel.name]))
+
+
+@lru_cache(maxsize=128)
+def default_schedule(work: Work, target: CpuTarget) -> Schedule:
+    return cpu_schedule(work, target)
+
+
+def prepare(work: Work, operands: Mapping[str, bytes]) -> CpuLaunch:
+    processor = jit.host_processor()
+    schedule = default_schedule(work, target_of(processor))
+    return CpuLaunch(work, schedule, compile_kernel(schedule.key, processor), operands)
+
+
+class CpuLaunch:
+    """A kernel with all its arguments but the source and the destination."""
+
+    def __init__(
+        self, work: Work, schedule: Schedule, compiled: Compiled, operands: Mapping[str, bytes]
+    ) -> None:
+        self.schedule, self.source = schedule, compiled.source
+        self._run = shared_pool().run
+        # The job holds bare addresses of these.
+        self._library, self._memories = compiled.library, {**schedule.tables, **operands}
+
+        addresses = {
+            f"{name}_address": address_of(np.frombuffer(data, np.uint8))
+            for name, data in self._memories.items()
+        }
+        traffic = work.nest.positions * (work.rule.src.size + work.rule.dst.size)
+        self.useful_threads = max(1, min(schedule.units, traffic // _BYTES_PER_THREAD))
+        smallest_chunk = max(1, schedule.units * _SMALLEST_CHUNK_BYTES // traffic)
+        header = struct.pack(
+            "3q", compiled.library.addresses[compiled.kernel.name], schedule.units, smallest_chunk
+        )
+        self._job = header + compiled.kernel.pack({**schedule.arguments, **operands, **addresses})
+
+    def __call__(self, src: int, dst: int) -> None:
+        self._run(self._job, src, dst, self.useful_threads)

@@ -1,0 +1,310 @@
+"""NVIDIA GPUs through the driver API, in each GPU's primary context, which array libraries share."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import threading
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any, Self
+
+from restride._errors import ArgumentTypeError, DeviceError, OutOfMemoryError
+from restride._lower.casts import FLOAT_TO_BFLOAT, FLOAT_TO_HALF, HALF_TO_FLOAT
+from restride._lower.gpu.schedule import GpuTarget
+from restride._lower.schedule import KernelKey
+from restride._render.c import render_c
+from restride._render.dialects import CUDA
+from restride._runtime.cuda_driver import checked, compile_cubin, driver
+from restride._runtime.cuda_memory import Allocation, hold_until, outside_capture
+from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, parameters
+
+_LEGACY_STREAM = 1
+_STATIC_SHARED_BYTES = 48 << 10
+_POOL_KEEPS_BYTES = 1 << 30
+"""Freed memory up to this much stays ours, since getting it again from the driver takes milliseconds."""
+
+
+def target_for(capability: int) -> GpuTarget:
+    native = {HALF_TO_FLOAT, FLOAT_TO_HALF, *([FLOAT_TO_BFLOAT] if capability >= 80 else [])}
+    return GpuTarget(frozenset(native), max_threads=1024, shared_bytes=_STATIC_SHARED_BYTES)
+
+
+def device_count() -> int:
+    return int(checked(driver().cuDeviceGetCount()))
+
+
+def cuda_device(index: int) -> Cuda:
+    driver()
+    return _open_device(index)
+
+
+@cache
+def _open_device(index: int) -> Cuda:
+    if index >= device_count():
+        raise DeviceError(f"there is no cuda:{index}; the driver shows {device_count()} GPUs")
+    return Cuda(index)
+
+
+def device_holding(address: int | None) -> Cuda:
+    if not address:
+        return cuda_device(0)
+    cu = driver()
+    return cuda_device(
+        checked(cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+    )
+
+
+def stream_handle(stream: Any) -> int:
+    """A stream of any library as a number that is never 0, which is how DLPack wants it too."""
+    if stream is None:
+        return _LEGACY_STREAM
+    if not isinstance(stream, int):
+        if hasattr(stream, "cuda_stream") or hasattr(stream, "ptr"):
+            stream = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.ptr
+        elif hasattr(stream, "__cuda_stream__"):
+            _, stream = stream.__cuda_stream__()
+        elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
+            stream = int(stream)
+    try:
+        return operator.index(stream) or _LEGACY_STREAM
+    except TypeError:
+        raise ArgumentTypeError(
+            f"stream must be a CUDA stream or its handle, not {type(stream).__name__}"
+        ) from None
+
+
+class _BoundKernel:
+    def __init__(self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]) -> None:
+        self.function, self.groups, self.threads, self.memories = (
+            binary.function,
+            groups,
+            binary.kernel.threads,
+            memories,
+        )
+        names = parameters(binary.kernel)
+        self._block = ctypes.create_string_buffer(block, len(block))
+        self.addresses = (ctypes.c_uint64 * len(names))(0, 0, *(memories[name].address for name in names[2:]))
+        slots = (ctypes.addressof(self.addresses) + 8 * index for index in range(len(names)))
+        self._pointers = (ctypes.c_void_p * (len(names) + 1))(*slots, ctypes.addressof(self._block))
+        self.parameters = ctypes.addressof(self._pointers)
+        self.lock = threading.Lock()
+
+
+class Cuda(Gpu):
+    kind = "cuda"
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index, self.cu = index, driver()
+        self._handle = checked(self.cu.cuDeviceGet(index))
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR") * 10 + self._attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+        self.target = target_for(self.capability)
+        self.captured: set[_BoundKernel] = set()
+        """Kernels whose memories a graph points at. Nothing tells us when a graph is gone."""
+
+    @cached_property
+    def context(self) -> Any:
+        return checked(self.cu.cuDevicePrimaryCtxRetain(self._handle))
+
+    @property
+    def name(self) -> str:
+        return str(checked(self.cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode())
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(checked(self.cu.cuDeviceTotalMem(self._handle)))
+
+    @cached_property
+    def pool(self) -> Any:
+        """Our own, so as to change no setting of the device's. None where the driver has no pools."""
+        if not self._attribute("MEMORY_POOLS_SUPPORTED"):
+            return None
+        with outside_capture(self.context) as cu:
+            properties = cu.CUmemPoolProps()
+            properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+            properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            properties.location.id = self.index
+            pool = checked(cu.cuMemPoolCreate(properties))
+            threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            checked(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_POOL_KEEPS_BYTES)))
+        return pool
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(self.cu.cuDeviceGetAttribute(attribute, self._handle)))
+
+    def queue(self, stream: Any) -> CudaQueue:
+        self.check_process()
+        return CudaQueue(self, stream)
+
+    def _compile(self, key: KernelKey) -> Binary:
+        kernel = key.build()
+        source = render_c(kernel, CUDA)
+        cubin = compile_cubin(source, self.capability)
+        # A module is never unloaded: a captured graph may still launch it.
+        with outside_capture(self.context) as cu:
+            module = checked(cu.cuModuleLoadData(cubin))
+            return Binary(kernel, source, checked(cu.cuModuleGetFunction(module, kernel.name.encode())))
+
+    def bind(
+        self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
+    ) -> _BoundKernel:
+        return _BoundKernel(binary, groups, block, memories)
+
+    def store(self, data: bytes) -> Location:
+        with outside_capture(self.context) as cu:
+            memory = Allocation(int(checked(cu.cuMemAlloc(max(len(data), 1)))), self.context, None)
+            # A stream of its own, so that planning neither waits for other work nor joins a capture.
+            stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                checked(cu.cuMemcpyHtoDAsync(memory.address, data, len(data), stream))
+                checked(cu.cuStreamSynchronize(stream))
+            finally:
+                cu.cuStreamDestroy(stream)
+        return Location(memory.address, memory)
+
+    def _pinned(self, nbytes: int) -> Slot:
+        with outside_capture(self.context) as cu:
+            return Slot(int(checked(cu.cuMemHostAlloc(nbytes, 0))), None)
+
+    def is_pinned(self, array: Any, span: range) -> bool:
+        attribute = self.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        first, last = (self.cu.cuPointerGetAttribute(attribute, address) for address in (span[0], span[-1]))
+        return not first[0] and first == last
+
+
+class CudaQueue(Queue):
+    device: Cuda
+
+    def __init__(self, device: Cuda, stream: Any) -> None:
+        self.device, self._cu = device, device.cu
+        self.stream, self._stream_owner = stream_handle(stream), stream
+        self._followers: list[int] = []
+        self._borrowed: list[object] = []
+        self._temporaries: list[Allocation] = []
+
+    def __enter__(self) -> Self:
+        checked(self._cu.cuCtxPushCurrent(self.device.context))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._temporaries.clear()
+            for follower in self._followers:
+                self._order(self.stream, follower)
+            if self._borrowed and not self._is_capturing:
+                hold_until(self.device.context, self._record(self.stream, sleeps=True), self._borrowed)
+        finally:
+            self._cu.cuCtxPopCurrent()
+
+    def is_on(self, stream: int | None) -> bool:
+        return self.stream == (stream or _LEGACY_STREAM)
+
+    def wait_for(self, stream: int | None) -> None:
+        """A graph cannot wait for work outside it: whoever captures one has waited for that already."""
+        if stream is not None and not self.is_on(stream) and not self._is_capturing:
+            self._order(stream, self.stream)
+
+    def interlock(self, stream: int | None) -> None:
+        """Make this call's work part of another stream's order too."""
+        if stream is not None and not self.is_on(stream) and not self._is_capturing:
+            self._order(stream, self.stream)
+            self._followers.append(stream)
+
+    def keep_alive(self, array: object) -> None:
+        self._borrowed.append(array)
+
+    def launch(self, bound: _BoundKernel, src: Location, dst: Location) -> None:
+        if bound.memories and self._is_capturing:
+            self.device.captured.add(bound)
+        with bound.lock:
+            bound.addresses[0], bound.addresses[1] = src.address, dst.address
+            checked(
+                self._cu.cuLaunchKernel(
+                    bound.function,
+                    bound.groups,
+                    1,
+                    1,
+                    bound.threads,
+                    1,
+                    1,
+                    0,
+                    self.stream,
+                    bound.parameters,
+                    0,
+                )
+            )
+
+    def allocate(self, nbytes: int) -> Allocation:
+        cu, device = self._cu, self.device
+        if not nbytes:
+            return Allocation(0, device.context, None)
+        if self._is_capturing:
+            raise DeviceError(
+                "a DeviceArray cannot be allocated while a CUDA graph is being captured; pass out"
+            )
+        try:
+            if device.pool is None:
+                return Allocation(int(checked(cu.cuMemAlloc(nbytes))), device.context, None)
+            address = int(checked(cu.cuMemAllocFromPoolAsync(nbytes, device.pool, self.stream)))
+        except DeviceError as error:
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device}: {error}") from None
+        return Allocation(address, device.context, self.stream, self._stream_owner)
+
+    def temporary(self, nbytes: int) -> Location:
+        self._temporaries.append(self.allocate(nbytes))
+        return Location(self._temporaries[-1].address)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        if nbytes:
+            checked(self._cu.cuMemsetD8Async(address, 0, nbytes, self.stream))
+
+    def upload(self, target: Location, host_address: int, nbytes: int) -> Wait:
+        checked(self._cu.cuMemcpyHtoDAsync(target.address, host_address, nbytes, self.stream))
+        return _Event(self).wait
+
+    def download(self, host_address: int, source: Location, nbytes: int) -> Wait:
+        checked(self._cu.cuMemcpyDtoHAsync(host_address, source.address, nbytes, self.stream))
+        return _Event(self).wait
+
+    def finish(self) -> None:
+        checked(self._cu.cuStreamSynchronize(self.stream))
+
+    def check_host_can_take_part(self) -> None:
+        if self._is_capturing:
+            raise DeviceError(
+                "a CUDA graph cannot capture a conversion to or from host memory; keep both arrays on the GPU"
+            )
+
+    @property
+    def _is_capturing(self) -> bool:
+        return bool(checked(self._cu.cuStreamIsCapturing(self.stream)))
+
+    def _record(self, stream: int, *, sleeps: bool = False) -> Any:
+        flags = self._cu.CUevent_flags
+        event = checked(
+            self._cu.cuEventCreate(
+                flags.CU_EVENT_DISABLE_TIMING | (flags.CU_EVENT_BLOCKING_SYNC if sleeps else 0)
+            )
+        )
+        checked(self._cu.cuEventRecord(event, stream))
+        return event
+
+    def _order(self, earlier: int, later: int) -> None:
+        event = self._record(earlier)
+        checked(self._cu.cuStreamWaitEvent(later, event, 0))
+        self._cu.cuEventDestroy(event)
+
+
+class _Event:
+    def __init__(self, queue: CudaQueue) -> None:
+        self._cu, self._event = queue.device.cu, queue._record(queue.stream)
+
+    def wait(self) -> None:
+        checked(self._cu.cuEventSynchronize(self._event))
+
+    def __del__(self) -> None:
+        self._cu.cuEventDestroy(self._event)

@@ -1,0 +1,71 @@
+"""Who frees CUDA memory, and when."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from restride._runtime.cuda_driver import checked, driver
+
+
+@contextlib.contextmanager
+def outside_capture(context: Any) -> Iterator[Any]:
+    """For calls that are no part of a graph, but that would spoil one that some thread is capturing."""
+    cu = driver()
+    checked(cu.cuCtxPushCurrent(context))
+    mode = checked(
+        cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    )
+    try:
+        yield cu
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+        cu.cuCtxPopCurrent()
+
+
+class Allocation:
+    """Device memory. It is freed in the order of its stream; with no stream, once the device is idle."""
+
+    def __init__(self, address: int, context: Any, stream: int | None, stream_owner: object = None) -> None:
+        self.address, self._context, self._stream, self._stream_owner = address, context, stream, stream_owner
+        self._process = os.getpid()
+        self.has_unknown_users = False
+        """It was lent for work on another stream, which may no longer exist by the time it is freed."""
+
+    def __del__(self) -> None:
+        if not self.address or sys.is_finalizing() or self._process != os.getpid():
+            return
+        with outside_capture(self._context) as cu:
+            if self.has_unknown_users:
+                cu.cuCtxSynchronize()
+            if self._stream is None:
+                cu.cuMemFree(self.address)
+            else:
+                cu.cuMemFreeAsync(self.address, self._stream)
+
+
+@cache
+def _pending() -> queue.SimpleQueue[tuple[Any, Any, list[object]]]:
+    pending: queue.SimpleQueue[tuple[Any, Any, list[object]]] = queue.SimpleQueue()
+
+    def release_each() -> None:
+        while True:
+            context, event, arrays = pending.get()
+            with outside_capture(context) as cu:
+                cu.cuEventSynchronize(event)
+                cu.cuEventDestroy(event)
+                arrays.clear()
+
+    threading.Thread(target=release_each, name="restride-release", daemon=True).start()
+    return pending
+
+
+def hold_until(context: Any, event: Any, arrays: list[object]) -> None:
+    """Keep arrays alive until an event, as their libraries do not know of our work on them."""
+    _pending().put((context, event, arrays))

@@ -1,0 +1,200 @@
+"""What CUDA and OpenCL devices have in common."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
+
+from restride._errors import DeviceError
+from restride._ir import Kernel
+from restride._lower.gpu.kernel import WORD_BYTES
+from restride._lower.gpu.schedule import GpuTarget, gpu_schedule
+from restride._lower.schedule import KernelKey, Schedule
+from restride._lower.surfaces import Surfaces
+from restride._nest import DST, SRC
+from restride._work import Work
+
+RING_SLOTS, RING_SLOT_BYTES = 4, 8 << 20
+
+Wait = Callable[[], object]
+"""Returns once a queued command is done."""
+
+
+class Location(NamedTuple):
+    """A byte of device memory: a CUDA address, or an offset into an OpenCL object."""
+
+    address: int
+    memory: Any = None
+
+    def __add__(self, offset: int) -> Location:  # type: ignore[override]
+        return Location(self.address + offset, self.memory)
+
+
+class Binary(NamedTuple):
+    kernel: Kernel
+    source: str
+    function: Any
+
+
+class Slot:
+    """Pinned host memory, with the last copy that used it."""
+
+    def __init__(self, address: int, owner: object) -> None:
+        self.address, self._owner = address, owner
+        self.wait: Wait = lambda: None
+
+
+class Queue(ABC):
+    """A stream or command queue, for the length of one call."""
+
+    device: Gpu
+
+    def __enter__(self) -> Self:
+        return self
+
+    @abstractmethod
+    def __exit__(self, *exception: object) -> None: ...
+
+    @abstractmethod
+    def launch(self, bound: Any, src: Location, dst: Location) -> None:
+        """Queue a kernel that `Gpu.bind` gave."""
+
+    @abstractmethod
+    def temporary(self, nbytes: int) -> Location:
+        """Device memory that lasts for the work of this call."""
+
+    @abstractmethod
+    def upload(self, target: Location, host_address: int, nbytes: int) -> Wait: ...
+
+    @abstractmethod
+    def download(self, host_address: int, source: Location, nbytes: int) -> Wait: ...
+
+    def check_host_can_take_part(self) -> None:  # noqa: B027
+        """Raise if work on the host cannot be ordered with this queue's."""
+
+
+class Gpu(ABC):
+    kind: str
+    index: int
+    target: GpuTarget
+    shares_host_memory = False
+
+    def __init__(self) -> None:
+        self.ring_lock = threading.Lock()
+        self._process = os.getpid()
+        self.compile = lru_cache(maxsize=None)(self._compile)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}"
+
+    @abstractmethod
+    def queue(self, stream: Any) -> Queue:
+        """With None, the device's default stream."""
+
+    @abstractmethod
+    def _compile(self, key: KernelKey) -> Binary: ...
+
+    @abstractmethod
+    def bind(self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]) -> Any:
+        """A kernel with all its arguments but the source and the destination."""
+
+    @abstractmethod
+    def store(self, data: bytes) -> Location:
+        """A copy on the device, ready for any queue, which lives as long as the location does."""
+
+    @abstractmethod
+    def _pinned(self, nbytes: int) -> Slot: ...
+
+    @abstractmethod
+    def is_pinned(self, array: Any, span: range) -> bool:
+        """Whether the device can copy straight to and from a host array's bytes."""
+
+    def misalignment(self, location: Location) -> int | None:
+        """How far a location lies into a word, or None if that cannot be known."""
+        return location.address % WORD_BYTES
+
+    def check_can_run(self, work: Work, operands: Mapping[str, bytes | Location]) -> None:  # noqa: B027
+        """Raise if the device would not give the same bits as the others."""
+
+    def schedule(self, work: Work, surfaces: Surfaces) -> tuple[Schedule, Binary]:
+        """A kernel's own limit on its work-group, which may be below the device's, is known only once it is built."""
+        target = self.target
+        while True:
+            schedule = default_schedule(work, surfaces, target)
+            binary = self.compile(schedule.key)
+            allowed = self.threads_allowed(binary)
+            if binary.kernel.threads <= allowed:
+                return schedule, binary
+            target = target._replace(max_threads=allowed)
+
+    def threads_allowed(self, binary: Binary) -> int:
+        return binary.kernel.threads
+
+    @cached_property
+    def ring(self) -> Sequence[Slot]:
+        """The buffers through which all data crosses. Hold `ring_lock` while using them."""
+        return [self._pinned(RING_SLOT_BYTES) for _ in range(RING_SLOTS)]
+
+    def check_process(self) -> None:
+        if self._process != os.getpid():
+            raise forked_error(self.kind)
+
+
+def forked_error(kind: str) -> DeviceError:
+    return DeviceError(
+        f"{kind} was started before this process was forked, and drivers do not survive a fork; "
+        "convert on the CPU here, or start workers with the 'spawn' method"
+    )
+
+
+@lru_cache(maxsize=512)
+def default_schedule(work: Work, surfaces: Surfaces, target: GpuTarget) -> Schedule:
+    return gpu_schedule(work, surfaces, target)
+
+
+class GpuLaunch:
+    """One piece of work on one device, at any alignment of its source and destination."""
+
+    def __init__(
+        self, device: Gpu, work: Work, surfaces: Surfaces, operands: Mapping[str, bytes | Location]
+    ) -> None:
+        device.check_can_run(work, operands)
+        self._device, self._work, self._surfaces = device, work, surfaces
+        self._inline: dict[str, bytes] = {}
+        self._memories: dict[str, Location] = {}
+        for operand in work.rule.operands:
+            value = operands[operand.name]
+            if isinstance(value, Location):
+                self._memories[operand.name] = value
+            elif operand.inline:
+                self._inline[operand.name] = value
+            else:
+                self._memories[operand.name] = device.store(value)
+        self._bound: dict[tuple[int | None, int | None], Any] = {}
+
+    def prepare(self, src: int | None, dst: int | None) -> Any:
+        """Compile for a source and a destination that lie this far into their words."""
+        surfaces = self._surfaces._replace(misalignments=None if src is None or dst is None else (src, dst))
+        self.schedule, binary = self._device.schedule(self._work, surfaces)
+        self.source = binary.source
+        block = binary.kernel.pack({**self.schedule.arguments, **self._inline})
+        self._bound[src, dst] = self._device.bind(binary, self.schedule.units, block, self._memories)
+        return self._bound[src, dst]
+
+    def __call__(self, queue: Queue, src: Location, dst: Location) -> None:
+        into_src, into_dst = self._device.misalignment(src), self._device.misalignment(dst)
+        bound = self._bound.get((into_src, into_dst)) or self.prepare(into_src, into_dst)
+        if into_src is None or into_dst is None:
+            into_src = into_dst = 0
+        queue.launch(bound, src + -into_src if into_src else src, dst + -into_dst if into_dst else dst)
+
+
+def parameters(kernel: Kernel) -> list[str]:
+    """The names of the memories that a kernel is passed, in order. It has both a source and a destination."""
+    names = [memory.name for memory in kernel.memories if memory.space != "shared"]
+    assert names[:2] == [SRC, DST]
+    return names

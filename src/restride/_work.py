@@ -1,0 +1,33 @@
+"""`Work`: one pass over memory, described with no formats, arrays or devices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from restride._nest import SRC, Nest, build_nest
+from restride._placement import Placement
+from restride._rule import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    sizes: Mapping[str, int]
+    rule: Rule
+    target: Placement
+    inputs: Mapping[str, Placement]
+    """The source, and the operands that differ from element to element."""
+
+    @property
+    def source(self) -> Placement:
+        return self.inputs[SRC]
+
+    @cached_property
+    def nest(self) -> Nest:
+        return build_nest(self.sizes, self.target, self.inputs)
+
+    @cached_property
+    def destination_nest(self) -> Nest:
+        """A nest whose loops never overshoot, so that its nth position is the destination's nth element."""
+        return build_nest(self.sizes, self.target, self.inputs, may_overshoot=False)

@@ -1,0 +1,219 @@
+"""Putting NumPy arrays, strides and all, on each back end, and getting them back."""
+
+import ctypes
+import functools
+import mmap
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import restride as rs
+
+POISON = 0xA5
+
+_PROBE = """
+import numpy, restride as rs
+x = rs.permute(numpy.zeros(4, "uint8"), [0], device="{0}")
+rs.permute(rs.permute(x, [0]), [0], device="cpu")
+"""
+
+
+class Placed:
+    """An array on a back end, within memory that ends where the array does."""
+
+    def __init__(self, backend, template, *, lead=0, at_end=True):
+        reaches = [
+            (extent - 1) * stride for extent, stride in zip(template.shape, template.strides, strict=True)
+        ]
+        self._backend, self._template = backend, template
+        self._offset = lead - sum(min(reach, 0) for reach in reaches) if template.size else 0
+        nbytes = lead + sum(map(abs, reaches)) + template.itemsize if template.size else 0
+        contents = np.full(nbytes, POISON, np.uint8)
+        self._view(contents)[...] = template
+        self._memory = backend.allocate(contents, at_end)
+        self.array = backend.view(self._memory, self._offset, template)
+
+    def _view(self, contents):
+        template = self._template
+        if not template.size:
+            return np.empty_like(template)
+        return np.ndarray(template.shape, template.dtype, contents, self._offset, template.strides)
+
+    def read(self):
+        """The array's elements, having checked that nothing between them was written."""
+        contents = self._backend.read_memory(self._memory, self.array)
+        elements = self._view(contents).copy()
+        self._view(contents).view(f"V{elements.itemsize}")[...] = bytes([POISON]) * elements.itemsize
+        assert (contents == POISON).all(), "bytes outside the array were written"
+        return elements
+
+
+class Backend:
+    def __init__(self, name):
+        self.name = name
+
+    def put(self, array):
+        return Placed(self, array).array
+
+
+class Cpu(Backend):
+    def allocate(self, contents, at_end):
+        """Between two pages that fault when touched."""
+        page = mmap.PAGESIZE
+        size = -(-len(contents) // page) * page
+        pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+        for guard in (0, page + size):
+            assert (
+                ctypes.CDLL(None).mprotect(
+                    ctypes.c_void_p(pages.ctypes.data + guard), ctypes.c_size_t(page), 0
+                )
+                == 0
+            )
+        start = page + (size - len(contents) if at_end else 0)
+        memory = pages[start : start + len(contents)]
+        memory[:] = contents
+        return memory
+
+    def view(self, memory, offset, like):
+        return (
+            np.ndarray(like.shape, like.dtype, memory, offset, like.strides)
+            if like.size
+            else np.empty_like(like)
+        )
+
+    def read_memory(self, memory, array):
+        return memory.copy()
+
+    def get(self, array):
+        assert isinstance(array, np.ndarray)
+        return array
+
+
+class OpenCl(Backend):
+    @property
+    def queue(self):
+        return rs.opencl.default_queue(self.name)
+
+    def allocate(self, contents, at_end):
+        import pyopencl.array
+
+        return pyopencl.array.to_device(self.queue, contents)
+
+    def view(self, memory, offset, like):
+        import pyopencl.array
+
+        return pyopencl.array.Array(
+            self.queue, like.shape, like.dtype, data=memory.base_data, offset=offset, strides=like.strides
+        )
+
+    def read_memory(self, memory, array):
+        array.finish()
+        return memory.get()
+
+    def get(self, array):
+        import pyopencl as cl
+
+        if not isinstance(array, cl.Image):
+            raw = np.empty(array.nbytes, np.uint8)
+            if array.size:
+                cl.enqueue_copy(
+                    self.queue, raw, array.base_data, src_offset=array.offset, wait_for=array.events
+                )
+            return raw.view(array.dtype).reshape(array.shape)
+        texels = np.empty((array.height, array.width, array.element_size), np.uint8)
+        cl.enqueue_copy(
+            self.queue, texels, array, origin=(0, 0), region=array.shape, wait_for=rs.opencl.events(array)
+        )
+        return texels
+
+
+class CudaMemory:
+    def __init__(self, contents):
+        from cuda.bindings import driver
+
+        self._driver, self.nbytes = driver, len(contents)
+        _ok(driver.cuInit(0))
+        _ok(driver.cuCtxSetCurrent(_ok(driver.cuDevicePrimaryCtxRetain(_ok(driver.cuDeviceGet(0))))))
+        self.address = int(_ok(driver.cuMemAlloc(max(self.nbytes, 1))))
+        _ok(driver.cuMemcpyHtoD(self.address, contents.ctypes.data, self.nbytes))
+        _ok(driver.cuCtxSynchronize())
+
+    def __del__(self):
+        self._driver.cuMemFree(self.address)
+
+
+def _ok(outcome):
+    assert not outcome[0], outcome
+    return outcome[-1]
+
+
+def _download(address, nbytes):
+    from cuda.bindings import driver
+
+    contents = np.empty(nbytes, np.uint8)
+    _ok(driver.cuCtxSynchronize())
+    if nbytes:
+        _ok(driver.cuMemcpyDtoH(contents.ctypes.data, address, nbytes))
+    return contents
+
+
+class Cuda(Backend):
+    def allocate(self, contents, at_end):
+        return CudaMemory(contents)
+
+    def view(self, memory, offset, like):
+        from restride._dtypes import as_dtype
+        from restride._placement import ArraySpec
+        from restride._runtime.cuda import cuda_device
+
+        spec = ArraySpec(like.shape, like.strides, as_dtype(like.dtype), not like.dtype.isnative)
+        return rs.DeviceArray(spec, memory.address + offset, cuda_device(0), 1, memory)
+
+    def read_memory(self, memory, array):
+        return _download(memory.address, memory.nbytes)
+
+    def get(self, array):
+        array.synchronize()
+        return (
+            _download(array.__cuda_array_interface__["data"][0], array.nbytes)
+            .view(array.dtype)
+            .reshape(array.shape)
+        )
+
+
+@functools.cache
+def _problem(name):
+    if name == "cpu":
+        return None
+    info = next((info for info in rs.devices() if info.name.startswith(name)), None)
+    if not info.available:
+        return info.problem
+    # PoCL needs the system's linker, and takes the process down if there is none.
+    probe = subprocess.run(
+        [sys.executable, "-c", _PROBE.format(name)], capture_output=True, text=True, check=False
+    )
+    return f"one launch on {name} failed: {probe.stderr[-300:]}" if probe.returncode else None
+
+
+def unavailable(what, reason):
+    """Skip, unless RESTRIDE_TEST_REQUIRE names what is missing."""
+    if what in os.environ.get("RESTRIDE_TEST_REQUIRE", "").split(","):
+        pytest.fail(f"{what} is required here, but: {reason}")
+    pytest.skip(f"{what}: {reason}")
+
+
+def need(module, what="peers"):
+    """Import an optional package."""
+    try:
+        return __import__(module, fromlist=["_"])
+    except ImportError as error:
+        unavailable(what, str(error))
+
+
+def open_backend(name):
+    if problem := _problem(name):
+        unavailable(name, problem)
+    return {"cpu": Cpu, "cuda": Cuda, "opencl": OpenCl}[name](name)
