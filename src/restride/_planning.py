@@ -48,7 +48,7 @@ def make_plan(
     wanted = None if device is None else read_device(device)
 
     source_device, target_device = _devices(
-        source, target, wanted, device_of_queue(stream) or (wanted and wanted.exact)
+        source, target, wanted, device_of_queue(stream) or (wanted.exact if wanted else None)
     )
     gpu = source_device or target_device
     given = [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from functools import lru_cache
-from typing import Any
 
 from restride._arrays.view import Device, Library, View
 

@@ -222,7 +222,10 @@ def _blocks(lanes: Points, choice: Choice, rule: Rule) -> Indices | None:
             -1, choice.lanes
         )
     pieces = _chop(np.logical_and.reduce(conditions), choice.lanes)
-    return None if pieces is None else np.take(valid, pieces)
+    if pieces is None:
+        return None
+    blocks: Indices = valid[pieces]
+    return blocks
 
 
 def _groups(rows: Points, write: Write, rule: Rule) -> Indices | None:
