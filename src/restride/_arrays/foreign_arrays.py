@@ -8,7 +8,7 @@ import numpy as np
 
 from restride._arrays import cuda_arrays, dlpack, numpy_arrays
 from restride._arrays.cuda_arrays import DeviceArray
-from restride._arrays.view import Library, View
+from restride._arrays.view import Device, Library, View
 from restride._dtypes import as_dtype
 from restride._errors import ArgumentTypeError, DeviceError
 from restride._placement import ArraySpec
@@ -27,6 +27,9 @@ class Foreign(Library):
         if interface := getattr(array, "__cuda_array_interface__", None):
             return cuda_arrays.LIBRARY.view(_from_cuda_interface(array, interface), stream)
         return numpy_arrays.LIBRARY.view(_from_host_buffer(array), stream)
+
+    def has_arrays_on(self, device: Device) -> bool:
+        return False
 
 
 def view_through_dlpack(array: Any, stream: object) -> View:
