@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from restride._formats import Format
     from restride._plan import Plan
     from restride._runtime.devices import DeviceInfo, devices
+    from restride._seeing.identify import Match, identify
 
 __version__ = "0.1.0"
 
@@ -40,10 +41,12 @@ __all__ = [
     "FileError",
     "Format",
     "FormatError",
+    "Match",
     "OutOfMemoryError",
     "Plan",
     "convert",
     "devices",
+    "identify",
     "permute",
     "plan",
 ]
@@ -58,6 +61,8 @@ _HOMES = {
     "Plan": "_plan",
     "DeviceInfo": "_runtime.devices",
     "devices": "_runtime.devices",
+    "Match": "_seeing.identify",
+    "identify": "_seeing.identify",
 }
 
 if not TYPE_CHECKING:
