@@ -26,7 +26,7 @@ def check_apart(source: View, read: Placement, target: View, written: Placement)
     # Views can interleave without touching, as do the even and the odd rows of one array.
     try:
         overlap = np.shares_memory(_stand_in(src, read), _stand_in(dst, written), max_work=_MAX_WORK)  # type: ignore[arg-type]
-    except (RuntimeError, ValueError):
+    except (OverflowError, RuntimeError, ValueError):
         overlap = True
     if overlap:
         raise ArgumentError("out overlaps x, and a conversion cannot work in place; pass separate memory")

@@ -6,6 +6,7 @@ import importlib
 from functools import lru_cache
 
 from restride._arrays.view import Device, Library, View
+from restride._errors import ArgumentTypeError
 
 __all__ = ["Device", "Library", "View", "default_library", "library_of"]
 
@@ -17,7 +18,7 @@ _BY_PACKAGE = {
     "jaxlib": "jax_arrays",
     "pyopencl": "opencl_arrays",
 }
-_ARRAY_TYPES = {"ndarray", "Tensor", "Array", "ArrayImpl", "MemoryObjectHolder", "SVMPointer"}
+_ARRAY_TYPES = {"ndarray", "Tensor", "Array", "ArrayImpl", "Tracer", "MemoryObjectHolder", "SVMPointer"}
 
 
 def library_of(array: object) -> Library:
@@ -28,6 +29,8 @@ def library_of(array: object) -> Library:
 def _library_of_type(array_type: type) -> Library:
     for base in array_type.__mro__:
         module = _BY_PACKAGE.get(base.__module__.partition(".")[0])
+        if module and base.__name__ == "MaskedArray":
+            raise ArgumentTypeError("a masked array would lose its mask; pass its filled() or its data")
         if module and base.__name__ in _ARRAY_TYPES:
             return _load(module)
     return _load("foreign_arrays")

@@ -79,7 +79,7 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
             capsule = array.__dlpack__(stream=stream, max_version=_VERSION)
         except TypeError:
             capsule = array.__dlpack__(stream=stream)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(f"cannot read this {type(array).__name__} through DLPack: {error}") from error
     tensor, flags = _open(capsule)
     dtype = next(
@@ -132,6 +132,8 @@ def _code(dtype: DType) -> int | None:
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:
+    if type(capsule).__name__ != "PyCapsule":
+        raise ArgumentTypeError(f"__dlpack__ gave a {type(capsule).__name__}, not a capsule")
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_pointer(capsule, name)), 0

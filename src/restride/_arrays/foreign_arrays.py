@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ class Foreign(Library):
     def view(self, array: Any, stream: object) -> View:
         if isinstance(array, DeviceArray):
             return cuda_arrays.LIBRARY.view(array, stream)
-        if hasattr(array, "__dlpack__") and not isinstance(array, np.generic):
+        if isinstance(array, np.generic):
+            return numpy_arrays.LIBRARY.view(np.broadcast_to(array, ()), stream)
+        if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
             return view_through_dlpack(array, stream)
         if interface := getattr(array, "__cuda_array_interface__", None):
             return cuda_arrays.LIBRARY.view(_from_cuda_interface(array, interface), stream)
@@ -51,28 +54,33 @@ def view_through_dlpack(array: Any, stream: object) -> View:
 
 
 def _from_cuda_interface(array: object, interface: dict[str, Any]) -> DeviceArray:
+    try:
+        spec = _spec_in(interface)
+        address, is_read_only = interface["data"]
+        if not address and spec.nbytes:
+            raise ValueError("its data is null")
+    except (KeyError, TypeError, ValueError) as error:
+        raise ArgumentTypeError(
+            f"cannot read the __cuda_array_interface__ of this {type(array).__name__}: {error!r}"
+        ) from None
+    device, stream = device_holding(address), interface.get("stream")
+    return DeviceArray(spec, address or 0, device, stream, array, is_writable=not is_read_only)
+
+
+def _spec_in(interface: dict[str, Any]) -> ArraySpec:
     if interface.get("mask") is not None:
-        raise ArgumentTypeError("masked CUDA arrays are not supported")
-    dtype = np.dtype(interface["typestr"])
-    spec = ArraySpec.dense(interface["shape"], as_dtype(dtype))._replace(byte_swapped=not dtype.isnative)
-    if interface.get("strides") is not None:
-        spec = spec._replace(strides=tuple(interface["strides"]))
-    address, is_read_only = interface["data"]
-    return DeviceArray(
-        spec,
-        address or 0,
-        device_holding(address),
-        interface.get("stream"),
-        array,
-        is_writable=not is_read_only,
-    )
+        raise ValueError("it has a mask")
+    dtype, shape = np.dtype(interface["typestr"]), tuple(map(operator.index, interface["shape"]))
+    spec = ArraySpec.dense(shape, as_dtype(dtype))
+    strides = tuple(map(operator.index, interface.get("strides") or spec.strides))
+    if len(strides) != len(shape) or min(shape, default=0) < 0:
+        raise ValueError(f"it has shape {shape} and strides {strides}")
+    return ArraySpec(shape, strides, spec.dtype, numpy_arrays.is_byte_swapped(dtype))
 
 
 def _from_host_buffer(array: Any) -> Any:
-    if hasattr(array, "__array_interface__"):
-        return np.asarray(array)
     try:
-        return np.asarray(memoryview(array))
+        return np.asarray(array if hasattr(array, "__array_interface__") else memoryview(array))
     except (TypeError, ValueError, NotImplementedError):
         raise ArgumentTypeError(
             f"expected an array, or an object with DLPack or the buffer protocol, not {type(array).__name__}"

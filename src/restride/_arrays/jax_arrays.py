@@ -35,6 +35,8 @@ class Jax(Library):
             raise ArgumentTypeError(
                 "a traced JAX value has no memory yet; convert it outside jit, or in a callback"
             )
+        if array.is_deleted():
+            raise ArgumentError("this JAX array has been deleted or donated")
         if len(array.devices()) > 1:
             raise ArgumentError("this JAX array is spread over several devices; convert each of its shards")
         return view_through_dlpack(array, stream)
@@ -53,6 +55,8 @@ class Jax(Library):
             )
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
+        # The setting for 64-bit types may have changed since planning.
+        self.check_holds(spec)
         if queue is not None:
             return cuda_arrays.LIBRARY.empty(spec, queue, zeroed=zeroed)
         # JAX copies host memory that does not start on a cache line.

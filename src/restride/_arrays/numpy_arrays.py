@@ -18,20 +18,18 @@ _MAX_RANK = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32
 _WORTH_ALIGNING = 16 << 10
 
 
+def is_byte_swapped(dtype: np.dtype[Any]) -> bool:
+    """A dtype that is not in our table keeps its byte order as part of its name."""
+    return not dtype.isnative and as_dtype(dtype).numpy_dtype is None
+
+
 class NumPy(Library):
     def view(self, array: NDArray[Any], stream: object) -> View:
         return View(array, self, (array.shape, array.strides, array.dtype), address_of(array))
 
     def spec(self, view: View) -> ArraySpec:
         array = view.array
-        dtype = as_dtype(array.dtype)
-        # A dtype that is not in our table keeps its byte order as part of its name.
-        return ArraySpec(
-            array.shape,
-            array.strides,
-            dtype,
-            byte_swapped=not array.dtype.isnative and dtype.numpy_dtype is None,
-        )
+        return ArraySpec(array.shape, array.strides, as_dtype(array.dtype), is_byte_swapped(array.dtype))
 
     def check_writable(self, array: NDArray[Any]) -> None:
         if not array.flags.writeable:

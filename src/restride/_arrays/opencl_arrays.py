@@ -17,7 +17,7 @@ from restride._formats import Format
 from restride._lower.surfaces import Channel, Image
 from restride._placement import ArraySpec
 from restride._runtime.gpu import Gpu, Queue
-from restride._runtime.opencl import OpenCl, OpenClQueue, device_in
+from restride._runtime.opencl import OpenCl, OpenClQueue, device_in, host_address
 from restride._runtime.opencl_limits import CHANNEL_TYPES, channel_for
 
 _CHANNELS = {getattr(cl.channel_type, name): channel for channel, name in CHANNEL_TYPES.items()}
@@ -32,18 +32,27 @@ class _Unfinished:
         self._commands: dict[Hashable, tuple[Any, object]] = {}
 
     def events(self, array: Any) -> list[Any]:
-        with self._lock:
-            command = self._commands.get(_identity(array))
-        return [command[0]] if command else []
+        command = self._commands.get(_identity(array))
+        # A finished command may be that of freed memory, in another context, whose address has been reused.
+        return [command[0]] if command and _is_pending(command[0]) else []
 
     def record(self, key: Hashable, event: Any, array: object) -> None:
         with self._lock:
-            self._commands = {
-                key: command
-                for key, command in self._commands.items()
-                if command[0].command_execution_status > cl.command_execution_status.COMPLETE
-            }
+            self._commands.pop(key, None)
             self._commands[key] = (event, array)
+
+    def release_finished(self) -> None:
+        """Oldest first and no further than the first that is pending, so a deep queue does not slow a call."""
+        with self._lock:
+            while self._commands:
+                oldest, (event, _) = next(iter(self._commands.items()))
+                if _is_pending(event):
+                    return
+                del self._commands[oldest]
+
+
+def _is_pending(event: Any) -> bool:
+    return bool(event.command_execution_status > cl.command_execution_status.COMPLETE)
 
 
 _unfinished = _Unfinished()
@@ -54,6 +63,7 @@ def _identity(memory: Any) -> Hashable:
 
 
 def events_of(array: Any) -> list[Any]:
+    _unfinished.release_finished()
     if isinstance(array, cl_array.Array):
         return list(array.events)
     if isinstance(array, (cl.MemoryObjectHolder, cl.SVMPointer)):
@@ -113,6 +123,8 @@ class PyOpenCl(Library):
             return None, memory.svm_ptr + offset
         while memory is not None and (parent := memory.associated_memobject) is not None:
             memory, offset = parent, offset + memory.offset
+        if _flags(memory) & cl.mem_flags.USE_HOST_PTR:
+            return None, host_address(memory) + offset
         return memory and _identity(memory), offset
 
     def has_arrays_on(self, device: Device) -> bool:
@@ -189,9 +201,8 @@ def _image(array: Any) -> Image | None:
 
 def _spec(array: Any) -> ArraySpec:
     if isinstance(array, cl_array.Array):
-        return ArraySpec(
-            array.shape, array.strides, as_dtype(array.dtype), byte_swapped=not array.dtype.isnative
-        )
+        swapped = numpy_arrays.is_byte_swapped(array.dtype)
+        return ArraySpec(array.shape, array.strides, as_dtype(array.dtype), swapped)
     if image := _image(array):
         return image.spec
     if isinstance(array, cl.SVM) and hasattr(array.mem, "dtype"):

@@ -11,7 +11,7 @@ from restride._arrays.view import Device, Library, View
 from restride._dtypes import as_dtype
 from restride._errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from restride._placement import ArraySpec
-from restride._runtime.cuda import CudaQueue, cuda_device
+from restride._runtime.cuda import CudaQueue, cuda_device, stream_handle
 from restride._runtime.gpu import Gpu, Queue
 from restride._runtime.host import aligned_bytes
 
@@ -27,21 +27,21 @@ _current_stream = getattr(
 class PyTorch(Library):
     def view(self, array: torch.Tensor, stream: object) -> View:
         if array.is_neg() or array.is_conj():
-            array = array.resolve_neg().resolve_conj()
+            array = _resolved(array, stream)
         try:
-            return View(
-                array, self, (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
-            )
+            signature, address = (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
         except RuntimeError:
             raise ArgumentTypeError(
                 f"this {array.layout} tensor has no plain memory to read; make it dense first"
             ) from None
+        # Checked on every call: a tensor whose storage was freed looks like any other.
+        if address == array.storage_offset() * array.element_size() and array.numel():
+            raise ArgumentTypeError(f"this {type(array).__name__} on {array.device} has no memory to read")
+        return View(array, self, signature, address)
 
     def spec(self, view: View) -> ArraySpec:
         tensor = view.array
         dtype = as_dtype(tensor.dtype)
-        if not view.address and tensor.numel():
-            raise ArgumentTypeError(f"this {type(tensor).__name__} on {tensor.device} has no memory to read")
         return ArraySpec(tuple(tensor.shape), tuple(stride * dtype.size for stride in tensor.stride()), dtype)
 
     def device(self, view: View, near: Device) -> Device:
@@ -76,7 +76,10 @@ class PyTorch(Library):
             if zeroed:
                 queue.clear(tensor.data_ptr(), spec.nbytes)
         elif spec.nbytes >= _LARGE_BYTES or (zeroed and spec.nbytes):
-            tensor = torch.from_numpy(aligned_bytes(spec.nbytes, zeroed=zeroed)).view(dtype).view(spec.shape)
+            # Resized and not viewed, since autograd restricts what may be done to a view.
+            tensor = torch.frombuffer(aligned_bytes(spec.nbytes, zeroed=zeroed), dtype=dtype).resize_(
+                spec.shape
+            )
         else:
             tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
         return View(tensor, self, None, tensor.data_ptr())
@@ -94,15 +97,29 @@ class PyTorch(Library):
         if queue.is_on(current):
             return
         if is_callers_stream:
-            view.array.record_stream(_as_torch_stream(queue))
+            view.array.record_stream(_as_torch_stream(queue.stream, queue.device.index))
         else:
             queue.interlock(current)
 
 
-def _as_torch_stream(queue: CudaQueue) -> Any:
-    if queue.is_on(0):
-        return torch.cuda.default_stream(queue.device.index)
-    return torch.cuda.ExternalStream(queue.stream, queue.device.index)
+def _as_torch_stream(handle: int, index: int) -> Any:
+    if handle == stream_handle(None):
+        return torch.cuda.default_stream(index)
+    return torch.cuda.ExternalStream(handle, index)
+
+
+def on_stream(stream: object, index: int) -> Any:
+    """Makes any library's stream PyTorch's current one."""
+    return torch.cuda.stream(_as_torch_stream(stream_handle(stream), index))
+
+
+def _resolved(tensor: torch.Tensor, stream: object) -> torch.Tensor:
+    """A copy with its lazy negation or conjugation applied, on the stream that will read it."""
+    if stream is None or not tensor.is_cuda:
+        return tensor.resolve_neg().resolve_conj()
+    with on_stream(stream, tensor.device.index):
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return tensor.resolve_neg().resolve_conj()
 
 
 def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torch.Tensor:
@@ -110,7 +127,7 @@ def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torc
     index = queue.device.index
     is_current = queue.is_on(_current_stream(index))
     try:
-        with contextlib.nullcontext() if is_current else torch.cuda.stream(_as_torch_stream(queue)):
+        with contextlib.nullcontext() if is_current else on_stream(queue.stream, index):
             return torch.empty(spec.shape, dtype=dtype, device=torch.device("cuda", index))
     except torch.cuda.OutOfMemoryError as error:
         raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {queue.device}") from error
