@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import mmap
 import os
 import subprocess
@@ -52,11 +53,19 @@ class Placed:
 
 
 class Backend:
+    compiles_slowly = False
+    """If so, tests that would build hundreds of kernels take a sample of them."""
+
     def __init__(self, name):
-        self.name = name
+        self.name = self.device = name
 
     def put(self, array):
         return Placed(self, array).array
+
+    def convert(self, x, src, dst, **options):
+        """NumPy in and out, converted here by a new plan. An image comes back as its bytes."""
+        placed = self.put(x)
+        return self.get(rs.plan(placed, src, dst, **options)(placed))
 
 
 class Cpu(Backend):
@@ -84,6 +93,9 @@ class Cpu(Backend):
             else np.empty_like(like)
         )
 
+    def untouched(self, nbytes):
+        return np.empty(nbytes, np.uint8)
+
     def read_memory(self, memory, array):
         return memory.copy()
 
@@ -93,9 +105,10 @@ class Cpu(Backend):
 
 
 class OpenCl(Backend):
-    @property
-    def queue(self):
-        return rs.opencl.default_queue(self.name)
+    def __init__(self, name, queue=None):
+        super().__init__(name)
+        self.queue, self.device = queue or rs.opencl.default_queue(name), queue or name
+        self.compiles_slowly = self.queue.device.platform.name == "Portable Computing Language"
 
     def allocate(self, contents, at_end):
         import pyopencl.array
@@ -108,6 +121,28 @@ class OpenCl(Backend):
         return pyopencl.array.Array(
             self.queue, like.shape, like.dtype, data=memory.base_data, offset=offset, strides=like.strides
         )
+
+    def untouched(self, nbytes):
+        import pyopencl.array
+
+        return pyopencl.array.empty(self.queue, nbytes, np.uint8)
+
+    def image(self, texels, channel_type=None):
+        """An RGBA image as another engine would make it. Texels of more than four elements are raw int32."""
+        import pyopencl as cl
+
+        texels = texels.copy().view(texels.dtype if texels.shape[2] == 4 else "int32")
+        bits = 8 * texels.itemsize
+        name = {
+            "f": "FLOAT" if bits == 32 else "HALF_FLOAT",
+            "i": f"SIGNED_INT{bits}",
+            "u": f"UNSIGNED_INT{bits}",
+        }
+        fmt = cl.ImageFormat(
+            cl.channel_order.RGBA, getattr(cl.channel_type, channel_type or name[texels.dtype.kind])
+        )
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        return cl.create_image(self.queue.context, flags, fmt, texels.shape[1::-1], hostbuf=texels)
 
     def read_memory(self, memory, array):
         array.finish()
@@ -172,6 +207,10 @@ class Cuda(Backend):
         spec = ArraySpec(like.shape, like.strides, as_dtype(like.dtype), not like.dtype.isnative)
         return rs.DeviceArray(spec, memory.address + offset, cuda_device(0), 1, memory)
 
+    def untouched(self, nbytes):
+        fmt = rs.Format("C", strides={"C": nbytes})
+        return rs.convert(self.put(np.zeros(1, np.uint8)), "C", fmt)
+
     def read_memory(self, memory, array):
         return _download(memory.address, memory.nbytes)
 
@@ -199,7 +238,10 @@ def _problem(name):
 
 
 def unavailable(what, reason):
-    """Skip, unless RESTRIDE_TEST_REQUIRE names what is missing."""
+    """Skip, unless RESTRIDE_TEST_REQUIRE names what is missing.
+
+    It is a list, with commas, of: cuda, opencl, nvrtc, oclgrind, peers, cuda-peers.
+    """
     if what in os.environ.get("RESTRIDE_TEST_REQUIRE", "").split(","):
         pytest.fail(f"{what} is required here, but: {reason}")
     pytest.skip(f"{what}: {reason}")
@@ -208,7 +250,7 @@ def unavailable(what, reason):
 def need(module, what="peers"):
     """Import an optional package."""
     try:
-        return __import__(module, fromlist=["_"])
+        return importlib.import_module(module)
     except ImportError as error:
         unavailable(what, str(error))
 

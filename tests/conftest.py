@@ -1,0 +1,64 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.backends import need, open_backend, unavailable
+
+pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
+
+# JAX would take three quarters of a GPU's memory, in each process of a parallel run.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# PoCL spends two thirds of its time optimising kernels that then run for microseconds.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+
+# Compiling makes the first example of each kind slow, and the fixtures hold no state that an example changes.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(params=["cpu", "cuda", "opencl"])
+def backend(request):
+    return open_backend(request.param)
+
+
+@pytest.fixture(params=["cuda", "opencl"])
+def gpu(request):
+    return open_backend(request.param)
+
+
+@pytest.fixture
+def cpu():
+    return open_backend("cpu")
+
+
+@pytest.fixture
+def cuda():
+    return open_backend("cuda")
+
+
+@pytest.fixture
+def opencl():
+    return open_backend("opencl")
+
+
+@pytest.fixture
+def cuda_torch(cuda):
+    torch = need("torch")
+    if not torch.cuda.is_available():
+        unavailable("cuda-peers", "this PyTorch has no CUDA support")
+    return torch
+
+
+@pytest.fixture
+def cupy(cuda):
+    return need("cupy", "cuda-peers")

@@ -1,0 +1,91 @@
+"""Every kind of GPU schedule, with no race and no stray access.
+
+On CUDA: compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
+"""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.backends import OpenCl, need, unavailable
+from tests.support.cases import random_case, schedules
+from tests.support.gpu_schedules import SAMPLES, check_images, check_sample
+from tests.support.processes import in_new_process
+
+KINDS = ["default", "small tiles", "gather"]
+
+FAULTY_KERNEL = """
+__kernel void faulty(__global int *out) {
+    __local int tile[8];
+    tile[get_local_id(0)] = get_local_id(0);
+    out[get_local_id(0) + 1] = tile[7 - get_local_id(0)];
+}
+"""
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", SAMPLES)
+def test_on_cuda(cuda, name, kind):
+    check_sample(cuda, SAMPLES[name], kind)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(8))
+def test_random_cases_on_cuda(cuda, seed, kind):
+    with schedules(kind, seed):
+        random_case(seed).check(cuda, cuda)
+
+
+@pytest.fixture
+def oclgrind_log(tmp_path):
+    """Runs a function under Oclgrind, which exits 0 whatever it finds, and returns what it found."""
+    need("pyopencl", "oclgrind")
+    if not shutil.which("oclgrind"):
+        unavailable("oclgrind", "it is not installed")
+
+    def run(function, *arguments):
+        log = tmp_path / "oclgrind.log"
+        under = ["oclgrind", "--data-races", "--uniform-writes", "--log", str(log)]
+        in_new_process(function, *arguments, under=under)
+        return log.read_text()
+
+    return run
+
+
+def simulator():
+    backend = OpenCl("opencl")
+    assert "Oclgrind" in backend.queue.device.name
+    return backend
+
+
+def run_every_schedule(kind):
+    backend = simulator()
+    for sample in SAMPLES.values():
+        check_sample(backend, sample, kind)
+    for dtype in ("float32", "float16", "uint8"):
+        check_images(backend, dtype, kind)
+    for seed in range(5):
+        with schedules(kind, seed):
+            random_case(seed + 100 * KINDS.index(kind), most_elements=3000).check(backend, backend)
+
+
+def run_faulty_kernel():
+    import pyopencl as cl
+
+    queue = simulator().queue
+    out = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, np.zeros(8, "int32").nbytes)
+    cl.Program(queue.context, FAULTY_KERNEL).build().faulty(queue, (8,), (8,), out).wait()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_oclgrind_finds_nothing(oclgrind_log, kind):
+    assert oclgrind_log(run_every_schedule, kind) == ""
+
+
+def test_oclgrind_finds_a_planted_race_and_overrun(oclgrind_log):
+    log = oclgrind_log(run_faulty_kernel)
+    assert "data race" in log
+    assert "Invalid write" in log

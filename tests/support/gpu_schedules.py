@@ -1,0 +1,75 @@
+"""One small conversion for each kind of GPU schedule, for tools that watch every access."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import restride as rs
+from tests.support import oracle
+from tests.support.backends import Placed
+from tests.support.cases import schedules
+from tests.support.tensors import as_texture, counting, packed, poisoned, raw, sizes_of
+
+
+class Sample(NamedTuple):
+    x: np.ndarray
+    src: str
+    dst: str
+    expected: np.ndarray
+    schedule: str
+    """Words from the summary of the schedule that this sample is here for."""
+    options: dict = {}  # noqa: RUF012
+    lead: int = 0
+
+
+def _samples():
+    even, odd, photo = counting(2, 8, 8, 12), counting(2, 7, 9, 11), counting(19, 23, 3, dtype="uint8")
+    rules = {"mean": np.arange(7.0), "std": np.arange(1.0, 8)}
+    normalised = oracle.convert_values(odd.transpose(0, 2, 3, 1), "float16", **rules)
+    planes = oracle.convert_values(photo, "float32", mean=[1, 2, 3]).transpose(2, 0, 1)
+    backwards, repeated = odd[:, ::-1, :, ::-2], np.broadcast_to(odd[:1, :, :1], odd.shape)
+    channels = {"sizes": {"C": 7}}
+    return {
+        "copy": Sample(even, "NCHW", "NCHW", even, "whole words"),
+        "transpose": Sample(even, "NCHW", "NHWC", even.transpose(0, 2, 3, 1), "whole words"),
+        "odd transpose": Sample(odd, "NCHW", "NHWC", odd.transpose(0, 2, 3, 1), "shifted words", lead=4),
+        "pack and cast": Sample(odd, "NCHW", "NCHW8c", packed(odd, 8).astype("float16"), "whole words"),
+        "unpack": Sample(packed(odd), "NCHW4c", "NCHW", odd, "shifted words", channels),
+        "bytes to planes": Sample(photo, "HWC", "CHW", planes, "shifted words", {"mean": [1, 2, 3]}),
+        "operands in memory": Sample(odd, "NCHW", "NHWC", normalised, "shared memory", rules),
+        "backwards": Sample(backwards, "NCHW", "NCHW4c", packed(backwards), "shared memory"),
+        "broadcast": Sample(repeated, "NCHW", "NCHW4c", packed(repeated), "shared memory"),
+        "blocks that do not nest": Sample(
+            packed(odd, 3), "NCHW3c", "NCHW4c", packed(odd), "gather", channels
+        ),
+        "split elements": Sample(odd, "NCHW", "NCHW4c", packed(odd), "gather", lead=1),
+    }
+
+
+SAMPLES = _samples()
+
+
+def check_sample(backend, sample, kind):
+    x = Placed(backend, sample.x, lead=sample.lead)
+    out = Placed(
+        backend, poisoned(*sample.expected.shape, dtype=sample.expected.dtype.name), lead=sample.lead
+    )
+    with schedules(kind):
+        plan = rs.plan(x.array, sample.src, sample.dst, out=out.array, **sample.options)
+    if kind != "small tiles":
+        assert ("gather" if kind == "gather" else sample.schedule) in plan.explain()
+    plan(x.array, out=out.array)
+    oracle.assert_same(out.read(), sample.expected)
+
+
+def check_images(opencl, dtype, kind):
+    """Into an image, from it into another, and out of that."""
+    x = counting(2, 7, 5, 9, dtype=dtype)
+    sizes, placed = sizes_of(x), opencl.put(x)
+    with schedules(kind):
+        first = rs.plan(placed, "NCHW", "NH|CW4c")(placed)
+        second = rs.plan(first, "NH|CW4c", "CW|NH4c", sizes=sizes)(first)
+        back = rs.plan(second, "CW|NH4c", "NCHW", sizes=sizes)(second)
+    np.testing.assert_array_equal(raw(opencl.get(first)), raw(as_texture(x)))
+    np.testing.assert_array_equal(raw(opencl.get(second)), raw(packed(x).transpose(1, 3, 0, 2, 4)))
+    oracle.assert_same(opencl.get(back), x)

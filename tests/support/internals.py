@@ -1,0 +1,123 @@
+"""The few places where tests reach behind the public interface, to stand in for machines that are not here."""
+
+import contextlib
+import dataclasses
+import platform
+from unittest import mock
+
+import pytest
+
+from restride._lower.surfaces import Surfaces
+from restride._render.c import render_c
+from restride._render.dialects import CUDA
+from restride._render.llvm import render_llvm
+from restride._routes import crossing
+from restride._runtime import cpu, cuda, gpu, jit
+from restride._runtime.cuda_driver import compile_cubin
+from restride._runtime.opencl_limits import CHANNEL_TYPES, Limits
+from tests.support.backends import OpenCl
+
+_X86_LEVELS = {"baseline": ("x86-64", []), "avx2": ("haswell", ["avx2", "f16c"])}
+
+
+@contextlib.contextmanager
+def older_x86(level):
+    """Make new plans build their CPU kernels for an older processor than this one."""
+    (name, features), host = _X86_LEVELS[level], jit.host_processor()
+    if not host.is_x86 or not all(map(host.has, features)):
+        pytest.skip(f"this {platform.machine()} CPU cannot run code for {name}")
+    processor = jit.Processor(host.triple, name, ",".join(f"+{feature}" for feature in features))
+    with mock.patch.object(jit, "host_processor", return_value=processor):
+        yield
+
+
+@contextlib.contextmanager
+def portable_casts():
+    """Make new plans use the integer rules, even where the device has an instruction."""
+    on_cpu, on_gpu = cpu.default_schedule, gpu.default_schedule
+
+    def bare(target):
+        return target._replace(native=frozenset())
+
+    with (
+        mock.patch.object(cpu, "default_schedule", lambda work, target: on_cpu(work, bare(target))),
+        mock.patch.object(
+            gpu, "default_schedule", lambda work, ends, target: on_gpu(work, ends, bare(target))
+        ),
+    ):
+        yield
+
+
+class _ScheduledError(Exception):
+    pass
+
+
+def work_of(make_plan):
+    """The work that a function would plan on the CPU. Nothing is compiled."""
+
+    def stop(work, target):
+        raise _ScheduledError(work)
+
+    with mock.patch.object(cpu, "default_schedule", stop), pytest.raises(_ScheduledError) as stopped:
+        make_plan()
+    return stopped.value.args[0]
+
+
+def aarch64_object(work):
+    processor = jit.Processor("aarch64-unknown-linux-gnu", "generic")
+    kernel = cpu.default_schedule(work, cpu.target_of(processor)).key.build()
+    return jit.to_object(render_llvm([kernel], x86=False), processor)
+
+
+def aarch64_object_of_text(source):
+    return jit.to_object(source, jit.Processor("aarch64-unknown-linux-gnu", "generic"))
+
+
+def cubin(work, capability):
+    kernel = gpu.default_schedule(work, Surfaces(), cuda.target_for(capability)).key.build()
+    return compile_cubin(render_c(kernel, CUDA), capability)
+
+
+@contextlib.contextmanager
+def narrowed(opencl, *, without_channels=(), **limits):
+    """The OpenCL back end in a new context, where the device reports less than it can do."""
+    import pyopencl as cl
+
+    reported = Limits.of
+
+    def narrow(*arguments):
+        real = reported(*arguments)
+        channels = frozenset(each for each in real.channels if CHANNEL_TYPES[each] not in without_channels)
+        return dataclasses.replace(real, channels=channels, **limits)
+
+    with mock.patch.object(Limits, "of", narrow):
+        yield OpenCl(opencl.name, cl.CommandQueue(cl.Context([opencl.queue.device])))
+
+
+@contextlib.contextmanager
+def across_a_bus(backend):
+    """A GPU back end to which data must be copied, even if its device is really the host."""
+    if backend.name == "cuda":
+        yield backend
+        return
+    with narrowed(backend, shares_host_memory=False) as apart:
+        yield apart
+
+
+def small_chunks(nbytes):
+    """Make new plans cross to a device in chunks so small that a small tensor goes round the ring."""
+    return mock.patch.multiple(crossing, _SMALLEST_CHUNK_BYTES=nbytes, _FEWEST_CHUNKS=11)
+
+
+@contextlib.contextmanager
+def staged_chunks():
+    """A list that gains an entry for each chunk that goes through the ring of pinned buffers."""
+    staged, free_slots = [], crossing._Crossing._free_slots
+
+    def counted(route):
+        for slot in free_slots(route):
+            staged.append(slot)
+            yield slot
+
+    with mock.patch.object(crossing._Crossing, "_free_slots", counted):
+        yield staged
