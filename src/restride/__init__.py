@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from restride._arrays.cuda_arrays import DeviceArray
     from restride._formats import Format
     from restride._plan import Plan
+    from restride._quant import Quant
     from restride._runtime.devices import DeviceInfo, devices
     from restride._seeing.identify import Match, identify
 
@@ -44,6 +45,7 @@ __all__ = [
     "Match",
     "OutOfMemoryError",
     "Plan",
+    "Quant",
     "convert",
     "devices",
     "identify",
@@ -59,6 +61,7 @@ _HOMES = {
     "DeviceArray": "_arrays.cuda_arrays",
     "Format": "_formats",
     "Plan": "_plan",
+    "Quant": "_quant",
     "DeviceInfo": "_runtime.devices",
     "devices": "_runtime.devices",
     "Match": "_seeing.identify",
@@ -68,7 +71,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "opencl":
+        if name in ("opencl", "weights"):
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

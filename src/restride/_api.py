@@ -161,7 +161,7 @@ def _values_key(values: Any) -> Hashable:
 
 
 def _remember(key: Hashable, made: Plan) -> None:
-    if key is None:
+    if key is None or not made._is_reusable:
         return
     # Each call brings its own stream, which the cache must not keep alive.
     made._stream = None

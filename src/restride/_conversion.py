@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from restride._arguments import MAX_BYTES
 from restride._dtypes import FLOAT32, UINT8, DType, unsigned
 from restride._errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from restride._formats import MAX_BYTES, Format, Sizes
+from restride._formats import Format, Sizes, check_holds_codes
 from restride._nest import SRC
 from restride._placement import (
     ArraySpec,
@@ -21,7 +23,17 @@ from restride._placement import (
     shown_extents,
     spell_sizes,
 )
-from restride._rule import FILL, SHORT_OPERAND, Operand, Rule
+from restride._rule import (
+    DIVIDE,
+    DST_SCALE,
+    DST_ZERO_POINT,
+    FILL,
+    SHORT_OPERAND,
+    SRC_SCALE,
+    SRC_ZERO_POINT,
+    Operand,
+    Rule,
+)
 from restride._work import Work
 
 CHANNELS = "C"
@@ -30,16 +42,18 @@ _HALF = "half"
 
 
 class OperandSpec(NamedTuple):
-    """A mean or a std: one value, or one for each channel."""
+    """Scales, zero points, means or stds: one value for each block."""
 
     name: str
-    dtype: DType
-    length: int
-    stride: int
+    array: ArraySpec
+    block: tuple[tuple[str, int], ...]
+    """The axis of each of the array's dimensions, and a block's extent along it."""
     is_on_host: bool
 
 
 class Request(NamedTuple):
+    """Its formats come without their quants, for which the operands stand."""
+
     src: Format
     dst: Format
     x: ArraySpec
@@ -49,6 +63,12 @@ class Request(NamedTuple):
     operands: tuple[OperandSpec, ...] = ()
     toward_zero: bool = False
     saturate: bool = False
+    quantiser: str = DIVIDE
+    has_same_quants: bool = False
+    default_fill: OperandSpec | None = None
+
+    def has(self, operand_name: str) -> bool:
+        return any(spec.name == operand_name for spec in self.operands)
 
 
 @dataclass(frozen=True)
@@ -59,7 +79,6 @@ class Conversion:
     sizes: Sizes
     result: ArraySpec
     work: Work
-    fill: bytes
 
     @property
     def has_gaps(self) -> bool:
@@ -77,24 +96,29 @@ def describe(request: Request) -> Conversion:
     if max(src.nbytes(sizes), dst.nbytes(sizes)) > MAX_BYTES // 8:
         raise OutOfMemoryError(f"a tensor of {spell_sizes(sizes)} is too large to address")
 
-    result = ArraySpec.dense(dst.shape(sizes), dst._element)
-    inputs = {SRC: place("x", src, request.x, sizes, is_source=True)}
+    result = ArraySpec.dense(dst.shape(sizes), UINT8 if dst._element.bits < 8 else dst._element)
+    read, written = _as_stored(src, request.x), _as_stored(dst, request.out)
+    inputs = {SRC: place("x", read, request.x, sizes, is_source=True)}
     target = (
-        place("out", dst, request.out, sizes, is_source=False) if request.out else own_placement(dst, sizes)
+        place("out", written, request.out, sizes, is_source=False)
+        if request.out
+        else own_placement(dst, sizes)
     )
     if request.out and target.may_overlap_itself:
         raise ArgumentError(
             f"out overlaps itself: it has shape {request.out.shape} and strides {request.out.strides}"
         )
 
-    operands = []
-    for spec in request.operands:
-        operands.append(Operand(spec.name, spec.dtype, _inline_length(spec)))
-        if operands[-1].inline != 1:
-            inputs[spec.name] = _operand_placement(spec, sizes)
-    fill = bytes(dst._element.size) if dst.fill is None else dst._element.encode(dst.fill)
-    work = Work(sizes, _rule(request, src, dst, tuple(operands)), target, inputs)
-    return Conversion(src, dst, sizes, result, _with_fill(_in_machine_words(work)), fill)
+    placements = {spec.name: _operand_placement(spec, sizes) for spec in request.operands}
+    rule = replace(_rule(request, src, dst), src_packing=read._packing, dst_packing=written._packing)
+    work = Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
+    fill = request.default_fill if dst.fill is None else None
+    return Conversion(src, dst, sizes, result, _with_fill(_in_machine_words(work), fill))
+
+
+def _as_stored(fmt: Format, array: ArraySpec | None) -> Format:
+    """An array that has a 4- or 2-bit dtype of its own gives each value a byte."""
+    return Format(fmt, UINT8) if array and array.dtype.bits < 8 else fmt
 
 
 def _with_dtype(fmt: Format, dtype: DType) -> Format:
@@ -109,11 +133,19 @@ def _result_dtype(request: Request, src: Format) -> DType:
         )
     if given := asked or declared or (request.out and request.out.dtype):
         return given
-    return FLOAT32 if request.operands else src._element
+    is_requantised = request.has(SRC_SCALE) and request.has(DST_SCALE)
+    gives_floats = any(spec.name not in (DST_SCALE, DST_ZERO_POINT) for spec in request.operands)
+    return FLOAT32 if gives_floats and not is_requantised else src._element
 
 
 def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
     dtype = fmt._element
+    if dtype.bits < 8 and array.dtype != dtype:
+        if not array.dtype.is_integer or array.dtype.bits < 8 or array.byte_swapped:
+            raise ArgumentTypeError(
+                f"{name} has dtype {array.dtype}, but its format needs packed {dtype}; pass little-endian integers"
+            )
+        return
     is_byte_buffer = array.dtype == UINT8 and len(array.shape) == 1
     is_raw_float = dtype.needs_ml_dtypes and array.dtype == unsigned(dtype.bits)
     if array.dtype != dtype and not is_byte_buffer and not is_raw_float:
@@ -146,16 +178,17 @@ def _extents(request: Request, src: Format, dst: Format) -> dict[str, int]:
     return {axis: sizes[axis] for axis in axes}
 
 
-def _rule(request: Request, src: Format, dst: Format, operands: tuple[Operand, ...]) -> Rule:
+def _rule(request: Request, src: Format, dst: Format) -> Rule:
     given, wanted = src._element, dst._element
     rule = Rule(
         given,
         wanted,
-        operands,
+        _operands_used(request, given, wanted),
         request.toward_zero,
-        saturate=request.saturate and wanted.kind == "float",
+        saturate=wanted.kind == "float" and request.saturate,
         swap_src=request.x.byte_swapped,
         swap_dst=bool(request.out and request.out.byte_swapped),
+        quantiser=request.quantiser,
     )
     if rule.keeps_values:
         return replace(rule, toward_zero=False)
@@ -164,27 +197,50 @@ def _rule(request: Request, src: Format, dst: Format, operands: tuple[Operand, .
         raise ArgumentTypeError(
             f"cannot {action}: only real floats and integers have value rules; others move unchanged"
         )
-    if dst._preset and dst._preset.holds_codes and given.kind == "float":
-        raise ArgumentTypeError(f"{dst._preset.name} holds quantised codes, so a {given} source needs quant")
-    return rule
+    return replace(rule, saturate=True) if rule.has(DST_SCALE) and wanted.kind == "float" else rule
 
 
-def _inline_length(spec: OperandSpec) -> int:
-    if not spec.is_on_host or spec.length > SHORT_OPERAND:
-        return 0
-    return 1 if spec.length == 1 else SHORT_OPERAND
+def _operands_used(request: Request, given: DType, wanted: DType) -> tuple[Operand, ...]:
+    unused = set()
+    for dtype, scale, zero_point in ((given, SRC_SCALE, SRC_ZERO_POINT), (wanted, DST_SCALE, DST_ZERO_POINT)):
+        if request.has(scale):
+            check_holds_codes(dtype)
+        if not dtype.is_integer:
+            unused.add(zero_point)
+    quants = {SRC_SCALE, SRC_ZERO_POINT, DST_SCALE, DST_ZERO_POINT}
+    if request.has_same_quants and given == wanted and all(spec.name in quants for spec in request.operands):
+        unused = quants
+    return tuple(_operand(spec) for spec in request.operands if spec.name not in unused)
+
+
+def _operand(spec: OperandSpec) -> Operand:
+    length = math.prod(spec.array.shape)
+    inline = 1 if length == 1 else SHORT_OPERAND
+    return Operand(spec.name, spec.array.dtype, inline if spec.is_on_host and length <= inline else 0)
 
 
 def _operand_placement(spec: OperandSpec, sizes: Mapping[str, int]) -> Placement:
-    if spec.length == 1:
-        return Placement({}, spec.dtype.size)
-    if spec.length != sizes.get(CHANNELS):
-        expected = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else "the layouts have no axis C"
-        raise ArgumentError(
-            f"{spec.name.removeprefix('inverse_')} has {spec.length} values, but {expected}; "
-            "give one value, or one for each channel"
-        )
-    return Placement({CHANNELS: AxisPlacement((Digit(1, spec.length, spec.stride),))}, spec.dtype.size)
+    shape, strides, dtype, _ = spec.array
+    expected = tuple(-(-sizes.get(axis, 1) // extent) for axis, extent in spec.block)
+    if shape != expected:
+        raise ArgumentError(_shape_problem(spec, expected, sizes))
+    axes = {
+        axis: AxisPlacement((Digit(1, extent, 0), Digit(extent, count, stride)))
+        for (axis, extent), count, stride in zip(spec.block, shape, strides, strict=True)
+    }
+    return Placement(axes, dtype.size)
+
+
+def _shape_problem(spec: OperandSpec, expected: tuple[int, ...], sizes: Mapping[str, int]) -> str:
+    side, _, name = spec.name.rpartition("_") if "std" in spec.name else spec.name.partition("_")
+    if side not in ("src", "dst"):
+        channels = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else "the layouts have no axis C"
+        count = spec.array.shape[0]
+        return f"{name or side} has {count} values, but {channels}; give one value, or one for each channel"
+    given = f"the {name} of {side} has shape {spec.array.shape}"
+    if not spec.block:
+        return f"{given}, but its Quant has no block; say which elements share one, as in block={{'O': 1}}"
+    return f"{given}, but blocks of {dict(spec.block)} at {spell_sizes(sizes)} need {expected}"
 
 
 def _in_machine_words(work: Work) -> Work:
@@ -204,11 +260,14 @@ def _in_machine_words(work: Work) -> Work:
     return Work({**work.sizes, _HALF: 2}, work.rule, halved(work.target), {SRC: halved(work.source)})
 
 
-def _with_fill(work: Work) -> Work:
+def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
+    """The fill is a stored value, unless it is a zero point that only the device knows."""
     if all(axis.stored == work.sizes[name] for name, axis in work.target.axes.items()):
         return work
     inputs, dtype = dict(work.inputs), work.rule.dst
     if _HALF in work.sizes:
         inputs[FILL] = Placement({_HALF: work.target.axes[_HALF]}, dtype.size)
     fill = Operand(FILL, dtype, inline=2 if FILL in inputs else 1)
+    if zero_point and not zero_point.is_on_host:
+        fill, inputs[FILL] = _operand(zero_point), Placement({}, zero_point.array.dtype.size)
     return replace(work, inputs=inputs, rule=replace(work.rule, operands=(*work.rule.operands, fill)))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -30,8 +30,16 @@ class DType:
 
     @property
     def size(self) -> int:
-        """Bytes per element."""
-        return self.bits // 8
+        """How far apart neighbouring elements lie.
+
+        Offsets count bytes, or where several elements share a byte, elements. So a packed array is
+        addressed as if each element had a byte to itself, and only its loads and stores know better.
+        """
+        return max(self.bits // 8, 1)
+
+    @property
+    def per_byte(self) -> int:
+        return max(8 // self.bits, 1)
 
     @property
     def is_integer(self) -> bool:
@@ -53,7 +61,7 @@ class DType:
 
     @property
     def needs_ml_dtypes(self) -> bool:
-        return self.name == "bfloat16" or self.name.startswith("float8_")
+        return self.name == "bfloat16" or self.name.startswith("float8_") or self.bits < 8
 
     def to_numpy(self) -> np.dtype[Any]:
         if self.numpy_dtype is not None:
@@ -72,7 +80,7 @@ class DType:
                     f"fill {value} is not a {self} value; give a whole number "
                     f"from {self.lowest} to {self.highest}"
                 )
-            return int(value.real).to_bytes(self.size, "little", signed=self.kind == "int")
+            return (int(value.real) % (1 << self.bits)).to_bytes(self.size, "little")
         try:
             with np.errstate(over="ignore"):
                 stored = np.array(value if self.kind == "opaque" else float(value), self.to_numpy())  # type: ignore[arg-type]
@@ -84,6 +92,26 @@ class DType:
 
     def _holds_integer(self, value: complex) -> bool:
         return not value.imag and self.lowest <= value.real <= self.highest and value.real % 1 == 0
+
+
+class Packing(NamedTuple):
+    """How an array's elements share bytes. ml_dtypes' 4- and 2-bit types do not: each value has its own."""
+
+    per_byte: int = 1
+    is_big: bool = False
+    """The first element takes the high bits."""
+
+    @property
+    def shift(self) -> int:
+        """Turns an offset into bytes."""
+        return self.per_byte.bit_length() - 1
+
+    def place(self, index: int) -> int:
+        """Where an element comes among the bit fields of a little-endian word."""
+        return index ^ self.per_byte - 1 if self.is_big else index
+
+
+UNPACKED = Packing()
 
 
 def unsigned(bits: int) -> DType:
@@ -101,8 +129,8 @@ DTYPES = {
         DType("bfloat16", 16, "float", mantissa_bits=7),
         DType("float8_e4m3fn", 8, "float", mantissa_bits=3, has_infinity=False),
         DType("float8_e5m2", 8, "float", mantissa_bits=2),
-        *(DType(f"int{bits}", bits, "int") for bits in (8, 16, 32, 64)),
-        *(DType(f"uint{bits}", bits, "uint") for bits in (8, 16, 32, 64)),
+        *(DType(f"int{bits}", bits, "int") for bits in (2, 4, 8, 16, 32, 64)),
+        *(DType(f"uint{bits}", bits, "uint") for bits in (2, 4, 8, 16, 32, 64)),
         DType("bool", 8, "opaque"),
         DType("complex64", 64, "opaque"),
         DType("complex128", 128, "opaque"),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from restride._errors import FormatError
+from restride._quant import quant_from_text
 
 
 def options_to_text(options: Mapping[str, Any]) -> str:
@@ -31,6 +32,8 @@ def options_from_text(text: str) -> dict[str, Any]:
         read, example = _READERS[name]
         try:
             options[name] = read(value)
+        except FormatError:
+            raise
         except ValueError:
             raise FormatError(
                 f"cannot read {option.strip()[:64]!r}; write it as in {name}={example}"
@@ -59,5 +62,7 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "pad": (_per_axis, "H:1:1,W:0:2"),
     "align": (_per_axis, "C:16"),
     "strides": (_per_axis, "H:2048"),
+    "bitorder": (str, "big"),
     "texel": (int, "16"),
+    "quant": (quant_from_text, "0.25:8"),
 }

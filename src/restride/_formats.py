@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
-import operator
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
-from restride._dtypes import DType, as_dtype
+from restride._arguments import by_axis, read_integer, read_positive
+from restride._dtypes import UNPACKED, DType, Packing, as_dtype
 from restride._errors import ArgumentError, ArgumentTypeError, FormatError
 from restride._format_text import options_from_text, options_to_text
 from restride._notation import Layout, Piece, parse_layout
 from restride._presets import Preset, find_preset
+from restride._quant import Quant
 
 Sizes = Mapping[str, int]
 _Value = TypeVar("_Value")
 
 RGBA = 4
-MAX_BYTES = 1 << 62
 
 
 class Dimension(NamedTuple):
-    """A piece at given sizes: its number of positions, and the bytes from one to the next."""
+    """A piece at given sizes: its number of positions, and the offset from one to the next."""
 
     piece: Piece
     extent: int
@@ -37,11 +38,14 @@ class Format:
         layout: A layout string such as "NCHW4c", a preset's name, a format's text or another format.
             Arguments left as None keep its values, and mappings merge with its mappings axis by axis.
         dtype: The element type.
-        fill: The stored value of all padding. The default is 0.
+        fill: The stored value of all padding. The default is a quant's one zero point, else 0.
         pad: Padding (before, after) around an axis, added before the axis is cut into blocks.
         align: Rounds the stride of an axis's outer piece up to a multiple of this many bytes.
         strides: Sets the stride of an axis's outer piece, in bytes.
+        bitorder: Whether the first of the elements that share a byte takes its low bits ("little", the
+            default) or its high bits ("big").
         texel: For a texture, the elements in one texel. The default is 4.
+        quant: What the stored codes stand for, if the tensor is quantised.
     """
 
     def __init__(
@@ -53,7 +57,9 @@ class Format:
         pad: Mapping[str, tuple[int, int]] | None = None,
         align: Mapping[str, int] | None = None,
         strides: Mapping[str, int] | None = None,
+        bitorder: str | None = None,
         texel: int | None = None,
+        quant: Quant | None = None,
     ) -> None:
         self._preset, self._layout, inherited = _start_from(layout)
         dtype = inherited.get("dtype") if dtype is None else dtype
@@ -61,12 +67,14 @@ class Format:
         self._fill = _read_fill(inherited.get("fill") if fill is None else fill)
         pad = self._merge("pad", inherited, pad, _read_pad)
         self._pad = {axis: sides for axis, sides in pad.items() if any(sides)}
-        self._align = self._merge("align", inherited, align, _read_positive)
-        self._strides = self._merge("strides", inherited, strides, _read_positive)
+        self._align = self._merge("align", inherited, align, read_positive)
+        self._strides = self._merge("strides", inherited, strides, read_positive)
         texel = inherited.get("texel") if texel is None else texel
-        self._texel = RGBA if texel is None else _read_positive("texel", texel)
+        self._texel = RGBA if texel is None else read_positive("texel", texel)
         if self._texel != RGBA and not self.is_texture:
             raise FormatError(f"texel={texel} needs a texture, but {self.layout} has no bar")
+        self._bitorder = _read_bitorder(inherited.get("bitorder") if bitorder is None else bitorder)
+        self._quant = self._read_quant(inherited.get("quant") if quant is None else quant)
         if self._dtype is not None:
             self._check_against_dtype(self._dtype)
         self._text = self._spell()
@@ -87,7 +95,17 @@ class Format:
                 raise FormatError(f"{option} names axis {axis!r}, which {self.layout} does not have")
         return {axis: read(f"{option} of {axis}", merged[axis]) for axis in self.axes if axis in merged}
 
+    def _read_quant(self, quant: object) -> Quant | None:
+        if quant is not None and not isinstance(quant, Quant):
+            raise ArgumentTypeError(f"quant must be a Quant, as in Quant(0.1, 8), not {type(quant).__name__}")
+        for axis in quant.block if quant else ():
+            if axis not in self.axes:
+                raise FormatError(f"the quant's block names axis {axis!r}, which {self.layout} does not have")
+        return quant
+
     def _check_against_dtype(self, dtype: DType) -> None:
+        if self._quant:
+            check_holds_codes(dtype)
         if self._fill is not None:
             dtype.encode(self._fill)
         for axis, stride in self._strides.items():
@@ -103,14 +121,28 @@ class Format:
             "pad": self._pad,
             "align": self._align,
             "strides": self._strides,
+            "bitorder": None if self._bitorder == "little" else self._bitorder,
             "texel": None if self._texel == RGBA else self._texel,
+            "quant": self._quant,
         }
+
+    def _without_quant(self) -> Format:
+        """For caches, which must not keep scales alive."""
+        if self._quant is None:
+            return self
+        fmt = copy.copy(self)
+        fmt._quant = None
+        fmt._text = fmt._spell()
+        return fmt
 
     def _spell(self) -> str:
         # A layout says all that a preset does, unless the preset also refuses some tensors.
         preset = self._preset
         name = preset.name if preset and (preset.unit_axes or preset.holds_codes) else self.layout
-        return name + options_to_text(self._options())
+        options = self._options()
+        if preset and preset.bitorder:
+            options["bitorder"] = self._bitorder
+        return name + options_to_text(options)
 
     @property
     def layout(self) -> str:
@@ -143,6 +175,18 @@ class Format:
         return MappingProxyType(self._strides)
 
     @property
+    def bitorder(self) -> str:
+        return self._bitorder
+
+    @property
+    def quant(self) -> Quant | None:
+        """With the preset's zero point, where it has none of its own."""
+        quant, zero_point = self._quant, self._preset and self._preset.zero_point
+        if not zero_point or (quant and quant.zero_point is not None):
+            return quant
+        return Quant(quant.scale, zero_point, quant.block) if quant else Quant(1, zero_point)
+
+    @property
     def texel(self) -> int:
         return self._texel
 
@@ -151,18 +195,24 @@ class Format:
         return self._layout.row_pieces is not None
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
-        """The shape of an array of this format, given the logical extent of each axis."""
+        """The shape of an array of this format, given the logical extent of each axis.
+
+        Elements that share bytes come as uint8, with the last dimension shrunk, or flat if that ends inside a byte.
+        """
         sizes = self._read_sizes(sizes)
-        if self._is_flat:
-            return (self.nbytes(sizes) // self._element.size,)
-        if self.is_texture:
-            return self._texture_shape(sizes)
-        return tuple(self._extent(piece, sizes) for piece in self._layout.pieces)
+        if not self._is_flat:
+            shape, per_byte = self._shape_in_elements(sizes), self._packing.per_byte
+            if per_byte == 1:
+                return shape
+            if shape and shape[-1] % per_byte == 0:
+                return (*shape[:-1], shape[-1] // per_byte)
+        return (self.nbytes(sizes) // self._element.size,)
 
     def nbytes(self, sizes: Sizes) -> int:
         """The bytes that a tensor of these sizes takes, padding and gaps included."""
         dimensions = self._dimensions(self._read_sizes(sizes))
-        return dimensions[0].extent * dimensions[0].stride if dimensions else self._element.size
+        span = dimensions[0].extent * dimensions[0].stride if dimensions else self._element.size
+        return -(-span // self._packing.per_byte)
 
     def offset(self, index: Sizes, sizes: Sizes) -> int:
         """How many elements lie before the one at a logical index."""
@@ -187,7 +237,7 @@ class Format:
         return f"Format({self._text!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Format) and self._text == other._text
+        return isinstance(other, Format) and self._text == other._text and self._quant == other._quant
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -203,6 +253,12 @@ class Format:
                 f"{self!r} has no dtype; give one, as in Format({self._text!r}, 'float32')"
             )
         return self._dtype
+
+    @property
+    def _packing(self) -> Packing:
+        if self._dtype is None or self._dtype.per_byte == 1:
+            return UNPACKED
+        return Packing(self._dtype.per_byte, is_big=self._bitorder == "big")
 
     def _sides(self, axis: str) -> tuple[int, int]:
         return self._pad.get(axis, (0, 0))
@@ -222,19 +278,22 @@ class Format:
         return tuple(reversed(dimensions))
 
     def _outer_stride(self, axis: str, spanned: int, element_size: int) -> int:
+        per_byte = self._packing.per_byte
         if axis in self._strides:
-            if self._strides[axis] < spanned:
+            if self._strides[axis] * per_byte < spanned:
                 raise ArgumentError(
-                    f"the stride of {axis} is {self._strides[axis]} bytes, "
-                    f"but one step of {axis} spans {spanned}; strides count bytes, not elements"
+                    f"the stride of {axis} is {self._strides[axis]} bytes, but one step of {axis} "
+                    f"spans {-(-spanned // per_byte)}; strides count bytes, not elements"
                 )
-            return self._strides[axis]
-        multiple = math.lcm(self._align.get(axis, 1), element_size)
+            return self._strides[axis] * per_byte
+        multiple = math.lcm(self._align[axis] * per_byte, element_size) if axis in self._align else 1
         return -(-spanned // multiple) * multiple
 
-    def _texture_shape(self, sizes: Sizes) -> tuple[int, int, int]:
+    def _shape_in_elements(self, sizes: Sizes) -> tuple[int, ...]:
         extents = [self._extent(piece, sizes) for piece in self._layout.pieces]
         bar = self._layout.row_pieces
+        if bar is None:
+            return tuple(extents)
         height, row = math.prod(extents[:bar]), math.prod(extents[bar:])
         if row % self._texel:
             raise ArgumentError(
@@ -260,24 +319,18 @@ def as_format(given: str | Format) -> Format:
     return given if isinstance(given, Format) else Format(given)
 
 
+def check_holds_codes(dtype: DType) -> None:
+    if not (dtype.is_integer or (dtype.kind, dtype.bits) == ("float", 8)):
+        raise ArgumentTypeError(f"quant needs an integer or float8 dtype, not {dtype}; give the codes' dtype")
+
+
 def read_sizes(given: object, what: str = "sizes") -> dict[str, int]:
     """A mapping from axes to counts, checked, with the axes in capitals."""
-    sizes = {axis: _read_integer(f"{what}[{axis!r}]", value) for axis, value in by_axis(what, given).items()}
+    sizes = {axis: read_integer(f"{what}[{axis!r}]", value) for axis, value in by_axis(what, given).items()}
     for axis, value in sizes.items():
         if value < 0:
             raise ArgumentError(f"{what}[{axis!r}] is {value}, but cannot be negative")
     return sizes
-
-
-def by_axis(what: str, given: object) -> dict[str, Any]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping) or not all(isinstance(axis, str) for axis in given):
-        raise ArgumentTypeError(f"{what} must map axis letters to values, as in {{'C': ...}}, not {given!r}")
-    capitalised = {axis.upper(): value for axis, value in given.items()}
-    if len(capitalised) < len(given):
-        raise ArgumentError(f"{what} names an axis twice (letter case carries no meaning): {dict(given)}")
-    return capitalised
 
 
 def _start_from(given: object) -> tuple[Preset | None, Layout, dict[str, Any]]:
@@ -296,21 +349,11 @@ def _start_from(given: object) -> tuple[Preset | None, Layout, dict[str, Any]]:
     return None, parse_layout(name), {}
 
 
-def _read_integer(what: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"{what} must be a whole number, not {value!r}") from None
-    if abs(number) > MAX_BYTES:
-        raise ArgumentError(f"{what} is too large to address; the limit is 2**62")
-    return number
-
-
-def _read_positive(what: str, value: object) -> int:
-    number = _read_integer(what, value)
-    if number < 1:
-        raise FormatError(f"{what} is {number}, but must be at least 1")
-    return number
+def _read_bitorder(value: object) -> str:
+    order = "little" if value is None else str(value).strip().lower()
+    if order not in ("little", "big"):
+        raise FormatError(f'bitorder is {value!r}; choose "little" or "big"')
+    return order
 
 
 def _read_pad(what: str, value: Any) -> tuple[int, int]:
@@ -318,7 +361,7 @@ def _read_pad(what: str, value: Any) -> tuple[int, int]:
         before, after = value
     except (TypeError, ValueError):
         raise FormatError(f"{what} must be a pair (before, after), not {value!r}") from None
-    sides = _read_integer(what, before), _read_integer(what, after)
+    sides = read_integer(what, before), read_integer(what, after)
     if min(sides) < 0:
         raise FormatError(f"{what} is {sides}, but cannot be negative; slice the array to crop it")
     return sides

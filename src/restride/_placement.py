@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from restride._dtypes import DType
+from restride._dtypes import UINT8, DType
 from restride._errors import ArgumentError
 from restride._formats import Dimension, Format, Sizes
 from restride._notation import Piece
@@ -47,7 +47,7 @@ class ArraySpec(NamedTuple):
 
 
 class Digit(NamedTuple):
-    """Index i moves i // step % extent * stride bytes."""
+    """Index i moves i // step % extent * stride bytes; elements, if those share bytes."""
 
     step: int
     extent: int
@@ -70,6 +70,7 @@ class AxisPlacement(NamedTuple):
 class Placement:
     axes: Mapping[str, AxisPlacement]
     element_size: int
+    per_byte: int = 1
 
     @property
     def dimensions(self) -> list[tuple[int, int]]:
@@ -79,8 +80,19 @@ class Placement:
 
     @cached_property
     def span(self) -> range:
-        """From the lowest to the highest byte, padding included."""
+        """From the lowest to the highest offset, padding included."""
         return _span(self.dimensions, self.element_size)
+
+    @cached_property
+    def in_bytes(self) -> Placement:
+        """The bytes that hold the elements."""
+        if self.per_byte == 1:
+            return self
+        within = [pair for pair in self.dimensions if pair[1] % self.per_byte]
+        run = Digit(1, -(-_span(within, 1).stop // self.per_byte), 1)
+        whole = (Digit(1, *pair) for pair in self.dimensions if pair[1] % self.per_byte == 0)
+        digits = (run, *(digit._replace(stride=digit.stride // self.per_byte) for digit in whole))
+        return Placement({"bytes": AxisPlacement(digits)}, 1)
 
     @property
     def may_overlap_itself(self) -> bool:
@@ -104,35 +116,34 @@ def _span(dimensions: list[tuple[int, int]], element_size: int) -> range:
 def shown_extents(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> dict[str, int]:
     """The logical extents that an array's shape gives away: those of its axes without blocks."""
     layout = fmt._layout
-    if fmt.is_texture or fmt._is_flat:
+    if fmt.is_texture or fmt._is_flat or _is_raw(fmt, array):
         return {}
-    if len(array.shape) == 1 and (
-        len(layout.pieces) != 1 or layout.axes[0] in known or _is_bytes(fmt, array)
-    ):
+    if len(array.shape) == 1 and (len(layout.pieces) != 1 or layout.axes[0] in known):
         return {}
-    groups = _match_shape(fmt, array.shape, known)
+    shape = _in_elements(fmt, array).shape
+    groups = _match_shape(fmt, shape, known)
     if groups is None:
+        if _fills_exactly(fmt, array, known):
+            return {}
         raise _shape_error(name, fmt, array, known)
     return {
         group[0].axis: extent - sum(fmt._sides(group[0].axis))
-        for group, extent in zip(groups, array.shape, strict=True)
+        for group, extent in zip(groups, shape, strict=True)
         if group[0].axis not in layout.blocked_axes
     }
 
 
 def place(name: str, fmt: Format, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:
     """Check that an array can hold a tensor of this format and these sizes, and say where all of it lies."""
-    dimensions = (
-        None if fmt._is_flat or _is_bytes(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
-    )
+    dimensions = None if fmt._is_flat or _is_raw(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
     if dimensions is not None:
         return _placement(fmt, dimensions)
-    if len(array.shape) != 1:
+    if len(array.shape) != 1 and not _fills_exactly(fmt, array, sizes):
         raise _shape_error(name, fmt, array, sizes)
     if not array.is_dense:
         raise ArgumentError(f"{name} stands for a flat buffer of {fmt.layout}, so it must be contiguous")
     placement = own_placement(fmt, sizes)
-    needed = placement.span.stop if is_source else fmt.nbytes(sizes)
+    needed = placement.in_bytes.span.stop if is_source else fmt.nbytes(sizes)
     if array.nbytes < needed:
         raise ArgumentError(
             f"{name} is too short: it has {array.nbytes} bytes, but {fmt} at {spell_sizes(sizes)} takes {needed}"
@@ -149,8 +160,27 @@ def spell_sizes(sizes: Sizes) -> str:
     return ", ".join(f"{axis}={extent}" for axis, extent in sizes.items())
 
 
-def _is_bytes(fmt: Format, array: ArraySpec) -> bool:
+def _is_raw(fmt: Format, array: ArraySpec) -> bool:
+    """Whether an array is only storage, whose shape says nothing."""
+    if fmt._packing.per_byte > 1:
+        return array.dtype != UINT8 or len(array.shape) < 2
     return array.dtype.size != fmt._element.size
+
+
+def _fills_exactly(fmt: Format, array: ArraySpec, sizes: Sizes) -> bool:
+    """Packed elements may lie in integers of any shape. Bytes to spare would hint at rows that the format lacks."""
+    if fmt._packing.per_byte == 1 or not sizes.keys() >= set(fmt.axes):
+        return False
+    return 0 <= array.nbytes - fmt.nbytes(sizes) < array.dtype.size
+
+
+def _in_elements(fmt: Format, array: ArraySpec) -> ArraySpec:
+    """The last dimension of packed bytes counts elements, though its stride stays that of a whole byte."""
+    per_byte = fmt._packing.per_byte
+    if per_byte == 1:
+        return array
+    shape = (*array.shape[:-1], array.shape[-1] * per_byte)
+    return array._replace(shape=shape, strides=tuple(stride * per_byte for stride in array.strides))
 
 
 def _placement(fmt: Format, dimensions: Sequence[Dimension]) -> Placement:
@@ -160,18 +190,23 @@ def _placement(fmt: Format, dimensions: Sequence[Dimension]) -> Placement:
         )
         return AxisPlacement(tuple(sorted(digits)), lead=fmt._sides(axis)[0])
 
-    return Placement({axis: axis_placement(axis) for axis in fmt.axes}, fmt._element.size)
+    return Placement(
+        {axis: axis_placement(axis) for axis in fmt.axes}, fmt._element.size, fmt._packing.per_byte
+    )
 
 
 def _shaped_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension] | None:
     """The dimensions of an array that has the format's shape, or None if it has another."""
     if fmt.is_texture:
         return _texture_dimensions(name, fmt, array, sizes) if array.shape == fmt.shape(sizes) else None
-    groups = _match_shape(fmt, array.shape, sizes)
+    shape, strides, *_ = _in_elements(fmt, array)
+    groups = _match_shape(fmt, shape, sizes)
     if groups is None:
         return None
-    pairs = zip(groups, array.strides, strict=True)
-    return [dimension for group, stride in pairs for dimension in _unmerge(fmt, group, stride, sizes)]
+    unmerged = [_unmerge(fmt, group, stride, sizes) for group, stride in zip(groups, strides, strict=True)]
+    if (per_byte := fmt._packing.per_byte) > 1:
+        unmerged[-1] = _in_bundles(name, fmt, groups[-1], sizes, Digit(1, per_byte, 1), strides[-1])
+    return [dimension for dimensions in unmerged for dimension in dimensions]
 
 
 def _unmerge(fmt: Format, pieces: Sequence[Piece], stride: int, sizes: Sizes) -> list[Dimension]:
@@ -185,21 +220,38 @@ def _unmerge(fmt: Format, pieces: Sequence[Piece], stride: int, sizes: Sizes) ->
 
 def _texture_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension]:
     pieces, bar = fmt._layout.pieces, fmt._layout.row_pieces
-    row_stride, texel_stride, element_stride = array.strides
-    dimensions = _unmerge(fmt, pieces[:bar], row_stride, sizes)
-    if texel_stride == fmt.texel * element_stride or array.shape[1] == 1 or 0 in array.shape:
-        return dimensions + _unmerge(fmt, pieces[bar:], element_stride, sizes)
-    for piece, extent, elements in _unmerge(fmt, pieces[bar:], 1, sizes):
-        if elements % fmt.texel == 0:
-            dimensions.append(Dimension(piece, extent, elements // fmt.texel * texel_stride))
+    row_stride, texel_stride, element_stride = _in_elements(fmt, array).strides
+    if (per_byte := fmt._packing.per_byte) > 1:
+        if element_stride != per_byte and array.shape[2] > 1:
+            raise ArgumentError(f"the bytes of each texel of {name} must be contiguous")
+        element_stride = 1
+    texel = Digit(1, fmt.texel, element_stride)
+    return _unmerge(fmt, pieces[:bar], row_stride, sizes) + _in_bundles(
+        name, fmt, pieces[bar:], sizes, texel, texel_stride
+    )
+
+
+def _in_bundles(
+    name: str, fmt: Format, pieces: Sequence[Piece], sizes: Sizes, bundle: Digit, stride: int
+) -> list[Dimension]:
+    """Pieces whose elements come in bundles, texels or bytes, that have a stride of their own."""
+    if (
+        stride == bundle.extent * bundle.stride
+        or math.prod(fmt._extent(piece, sizes) for piece in pieces) <= bundle.extent
+    ):
+        return _unmerge(fmt, pieces, bundle.stride, sizes)
+    dimensions = []
+    for piece, extent, elements in _unmerge(fmt, pieces, 1, sizes):
+        if elements % bundle.extent == 0:
+            dimensions.append(Dimension(piece, extent, elements // bundle.extent * stride))
             continue
-        inside = min(extent, fmt.texel // elements)
-        if fmt.texel % elements or extent % inside:
+        inside = min(extent, bundle.extent // elements)
+        if bundle.extent % elements or extent % inside:
             raise ArgumentError(
-                f"the texels of {name} cut across the pieces of {fmt.layout}, so its rows must be contiguous"
+                f"the texels or bytes of {name} cut across the pieces of {fmt.layout}, so its rows must be contiguous"
             )
-        dimensions.append(Dimension(piece, inside, elements * element_stride))
-        dimensions.append(Dimension(piece._replace(step=piece.step * inside), extent // inside, texel_stride))
+        dimensions.append(Dimension(piece, inside, elements * bundle.stride))
+        dimensions.append(Dimension(piece._replace(step=piece.step * inside), extent // inside, stride))
     return dimensions
 
 

@@ -13,6 +13,7 @@ from restride._lower.surfaces import Image
 from restride._overlap import check_apart
 from restride._placement import ArraySpec, spell_sizes
 from restride._routes import Route
+from restride._routes.ordering import join, queue_for
 from restride._runtime.gpu import Gpu
 
 
@@ -79,7 +80,10 @@ class Plan:
         with_new_result: Callable[[], Variant],
         device_operands: Sequence[View],
         stream: object,
+        is_reusable: bool,
     ) -> None:
+        self._is_reusable = is_reusable
+        """Whether `convert` may keep it. The caller's arrays of scales may change, and should be free to go."""
         self._x, self._library, self._target_device = x, library, target_device
         self._with_new_result, self._device_operands = with_new_result, device_operands
         self._gpu = x.device or target_device
@@ -120,7 +124,7 @@ class Plan:
     def _run(self, source: View, target: View | None, out: Any, stream: Any) -> Any:
         conversion, route, results, _ = self._into_out if target else self._into_new
         if target and self._x.device == self._target_device:
-            check_apart(source, conversion.work.source, target, conversion.work.target)
+            check_apart(source, conversion.work.source.in_bytes, target, conversion.work.target.in_bytes)
         if self._gpu:
             target = self._run_on_gpu(self._gpu, source, target, stream)
         elif stream is not None:
@@ -139,15 +143,8 @@ class Plan:
         conversion, route, results, _ = self._into_out if target else self._into_new
         read = [source, *self._device_operands] if self._x.device else self._device_operands
         written = [target] if target and self._target_device else []
-        is_callers_stream = stream is not None
-        if not is_callers_stream:
-            streams = (view.library.stream(view, gpu) for view in (*written, *read))
-            stream = next((each for each in streams if each is not None), None)
-            if stream is None and results.has_arrays_on(gpu):
-                stream = results.stream(None, gpu)
-        with gpu.queue(stream) as queue:
-            for view in (*written, *read):
-                view.library.join(view, queue, is_callers_stream=is_callers_stream, is_written=view is target)
+        with queue_for(gpu, stream, (*written, *read), results) as queue:
+            join(queue, stream, written, read)
             target = target or results.empty(
                 conversion.result, queue if self._target_device else None, zeroed=conversion.has_gaps
             )

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from restride._arrays import Device, Library, View, default_library
 from restride._conversion import Conversion, Request, describe
-from restride._dtypes import DType, as_dtype
-from restride._errors import ArgumentError, DeviceError
+from restride._dtypes import UINT8, DType, as_dtype
+from restride._errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._formats import RGBA, Format, as_format, read_sizes
-from restride._operands import GivenOperand, read_channel_values
+from restride._operands import Operands
 from restride._placement import ArraySpec
 from restride._plan import Expected, Plan, Variant
 from restride._routes import End, choose_route
 from restride._routes.route import location
-from restride._rule import FILL, MEAN, STD
+from restride._rule import DIVIDE, DST_SCALE, FILL, INVERSE_STD, MEAN, STD
 from restride._runtime.devices import Wanted, device_of_queue, read_device
+from restride._runtime.gpu import Location
 from restride._runtime.opencl_limits import channel_for
 
 _ROUNDINGS = ("nearest", "toward_zero")
@@ -51,18 +50,14 @@ def make_plan(
         source, target, wanted, device_of_queue(stream) or (wanted.exact if wanted else None)
     )
     gpu = source_device or target_device
-    given = [
-        read_channel_values(name, value, stream, gpu)
-        for name, value in ((MEAN, mean), (STD, std))
-        if value is not None
-    ]
+    given = Operands(src.quant, dst.quant, mean, std, stream, gpu)
     _check_one_gpu(gpu, target_device, given)
 
     x = _spec_for(source, src, src._dtype)
     out = target and _spec_for(target, dst, dst._dtype or asked or (None if dst.texel == RGBA else x.dtype))
     request = Request(
-        src,
-        dst,
+        src._without_quant(),
+        dst._without_quant(),
         x,
         out,
         asked,
@@ -70,22 +65,19 @@ def make_plan(
         tuple(operand.spec for operand in given),
         toward_zero=rounding == "toward_zero",
         saturate=bool(saturate),
+        quantiser=dst._quant._method if dst._quant else DIVIDE,
+        has_same_quants=given.has_same_quants,
+        default_fill=given.default_fill and given.default_fill.spec,
     )
+    _check_codes_have_quant(src, dst, x, given)
     conversion = describe(request)
+    values = _operand_values(conversion, given)
     source.library.check_readable(source.array)
     source_end = _end(source, source_device)
     results = library if library.has_arrays_on(target_device) else default_library(target_device)
 
     def variant(conversion: Conversion, end: End, results: Library) -> Variant:
-        values = {
-            each.spec.name: each.value if isinstance(each.value, bytes) else location(each.value)
-            for each in given
-        }
-        return Variant(
-            conversion,
-            choose_route(conversion.work, {**values, FILL: conversion.fill}, source_end, end),
-            results,
-        )
+        return Variant(conversion, choose_route(conversion.work, values, source_end, end), results)
 
     def with_new_result() -> Variant:
         alone = (
@@ -96,7 +88,9 @@ def make_plan(
         results.check_holds(alone.result)
         maker, image = results, None
         if alone.dst.is_texture and not alone.has_gaps:
-            maker, image = results.for_texture(alone.dst, alone.result, target_device)
+            maker, image = results.for_texture(
+                alone.dst, alone.result._replace(dtype=alone.dst._element), target_device
+            )
         return variant(alone, End(target_device, image, is_open_to_host=not image), maker)._replace(
             image=image
         )
@@ -126,7 +120,36 @@ def make_plan(
         with_new_result=with_new_result,
         device_operands=[each.value for each in given if isinstance(each.value, View)],
         stream=stream,
+        is_reusable=not any(fmt._quant and fmt._quant._has_arrays for fmt in (src, dst)),
     )
+
+
+def _check_codes_have_quant(src: Format, dst: Format, x: ArraySpec, given: Operands) -> None:
+    if not (dst._preset and dst._preset.holds_codes) or dst._quant:
+        return
+    is_scaled = src._quant is not None or given.by_name.keys() & {MEAN, STD, INVERSE_STD}
+    if is_scaled or (src._dtype or x.dtype).kind == "float":
+        raise ArgumentTypeError(
+            f"{dst._preset.name} holds quantised codes, so a source of real values needs quant, "
+            f"as in Format({dst._preset.name!r}, quant=Quant(scale))"
+        )
+
+
+def _operand_values(conversion: Conversion, given: Operands) -> dict[str, bytes | Location]:
+    dtype = conversion.dst._element
+    given.check_values(conversion.src._element, dtype, quantises=conversion.work.rule.has(DST_SCALE))
+    operands, fill = dict(given.by_name), conversion.dst.fill
+    values: dict[str, bytes | Location] = {FILL: bytes(dtype.size)}
+    if fill is not None:
+        values[FILL] = dtype.encode(fill)
+    elif (zero_point := given.default_fill) and zero_point.device:
+        operands[FILL] = zero_point
+    elif zero_point:
+        values[FILL] = dtype.encode(zero_point.on_host.item())
+    return values | {
+        name: each.value if isinstance(each.value, bytes) else location(each.value)
+        for name, each in operands.items()
+    }
 
 
 def _devices(source: View, target: View | None, wanted: Wanted | None, near: Device) -> tuple[Device, Device]:
@@ -144,7 +167,7 @@ def _devices(source: View, target: View | None, wanted: Wanted | None, near: Dev
     return source_device, target_device
 
 
-def _check_one_gpu(gpu: Device, target_device: Device, operands: Sequence[GivenOperand]) -> None:
+def _check_one_gpu(gpu: Device, target_device: Device, operands: Operands) -> None:
     if gpu and target_device and gpu != target_device:
         where = "another context of it" if str(gpu) == str(target_device) else target_device
         raise DeviceError(
@@ -177,5 +200,7 @@ def _spec_for(view: View, fmt: Format, dtype: DType | None) -> ArraySpec:
         if natural.bits == image.channel.bits and (
             fmt.texel != RGBA or dtype.needs_ml_dtypes or dtype.kind == "opaque"
         ):
-            return ArraySpec.dense((*spec.shape[:2], fmt.texel), dtype)
+            return ArraySpec.dense(
+                (*spec.shape[:2], fmt.texel // dtype.per_byte), UINT8 if dtype.bits < 8 else dtype
+            )
     return spec

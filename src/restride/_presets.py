@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from restride._errors import FormatError
 
@@ -16,11 +16,16 @@ class Preset(NamedTuple):
     dtype: str | None = None
     align: Mapping[str, int] = {}
     texel: int | None = None
+    bitorder: str | None = None
+    zero_point: int | None = None
     unit_axes: str = ""
     """Axes for which the engine has no layout beyond extent 1."""
     holds_codes: bool = False
     """The elements are quantised codes, so a plain cast from floats would be a mistake."""
 
+
+_INT8_CODES: dict[str, Any] = {"dtype": "int8", "holds_codes": True}
+_INT4_CODES: dict[str, Any] = {"dtype": "uint4", "bitorder": "big", "zero_point": 8, "holds_codes": True}
 
 _TABLE = (
     Preset("mnn.NC4HW4", "CNHW4c", "activations; the batch is inside the channel block"),
@@ -38,16 +43,12 @@ _TABLE = (
     Preset("mnn.depthwise", "HWIO4o", "depthwise filter buffer; O is the channel", unit_axes="I"),
     Preset("mnn.depthwise_image", "OI|HW4o", "depthwise filter image; O is the channel", unit_axes="I"),
     Preset("mnn.conv1x1_image", "OHW|I4i", "1 x 1 filter image"),
-    Preset("mnn.conv_int8", "IOHW4o", "quantised filter buffer", "int8", holds_codes=True),
-    Preset("mnn.conv1x1_int8", "OIHW4i8o", "quantised 1 x 1 filter buffer", "int8", holds_codes=True),
-    Preset(
-        "mnn.conv1x1_int8_image",
-        "O|IHW2i8o",
-        "quantised 1 x 1 filter image",
-        "int8",
-        texel=16,
-        holds_codes=True,
-    ),
+    Preset("mnn.conv_int8", "IOHW4o", "quantised filter buffer", **_INT8_CODES),
+    Preset("mnn.conv_int4", "IOHW4o", "4-bit filter buffer", **_INT4_CODES),
+    Preset("mnn.conv1x1_int8", "OIHW4i8o", "quantised 1 x 1 filter buffer", **_INT8_CODES),
+    Preset("mnn.conv1x1_int4", "OIHW4i8o", "4-bit 1 x 1 filter buffer", **_INT4_CODES),
+    Preset("mnn.conv1x1_int8_image", "O|IHW2i8o", "quantised 1 x 1 filter image", texel=16, **_INT8_CODES),
+    Preset("mnn.conv1x1_int4_image", "O|IHW4i8o", "4-bit 1 x 1 filter image", texel=32, **_INT4_CODES),
     Preset("paddle.image", "NH|CW4c", "activations in an OpenCL image"),
     Preset("paddle.folder", "N|C4c", "image of a vector or a matrix"),
     Preset("paddle.nblock", "OHW|I4i4o", "filter image"),

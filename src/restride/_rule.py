@@ -5,9 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from restride._dtypes import DType
+from restride._dtypes import UNPACKED, DType, Packing
 
-MEAN, STD, INVERSE_STD, FILL = "mean", "std", "inverse_std", "fill"
+SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
+MEAN, STD, INVERSE_STD = "mean", "std", "inverse_std"
+DST_SCALE, DST_ZERO_POINT = "dst_scale", "dst_zero_point"
+FILL = "fill"
+
+DIVIDE, TIES_UP, TIES_AWAY = "divide", "ties up", "ties away"
+"""Ways to quantise. The last two are GGUF's, which multiply: their scale operand is the inverse."""
 
 SHORT_OPERAND = 4
 """Up to this many values travel with a kernel's arguments, which spares a GPU an upload."""
@@ -31,9 +37,15 @@ class Rule:
     saturate: bool = False
     swap_src: bool = False
     swap_dst: bool = False
+    src_packing: Packing = UNPACKED
+    dst_packing: Packing = UNPACKED
+    quantiser: str = DIVIDE
 
     def has(self, operand_name: str) -> bool:
         return any(operand.name == operand_name for operand in self.operands)
+
+    def operand(self, name: str) -> Operand:
+        return next(operand for operand in self.operands if operand.name == name)
 
     @property
     def tracks(self) -> tuple[str, ...]:
@@ -45,13 +57,24 @@ class Rule:
         return self.has(MEAN) or self.has(STD) or self.has(INVERSE_STD)
 
     @property
+    def computes(self) -> bool:
+        """Whether values pass through float32 arithmetic."""
+        return any(operand.name != FILL for operand in self.operands)
+
+    @property
     def keeps_values(self) -> bool:
-        return self.src == self.dst and not (self.normalises or self.saturate)
+        return self.src == self.dst and not (self.computes or self.saturate)
+
+    @property
+    def element_bytes(self) -> tuple[float, float]:
+        """The memory that one element takes in the source, and in the destination."""
+        return self.src.size / self.src_packing.per_byte, self.dst.size / self.dst_packing.per_byte
 
     def __str__(self) -> str:
         if self.keeps_values:
             steps = [f"move {self.src.bits} bits"]
         else:
-            steps = ["normalise"] * self.normalises + [f"{self.src} to {self.dst}"]
+            steps = ["dequantise"] * self.has(SRC_SCALE) + ["normalise"] * self.normalises
+            steps += ["quantise"] * self.has(DST_SCALE) + [f"{self.src} to {self.dst}"]
             steps += ["toward zero"] * self.toward_zero + ["saturated"] * self.saturate
         return ", ".join(["swap bytes"] * self.swap_src + steps + ["swap bytes"] * self.swap_dst)

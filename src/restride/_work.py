@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,11 @@ class Work:
     @property
     def source(self) -> Placement:
         return self.inputs[SRC]
+
+    @property
+    def traffic(self) -> int:
+        """About how many bytes are read and written."""
+        return math.ceil(self.nest.positions * sum(self.rule.element_bytes))
 
     @cached_property
     def nest(self) -> Nest:

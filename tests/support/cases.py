@@ -64,6 +64,7 @@ class Case:
     out: np.ndarray
     leads: tuple
     at_end: bool
+    moves_scales: bool = False
 
     def __repr__(self):
         arrays = f"x strides {self.x.strides}, out strides {self.out.strides}, leads {self.leads}"
@@ -73,15 +74,30 @@ class Case:
         """Convert from one back end into a poisoned array on another."""
         x = Placed(source, self.x, lead=self.leads[0], at_end=self.at_end)
         out = Placed(target, self.out, lead=self.leads[1], at_end=self.at_end)
-        plan = rs.plan(x.array, self.src, self.dst, out=out.array, **self.options)
+        gpu = next((each for each in (source, target) if each.name != "cpu"), source)
+        src, dst = (_with_scales_on(gpu, fmt) if self.moves_scales else fmt for fmt in (self.src, self.dst))
+        plan = rs.plan(x.array, src, dst, out=out.array, **self.options)
         assert plan(x.array, out=out.array) is out.array
-        untouched = self.src.dtype == self.dst.dtype and self.options.keys() == {"sizes"}
+        untouched = (
+            self.src.dtype == self.dst.dtype
+            and self.options.keys() == {"sizes"}
+            and not (self.src.quant or self.dst.quant)
+        )
         oracle.assert_same(out.read().astype(self.expected.dtype), self.expected, exact_nans=untouched)
         return plan
 
 
-def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128")):
-    draw, rng = random.Random(seed), np.random.default_rng(seed)
+def _with_scales_on(backend, fmt):
+    if not fmt.quant:
+        return fmt
+    scale, zero_point = (
+        backend.put(values) if isinstance(values, np.ndarray) else values
+        for values in (fmt.quant.scale, fmt.quant.zero_point)
+    )
+    return rs.Format(fmt, quant=rs.Quant(scale, zero_point, fmt.quant.block))
+
+
+def _random_layouts(draw, most_elements):
     while True:
         axes = ["C", *draw.sample("ABDNHW", draw.choice([0, 1, 1, 2, 2, 3, 3, 4]))]
         sizes = {axis: draw.choice(EXTENTS) for axis in axes}
@@ -90,8 +106,24 @@ def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128
         if max(blocks) <= most_elements and all(
             math.prod(rs.Format(each.text, pad=each.pad).shape(sizes)) <= most_elements for each in (src, dst)
         ):
-            break
+            return axes, sizes, src, dst
 
+
+def _poisoned(like):
+    return np.frombuffer(bytes([POISON]) * like.nbytes, like.dtype).reshape(like.shape)
+
+
+def _per_channel(rules, axes):
+    return rules | {
+        name: np.reshape(rules[name], [-1] + [1] * (len(axes) - 1))
+        for name in ("mean", "std")
+        if name in rules
+    }
+
+
+def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128")):
+    draw, rng = random.Random(seed), np.random.default_rng(seed)
+    axes, sizes, src, dst = _random_layouts(draw, most_elements)
     given = draw.choice(dtypes)
     wanted = (
         given
@@ -100,16 +132,11 @@ def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128
     )
     rules = _random_rules(draw, rng, sizes["C"]) if given in oracle.NUMBERS else {}
     logical = oracle.random_values(rng, list(sizes.values()), given)
-    per_channel = {
-        name: np.reshape(rules[name], [-1] + [1] * (len(axes) - 1))
-        for name in ("mean", "std")
-        if name in rules
-    }
     fill = draw.choice([None, None, 3, 1 + 2j if wanted == "complex128" else 112])
-    expected = dst.pack(oracle.convert_values(logical, wanted, **rules | per_channel), axes, fill or 0)
+    expected = dst.pack(oracle.convert_values(logical, wanted, **_per_channel(rules, axes)), axes, fill or 0)
 
     x = src.pack(logical, axes, oracle.random_values(rng, [], given))
-    out = np.frombuffer(bytes([POISON]) * expected.nbytes, expected.dtype).reshape(expected.shape)
+    out = _poisoned(expected)
     x, out = (
         array.astype(array.dtype.newbyteorder())
         if array.dtype.kind in "fiuc" and array.dtype.isbuiltin == 1 and draw.random() < 0.05
@@ -127,6 +154,73 @@ def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128
         leads,
         draw.random() < 0.5,
     )
+
+
+def random_quantised_case(seed, most_elements=20_000):
+    """With elements that share bytes, or scales, or both, on either side."""
+    draw, rng = random.Random(seed), np.random.default_rng(seed)
+    axes, sizes, src, dst = _random_layouts(draw, most_elements)
+    codes = [
+        *oracle.PACKED,
+        "uint4",
+        "uint4",
+        "int4",
+        *draw.sample([*oracle.INTEGERS, "float8_e4m3fn", "float8_e5m2"], 3),
+    ]
+    code, other, real = draw.choice(codes), draw.choice(codes), draw.choice(oracle.FLOATS[:4])
+    given, wanted = draw.choice([(real, code), (code, real), (code, code), (code, other)])
+    src_quant, dst_quant = (
+        _random_quant(draw, rng, sizes, name)
+        if name != real and draw.random() < (0.4 if given == wanted else 0.8)
+        else None
+        for name in (given, wanted)
+    )
+    rules = _random_rules(draw, rng, sizes["C"]) if draw.random() < 0.5 else {}
+    steps = {
+        step: [oracle.per_element(values, quant.block, sizes) for values in (quant.scale, quant.zero_point)]
+        for step, quant in (("dequantise", src_quant), ("quantise", dst_quant))
+        if quant
+    }
+    logical = oracle.random_values(rng, list(sizes.values()), given)
+    fill = draw.choice([None, None, 1])
+    default_fill = dst_quant.zero_point if dst_quant and not np.ndim(dst_quant.zero_point) else 0
+    converted = oracle.convert_values(logical, wanted, **_per_channel(rules, axes), **steps)
+    arrays = [
+        src.pack(logical, axes, oracle.random_values(rng, [], given)),
+        dst.pack(converted, axes, fill or default_fill),
+    ]
+
+    orders = draw.choices(["little", "little", "big"], k=2)
+    x, expected = (
+        oracle.pack_bits(array, order) if array.dtype.name in oracle.PACKED and draw.random() < 0.9 else array
+        for array, order in zip(arrays, orders, strict=True)
+    )
+    x, out = (array if array.ndim == 1 else restrided(draw, array) for array in (x, _poisoned(expected)))
+    return Case(
+        x,
+        rs.Format(src.text, given, pad=src.pad, bitorder=orders[0], quant=src_quant),
+        rs.Format(dst.text, wanted, pad=dst.pad, bitorder=orders[1], quant=dst_quant, fill=fill),
+        {"sizes": sizes, **rules},
+        expected,
+        out,
+        leads=tuple(draw.choice([0, 0, 0, array.itemsize, 16]) for array in (x, out)),
+        at_end=draw.random() < 0.5,
+        moves_scales=draw.random() < 0.5,
+    )
+
+
+def _random_quant(draw, rng, sizes, name):
+    axes = draw.sample(list(sizes), draw.randint(0, min(2, len(sizes))))
+    block = {axis: draw.choice([1, 1, 1, 3, 4, 8, 32, 32]) for axis in axes}
+    shape = [-(-sizes[axis] // extent) for axis, extent in block.items()]
+    scale = rng.uniform(0.3, 9, shape) * rng.choice([1, 1, -1], shape)
+    scale = np.asarray(scale).astype(oracle.numpy_dtype(draw.choice(["float32", "float16", "bfloat16"])))
+    zero_point = 0
+    if name not in oracle.FLOATS and draw.random() < 0.8:
+        zero_point = oracle.random_values(rng, draw.choice([shape, []]), name).astype(
+            "int8" if name in oracle.PACKED else name
+        )
+    return rs.Quant(restrided(draw, scale), zero_point, block)
 
 
 def _random_rules(draw, rng, channels):

@@ -9,6 +9,8 @@ import numpy as np
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 NUMBERS = FLOATS + INTEGERS
+PACKED = ["int4", "uint4", "int2", "uint2"]
+"""The oracle holds these as ml_dtypes does, a byte for each, until `pack_bits`."""
 
 EXACT = np.longdouble
 """Holds every value of every dtype, where it has a 64-bit mantissa."""
@@ -27,10 +29,14 @@ def rounded(values, name, *, toward_zero=False, saturate=False):
     """Exact values as a dtype, by arithmetic alone."""
     to_whole = np.trunc if toward_zero else np.rint
     with np.errstate(all="ignore"):
-        if name in INTEGERS:
-            limits = np.iinfo(name)
+        if name in INTEGERS + PACKED:
+            limits = ml_dtypes.iinfo(numpy_dtype(name))
             whole = np.clip(to_whole(values), EXACT(limits.min), EXACT(limits.max))
-            return np.where(np.isnan(values), 0, whole).astype(name)
+            return (
+                np.where(np.isnan(values), 0, whole)
+                .astype("int8" if name in PACKED else name)
+                .astype(numpy_dtype(name))
+            )
         info = ml_dtypes.finfo(numpy_dtype(name))
         largest = EXACT(float(info.max))
         quantum = np.ldexp(EXACT(1), np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant)
@@ -41,19 +47,43 @@ def rounded(values, name, *, toward_zero=False, saturate=False):
         return result.astype(np.float64).astype(numpy_dtype(name))
 
 
-def convert_values(values, name, *, mean=None, std=None, rounding="nearest", saturate=False):
-    """`mean` and `std` must broadcast against the values."""
-    if mean is None and std is None:
+def convert_values(
+    values, name, *, mean=None, std=None, rounding="nearest", saturate=False, dequantise=None, quantise=None
+):
+    """`dequantise` and `quantise` are (scale, zero point). All operands must broadcast against the values."""
+    toward_zero = rounding == "toward_zero"
+    if all(step is None for step in (mean, std, dequantise, quantise)):
         if values.dtype.name == name and not saturate:
             return values.astype(numpy_dtype(name))
-        numbers = exact(values)
-    else:
-        with np.errstate(all="ignore"):
-            floats = rounded(exact(values), "float32")
-            floats = floats if mean is None else floats - np.float32(mean)
-            floats = floats if std is None else floats * (np.float32(1) / np.float32(std))
-        numbers = exact(np.asarray(floats))
-    return rounded(numbers, name, toward_zero=rounding == "toward_zero", saturate=saturate)
+        return rounded(exact(values), name, toward_zero=toward_zero, saturate=saturate)
+    with np.errstate(all="ignore"):
+        floats = rounded(exact(values), "float32")
+        floats = (floats - np.float32(dequantise[1])) * np.float32(dequantise[0]) if dequantise else floats
+        floats = floats if mean is None else floats - np.float32(mean)
+        floats = floats if std is None else floats * (np.float32(1) / np.float32(std))
+        numbers = exact(np.asarray(floats / np.float32(quantise[0]) if quantise else floats))
+    if quantise and name not in FLOATS:
+        numbers = np.where(np.isnan(numbers), 0, (np.trunc if toward_zero else np.rint)(numbers)) + EXACT(
+            quantise[1]
+        )
+    return rounded(numbers, name, toward_zero=toward_zero, saturate=saturate or bool(quantise))
+
+
+def per_element(values, block, sizes):
+    """An array with one value for each block, as one with a dimension for each axis of `sizes`."""
+    if not np.ndim(values):
+        return values
+    indices = dict(zip(sizes, np.indices(list(sizes.values()), sparse=True), strict=True))
+    return values[tuple(indices[axis] // extent for axis, extent in block.items())]
+
+
+def pack_bits(values, bitorder="little"):
+    """4- or 2-bit values as bytes: with the last dimension shrunk, or flat if that ends inside a byte."""
+    width = int(values.dtype.name[-1])
+    bits = np.unpackbits(values.astype(np.int8).reshape(-1, 1).view(np.uint8), axis=1, bitorder=bitorder)
+    packed = np.packbits(bits[:, :width] if bitorder == "little" else bits[:, -width:], bitorder=bitorder)
+    is_flat = not values.ndim or values.shape[-1] * width % 8
+    return packed if is_flat else packed.reshape(*values.shape[:-1], values.shape[-1] * width // 8)
 
 
 def assert_same(actual, expected, *, exact_nans=False):
@@ -113,6 +143,8 @@ def random_values(rng, shape, name):
     """Half arbitrary bits, half numbers of ordinary size."""
     dtype = numpy_dtype(name)
     bits = rng.integers(0, 256, math.prod(shape) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+    if name in PACKED:
+        return bits.view(np.int8).astype(dtype)
     if name not in NUMBERS:
         return bits
     ordinary = rounded(EXACT(np.round(rng.normal(0, 60, shape) * 4) / 4), name)

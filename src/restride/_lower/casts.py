@@ -18,11 +18,14 @@ from restride._dtypes import BFLOAT16, FLOAT16, DType
 from restride._ir import F32, F64, I32, U16, U32, Expr, Type, intrinsic, maximum, minimum, select, uint
 
 Native = AbstractSet[str]
-"""The casts for which a device has an instruction. Each is tested equal to the rule that it replaces."""
+"""The operations for which a device has an exact instruction. Each is tested equal to the rule that it replaces."""
 
 HALF_TO_FLOAT, FLOAT_TO_HALF, FLOAT_TO_BFLOAT = "half_to_float", "float_to_half", "float_to_bfloat"
+DIVISION = "division"
 
 _MANTISSA = {32: 23, 64: 52}
+ROUNDS_TO_WHOLE = {bits: 1.5 * 2.0**mantissa for bits, mantissa in _MANTISSA.items()}
+"""Next to these, floats are one apart: adding one rounds a small number, and leaves it in the low bits."""
 _F32_BIAS = 127
 _F32_INFINITY = 0x7F800000
 
@@ -34,6 +37,8 @@ class Rounding(Enum):
 
 
 def decode(stored: Expr, dtype: DType, native: Native) -> Expr:
+    if dtype.kind == "int" and dtype.bits < 8:
+        return ((stored ^ -dtype.lowest) + dtype.lowest).view(_number_type(dtype))
     if dtype.is_integer or dtype.bits >= 32:
         return stored.view(_number_type(dtype))
     if dtype == BFLOAT16:
@@ -46,7 +51,7 @@ def decode(stored: Expr, dtype: DType, native: Native) -> Expr:
 
 def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, saturate: bool) -> Expr:
     if dtype.is_integer:
-        return to_integer(number, dtype, toward_zero=toward_zero).view(uint(dtype.bits))
+        return stored_bits(to_integer(number, dtype, toward_zero=toward_zero), dtype)
     if dtype.bits >= 32:
         number = to_float(
             number, _number_type(dtype), Rounding.TOWARD_ZERO if toward_zero else Rounding.NEAREST
@@ -64,6 +69,12 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
     if dtype == BFLOAT16:
         return _encode_bfloat16(number, toward_zero=toward_zero).to(U16)
     return _encode_small_float(number, dtype, toward_zero=toward_zero).to(uint(dtype.bits))
+
+
+def stored_bits(integer: Expr, dtype: DType) -> Expr:
+    """The low bits that a dtype keeps of an integer."""
+    stored = integer.to(uint(8 * dtype.size))
+    return stored & (1 << dtype.bits) - 1 if dtype.bits < 8 else stored
 
 
 def to_float(number: Expr, wanted: Type, rounding: Rounding = Rounding.NEAREST) -> Expr:
@@ -104,8 +115,7 @@ def to_integer(number: Expr, dtype: DType, *, toward_zero: bool) -> Expr:
         number = minimum(number, dtype.highest)
         if toward_zero:
             return number.to(Type("int", number.type.bits)).to(wanted)
-        # Next to this constant floats are one apart, so the addition rounds, and the low bits hold the integer.
-        return (number + 1.5 * 2.0**mantissa).view(uint(number.type.bits)).to(wanted)
+        return (number + ROUNDS_TO_WHOLE[number.type.bits]).view(uint(number.type.bits)).to(wanted)
     if not toward_zero:
         number = round_to_even(number)
     overflows = number >= dtype.highest + 1
@@ -130,7 +140,7 @@ def swap_bytes(stored: Expr) -> Expr:
 
 def _number_type(dtype: DType) -> Type:
     assert dtype.kind != "opaque"
-    return Type(dtype.kind, dtype.bits)
+    return Type(dtype.kind, 8 * dtype.size)
 
 
 def _magnitude_and_sign(number: Expr) -> tuple[Expr, Expr]:

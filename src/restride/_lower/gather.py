@@ -1,7 +1,7 @@
 """The gather schedule: each work item owns a word of the destination and works out where its elements come from.
 
 It is right for every conversion on every device. Tiled schedules are faster ways to the same bytes.
-A word is one element, or where memory cannot be written in such small pieces, one texel.
+A word is one element, or where memory cannot be written in such small pieces, one byte or texel.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from restride._ir import I32, I64, U8, Builder, Expr, Kernel, Type, const, intrinsic, select
+from restride._ir import I32, I64, U8, Builder, Expr, Kernel, Type, const, intrinsic, minimum, select
 from restride._lower import indexing
-from restride._lower.bits import join_bits, split_bits, word_type
+from restride._lower.bits import elements_from, join_bits, split_bits, word_of, word_type
 from restride._lower.body import Body, Position
 from restride._lower.casts import Native
-from restride._lower.indexing import Arguments, Walk
+from restride._lower.indexing import Arguments, Divisor, Walk
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Channel, Surface, Surfaces
 from restride._nest import DST, SRC, Lookup, Loop, Nest, Tracks
@@ -22,6 +22,7 @@ from restride._rule import Rule
 from restride._work import Work
 
 _WORDS_PER_THREAD = 4
+_WORDS_PER_RUN = Divisor("run_words")
 
 
 class LookupWalk(NamedTuple):
@@ -55,13 +56,15 @@ class GatherKernel:
     lookups: tuple[LookupWalk, ...]
     channels: tuple[Channel | None, Channel | None]
     is_aligned: bool
+    is_ragged: bool
+    """Runs of the destination end inside a byte, whose spare bits are 0."""
     threads: int
     """The size of a GPU's work-group; 0 on a CPU."""
 
     @property
     def per_word(self) -> int:
         channel = self.channels[1]
-        return channel.texel_bytes // self.rule.dst.size if channel else 1
+        return (channel.texel_bytes // self.rule.dst.size if channel else 1) * self.rule.dst_packing.per_byte
 
     def build(self) -> Kernel:
         return _Writer(self).kernel()
@@ -71,9 +74,7 @@ class _Writer:
     def __init__(self, key: GatherKernel) -> None:
         self.key, self.code = key, Builder()
         self.body = Body(self.code, key.rule, key.native)
-        self.src, self.dst = (
-            Surface(self.code, *side) for side in zip((SRC, DST), key.channels, strict=True)
-        )
+        self.src, self.dst = Surface.pair(self.code, key.rule, key.channels)
 
     def kernel(self) -> Kernel:
         key, code = self.key, self.code
@@ -90,14 +91,26 @@ class _Writer:
         return code.finish("gather", key.threads)
 
     def _word(self, number: Expr) -> None:
-        key = self.key
-        start = indexing.origin(self.code, key.tracks, key.index_type)
+        key, code, packing = self.key, self.code, self.key.rule.dst_packing
+        first, last = number * key.per_word, None
+        if key.is_ragged:
+            run, within = _WORDS_PER_RUN.divmod(code, number)
+            length = code.field("run_length", key.index_type)
+            first, last = run * length + within * key.per_word, run * length + length - 1
+
+        start = indexing.origin(code, key.tracks, key.index_type)
+        numbers = [first + index for index in range(key.per_word)]
         positions = [
-            key.walk.advance(self.code, start, number * key.per_word + index) for index in range(key.per_word)
+            key.walk.advance(code, start, each if last is None else minimum(each, last)) for each in numbers
         ]
-        word = join_bits([self._element(position) for position in positions])
+        elements = [self._element(position) for position in positions]
+        if last is not None:
+            elements = [
+                select(each <= last, element, 0) for each, element in zip(numbers, elements, strict=True)
+            ]
+        word = word_of(elements, packing)
         for index, piece in enumerate([word] if key.is_aligned or self.dst.channel else split_bits(word, 8)):
-            self.dst.store(positions[0][DST] + index, piece)
+            self.dst.store((positions[0][DST] >> packing.shift) + index, piece)
 
     def _element(self, position: dict[str, Expr]) -> Expr:
         code = self.code
@@ -111,6 +124,11 @@ class _Writer:
         return code.get(value)
 
     def _load(self, offset: Expr) -> Expr:
+        packing = self.key.rule.src_packing
+        stored = self._load_bytes(offset >> packing.shift)
+        return stored if packing.per_byte == 1 else elements_from(stored, offset, 1, packing)[0]
+
+    def _load_bytes(self, offset: Expr) -> Expr:
         element = self.body.src_type
         if channel := self.src.channel:
             within = offset & channel.texel_bytes - 1
@@ -129,25 +147,31 @@ class _Writer:
 def gather_schedule(
     work: Work, native: Native, surfaces: Surfaces = Surfaces(), threads: int = 0
 ) -> Schedule:
-    rule, nest = work.rule, placed(work.destination_nest, surfaces)
+    rule, nest = work.rule, placed(work.destination_nest, work.rule, surfaces)
+    run_length = _run_length(nest, rule)
     counters = (*(bound.track for bound in nest.valid), *(lookup.counter for lookup in nest.lookups))
     tracks = (SRC, DST, *rule.tracks, *counters)
     farthest = max(max(-placement.span.start, placement.span.stop) for placement in work.inputs.values())
     kernel = GatherKernel(
         rule,
         native,
-        indexing.index_type(nest, tracks, nest.positions, 2 * farthest, surfaces.image_bytes),
+        indexing.index_type(nest, tracks, nest.positions, 2 * farthest, 4 * surfaces.image_bytes),
         Walk("loop", indexing.rank_class(len(nest.loops), 4)),
         tracks,
         tuple(bound.track for bound in nest.valid),
         tuple(map(LookupWalk.of, nest.lookups)),
         surfaces.channels,
         is_aligned=not threads or elements_are_aligned(nest, rule, surfaces),
+        is_ragged=run_length % rule.dst_packing.per_byte != 0,
         threads=threads,
     )
-    words = nest.positions // kernel.per_word
+    run_words = -(-run_length // kernel.per_word)
+    words = (
+        nest.positions // run_length * run_words if kernel.is_ragged else nest.positions // kernel.per_word
+    )
     arguments = {"words": words, **kernel.walk.arguments(nest.loops, tracks), **surfaces.arguments()}
     arguments |= indexing.origin_arguments(nest.origin, tracks) | indexing.limit_arguments(nest.valid)
+    arguments |= {"run_length": run_length, **_WORDS_PER_RUN.arguments(run_words)}
     for walk, lookup in zip(kernel.lookups, nest.lookups, strict=True):
         arguments |= walk.arguments(lookup)
     return Schedule(
@@ -155,9 +179,20 @@ def gather_schedule(
     )
 
 
-def placed(nest: Nest, surfaces: Surfaces) -> Nest:
+def _run_length(nest: Nest, rule: Rule) -> int:
+    """How many elements lie end to end in the destination."""
+    length = 1
+    for loop in nest.loops:
+        if loop.steps[DST] != length * rule.dst.size:
+            break
+        length *= loop.extent
+    return length
+
+
+def placed(nest: Nest, rule: Rule, surfaces: Surfaces) -> Nest:
     """The nest with its offsets counted from the words that the kernel is passed."""
-    return nest.shifted(dict(zip((SRC, DST), surfaces.misalignments or (0, 0), strict=True)))
+    src, dst = surfaces.misalignments or (0, 0)
+    return nest.shifted({SRC: src * rule.src_packing.per_byte, DST: dst * rule.dst_packing.per_byte})
 
 
 def elements_are_aligned(nest: Nest, rule: Rule, surfaces: Surfaces) -> bool:

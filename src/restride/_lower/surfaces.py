@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride._dtypes import DTYPES, DType
+from restride._dtypes import DTYPES, DType, Packing
 from restride._formats import RGBA
 from restride._ir import F32, I32, I64, U16, U32, Builder, Expr, Type, intrinsic, uint, vector
 from restride._lower.bits import join_bits, split_bits
@@ -15,6 +15,10 @@ from restride._lower.casts import FLOAT_TO_HALF, HALF_TO_FLOAT, round_to_even
 from restride._lower.indexing import Arguments, Divisor
 from restride._nest import DST, SRC
 from restride._placement import ArraySpec
+from restride._rule import Rule
+
+WORD_BYTES = 16
+"""The widest access to a buffer."""
 
 
 class Channel(NamedTuple):
@@ -77,13 +81,26 @@ class Surfaces(NamedTuple):
         }
 
 
+def word_bytes(channel: Channel | None) -> int:
+    return channel.texel_bytes if channel else WORD_BYTES
+
+
 class Surface:
-    def __init__(self, code: Builder, name: str, channel: Channel | None) -> None:
+    def __init__(self, code: Builder, name: str, channel: Channel | None, packing: Packing) -> None:
         self._code, self._name, self.channel = code, name, channel
+        self.word_bytes = word_bytes(channel)
+        self.word = self.word_bytes * packing.per_byte
+        """A word as the nest's offsets count it."""
         if name == SRC:
             self._memory = code.memory(name, "input_image" if channel else "input")
         else:
             self._memory = code.memory(name, "output_image" if channel else "output")
+
+    @classmethod
+    def pair(
+        cls, code: Builder, rule: Rule, channels: tuple[Channel | None, Channel | None]
+    ) -> tuple[Surface, Surface]:
+        return cls(code, SRC, channels[0], rule.src_packing), cls(code, DST, channels[1], rule.dst_packing)
 
     def load(self, offset: Expr, word: Type) -> Expr:
         if not self.channel:

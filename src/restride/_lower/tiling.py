@@ -22,7 +22,8 @@ def grow_tile(
     """The largest tile that `fits`, with destination runs about `dst_weight` times as long as the source's."""
     loops = nest.loops
     extents = start or (1,) * len(loops)
-    sides = {DST: rule.dst.size / dst_weight, SRC: float(rule.src.size)}
+    src_bytes, dst_bytes = rule.element_bytes
+    sides = {DST: dst_bytes / dst_weight, SRC: src_bytes}
     while sides:
         growing = {track: _loop_to_grow(loops, extents, track) for track in sides}
         track = min(sides, key=lambda track: sides[track] * growing[track][1])

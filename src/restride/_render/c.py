@@ -111,6 +111,8 @@ class _Function:
             return self._constant(expr.detail, expr.type)
         if expr.op == "field" and not expr.args:
             return f"a.{expr.detail.name}"
+        if expr.op == "field" and expr.args[0].op == "const":
+            return f"a.{expr.detail.name}[{expr.args[0].detail // expr.type.size}]"
         if expr not in self._known:
             value, name = self._compute(expr), f"v{next(self._numbers)}"
             self._emit(f"const {self._spell(expr.type)} {name} = {value};")
@@ -146,7 +148,7 @@ class _Function:
         args = [self._value(arg) for arg in expr.args]
         match expr.op:
             case "field":
-                return _pick(expr.detail, args[0])
+                return self._value(_pick(expr.detail, expr.args[0]))
             case "convert":
                 return f"({self._spell(expr.type)}){args[0]}"
             case "view":
@@ -171,10 +173,15 @@ class _Function:
         return f"{name}({', '.join(values)})"
 
 
-def _pick(field: Field, offset: str) -> str:
+def _pick(field: Field, offset: Expr) -> Expr:
     """Indexing by a variable would make the compiler copy all the arguments to slow memory."""
-    *others, last = (f"a.{field.name}[{index}]" for index in range(field.length))
-    return (
-        "".join(f"{offset} == {index * field.type.size} ? {item} : " for index, item in enumerate(others))
-        + last
-    )
+    items = [
+        Expr("field", field.type, (ir.const(start, ir.I32),), field)
+        for start in range(0, field.size, field.type.size)
+    ]
+    bit = field.type.size
+    while len(items) > 1:
+        is_odd = (offset & bit).differs(0)
+        items = [ir.select(is_odd, odd, even) for even, odd in zip(items[::2], items[1::2], strict=True)]
+        bit *= 2
+    return items[0]

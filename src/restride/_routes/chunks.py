@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from restride._nest import SRC
 from restride._placement import AxisPlacement, Digit, Placement
 from restride._work import Work
+
+_SHORT_BLOCK = 256
 
 
 class Chunk(NamedTuple):
@@ -17,14 +20,16 @@ class Chunk(NamedTuple):
     """Chunks that are alike share one object."""
     src_offset: int
     dst_offset: int
+    operand_offsets: tuple[tuple[str, int], ...]
+    """All in bytes."""
 
 
-def cut_into_chunks(work: Work, along: Placement, elements: int, word_bytes: int) -> Iterator[Chunk]:
+def cut_into_chunks(work: Work, along: Placement, elements: int, word: int) -> Iterator[Chunk]:
     """Chunks of about `elements` at most, cut across the slowest axes of one placement.
 
-    No two chunks share an aligned word of `word_bytes` in the destination.
+    No two chunks share an aligned `word` of the destination, which is counted as its offsets are.
     """
-    extents = _chunk_extents(work, along, elements, word_bytes)
+    extents = _chunk_extents(work, along, elements, word)
     starts = (range(0, work.target.axes[name].stored, extent) for name, extent in extents.items())
     alike: dict[object, Work] = {}
     for corner in itertools.product(*starts):
@@ -53,10 +58,10 @@ def compacted(placement: Placement) -> Placement:
         )
         for name, axis in placement.axes.items()
     }
-    return Placement(axes, placement.element_size)
+    return replace(placement, axes=axes)
 
 
-def _chunk_extents(work: Work, along: Placement, elements: int, word_bytes: int) -> dict[str, int]:
+def _chunk_extents(work: Work, along: Placement, elements: int, word: int) -> dict[str, int]:
     """The extent of a chunk along each axis, slowest first, counted in the destination's stored indices."""
 
     def slowness(name: str) -> int:
@@ -67,54 +72,58 @@ def _chunk_extents(work: Work, along: Placement, elements: int, word_bytes: int)
     }
     for name, stored in extents.items():
         others = math.prod(extents.values()) // stored
-        granule = _granule(work, name, word_bytes)
+        granule = _granule(work, name, word)
         extents[name] = min(stored, max(elements // others // granule, 1) * granule)
     return extents
 
 
-def _granule(work: Work, name: str, word_bytes: int) -> int:
-    """Cuts fall on whole blocks of the destination and, to keep the chunks alike, of the source."""
+def _granule(work: Work, name: str, word: int) -> int:
+    """Cuts fall on whole blocks of the destination and, to keep the chunks alike, of the source and the scales."""
     axis = work.target.axes[name]
     outer = axis.digits[-1]
-    if any(stride % word_bytes for _, stride in work.target.dimensions if abs(stride) > abs(outer.stride)):
+    if any(stride % word for _, stride in work.target.dimensions if abs(stride) > abs(outer.stride)):
         return axis.stored
-    source_block = work.source.axes[name].digits[-1].step if name in work.source.axes else 1
-    return math.lcm(outer.step * word_bytes // math.gcd(word_bytes, outer.stride), source_block)
+    blocks = {
+        operand: each.axes[name].digits[-1].step for operand, each in work.inputs.items() if name in each.axes
+    }
+    kept_whole = (step for operand, step in blocks.items() if operand == SRC or step <= _SHORT_BLOCK)
+    return math.lcm(outer.step * word // math.gcd(word, outer.stride), *kept_whole)
 
 
 def _window(work: Work, box: Mapping[str, range]) -> Chunk:
     sizes, target = dict(work.sizes), {}
     inputs = {operand: dict(placement.axes) for operand, placement in work.inputs.items()}
-    src_offset = dst_offset = 0
+    inline = {operand.name for operand in work.rule.operands if operand.inline}
+    offsets, dst_offset = dict.fromkeys(inputs, 0), 0
     for name, axis in work.target.axes.items():
         stored = range(box[name].start, min(box[name].stop, axis.stored))
         first = min(max(stored.start - axis.lead, 0), work.sizes[name])
         sizes[name] = max(min(stored.stop - axis.lead, work.sizes[name]) - first, 0)
-        target[name], offset = _part_of_axis(axis, stored)
+        target[name], offset = _part_of_axis(axis, stored, work.target.per_byte)
         target[name] = target[name]._replace(lead=min(max(axis.lead - stored.start, 0), len(stored)))
         dst_offset += offset
         for operand, axes in inputs.items():
             if name not in axes:
                 continue
             start = axes[name].lead + first
-            if operand == SRC:
-                axes[name], offset = _part_of_axis(axes[name], range(start, start + sizes[name]))
-                src_offset += offset
-            else:
+            if operand in inline:
                 axes[name] = axes[name]._replace(lead=start)
-    placements = {
-        operand: Placement(axes, work.inputs[operand].element_size) for operand, axes in inputs.items()
-    }
-    return Chunk(
-        Work(sizes, work.rule, Placement(target, work.target.element_size), placements),
-        src_offset,
-        dst_offset,
-    )
+                continue
+            axes[name], offset = _part_of_axis(
+                axes[name], range(start, start + sizes[name]), work.inputs[operand].per_byte
+            )
+            offsets[operand] += offset
+    placements = {operand: replace(work.inputs[operand], axes=axes) for operand, axes in inputs.items()}
+    part = replace(work, sizes=sizes, target=replace(work.target, axes=target), inputs=placements)
+    return Chunk(part, offsets.pop(SRC), dst_offset, tuple(offsets.items()))
 
 
-def _part_of_axis(axis: AxisPlacement, stored: range) -> tuple[AxisPlacement, int]:
-    """The whole blocks that hold some stored indices, and the offset of the first."""
+def _part_of_axis(axis: AxisPlacement, stored: range, per_byte: int) -> tuple[AxisPlacement, int]:
+    """The whole blocks that hold some stored indices, from the start of a byte, and that byte's offset."""
     *inner, outer = axis.digits
-    skipped, lead = divmod(stored.start, outer.step)
+    skipped = stored.start // outer.step
+    skipped -= skipped % (per_byte // math.gcd(per_byte, outer.stride))
+    lead = stored.start - skipped * outer.step
     blocks = -(-(lead + len(stored)) // outer.step) if stored else 0
-    return AxisPlacement((*inner, Digit(outer.step, blocks, outer.stride)), lead), skipped * outer.stride
+    part = AxisPlacement((*inner, Digit(outer.step, blocks, outer.stride)), lead)
+    return part, skipped * outer.stride // per_byte

@@ -14,27 +14,39 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from restride._arrays import View
-from restride._dtypes import unsigned
+from restride._dtypes import Packing, unsigned
 from restride._errors import DeviceError
 from restride._lower.surfaces import Surfaces
 from restride._nest import SRC
 from restride._placement import AxisPlacement, Placement
-from restride._routes.chunks import compacted, cut_into_chunks
+from restride._routes.chunks import Chunk, compacted, cut_into_chunks
 from restride._routes.route import End, Operands, Route, location, on_host
 from restride._rule import Rule
 from restride._runtime import cpu
 from restride._runtime.gpu import RING_SLOT_BYTES, Gpu, GpuLaunch, Location, Queue, Slot, Wait
+from restride._runtime.gpu import prepare as prepare_on_gpu
 from restride._work import Work
 
 _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES = 4, 1 << 20
 """A tensor that would fit one slot is still cut, so that converting and copying overlap."""
 
 
+class _Shape(NamedTuple):
+    """The work for each chunk of one shape."""
+
+    convert: Work
+    move: Work
+    nbytes: int
+    is_one_piece: bool
+
+
 class _Passes(NamedTuple):
-    """What is done for each chunk of one shape."""
+    """That work, compiled."""
 
     nbytes: int
     on_cpu: cpu.CpuLaunch | None
@@ -55,15 +67,18 @@ class _Crossing(Route):
     def __init__(self, gpu: Gpu, work: Work, operands: Operands, on_device: End) -> None:
         self._gpu, self._operands, self._on_device = gpu, operands, on_device
         host, device = (work.source, work.target) if self.uploads else (work.target, work.source)
-        self._host_span = host.span
-        host_bytes, device_bytes = (len(compacted(placement).span) for placement in (host, device))
+        self._host_span = host.in_bytes.span
+        host_bytes, device_bytes = (_wire_bytes(placement) for placement in (host, device))
         self._converts_on_gpu = len(on_host(operands)) < len(operands) or (
             host_bytes <= device_bytes and self._gpu_can(work)
         )
 
         carried = host_bytes if self._converts_on_gpu else device_bytes
-        self._steps = self._cut(work, host, carried)
-        distinct = dict.fromkeys(step.passes for step in self._steps)
+        texel = on_device.image.channel.texel_bytes if on_device.image and self.uploads else 1
+        chunks = _cut(work, texel, uploads=self.uploads, carries_source=self.uploads == self._converts_on_gpu)
+        alike = {shape: self._passes(shape) for shape in dict.fromkeys(shape for shape, _ in chunks)}
+        self._steps = [self._step(alike[shape], chunk) for shape, chunk in chunks]
+        distinct = alike.values()
         self._scratch_bytes = max((passes.nbytes for passes in distinct if passes.on_gpu), default=0)
         self.launches = [launch for passes in distinct for launch in (passes.on_cpu, passes.on_gpu) if launch]
         self.summary = (
@@ -73,50 +88,23 @@ class _Crossing(Route):
 
     def _gpu_can(self, work: Work) -> bool:
         try:
-            self._gpu.check_can_run(work, self._operands)
+            self._gpu.check_can_run(work.rule, self._operands)
         except DeviceError:
             return False
         return True
 
-    @property
-    def _carries_source(self) -> bool:
-        return self.uploads == self._converts_on_gpu
-
-    def _cut(self, work: Work, host: Placement, carried_bytes: int) -> list[_Step]:
-        image = self._on_device.image
-        word = image.channel.texel_bytes if image and self.uploads else 1
-        wanted = min(RING_SLOT_BYTES, max(carried_bytes // _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES))
-        stored = math.prod(axis.stored for axis in work.target.axes.values())
-        # Padding and blocks make chunks larger than their share; halve until they fit.
-        for halvings in range(12):
-            chunks = list(
-                cut_into_chunks(work, host, stored * wanted // max(carried_bytes, 1) >> halvings, word)
+    def _step(self, passes: _Passes, chunk: Chunk) -> _Step:
+        if any(offset for _, offset in chunk.operand_offsets):
+            offsets = dict(chunk.operand_offsets)
+            on_cpu, on_gpu = passes.on_cpu, passes.on_gpu
+            passes = passes._replace(
+                on_cpu=on_cpu and on_cpu.shifted(offsets), on_gpu=on_gpu and on_gpu.shifted(offsets)
             )
-            shapes = dict.fromkeys(chunk.work for chunk in chunks)
-            if all(len(self._wire(shape).span) <= RING_SLOT_BYTES for shape in shapes):
-                passes = {shape: self._passes(shape) for shape in shapes}
-                return [
-                    _Step(passes[chunk.work], *(chunk[1:] if self.uploads else chunk[:0:-1]))
-                    for chunk in chunks
-                ]
-        raise DeviceError(
-            f"one block of this layout is more than the {RING_SLOT_BYTES >> 20} MiB that can cross to a device at once"
-        )
+        src, dst = chunk.src_offset, chunk.dst_offset
+        return _Step(passes, src, dst) if self.uploads else _Step(passes, dst, src)
 
-    def _wire(self, work: Work) -> Placement:
-        return compacted(work.source if self._carries_source else work.target)
-
-    def _passes(self, work: Work) -> _Passes:
-        wire, whole = self._wire(work), work.source if self._carries_source else work.target
-        if self._carries_source:
-            convert, move = (
-                Work(work.sizes, work.rule, work.target, {**work.inputs, SRC: wire}),
-                _move(whole, wire),
-            )
-        else:
-            convert, move = Work(work.sizes, work.rule, wire, work.inputs), _move(wire, whole)
-        is_one_piece = wire.dimensions == whole.dimensions
-
+    def _passes(self, shape: _Shape) -> _Passes:
+        convert, move, nbytes, is_one_piece = shape
         cpu_work, gpu_work = (move, convert) if self._converts_on_gpu else (convert, move)
         on_cpu = cpu.prepare(cpu_work, on_host(self._operands)) if cpu_work.target.span else None
         on_gpu = None
@@ -124,16 +112,14 @@ class _Crossing(Route):
             self._converts_on_gpu or not (is_one_piece and self._on_device.is_open_to_host)
         ):
             image = self._on_device.image
-            on_gpu = GpuLaunch(
+            on_gpu = prepare_on_gpu(
                 self._gpu,
                 gpu_work,
                 Surfaces(*((None, image) if self.uploads else (image, None))),
                 self._operands,
             )
             on_gpu.prepare(0, 0)
-        return _Passes(
-            len(wire.span), on_cpu, on_gpu, host_is_one_piece=self._converts_on_gpu and is_one_piece
-        )
+        return _Passes(nbytes, on_cpu, on_gpu, host_is_one_piece=self._converts_on_gpu and is_one_piece)
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:
         assert queue is not None
@@ -212,7 +198,44 @@ class Download(_Crossing):
             receive()
 
 
-def _move(source: Placement, target: Placement) -> Work:
+@lru_cache(maxsize=64)
+def _cut(work: Work, texel_bytes: int, *, uploads: bool, carries_source: bool) -> list[tuple[_Shape, Chunk]]:
+    def carried(work: Work) -> int:
+        return _wire_bytes(work.source if carries_source else work.target)
+
+    wanted = min(RING_SLOT_BYTES, max(carried(work) // _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES))
+    elements = math.prod(axis.stored for axis in work.target.axes.values()) * wanted // max(carried(work), 1)
+    host, word = work.source if uploads else work.target, texel_bytes * work.target.per_byte
+    # Padding and blocks make chunks larger than their share; halve until they fit.
+    for halvings in range(12):
+        chunks = list(cut_into_chunks(work, host, elements >> halvings, word))
+        parts = dict.fromkeys(chunk.work for chunk in chunks)
+        if all(carried(part) <= RING_SLOT_BYTES for part in parts):
+            shapes = {part: _shape(part, carries_source=carries_source) for part in parts}
+            return [(shapes[chunk.work], chunk) for chunk in chunks]
+    raise DeviceError(
+        f"one block of this layout is more than the {RING_SLOT_BYTES >> 20} MiB that can cross to a device at once"
+    )
+
+
+def _wire_bytes(placement: Placement) -> int:
+    return len(compacted(placement).in_bytes.span)
+
+
+def _shape(work: Work, *, carries_source: bool) -> _Shape:
+    whole = work.source if carries_source else work.target
+    wire = compacted(whole)
+    if carries_source:
+        convert, move = (
+            replace(work, inputs={**work.inputs, SRC: wire}),
+            _move(whole, wire, work.rule.src_packing),
+        )
+    else:
+        convert, move = replace(work, target=wire), _move(wire, whole, work.rule.dst_packing)
+    return _Shape(convert, move, len(wire.in_bytes.span), wire.dimensions == whole.dimensions)
+
+
+def _move(source: Placement, target: Placement, packing: Packing) -> Work:
     """Copy every stored element, padding too, between two placements that have the same digits."""
 
     def digits_as_axes(placement: Placement) -> Placement:
@@ -221,11 +244,11 @@ def _move(source: Placement, target: Placement) -> Work:
             digit._replace(step=1, extent=digit.extent if digit.stride else min(digit.extent, 1))
             for digit in digits
         )
-        return Placement(
-            {str(index): AxisPlacement((digit,)) for index, digit in enumerate(once)}, placement.element_size
+        return replace(
+            placement, axes={str(index): AxisPlacement((digit,)) for index, digit in enumerate(once)}
         )
 
-    source, target, bits = digits_as_axes(source), digits_as_axes(target), unsigned(8 * source.element_size)
-    return Work(
-        {name: axis.stored for name, axis in target.axes.items()}, Rule(bits, bits), target, {SRC: source}
-    )
+    source, target = digits_as_axes(source), digits_as_axes(target)
+    bits = unsigned(8 * source.element_size // packing.per_byte)
+    rule = Rule(bits, bits, src_packing=packing, dst_packing=packing)
+    return Work({name: axis.stored for name, axis in target.axes.items()}, rule, target, {SRC: source})

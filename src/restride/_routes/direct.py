@@ -6,7 +6,8 @@ from restride._arrays import View
 from restride._lower.surfaces import Surfaces
 from restride._routes.route import End, Operands, Route, location, on_host
 from restride._runtime import cpu
-from restride._runtime.gpu import Gpu, GpuLaunch, Queue
+from restride._runtime.gpu import Gpu, Queue
+from restride._runtime.gpu import prepare as prepare_on_gpu
 from restride._runtime.opencl import OpenClQueue
 from restride._work import Work
 
@@ -23,7 +24,7 @@ class OnCpu(Route):
 
 class OnGpu(Route):
     def __init__(self, gpu: Gpu, work: Work, operands: Operands, source: End, target: End) -> None:
-        self._launch = GpuLaunch(gpu, work, Surfaces(source.image, target.image), operands)
+        self._launch = prepare_on_gpu(gpu, work, Surfaces(source.image, target.image), operands)
         self._launch.prepare(source.misalignment, target.misalignment)
         self.launches = [self._launch]
         self.summary = f"one pass on {gpu}"
@@ -39,7 +40,7 @@ class Mapped(OnCpu):
     def __init__(self, work: Work, operands: Operands, *, writes_device: bool) -> None:
         super().__init__(work, operands)
         self._writes_device = writes_device
-        self._span = (work.target if writes_device else work.source).span
+        self._span = (work.target if writes_device else work.source).in_bytes.span
         self.summary = "one pass on the CPU, with the device's memory mapped"
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:

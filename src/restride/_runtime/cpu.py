@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from restride._ir import Kernel
-from restride._lower.casts import FLOAT_TO_HALF, HALF_TO_FLOAT
+from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
 from restride._lower.cpu.schedule import CpuTarget, cpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
 from restride._render.llvm import render_llvm, with_addresses
@@ -33,7 +33,7 @@ class Compiled(NamedTuple):
 def target_of(processor: jit.Processor) -> CpuTarget:
     has_halves = processor.has("f16c") or processor.triple.startswith(("aarch64", "arm64"))
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
-    return CpuTarget(vector_bytes, frozenset({HALF_TO_FLOAT, FLOAT_TO_HALF} if has_halves else ()))
+    return CpuTarget(vector_bytes, frozenset([DIVISION, *[HALF_TO_FLOAT, FLOAT_TO_HALF] * has_halves]))
 
 
 @lru_cache(maxsize=512)
@@ -49,33 +49,42 @@ def default_schedule(work: Work, target: CpuTarget) -> Schedule:
 
 
 def prepare(work: Work, operands: Mapping[str, bytes]) -> CpuLaunch:
-    processor = jit.host_processor()
-    schedule = default_schedule(work, target_of(processor))
-    return CpuLaunch(work, schedule, compile_kernel(schedule.key, processor), operands)
+    schedule = default_schedule(work, target_of(jit.host_processor()))
+    return CpuLaunch(schedule, work.traffic, operands)
 
 
 class CpuLaunch:
     """A kernel with all its arguments but the source and the destination."""
 
     def __init__(
-        self, work: Work, schedule: Schedule, compiled: Compiled, operands: Mapping[str, bytes]
+        self, schedule: Schedule, traffic: int, operands: Mapping[str, bytes], offsets: Mapping[str, int] = {}
     ) -> None:
-        self.schedule, self.source = schedule, compiled.source
+        """`traffic` is about how many bytes it reads and writes."""
+        compiled = compile_kernel(schedule.key, jit.host_processor())
+        self.schedule, self.source, self._traffic, self._operands = (
+            schedule,
+            compiled.source,
+            traffic,
+            operands,
+        )
         self._run = shared_pool().run
-        # The job holds bare addresses of these.
-        self._library, self._memories = compiled.library, {**schedule.tables, **operands}
+        # The job holds bare addresses of the code, the tables and the operands.
+        self._library = compiled.library
 
         addresses = {
-            f"{name}_address": address_of(np.frombuffer(data, np.uint8))
-            for name, data in self._memories.items()
+            f"{name}_address": address_of(np.frombuffer(data, np.uint8)) + offsets.get(name, 0)
+            for name, data in {**schedule.tables, **operands}.items()
         }
-        traffic = work.nest.positions * (work.rule.src.size + work.rule.dst.size)
         self.useful_threads = max(1, min(schedule.units, traffic // _BYTES_PER_THREAD))
         smallest_chunk = max(1, schedule.units * _SMALLEST_CHUNK_BYTES // traffic)
         header = struct.pack(
             "3q", compiled.library.addresses[compiled.kernel.name], schedule.units, smallest_chunk
         )
         self._job = header + compiled.kernel.pack({**schedule.arguments, **operands, **addresses})
+
+    def shifted(self, offsets: Mapping[str, int]) -> CpuLaunch:
+        """The same, reading its operands from further on."""
+        return CpuLaunch(self.schedule, self._traffic, self._operands, offsets)
 
     def __call__(self, src: int, dst: int) -> None:
         self._run(self._job, src, dst, self.useful_threads)

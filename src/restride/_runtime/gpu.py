@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 from restride._errors import DeviceError
 from restride._ir import Kernel
-from restride._lower.gpu.kernel import WORD_BYTES
 from restride._lower.gpu.schedule import GpuTarget, gpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
-from restride._lower.surfaces import Surfaces
+from restride._lower.surfaces import WORD_BYTES, Surfaces
 from restride._nest import DST, SRC
+from restride._rule import Rule
 from restride._work import Work
 
 RING_SLOTS, RING_SLOT_BYTES = 4, 8 << 20
 
 Wait = Callable[[], object]
 """Returns once a queued command is done."""
+Scheduler = Callable[[Surfaces, GpuTarget], Schedule]
 
 
 class Location(NamedTuple):
@@ -117,14 +119,14 @@ class Gpu(ABC):
         """How far a location lies into a word, or None if that cannot be known."""
         return location.address % WORD_BYTES
 
-    def check_can_run(self, work: Work, operands: Mapping[str, bytes | Location]) -> None:  # noqa: B027
+    def check_can_run(self, rule: Rule, operands: Mapping[str, bytes | Location]) -> None:  # noqa: B027
         """Raise if the device would not give the same bits as the others."""
 
-    def schedule(self, work: Work, surfaces: Surfaces) -> tuple[Schedule, Binary]:
+    def schedule(self, scheduler: Scheduler, surfaces: Surfaces) -> tuple[Schedule, Binary]:
         """A kernel's own limit on its work-group, which may be below the device's, is known only once it is built."""
         target = self.target
         while True:
-            schedule = default_schedule(work, surfaces, target)
+            schedule = scheduler(surfaces, target)
             binary = self.compile(schedule.key)
             allowed = self.threads_allowed(binary)
             if binary.kernel.threads <= allowed:
@@ -156,17 +158,28 @@ def default_schedule(work: Work, surfaces: Surfaces, target: GpuTarget) -> Sched
     return gpu_schedule(work, surfaces, target)
 
 
+def prepare(
+    device: Gpu, work: Work, surfaces: Surfaces, operands: Mapping[str, bytes | Location]
+) -> GpuLaunch:
+    return GpuLaunch(device, partial(default_schedule, work), work.rule, surfaces, operands)
+
+
 class GpuLaunch:
     """One piece of work on one device, at any alignment of its source and destination."""
 
     def __init__(
-        self, device: Gpu, work: Work, surfaces: Surfaces, operands: Mapping[str, bytes | Location]
+        self,
+        device: Gpu,
+        scheduler: Scheduler,
+        rule: Rule,
+        surfaces: Surfaces,
+        operands: Mapping[str, bytes | Location],
     ) -> None:
-        device.check_can_run(work, operands)
-        self._device, self._work, self._surfaces = device, work, surfaces
+        device.check_can_run(rule, operands)
+        self._device, self._scheduler, self._surfaces = device, scheduler, surfaces
         self._inline: dict[str, bytes] = {}
         self._memories: dict[str, Location] = {}
-        for operand in work.rule.operands:
+        for operand in rule.operands:
             value = operands[operand.name]
             if isinstance(value, Location):
                 self._memories[operand.name] = value
@@ -176,10 +189,17 @@ class GpuLaunch:
                 self._memories[operand.name] = device.store(value)
         self._bound: dict[tuple[int | None, int | None], Any] = {}
 
+    def shifted(self, offsets: Mapping[str, int]) -> GpuLaunch:
+        """The same, reading its operands from further on."""
+        other = copy.copy(self)
+        other._memories = {name: memory + offsets.get(name, 0) for name, memory in self._memories.items()}
+        other._bound = {}
+        return other
+
     def prepare(self, src: int | None, dst: int | None) -> Any:
         """Compile for a source and a destination that lie this far into their words."""
         surfaces = self._surfaces._replace(misalignments=None if src is None or dst is None else (src, dst))
-        self.schedule, binary = self._device.schedule(self._work, surfaces)
+        self.schedule, binary = self._device.schedule(self._scheduler, surfaces)
         self.source = binary.source
         block = binary.kernel.pack({**self.schedule.arguments, **self._inline})
         self._bound[src, dst] = self._device.bind(binary, self.schedule.units, block, self._memories)

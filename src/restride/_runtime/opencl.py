@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from restride._lower.casts import FLOAT_TO_HALF, HALF_TO_FLOAT
-from restride._lower.gpu.kernel import WORD_BYTES
+from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
 from restride._lower.gpu.schedule import GpuTarget
 from restride._lower.schedule import KernelKey
+from restride._lower.surfaces import WORD_BYTES
 from restride._render.c import render_c
 from restride._render.dialects import OPENCL
+from restride._rule import Rule
 from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, forked_error, parameters
 from restride._runtime.host import address_of, array_at
 from restride._runtime.opencl_limits import Limits
-from restride._work import Work
 
 _OUT_OF_MEMORY = (-4, -5, -6)
 _PARAMETER_BYTES = 16
@@ -121,7 +121,9 @@ class OpenCl(Gpu):
         self.limits = Limits.of(self.cl, context, device)
         self.shares_host_memory = self.limits.shares_host_memory
         self.target = GpuTarget(
-            frozenset({HALF_TO_FLOAT, FLOAT_TO_HALF}), self.limits.max_threads, self.limits.shared_bytes
+            frozenset([HALF_TO_FLOAT, FLOAT_TO_HALF, *[DIVISION] * self.limits.exact_division]),
+            self.limits.max_threads,
+            self.limits.shared_bytes,
         )
         if is_ours:
             self.OURS[context] = self
@@ -148,8 +150,8 @@ class OpenCl(Gpu):
             raise ArgumentError("stream is a queue of another context or device than the arrays'")
         return OpenClQueue(self, stream)
 
-    def check_can_run(self, work: Work, operands: Mapping[str, bytes | Location]) -> None:
-        self.limits.check_rule(work.rule, operands)
+    def check_can_run(self, rule: Rule, operands: Mapping[str, bytes | Location]) -> None:
+        self.limits.check_rule(rule, operands)
 
     def threads_allowed(self, binary: Binary) -> int:
         kernel, _ = binary.function

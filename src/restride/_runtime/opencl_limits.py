@@ -12,7 +12,7 @@ from restride._dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from restride._errors import DeviceError, OutOfMemoryError
 from restride._formats import RGBA, Format
 from restride._lower.surfaces import Channel
-from restride._rule import INVERSE_STD, MEAN, STD, Rule
+from restride._rule import DST_SCALE, INVERSE_STD, MEAN, SRC_SCALE, STD, Rule
 
 CHANNEL_TYPES = {
     Channel("float", 32): "FLOAT",
@@ -135,16 +135,22 @@ class Limits:
 
 def _may_meet_subnormals(rule: Rule, operands: Mapping[str, object]) -> bool:
     has_them = (FLOAT64, FLOAT32, BFLOAT16)
-    if not rule.normalises:
+    if not rule.computes:
         return (
             FLOAT64 in (rule.src, rule.dst) and rule.src != rule.dst and {rule.src, rule.dst} <= {*has_them}
         )
-    if rule.src in has_them or rule.has(STD):
+    # Next to an ordinary scale, a subnormal value gets the same code as 0 does.
+    if rule.has(STD) or (rule.src in has_them and (rule.normalises or not rule.has(DST_SCALE))):
         return True
-    for values in (operands[name] for name in (MEAN, INVERSE_STD) if rule.has(name)):
+    for name in filter(rule.has, (SRC_SCALE, MEAN, INVERSE_STD, DST_SCALE)):
+        values, dtype = operands[name], rule.operand(name).dtype
+        if dtype not in has_them:
+            continue
         if not isinstance(values, bytes):
             return True
-        magnitudes = abs(np.frombuffer(values, np.float32))
-        if ((magnitudes > 0) & (magnitudes < _SMALLEST_ORDINARY)).any():
+        magnitudes = abs(np.frombuffer(values, dtype.to_numpy()).astype(np.float32))
+        if ((magnitudes > 0) & (magnitudes < _SMALLEST_ORDINARY)).any() or (
+            magnitudes > 1 / _SMALLEST_ORDINARY
+        ).any():
             return True
     return False

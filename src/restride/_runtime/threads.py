@@ -11,7 +11,7 @@ from functools import cache
 
 from restride._errors import ArgumentError
 from restride._lower.cpu import pool
-from restride._lower.cpu.schedule import SCRATCH_BYTES
+from restride._lower.cpu.scratch import SCRATCH_BYTES
 from restride._render.llvm import PARAMETERS, render_llvm
 from restride._runtime import jit
 from restride._runtime.host import address_of, aligned_bytes

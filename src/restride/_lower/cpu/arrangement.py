@@ -7,7 +7,7 @@ themselves: which lanes can share a vector, which rows a record, and how many st
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,6 +66,10 @@ class Points:
     def __getitem__(self, track: str) -> Indices:
         return self._tracks[track]
 
+    @property
+    def tracks(self) -> Iterable[str]:
+        return self._tracks
+
     def __len__(self) -> int:
         return len(self.valid)
 
@@ -90,8 +94,16 @@ class Arrangement:
     windows: Indices
     """The source offset, as of a row, of each record that is read."""
 
-    def operands_in_lanes(self, rule: Rule) -> set[str]:
-        return {track for track in rule.tracks if np.ptp(self.lanes[track][self.blocks], axis=1).any()}
+    def lane_strides(self, track: str) -> set[int]:
+        """How far a track moves between neighbouring lanes of a vector."""
+        return set(np.unique(np.diff(self.lanes[track][self.blocks])).tolist())
+
+
+def operands_in_lanes(rule: Rule, strides: Mapping[str, set[int]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The operands that a vector must gather lane by lane, and those whose values it can load at once."""
+    moving = [rule.operand(track) for track, each in strides.items() if each - {0}]
+    adjacent = tuple(name for name, dtype, inline in moving if strides[name] == {dtype.size} and not inline)
+    return tuple(operand.name for operand in moving if operand.name not in adjacent), adjacent
 
 
 def rows_and_lanes(
@@ -142,14 +154,15 @@ def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
         order = [level for level in by_stride(nest.loops, track) if shape.extents[level] > 1]
         for stop in range(1, len(order) + 1):
             for start in range(stop):
-                shared = {
-                    name
-                    for name in counters
-                    for level in order[start:stop]
-                    if name in nest.loops[level].steps
-                }
-                partners = [level for level in order if shared & nest.loops[level].steps.keys()]
-                found[tuple(dict.fromkeys([*order[start:stop], *partners]))] = None
+                levels = order[start:stop]
+                # A partner may bring another counter, and with it partners of its own.
+                for _ in counters:
+                    shared = {
+                        name for name in counters for level in levels if name in nest.loops[level].steps
+                    }
+                    partners = (level for level in order if shared & nest.loops[level].steps.keys())
+                    levels = list(dict.fromkeys([*levels, *partners]))
+                found[tuple(levels)] = None
     return list(found) or [()]
 
 
@@ -205,7 +218,8 @@ def _chop(continues: NDArray[np.bool_], width: int) -> Indices | None:
     counts = -(-lengths // width)
     within = (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)) * width
     firsts = np.repeat(starts, counts) + np.minimum(within, np.repeat(lengths - width, counts))
-    return np.add.outer(firsts, np.arange(width))
+    pieces: Indices = np.add.outer(firsts, np.arange(width))
+    return pieces
 
 
 def _blocks(lanes: Points, choice: Choice, rule: Rule) -> Indices | None:
@@ -218,14 +232,10 @@ def _blocks(lanes: Points, choice: Choice, rule: Rule) -> Indices | None:
     conditions = [np.diff(lanes[track][valid]) == stride for track, stride in strides.items() if stride]
     if not conditions:
         # Lanes that are loaded and stored one by one may as well repeat.
-        return valid[np.minimum(np.arange(len(valid) + -len(valid) % choice.lanes), len(valid) - 1)].reshape(
-            -1, choice.lanes
-        )
+        repeated: Indices = np.pad(valid, (0, -len(valid) % choice.lanes), mode="edge")
+        return repeated.reshape(-1, choice.lanes)
     pieces = _chop(np.logical_and.reduce(conditions), choice.lanes)
-    if pieces is None:
-        return None
-    blocks: Indices = valid[pieces]
-    return blocks
+    return None if pieces is None else valid[pieces]
 
 
 def _groups(rows: Points, write: Write, rule: Rule) -> Indices | None:
@@ -274,8 +284,11 @@ def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: 
             + read.rows * src_registers
         )
 
-    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.normalises)
-    per_row = 0.4 + 0.5 * src_registers + arithmetic + 1.5 * lanes * len(arrangement.operands_in_lanes(rule))
+    gathered, adjacent = operands_in_lanes(
+        rule, {track: arrangement.lane_strides(track) for track in rule.tracks}
+    )
+    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.computes + len(adjacent))
+    per_row = 0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * len(gathered)
     stores = 1.2 * lanes
     if write.is_dense:
         stores = dst_registers if write.rows == 1 else write.network * lanes * rule.dst.size / CELL_BYTES

@@ -1,10 +1,12 @@
 """The CPU's tile kernel.
 
-A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one row. Three stages move it:
+A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one row. These stages move it:
 
+    unpack  copies a source whose elements share bytes into scratch memory, with a byte for each;
     split   transposes records of the source into rows, unless rows lie in the source as they are;
     merge   loads a group of rows, applies the rule, interleaves them and stores the records;
-    flush   streams the tile, which merge left in scratch memory, to the destination in whole lines.
+    flush   streams the tile, which merge left in scratch memory, to the destination in whole lines,
+            packing elements that share bytes.
 
 The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
 extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
@@ -13,6 +15,7 @@ back over its neighbour: no load or store is masked, and none strays.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +34,7 @@ from restride._ir import (
     select,
     vector,
 )
+from restride._lower.bits import pack_lanes, unpack_lanes
 from restride._lower.body import Body
 from restride._lower.casts import Native
 from restride._lower.cpu.grid import Tile, TileFinder
@@ -41,16 +45,19 @@ from restride._rule import FILL, Rule
 LINE_BYTES = 64
 OUT = "out"
 """The track on which merge stores: into scratch memory if the tile is flushed, else into the destination."""
+RAW = "raw"
+"""The source's own offsets, where SRC has those of its unpacked copy."""
 
-SPLIT, MERGE, FILLS, RUNS = "split", "merge", "fills", "runs"
+UNPACK, SPLIT, MERGE, FILLS, RUNS = "unpack", "split", "merge", "fills", "runs"
 SHAPE_COLUMNS = (
-    *((table, column) for table in (SPLIT, MERGE, FILLS, RUNS) for column in ("start", "stop")),
+    *((table, column) for table in (UNPACK, SPLIT, MERGE, FILLS, RUNS) for column in ("start", "stop")),
     (SPLIT, "strip"),
     (MERGE, "strip"),
     "strips",
 )
 """What the kernel reads about each shape of tile. A strip is as much as is split before it is merged."""
 SPAN_COLUMNS = (OUT, DST, "length")
+UNPACK_COLUMNS = (SRC, RAW, "length")
 
 Columns = tuple[Hashable, ...]
 
@@ -63,8 +70,9 @@ class TileKernel:
     lanes: int
     read: Read | None
     write: Write
-    lane_operands: tuple[str, ...]
-    """The operands that differ between the lanes of one vector."""
+    gathered_operands: tuple[str, ...]
+    adjacent_operands: tuple[str, ...]
+    """The operands that differ between the lanes of one vector: in any way, or by one value each."""
     finder: TileFinder
     entry: Type
     """The type of the tables' entries."""
@@ -74,9 +82,13 @@ class TileKernel:
         return self.rule.has(FILL)
 
     @property
+    def unpacks(self) -> bool:
+        return self.rule.src_packing.per_byte > 1
+
+    @property
     def prefetches(self) -> int:
         """Lines of the next tile that each merge step asks for, with some to spare for ragged rows."""
-        return -(-self.write.rows * self.lanes * self.rule.src.size * 9 // (8 * LINE_BYTES))
+        return math.ceil(self.write.rows * self.lanes * self.rule.element_bytes[0] * 9 / (8 * LINE_BYTES))
 
     @property
     def split_columns(self) -> Columns:
@@ -103,7 +115,7 @@ class TileKernel:
     @property
     def lane_columns(self) -> Columns:
         """Where the lanes of a vector lie from its first."""
-        tracks = (*self.lane_operands, *(() if self.write.is_dense else (OUT,)))
+        tracks = (*self.gathered_operands, *(() if self.write.is_dense else (OUT,)))
         return tuple((track, lane) for track in tracks for lane in range(1, self.lanes))
 
     @property
@@ -130,7 +142,7 @@ class _Record:
 class _Writer:
     def __init__(self, key: TileKernel) -> None:
         self.key, self.code = key, Builder()
-        self.body = Body(self.code, key.rule, key.native)
+        self.body = Body(self.code, key.rule, key.native, dict.fromkeys(key.adjacent_operands, key.lanes))
         self.tables = self.code.field("tables_address", I64)
         self.src, self.dst, self.scratch = (intrinsic(name, I64) for name in (SRC, DST, "scratch"))
 
@@ -143,15 +155,14 @@ class _Writer:
             out = code.let(select(streams, self.scratch, self.dst + tile.origin[DST]))
             if self.key.has_padding:
                 self._fill(shape, out)
+            source = self._unpack(shape, tile) if self.key.unpacks else self.src + tile.origin[SRC]
             with code.loop(0, code.let(shape["strips"])) as strip:
                 if self.key.read:
-                    with self._strip(
-                        shape, SPLIT, strip, self.key.split_columns, self.src + tile.origin[SRC]
-                    ) as step:
+                    with self._strip(shape, SPLIT, strip, self.key.split_columns, source) as step:
                         self._split(self.key.read, *step)
-                source = self._stage if self.key.read else self.src + tile.origin[SRC]
-                ahead = code.let(self.src + following)
-                with self._strip(shape, MERGE, strip, self.key.merge_columns, source) as (step, start):
+                rows = self._stage if self.key.read else source
+                ahead = code.let(self.src + (following >> self.key.rule.src_packing.shift))
+                with self._strip(shape, MERGE, strip, self.key.merge_columns, rows) as (step, start):
                     for line in range(self.key.prefetches):
                         code.effect("prefetch", ahead + step["prefetch", line])
                     self._merge(step, start, out, tile)
@@ -184,6 +195,25 @@ class _Writer:
         with self._records(start, minimum(start + length, shape[table, "stop"]), columns) as step:
             yield step, source + step[SRC]
 
+    def _unpack(self, shape: _Record, tile: Tile) -> Expr:
+        """Returns where the tile starts in scratch memory."""
+        code, packing = self.code, self.key.rule.src_packing
+        start, last = code.let(self.scratch + code.field("unpacked", I64)), packing.per_byte - 1
+        with self._records(shape[UNPACK, "start"], shape[UNPACK, "stop"], UNPACK_COLUMNS) as run:
+            begin = tile.origin[SRC] + run[RAW]
+            source = Memory.at(code.let(self.src + (begin >> packing.shift)))
+            target = Memory.at(code.let(start + run[SRC] - (begin & last)))
+
+            def unpack(offset: Expr, width: int) -> None:
+                code.store(
+                    target,
+                    offset << packing.shift,
+                    unpack_lanes(source.load(offset, U8.times(width)), packing),
+                )
+
+            self._in_pieces((begin & last) + run["length"] + last >> packing.shift, unpack)
+        return start
+
     def _split(self, read: Read, step: _Record, start: Expr) -> None:
         pattern = self._record(step["lanes"], self.key.split_lane_columns)
         row_type = self.body.src_type.times(self.key.lanes)
@@ -203,7 +233,7 @@ class _Writer:
 
         def row(index: int) -> Expr:
             position = {track: first + rows[track, index] for track, first in firsts.items()}
-            for track in key.lane_operands:
+            for track in key.gathered_operands:
                 position[track] = vector([position[track] + pattern[track, lane] for lane in range(lanes)])
             valid = None
             if ("valid", index) in key.row_columns:
@@ -225,17 +255,24 @@ class _Writer:
 
     def _flush(self, shape: _Record, tile: Tile) -> None:
         """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
-        code, width = self.code, self.key.vector_bytes
+        code, width, packing = self.code, self.key.vector_bytes, self.key.rule.dst_packing
         with self._records(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
-            begin = code.let(self.dst + tile.origin[DST] + run[DST])
-            end, to_scratch = code.let(begin + run["length"]), code.let(self.scratch + run[OUT] - begin)
+            begin = code.let(self.dst + (tile.origin[DST] + run[DST] >> packing.shift))
+            end = code.let(begin + (run["length"] + (packing.per_byte - 1) >> packing.shift))
+            to_scratch = code.let(self.scratch + run[OUT] - (begin << packing.shift))
+
+            def staged(address: Expr) -> Memory:
+                return Memory.at((address << packing.shift) + to_scratch)
+
+            def piece(address: Expr, size: int) -> Expr:
+                return pack_lanes(staged(address).load(0, U8.times(size * packing.per_byte)), packing)
 
             def copy(start: Expr, stop: Expr) -> None:
-                source = Memory.at(start + to_scratch)
-                self._write_span(
-                    start, stop - start, lambda offset, size: source.load(offset, U8.times(size))
-                )
+                self._write_span(start, stop - start, lambda offset, size: piece(start + offset, size))
 
+            if packing.per_byte > 1:
+                with code.loop(run["length"], end - begin << packing.shift) as spare:
+                    code.store(staged(begin), spare, const(0, U8))
             rounded_up = minimum(begin + (LINE_BYTES - 1) & -LINE_BYTES, end)
             first_line = code.let(select(tile.joins_previous, begin & -LINE_BYTES, rounded_up))
             past_lines = code.let(first_line + (end - first_line & -LINE_BYTES))
@@ -243,25 +280,28 @@ class _Writer:
                 copy(begin, first_line)
             with code.loop(first_line, past_lines, LINE_BYTES) as line:
                 for offset in range(0, LINE_BYTES, width):
-                    piece = Memory.at(line + to_scratch).load(offset, U8.times(width))
-                    code.store(Memory.at(line), offset, piece, streaming=True)
+                    code.store(Memory.at(line), offset, piece(line + offset, width), streaming=True)
             with code.when(past_lines < end):
                 with code.when(tile.joins_next):
-                    last = Memory.at(end + to_scratch).load(-LINE_BYTES, U8.times(LINE_BYTES))
-                    code.store(Memory.at(begin + to_scratch), -LINE_BYTES, last)
+                    line_type = U8.times(LINE_BYTES * packing.per_byte)
+                    code.store(staged(begin), -line_type.size, staged(end).load(-line_type.size, line_type))
                 with code.otherwise():
                     copy(past_lines, end)
 
     def _write_span(self, start: Expr, length: Expr, piece: Callable[[Expr, int], Expr]) -> None:
-        """Write exactly `length` bytes, in the widest pieces that fit; the last may overlap the one before."""
-        code, target = self.code, Memory.at(self.code.let(start))
+        target = Memory.at(self.code.let(start))
+        self._in_pieces(length, lambda offset, width: self.code.store(target, offset, piece(offset, width)))
+
+    def _in_pieces(self, length: Expr, act: Callable[[Expr, int], None]) -> None:
+        """Cover exactly `length` bytes with the widest pieces that fit; the last may overlap the one before."""
+        code = self.code
 
         def with_widths(widths: Sequence[int]) -> None:
             width = widths[0]
             with code.when(length >= width):
                 with code.loop(0, length - width, width) as offset:
-                    code.store(target, offset, piece(offset, width))
-                code.store(target, length - width, piece(length - width, width))
+                    act(offset, width)
+                act(length - width, width)
             if widths[1:]:
                 with code.otherwise():
                     with_widths(widths[1:])

@@ -24,8 +24,8 @@ _IDLE, _ASLEEP, _ASSIGNED, _WORKING = range(4)
 _SPINS_BEFORE_SLEEP = 4096
 _CHUNKS_PER_THREAD = 16
 _DEFAULT_FLOAT_MODE = 0x1F80
-SCRATCH_HEADER_BYTES = 128
-"""Before a thread's scratch memory: its floating-point mode, and a line that kernels may use."""
+SCRATCH_HEADER_BYTES = 320
+"""Before a thread's scratch memory: its floating-point mode, and four lines that kernels may use."""
 
 
 def build_run() -> Kernel:

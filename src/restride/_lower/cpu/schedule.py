@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride._ir import I32, I64
 from restride._lower.casts import Native
-from restride._lower.cpu.arrangement import Arrangement, Choice, arrange, ranked_choices, rows_and_lanes
+from restride._lower.cpu.arrangement import (
+    Arrangement,
+    Choice,
+    arrange,
+    operands_in_lanes,
+    ranked_choices,
+    rows_and_lanes,
+)
 from restride._lower.cpu.grid import Grid, Shape, TileFinder
-from restride._lower.cpu.kernel import LINE_BYTES, OUT, TileKernel
+from restride._lower.cpu.kernel import LINE_BYTES, OUT, RAW, TileKernel
+from restride._lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._lower.cpu.tables import Tables
 from restride._lower.gather import gather_schedule
 from restride._lower.schedule import Schedule
 from restride._lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
-from restride._nest import DST, SRC, Loop, Nest, reach
+from restride._lower.widening import widened
+from restride._nest import DST, SRC, Nest, reach
 from restride._rule import Rule
 from restride._work import Work
-
-SCRATCH_BYTES = 1 << 20
-"""What each thread has for a tile. Only the part that is used gets real memory."""
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
 _MAX_PERIOD = 1 << 12
@@ -43,11 +49,16 @@ class CpuOptions:
 
 
 def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions()) -> Schedule:
-    return _tile_schedule(work.nest, work.rule, target, options) or gather_schedule(work, target.native)
+    return _tile_schedule(*widened(work.nest, work.rule), target, options) or gather_schedule(
+        work, target.native
+    )
 
 
 def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOptions) -> Schedule | None:
     if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
+        return None
+    is_unpacked = rule.src_packing.per_byte > 1
+    if is_unpacked and any(lookup.array == SRC for lookup in nest.lookups):
         return None
     extents = _tile_extents(nest, rule, options)
     if extents is None:
@@ -58,8 +69,10 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
     if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
         return None
 
-    nest = _with_scratch_track(nest, grid.largest_extents, rule.dst.size)
-    tracks = (SRC, DST, OUT, *rule.tracks)
+    nest = with_output_in_scratch(nest, grid.largest_extents, rule.dst.size, rule.dst_packing.per_byte)
+    if is_unpacked:
+        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_packing.per_byte)
+    tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
     typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
     for choice in ranked_choices(nest, typical, rule, tracks, target.vector_bytes):
         arranged = {}
@@ -69,7 +82,7 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
             else:
                 break
         else:
-            return _assemble(replace(grid, nest=nest), shapes, arranged, choice, rule, target, options)
+            return _assemble(grid, nest, shapes, arranged, choice, rule, target, options)
     return None
 
 
@@ -99,32 +112,11 @@ def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None
         elements = math.prod(in_intervals(extents))
         runs = [
             run_elements(nest.loops, extents, track) * size
-            for track, size in ((SRC, rule.src.size), (DST, rule.dst.size))
+            for track, size in zip((SRC, DST), rule.element_bytes, strict=True)
         ]
         return elements <= capacity and (min(runs) <= options.run_bytes or elements <= capacity // 4)
 
     return in_intervals(grow_tile(nest, rule, fits, dst_weight=options.dst_weight, start=start))
-
-
-def _with_scratch_track(nest: Nest, extents: Extents, size: int) -> Nest:
-    """Lay a tile out in scratch memory as in the destination, but with its runs close together.
-
-    A line before each run takes what the previous tile left over. Runs are an odd number of lines apart,
-    so that they spread over all sets of the cache.
-    """
-    loops, span, in_run = [], size, True
-    for loop, extent in zip(nest.loops, extents, strict=True):
-        stride = loop.steps[DST]
-        if extent > 1:
-            if in_run and not 0 < stride <= span:
-                in_run, span = (
-                    False,
-                    (-(-span // LINE_BYTES) + 1 | 1) * LINE_BYTES if span >= LINE_BYTES else span + size,
-                )
-            stride = stride if in_run else span
-            span += (extent - 1) * stride
-        loops.append(Loop(loop.extent, loop.steps + {OUT: stride}))
-    return replace(nest, loops=tuple(loops))
 
 
 def _share_of_data(nest: Nest, shape: Shape) -> float:
@@ -138,6 +130,7 @@ def _share_of_data(nest: Nest, shape: Shape) -> float:
 
 def _assemble(
     grid: Grid,
+    staged: Nest,
     shapes: list[Shape],
     arranged: dict[Shape, Arrangement],
     choice: Choice,
@@ -145,14 +138,17 @@ def _assemble(
     target: CpuTarget,
     options: CpuOptions,
 ) -> Schedule | None:
-    nest, largest = grid.nest, tile_loops(grid.nest, grid.largest_extents)
+    nest, largest = grid.nest, tile_loops(staged, grid.largest_extents)
     tracks = (SRC, DST, *rule.tracks)
-    in_lanes = set().union(*(arrangement.operands_in_lanes(rule) for arrangement in arranged.values()))
+    strides = {
+        track: set().union(*(tile.lane_strides(track) for tile in arranged.values())) for track in rule.tracks
+    }
+    gathered, adjacent = operands_in_lanes(rule, strides)
     farthest = max(
         int(abs(points[track]).max(initial=0))
         for tile in arranged.values()
         for points in (tile.rows, tile.lanes)
-        for track in tracks
+        for track in points.tracks
     )
     key = TileKernel(
         rule,
@@ -161,32 +157,49 @@ def _assemble(
         choice.lanes,
         choice.read,
         choice.write,
-        lane_operands=tuple(track for track in rule.tracks if track in in_lanes),
+        gathered_operands=gathered,
+        adjacent_operands=adjacent,
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
     )
-    streams = nest.positions * (rule.src.size + rule.dst.size) >= options.stream_from
+    per_byte = rule.dst_packing.per_byte
+    streams = per_byte > 1 or nest.positions * sum(rule.element_bytes) >= options.stream_from
     tables = Tables(key, streams=streams)
     offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
-    stage = (reach(largest, OUT)[1] // LINE_BYTES + 2) * LINE_BYTES
-    if stage + tables.stage_bytes > SCRATCH_BYTES:
+    starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
+    if math.gcd(*starts) % per_byte:
+        return None
+
+    # Scratch memory holds the output, then the rows that split makes, then any unpacked source.
+    stage = _whole_lines(reach(largest, OUT)[1] + LINE_BYTES)
+    below, above = (
+        (abs(end) + rule.src_packing.per_byte for end in reach(largest, SRC)) if key.unpacks else (0, 0)
+    )
+    unpacked = _whole_lines(stage + tables.stage_bytes + below)
+    if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
         return None
 
     grid_table = tables.add_words(key.finder.table(grid, [offsets[shape] for shape in shapes]))
-    arguments = key.finder.arguments(grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths))
-    arguments |= {"streams": streams, "stage": stage}
+    arguments = key.finder.arguments(
+        grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths, per_byte)
+    )
+    arguments |= {"streams": streams, "stage": stage, "unpacked": unpacked}
     return Schedule(
         key, arguments, grid.tiles, _summary(grid, choice, streams=streams), {"tables": bytes(tables)}
     )
 
 
-def _runs_join(grid: Grid, run_lengths: list[set[int]]) -> bool:
+def _whole_lines(count: int) -> int:
+    return -(-count // LINE_BYTES) * LINE_BYTES
+
+
+def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:
     """Whether each run of a tile ends where the same run of the next tile starts."""
     if not grid.levels or any(bound.track in grid.loops[0].steps for bound in grid.nest.exists):
         return False
     whole, step = grid.nest.loops[grid.levels[0]], grid.loops[0].steps[DST]
     last = whole.extent * whole.steps[DST] - (grid.loops[0].extent - 1) * step
-    return min(step, last) >= LINE_BYTES and all(
+    return min(step, last) >= LINE_BYTES * per_byte and all(
         lengths <= {step} or lengths <= {last} for lengths in run_lengths
     )
 

@@ -14,10 +14,13 @@ from restride._lower.cpu.kernel import (
     LINE_BYTES,
     MERGE,
     OUT,
+    RAW,
     RUNS,
     SHAPE_COLUMNS,
     SPAN_COLUMNS,
     SPLIT,
+    UNPACK,
+    UNPACK_COLUMNS,
     Columns,
     TileKernel,
 )
@@ -36,6 +39,7 @@ class Tables:
         self._data = bytearray()
         self.stage_bytes = 0
         self.run_lengths: list[set[int]] = []
+        self.run_starts: set[int] = set()
 
     def __bytes__(self) -> bytes:
         return bytes(self._data)
@@ -47,13 +51,16 @@ class Tables:
         """Write all that the kernel needs for one shape, and return where it starts."""
         runs, fills = self._spans(tile)
         self.run_lengths.append(set(runs["length"].tolist()))
-        tables = {FILLS: self._add(SPAN_COLUMNS, fills), SPLIT: range(0), MERGE: range(0)}
+        self.run_starts.update(runs[DST].tolist())
+        tables = {FILLS: self._add(SPAN_COLUMNS, fills), UNPACK: range(0), SPLIT: range(0), MERGE: range(0)}
         tables[RUNS] = self._add(SPAN_COLUMNS, runs) if self._streams else range(0)
 
         blocks = len(tile.blocks)
         per_strip = self._blocks_per_strip(tile)
         if blocks:
             tables[MERGE] = self._add(self._key.merge_columns, self._merge_steps(tile, per_strip))
+            if self._key.unpacks:
+                tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
             if self._key.read:
                 tables[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
         shape: dict[Hashable, int] = {"strips": -(-blocks // per_strip)}
@@ -141,7 +148,7 @@ class Tables:
             steps["rows"] = self._add_patterns(key.row_columns, _from_first(rows) | flags)[group]
         if key.lane_columns:
             steps["lanes"] = self._add_patterns(key.lane_columns, _from_first(lanes))[block]
-        lines = _source_lines(tile)
+        lines = _source_lines(_of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift)
         slots = len(group) * key.prefetches
         spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
         return steps | {("prefetch", line): column for line, column in enumerate(spread.T)}
@@ -185,11 +192,24 @@ def _from_first(offsets: Mapping[str, Indices]) -> dict[Hashable, ArrayLike]:
     }
 
 
-def _source_lines(tile: Arrangement) -> Indices:
-    """Offsets, in order, that touch every line that the tile reads, however the tile is aligned."""
-    offsets = np.sort(
-        np.add.outer(tile.rows[SRC][tile.rows.valid], tile.lanes[SRC][tile.lanes.valid]), axis=None
-    )
+def _of_data(tile: Arrangement, track: str) -> Indices:
+    """A track's value at each element that is not padding."""
+    return np.add.outer(tile.rows[track][tile.rows.valid], tile.lanes[track][tile.lanes.valid]).ravel()
+
+
+def _source_runs(tile: Arrangement, size: int) -> Table:
+    """The stretches of the source to copy into scratch memory. Within each, the two are a constant apart."""
+    staged = _of_data(tile, SRC)
+    order = np.argsort(staged, kind="stable")
+    staged, raw = staged[order], _of_data(tile, RAW)[order]
+    firsts = np.flatnonzero(np.diff(raw - staged, prepend=raw[0] - staged[0] - 1))
+    lasts = np.append(firsts[1:], len(raw)) - 1
+    return {SRC: staged[firsts], RAW: raw[firsts], "length": raw[lasts] + size - raw[firsts]}
+
+
+def _source_lines(offsets: Indices) -> Indices:
+    """Some of the offsets, in order, that touch every line that all do, however the tile is aligned."""
+    offsets = np.sort(offsets)
     starts_run = np.diff(offsets, prepend=offsets[0] - 2 * LINE_BYTES) > LINE_BYTES
     line = (offsets - offsets[starts_run][starts_run.cumsum() - 1]) // LINE_BYTES
     lines: Indices = offsets[starts_run | (np.diff(line, prepend=0) > 0) | np.roll(starts_run, -1)]

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._lower.gpu.kernel import BANK_BYTES, STAGE, WORD_BYTES
+from restride._lower.gpu.shared import BANK_BYTES, STAGE
+from restride._lower.surfaces import WORD_BYTES
 from restride._nest import Loop
 
 _WARP = 32
@@ -37,6 +38,7 @@ def best_spread(
     per_word: int,
     read_bytes: int,
     unit: int,
+    per_byte: int,
 ) -> Spread:
     row_count = math.prod(loop.extent for loop in rows)
     row_places = list(itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1))
@@ -51,7 +53,7 @@ def best_spread(
         rest, word = np.divmod(slot, side_by_side)
         column, row = np.divmod(rest, row_count)
         elements = np.add.outer(np.arange(0, per_word, unit), (word + column * side_by_side) * per_word)
-        offsets = _offsets(rows, row_places, row) + _offsets(run, run_places, elements)
+        offsets = (_offsets(rows, row_places, row) + _offsets(run, run_places, elements)) // per_byte
         for swizzle in _SWIZZLES:
             conflicts = _conflicts(offsets ^ (offsets >> swizzle & BANK_BYTES - WORD_BYTES), read_bytes)
             costs[Spread(side_by_side, swizzle)] = slots * (conflicts + _IDLE_SLOT_COST)

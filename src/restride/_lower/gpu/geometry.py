@@ -6,48 +6,73 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from restride._lower.gpu.kernel import STAGE
+from restride._lower.gpu.shared import STAGE
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Bound, Loop, Nest, reach
 from restride._rule import Rule
 
-_SECTOR_BYTES = 32
-"""Memory is read in sectors, so a shorter gap is not worth skipping."""
+SECTOR_BYTES = 32
+"""Memory is read and written in these, so a shorter gap is not worth skipping, nor a part worth sharing."""
 
 
 class Geometry:
-    def __init__(self, nest: Nest, rule: Rule, extents: Extents, src_word: int, dst_word: int) -> None:
-        self.src_word, self.dst_word = src_word, dst_word
-        self.nest, self.rule, self.extents = nest, rule, extents
-        self._cut = [
+    """Its offsets and lengths count as the nest's do: in elements, where those share bytes."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        rule: Rule,
+        extents: Extents,
+        words: tuple[int, int],
+        overlap: tuple[int, int] | None = None,
+    ) -> None:
+        """`overlap` is a level, and how many more steps of it a tile stages than it owns."""
+        self.src_word, self.dst_word = words
+        self.nest, self.rule, self.extents, self.overlap = nest, rule, extents, overlap
+        ragged = [
             level
             for level, loop in enumerate(nest.loops)
             if 1 < extents[level] < loop.extent and loop.extent % extents[level]
         ]
+        cuts = {
+            level: f"cut{index}" for index, level in enumerate(dict.fromkeys([*(overlap or ())[:1], *ragged]))
+        }
         self.exists = (
             *nest.exists,
-            *(Bound(f"cut{index}", nest.loops[level].extent) for index, level in enumerate(self._cut)),
+            *(Bound(track, nest.loops[level].extent) for level, track in cuts.items()),
         )
         counted = [
-            Loop(loop.extent, loop.steps + {f"cut{self._cut.index(level)}": 1})
-            if level in self._cut
-            else loop
+            Loop(loop.extent, loop.steps + {cuts[level]: 1}) if level in cuts else loop
             for level, loop in enumerate(nest.loops)
         ]
-        self.grid = self._grid(counted)
-        tile = [Loop(extent, loop.steps) for loop, extent in zip(counted, extents, strict=True) if extent > 1]
-        self._lay_out_stage(tile)
-
-    def _grid(self, loops: Sequence[Loop]) -> list[Loop]:
-        """Neighbours in the destination run side by side, so that a sector that they share is written once."""
-        across = [
+        self.grid = [
             Loop(-(-loop.extent // extent), loop.steps * extent)
-            for loop, extent in zip(loops, self.extents, strict=True)
+            for loop, extent in zip(counted, extents, strict=True)
+            if extent < loop.extent
         ]
-        along_dst, along_src = (
-            [level for level in by_stride(loops, track) if across[level].extent > 1] for track in (DST, SRC)
+        staged = list(extents)
+        if overlap:
+            staged[overlap[0]] += overlap[1]
+        self._lay_out_stage(
+            [Loop(extent, loop.steps) for loop, extent in zip(counted, staged, strict=True) if extent > 1]
         )
-        return [across[level] for level in dict.fromkeys([*along_dst[:1], *along_src])]
+
+    def overlapping(self, largest_share: float) -> Geometry:
+        """Tiles that stage a little of the next one's run can meet at the boundaries of sectors."""
+        if self.words_are_whole or not self.run or any(map(self.ends_run, self.nest.exists)):
+            return self
+        level = [level for level, extent in enumerate(self.extents) if extent > 1][len(self.run) - 1]
+        steps = -(-(self.dst_sector - self.rule.dst.size) // self.run[-1].steps[DST])
+        if (
+            self.extents[level] == self.nest.loops[level].extent
+            or steps > largest_share * self.extents[level]
+        ):
+            return self
+        return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
+
+    @property
+    def dst_sector(self) -> int:
+        return SECTOR_BYTES * self.rule.dst_packing.per_byte
 
     def _lay_out_stage(self, tile: list[Loop]) -> None:
         """The source's run is copied as it lies. Rows follow it, each as misaligned as it is in the source."""
@@ -55,7 +80,11 @@ class Geometry:
         fetched = {level: self._without_padding(tile[level]) for level in moving}
         strides: dict[int, int] = {}
         self.run_bytes = self.rule.src.size
-        while moving and abs(tile[moving[0]].steps[SRC]) < self.run_bytes + _SECTOR_BYTES:
+        while (
+            moving
+            and abs(tile[moving[0]].steps[SRC])
+            < self.run_bytes + SECTOR_BYTES * self.rule.src_packing.per_byte
+        ):
             level = moving.pop(0)
             strides[level] = tile[level].steps[SRC]
             self.run_bytes += (fetched[level].extent - 1) * abs(strides[level])
@@ -63,9 +92,7 @@ class Geometry:
         self.run_lead = -reach(self.source_run, SRC)[0]
 
         starts = (loop.steps[SRC] for loop in (*self.grid, *(tile[level] for level in moving)))
-        self.source_alignment = alignment = math.gcd(
-            self.src_word, self.nest.origin[SRC] - self.run_lead, *starts
-        )
+        alignment = math.gcd(self.src_word, self.nest.origin[SRC] - self.run_lead, *starts)
         self.stage_bytes = -(-self.run_bytes // alignment) * alignment + self.src_word - alignment
         self.words_per_row = -(-self.stage_bytes // self.src_word)
         for level in moving:
@@ -86,8 +113,12 @@ class Geometry:
         return loop
 
     @property
+    def fetch_row_count(self) -> int:
+        return math.prod(loop.extent for loop in self.fetch_rows)
+
+    @property
     def fetch_slots(self) -> int:
-        return self.words_per_row * math.prod(loop.extent for loop in self.fetch_rows)
+        return self.words_per_row * self.fetch_row_count
 
     @cached_property
     def _run(self) -> tuple[int, int]:
@@ -97,6 +128,8 @@ class Geometry:
             if loop.steps[DST] != length * self.rule.dst.size:
                 break
             count, length = count + 1, length * loop.extent
+            if any(track.startswith("cut") for track in loop.steps):
+                break
             for bound in self.nest.exists:
                 if bound.track in loop.steps and not any(
                     bound.track in other.steps for other in (*self.grid, *self.loops[count:])
@@ -112,6 +145,11 @@ class Geometry:
     @property
     def run_length(self) -> int:
         return self._run[1]
+
+    @property
+    def run_share(self) -> int:
+        """The elements from the start of a run to that of the next tile's."""
+        return self.run_length - (self.overlap[1] * self.run_places[-1] if self.overlap else 0)
 
     @property
     def store_rows(self) -> list[Loop]:
@@ -137,14 +175,18 @@ class Geometry:
         return bool(self.run) and bound.track in self.run[-1].steps
 
     @property
+    def run_alignment(self) -> int:
+        """What divides the offset at which any run starts."""
+        return math.gcd(self.nest.origin[DST], *(loop.steps[DST] for loop in (*self.grid, *self.store_rows)))
+
+    @property
     def words_are_whole(self) -> bool:
-        size = self.rule.dst.size
-        starts = [self.nest.origin[DST], *(loop.steps[DST] for loop in (*self.grid, *self.store_rows))]
         ends = [
             self.run_length,
             *(bound.limit * self.run_place(bound, self.run) for bound in self.exists if self.ends_run(bound)),
         ]
-        return math.gcd(*starts, *(end * size for end in ends)) % self.dst_word == 0
+        alignment = math.gcd(self.run_alignment, *(end * self.rule.dst.size for end in ends))
+        return alignment % self.dst_word == 0 and not self.overlap
 
     def stage_alignment(self, loops: Sequence[Loop]) -> int:
         """What divides the offset in shared memory of every position of some loops."""
