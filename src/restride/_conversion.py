@@ -85,14 +85,19 @@ class Conversion:
         return self.dst._is_flat
 
 
-@lru_cache(maxsize=512)
-def describe(request: Request) -> Conversion:
+def resolve(request: Request) -> tuple[Format, Format, dict[str, int]]:
+    """Both formats with their dtypes, and all extents. The arrays' shapes may be symbolic, as in torch.compile."""
     src = _with_dtype(request.src, request.src._dtype or request.x.dtype)
     _check_storage("x", src, request.x)
     dst = _with_dtype(request.dst, _result_dtype(request, src))
     if request.out:
         _check_storage("out", dst, request.out)
-    sizes = _extents(request, src, dst)
+    return src, dst, _extents(request, src, dst)
+
+
+@lru_cache(maxsize=512)
+def describe(request: Request) -> Conversion:
+    src, dst, sizes = resolve(request)
     if max(src.nbytes(sizes), dst.nbytes(sizes)) > MAX_BYTES // 8:
         raise OutOfMemoryError(f"a tensor of {spell_sizes(sizes)} is too large to address")
 

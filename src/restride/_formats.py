@@ -199,18 +199,24 @@ class Format:
 
         Elements that share bytes come as uint8, with the last dimension shrunk, or flat if that ends inside a byte.
         """
-        sizes = self._read_sizes(sizes)
+        return self._shape(self._read_sizes(sizes))
+
+    def _shape(self, sizes: Sizes) -> tuple[int, ...]:
+        """Unchecked, so the extents may be symbolic."""
         if not self._is_flat:
             shape, per_byte = self._shape_in_elements(sizes), self._packing.per_byte
             if per_byte == 1:
                 return shape
             if shape and shape[-1] % per_byte == 0:
                 return (*shape[:-1], shape[-1] // per_byte)
-        return (self.nbytes(sizes) // self._element.size,)
+        return (self._nbytes(sizes) // self._element.size,)
 
     def nbytes(self, sizes: Sizes) -> int:
         """The bytes that a tensor of these sizes takes, padding and gaps included."""
-        dimensions = self._dimensions(self._read_sizes(sizes))
+        return self._nbytes(self._read_sizes(sizes))
+
+    def _nbytes(self, sizes: Sizes) -> int:
+        dimensions = self._dimensions(sizes)
         span = dimensions[0].extent * dimensions[0].stride if dimensions else self._element.size
         return -(-span // self._packing.per_byte)
 

@@ -14,10 +14,11 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from restride._errors import FormatError
+from restride._lazy import lazy
 
 MAX_PIECES = 64
 MAX_TEXT = 2048
@@ -39,11 +40,11 @@ class Layout:
     row_pieces: int | None = None
     """For a texture, how many pieces stand before the bar."""
 
-    @cached_property
+    @lazy
     def axes(self) -> tuple[str, ...]:
         return tuple(piece.axis for piece in self.pieces if piece.size is None)
 
-    @cached_property
+    @lazy
     def blocked_axes(self) -> frozenset[str]:
         return frozenset(piece.axis for piece in self.pieces if piece.size is not None)
 

@@ -11,12 +11,13 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 from restride._dtypes import UINT8, DType
 from restride._errors import ArgumentError
 from restride._formats import Dimension, Format, Sizes
+from restride._lazy import lazy
 from restride._notation import Piece
 
 
@@ -78,12 +79,12 @@ class Placement:
         digits = (digit for axis in self.axes.values() for digit in axis.digits if digit.extent != 1)
         return [(digit.extent, digit.stride) for digit in sorted(digits, key=lambda digit: abs(digit.stride))]
 
-    @cached_property
+    @lazy
     def span(self) -> range:
         """From the lowest to the highest offset, padding included."""
         return _span(self.dimensions, self.element_size)
 
-    @cached_property
+    @lazy
     def in_bytes(self) -> Placement:
         """The bytes that hold the elements."""
         if self.per_byte == 1:

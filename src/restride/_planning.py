@@ -163,7 +163,9 @@ def _devices(source: View, target: View | None, wanted: Wanted | None, near: Dev
                 f"device asks for {wanted}, but out is on {target_device or 'cpu'}; leave out device"
             )
     else:
-        target_device = source_device if wanted is None or wanted.takes(source_device) else wanted.open()
+        target_device = source_device
+        if wanted and not wanted.takes(source_device):
+            target_device = near if near and wanted.takes(near) else wanted.open()
     return source_device, target_device
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
+from restride._lazy import lazy
 from restride._nest import SRC, Nest, build_nest
 from restride._placement import Placement
 from restride._rule import Rule
@@ -29,11 +29,11 @@ class Work:
         """About how many bytes are read and written."""
         return math.ceil(self.nest.positions * sum(self.rule.element_bytes))
 
-    @cached_property
+    @lazy
     def nest(self) -> Nest:
         return build_nest(self.sizes, self.target, self.inputs)
 
-    @cached_property
+    @lazy
     def destination_nest(self) -> Nest:
         """A nest whose loops never overshoot, so that its nth position is the destination's nth element."""
         return build_nest(self.sizes, self.target, self.inputs, may_overshoot=False)

@@ -142,7 +142,6 @@ class Memory:
 
     name: str
     space: Space
-    size: int = 0
     address: Expr | None = None
 
     @classmethod

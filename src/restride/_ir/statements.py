@@ -90,7 +90,8 @@ class Kernel:
     """Widest first, so that none needs padding before it."""
     body: list[Statement]
     threads: int = 1
-    """On a GPU, the size of a work-group."""
+    shared_bytes: int = 0
+    """On a GPU, the size of a work-group, and of the memory that it shares."""
 
     def pack(self, values: Mapping[str, int | bytes]) -> bytes:
         """The block of arguments."""
@@ -111,13 +112,21 @@ class Builder:
         self._body: list[Statement] = []
         self._memories: dict[str, Memory] = {}
         self._fields: dict[str, Field] = {}
+        self._shared_bytes = 0
 
     def finish(self, name: str, threads: int = 1) -> Kernel:
         fields = sorted(self._fields.values(), key=lambda field: -field.type.bits)
-        return Kernel(name, tuple(self._memories.values()), tuple(fields), self._body, threads)
+        return Kernel(
+            name, tuple(self._memories.values()), tuple(fields), self._body, threads, self._shared_bytes
+        )
 
-    def memory(self, name: str, space: Space, size: int = 0) -> Memory:
-        return self._memories.setdefault(name, Memory(name, space, size))
+    def memory(self, name: str, space: Space) -> Memory:
+        return self._memories.setdefault(name, Memory(name, space))
+
+    def reserve_shared(self, size: int) -> int:
+        """The offset of so many more bytes of shared memory."""
+        self._shared_bytes += size
+        return self._shared_bytes - size
 
     def field(self, name: str, type_: Type) -> Expr:
         return Expr("field", type_, detail=self._fields.setdefault(name, Field(name, type_)))

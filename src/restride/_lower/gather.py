@@ -13,7 +13,7 @@ from restride._ir import I32, I64, U8, Builder, Expr, Kernel, Type, const, intri
 from restride._lower import indexing
 from restride._lower.bits import elements_from, join_bits, split_bits, word_of, word_type
 from restride._lower.body import Body, Position
-from restride._lower.casts import Native
+from restride._lower.casts import FLOAT_TO_BFLOAT, FLOAT_TO_HALF, Native
 from restride._lower.indexing import Arguments, Divisor, Walk
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Channel, Surface, Surfaces
@@ -152,6 +152,10 @@ def gather_schedule(
     counters = (*(bound.track for bound in nest.valid), *(lookup.counter for lookup in nest.lookups))
     tracks = (SRC, DST, *rule.tracks, *counters)
     farthest = max(max(-placement.span.start, placement.span.stop) for placement in work.inputs.values())
+    is_aligned = not threads or elements_are_aligned(nest, rule, surfaces)
+    if not is_aligned:
+        # Asked to store the low byte of such an instruction's result, NVRTC 13.0 stores its value as an integer.
+        native = frozenset(native - {FLOAT_TO_HALF, FLOAT_TO_BFLOAT})
     kernel = GatherKernel(
         rule,
         native,
@@ -161,7 +165,7 @@ def gather_schedule(
         tuple(bound.track for bound in nest.valid),
         tuple(map(LookupWalk.of, nest.lookups)),
         surfaces.channels,
-        is_aligned=not threads or elements_are_aligned(nest, rule, surfaces),
+        is_aligned=is_aligned,
         is_ragged=run_length % rule.dst_packing.per_byte != 0,
         threads=threads,
     )

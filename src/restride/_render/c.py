@@ -18,7 +18,7 @@ def render_c(kernel: Kernel, dialect: Dialect) -> str:
 
 class _Function:
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
-        self._dialect = dialect
+        self._dialect, self._shared_bytes = dialect, kernel.shared_bytes
         self._numbers = itertools.count()
         self._known: ChainMap[Expr | ir.Variable, str] = ChainMap()
         self._helpers: dict[str, None] = {}
@@ -48,7 +48,7 @@ class _Function:
             return f"{dialect.images[memory.space]} {name}, long {name}_offset"
         pointer = f"{dialect.spaces[memory.space]}unsigned char*"
         if memory.space == "shared":
-            self._emit(dialect.shared.format(name=name, words=memory.size // 16))
+            self._emit(dialect.shared.format(name=name, words=self._shared_bytes // 16))
             self._emit(f"{pointer} {name} = ({pointer}){name}_words;")
             return ""
         if dialect.arrival:

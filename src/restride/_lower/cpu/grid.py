@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride._ir import I64, Builder, Expr, Memory, const, select
+from restride._lazy import lazy
 from restride._lower.tiling import Extents, by_stride, tile_loops
 from restride._nest import DST, SRC, Bound, Loop, Nest, Tracks, reach
 
@@ -58,7 +59,7 @@ class Grid:
         )
         return cls(nest, extents, tuple(dict.fromkeys([*along_dst[:1], *along_src])))
 
-    @functools.cached_property
+    @lazy
     def loops(self) -> tuple[Loop, ...]:
         def across(level: int) -> Loop:
             loop, extent = self.nest.loops[level], self.extents[level]
@@ -70,7 +71,7 @@ class Grid:
     def tiles(self) -> int:
         return math.prod(loop.extent for loop in self.loops)
 
-    @functools.cached_property
+    @lazy
     def counters(self) -> tuple[Counter, ...]:
         cuts = [
             Counter(f"cut{level}", (loop.extent - 1,), (self.extents[level], self._last_extent(level)))

@@ -35,7 +35,7 @@ class Fetcher:
     ) -> None:
         self._code, self._key, self._stage, self._src = code, key, stage, src
         self._valid, self._exists = valid, exists
-        self._notes = Notes(code, "fetch", stage.threads)
+        self._notes = Notes(code, stage.threads)
         self.row_count = code.field("fetch_rows", I32)
 
     def _index(self, name: str) -> Expr:

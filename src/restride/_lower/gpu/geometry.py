@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
+from restride._lazy import lazy
 from restride._lower.gpu.shared import STAGE
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Bound, Loop, Nest, reach
@@ -120,7 +120,7 @@ class Geometry:
     def fetch_slots(self) -> int:
         return self.words_per_row * self.fetch_row_count
 
-    @cached_property
+    @lazy
     def _run(self) -> tuple[int, int]:
         """How many of the tile's loops make the destination's run, and its length in elements."""
         count, length = 0, 1
@@ -156,6 +156,10 @@ class Geometry:
         """In the source's order, as a warp's rows then fall into different banks."""
         rows = self.loops[self._run[0] :]
         return [rows[level] for level in by_stride(rows, STAGE)]
+
+    @property
+    def store_row_count(self) -> int:
+        return math.prod(loop.extent for loop in self.loops[self._run[0] :])
 
     @property
     def run_places(self) -> list[int]:

@@ -14,7 +14,7 @@ from restride._lower.gpu.geometry import Geometry
 from restride._lower.gpu.kernel import TileKernel
 from restride._lower.gpu.shared import STAGE
 from restride._lower.gpu.store import ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
-from restride._lower.gpu.tiles import GpuOptions, GpuTarget, Room, choose_tile, grid_order
+from restride._lower.gpu.tiles import GpuOptions, GpuTarget, Room, grid_order, ranked_tiles
 from restride._lower.indexing import Arguments, Walk, rank_class
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Surfaces
@@ -42,9 +42,20 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: G
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
     room = Room.of(nest, rule, surfaces, target, options)
-    tile = choose_tile(nest, rule, room, options)
-    if tile is None or (surfaces.dst_image and not tile.words_are_whole):
+    ranked = [
+        tile
+        for tile in ranked_tiles(nest, rule, room, options)
+        if tile.words_are_whole or not surfaces.dst_image
+    ]
+    if not ranked:
         return None
+    return _schedule_of(ranked[min(options.choice, len(ranked) - 1)], work, surfaces, room, target, options)
+
+
+def _schedule_of(
+    tile: Geometry, work: Work, surfaces: Surfaces, room: Room, target: GpuTarget, options: GpuOptions
+) -> Schedule | None:
+    nest, rule = tile.nest, tile.rule
     grid = grid_order(tile, options)
     tiles = math.prod(loop.extent for loop in grid)
     if tiles > _MAX_GROUPS:

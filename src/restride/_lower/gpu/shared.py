@@ -1,23 +1,27 @@
-"""A work-group's shared memory: the staged tile, and the notes on its rows."""
+"""A work-group's shared memory: the staged tile, and after it the notes on its rows."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from restride._dtypes import Packing
-from restride._ir import I32, Builder, Expr, Memory, Type, intrinsic
+from restride._ir import I32, U32, Builder, Expr, Type, const, intrinsic, vector
+from restride._lower.bits import join_bits, split_bits, word_type
 from restride._lower.surfaces import WORD_BYTES
 
 BANK_BYTES = 128
 STAGE = "stage"
 """The track of offsets in the staged tile."""
 
+_WORD = word_type(WORD_BYTES)
+
 
 class Stage:
     def __init__(self, code: Builder, size: int, threads: int, index_type: Type, packing: Packing) -> None:
-        self._code, self._memory = code, code.memory(STAGE, "shared", size)
+        self._code, self._memory = code, code.memory(STAGE, "shared")
         self.size, self.threads, self.index_type, self.packing = size, threads, index_type, packing
         self.thread = code.let(intrinsic("thread", I32))
+        code.reserve_shared(size)
 
     def load(self, byte: Expr, word: Type) -> Expr:
         return self._code.let(self._memory.load(self.swizzled(byte), word))
@@ -31,19 +35,26 @@ class Stage:
 
 
 class Notes:
-    """A few named numbers for each of at most so many rows."""
+    """A record of a few named numbers for each of at most so many rows. One place writes them all."""
 
-    def __init__(self, code: Builder, name: str, rows: int) -> None:
-        self._code, self._name, self._rows = code, name, rows
-        self._columns: dict[str, tuple[Memory, Type]] = {}
+    def __init__(self, code: Builder, rows: int) -> None:
+        self._code, self._rows, self._memory = code, rows, code.memory(STAGE, "shared")
+        self._types: dict[str, Type] = {}
+        self._starts: list[int] = []
 
     def write(self, row: Expr, values: Mapping[str, Expr]) -> None:
-        for name, value in values.items():
-            size = -(-self._rows * value.type.size // WORD_BYTES) * WORD_BYTES
-            memory = self._code.memory(f"{self._name}_{name}", "shared", size)
-            self._columns[name] = memory, value.type
-            self._code.store(memory, row * value.type.size, value)
+        self._types = {name: value.type for name, value in values.items()}
+        pieces = [piece for value in values.values() for piece in split_bits(value, 32)]
+        pieces += [const(0, U32)] * (-len(pieces) % _WORD.lanes)
+        for first in range(0, len(pieces), _WORD.lanes):
+            self._starts.append(self._code.reserve_shared(self._rows * WORD_BYTES))
+            word = vector(pieces[first : first + _WORD.lanes])
+            self._code.store(self._memory, row * WORD_BYTES + self._starts[-1], word)
 
     def read(self, row: Expr) -> dict[str, Expr]:
-        """Only the values that get used are loaded."""
-        return {name: memory.load(row * type_.size, type_) for name, (memory, type_) in self._columns.items()}
+        words = [self._memory.load(row * WORD_BYTES + start, _WORD) for start in self._starts]
+        pieces = (piece for word in words for piece in split_bits(word, 32))
+        return {
+            name: join_bits([next(pieces) for _ in range(type_.bits // 32)]).to(type_)
+            for name, type_ in self._types.items()
+        }

@@ -57,7 +57,7 @@ class Storer:
         self._tracks = (STAGE, *valid, *body.rule.tracks)
         self._size, self._packing = body.rule.dst.size, body.rule.dst_packing
         self._per_word = dst.word // self._size
-        self._notes, self._tile_notes = Notes(code, "store", stage.threads), Notes(code, "tile", 1)
+        self._notes, self._tile_notes = Notes(code, stage.threads), Notes(code, 1)
         self._safe_offsets: dict[tuple[Expr, ...], Expr] = {}
         self.row_count = self._small(ROWS.name)
 
@@ -87,15 +87,15 @@ class Storer:
 
         # Tiles that overlap meet at a sector's boundary, and so leave parts of words only at the run's two ends.
         overlap, is_first = self._small("overlap_mask"), tile[ALONG_RUN].equals(0)
-        begin = select(is_first, 0, aligned(const(0, I32), overlap))
+        first_word = aligned(const(0, I32), select(is_first, 0, overlap) | self._dst.word - 1)
         end = minimum(end, aligned(self._small("run_share"), overlap))
-        self._notes.write(
-            number, notes | {"begin": begin, "first_word": aligned(begin, self._dst.word - 1), "end": end}
-        )
+        self._notes.write(number, notes | {"first_word": first_word, "end": end})
         with code.when(number.equals(0)):
             has_edges = is_first | (tile[ALONG_RUN] >= code.field("edges_from", index_type))
             slots = select(has_edges, self.row_count * self._edge_slots, 0)
-            self._tile_notes.write(number, {"edge_slots": slots})
+            self._tile_notes.write(
+                number, {"edge_slots": slots, "has_heads": (is_first | overlap.equals(0)).to(I32)}
+            )
 
     @property
     def _edge_slots(self) -> int:
@@ -114,10 +114,9 @@ class Storer:
             with code.when(first + self._per_word <= row["end"]):
                 self._store_words(row, first)
         if not self._key.words.are_whole:
-            with code.loop(
-                stage.thread, self._tile_notes.read(const(0, I32))["edge_slots"], stage.threads
-            ) as slot:
-                self._store_edge(slot)
+            tile = self._tile_notes.read(const(0, I32))
+            with code.loop(stage.thread, tile["edge_slots"], stage.threads) as slot:
+                self._store_edge(slot, tile["has_heads"])
 
     def _store_words(self, row: Position, first: Expr) -> None:
         words = self._key.words
@@ -139,15 +138,15 @@ class Storer:
             ]
             self._write(self._deeper(row[DST], DST, layer), first, values)
 
-    def _store_edge(self, slot: Expr) -> None:
+    def _store_edge(self, slot: Expr, has_heads: Expr) -> None:
         """Neighbouring threads take the neighbouring elements of a partial word, so that it is one request."""
         per_word, per_byte = self._per_word, self._packing.per_byte
         row = self._notes.read(slot >> self._edge_slots.bit_length() - 1)
         index, end = (slot & self._edge_slots - 1) * per_byte, row["end"]
         past_words = row["first_word"] + (maximum(end - row["first_word"], 0) & -per_word)
         is_head = index < per_word
-        first = index + select(is_head, row["begin"], past_words - per_word)
-        with self._code.when(first < select(is_head, minimum(row["first_word"], end), end)):
+        first = index + select(is_head, 0, past_words - per_word)
+        with self._code.when(first < select(is_head, minimum(row["first_word"], end) * has_heads, end)):
             values = []
             for offset in range(per_byte):
                 position = self._at(row, minimum(first + offset, end - 1) if offset else first)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from restride._lower.casts import Native
 from restride._lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._lower.gpu.shared import BANK_BYTES
 from restride._lower.surfaces import WORD_BYTES, Surfaces, word_bytes
-from restride._lower.tiling import Extents, by_stride, grow_tile
+from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Loop, Nest
 from restride._rule import Rule
 
 _MAX_TILE_ELEMENTS = 1 << 15
 """Keeps the divisions within a tile small."""
+_RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
+_LINE_BYTES = 128
 
 
 class GpuTarget(NamedTuple):
@@ -29,9 +33,8 @@ class GpuOptions:
     threads: int = 256
     words: int = 4
     """The words that a thread moves on the tile's wider side."""
-    dst_weight: float = 1
-    shifted_dst_weight: float = 2
-    """For runs that start inside words, whose ends cost more."""
+    choice: int = 0
+    """Which tile to take, counting from the one that looks best."""
     max_depth: int = 4
     overlap: float = 0.25
     """How much more than its own share of a run a tile may stage."""
@@ -52,7 +55,7 @@ class Room(NamedTuple):
         src_word, dst_word = map(word_bytes, surfaces.channels)
         # Misaligned rows take a word more each, which one more turn makes up for.
         turns = options.words * WORD_BYTES // src_word + 1
-        notes = (options.threads * 8 + WORD_BYTES) * (7 + len(nest.valid) + len(rule.tracks))
+        notes = (options.threads * (3 + -(-(len(nest.valid) + len(rule.tracks)) // 2)) + 1) * WORD_BYTES
         stage_bytes = (
             min(options.threads * turns * src_word, target.shared_bytes - notes) // BANK_BYTES * BANK_BYTES
         )
@@ -61,59 +64,67 @@ class Room(NamedTuple):
         )
 
 
-def choose_tile(nest: Nest, rule: Rule, room: Room, options: GpuOptions) -> Geometry | None:
-    """None if the destination has no runs to speak of."""
-    dst_capacity = options.threads * (options.words + 1) * WORD_BYTES * rule.dst_packing.per_byte
+def ranked_tiles(nest: Nest, rule: Rule, room: Room, options: GpuOptions) -> list[Geometry]:
+    """For each length of the source's run, the tile with the longest destination run that fits. Best first."""
+    capacity = min(room.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
 
-    def geometry(extents: Extents) -> Geometry:
-        return Geometry(nest, rule, extents, room.words).overlapping(options.overlap)
-
-    def fits(extents: Extents) -> bool:
-        if math.prod(extents) > min(dst_capacity // rule.dst.size, _MAX_TILE_ELEMENTS):
-            return False
-        tile = geometry(extents)
-        rows = max(tile.fetch_row_count, math.prod(loop.extent for loop in tile.store_rows))
-        return (
-            rows <= options.threads
+    @cache
+    def fitting(extents: Extents) -> Geometry | None:
+        if math.prod(extents) > capacity:
+            return None
+        tile = Geometry(nest, rule, extents, room.words).overlapping(options.overlap)
+        fits = (
+            max(tile.fetch_row_count, tile.store_row_count) <= options.threads
             and tile.stage_bytes <= room.stage_bytes * rule.src_packing.per_byte
             and tile.fetch_slots <= options.threads * room.fetch_turns
         )
+        return tile if fits else None
 
-    def grown(dst_weight: float) -> Geometry:
-        extents = grow_tile(nest, rule, fits, dst_weight=dst_weight)
-        for level in range(len(extents)):
-            extents = next(filter(fits, _even_cuts(nest, rule, extents, level)), extents)
-        return geometry(extents)
-
-    if not fits((1,) * len(nest.loops)):
-        return None
-    tile = grown(options.dst_weight)
-    if not tile.words_are_whole:
-        tile = grown(options.dst_weight * options.shifted_dst_weight)
-    if tile.run_length == 1 < nest.positions or tile.run_alignment % rule.dst_packing.per_byte:
-        return None
-    return tile
-
-
-def _even_cuts(nest: Nest, rule: Rule, extents: Extents, level: int) -> list[Extents]:
-    """Ways to cut a loop into as many tiles or somewhat fewer, of equal size, at whole sectors. Longest first."""
-    loop, extent = nest.loops[level], extents[level]
-    if extent == loop.extent or (extent == 1 and loop.extent > 2):
-        return []
-    sectors = {SRC: SECTOR_BYTES * rule.src_packing.per_byte, DST: SECTOR_BYTES * rule.dst_packing.per_byte}
-    granule = max(
-        sector // math.gcd(sector, loop.steps[track]) if loop.steps[track] else 1
-        for track, sector in sectors.items()
+    lengths = [length for length in _RUN_LENGTHS if length <= capacity]
+    tiles = {}
+    for start in dict.fromkeys(
+        _lengthened(nest, rule, (1,) * len(nest.loops), SRC, length) for length in lengths[::2]
+    ):
+        longer = list(dict.fromkeys(_lengthened(nest, rule, start, DST, length) for length in lengths))
+        count = bisect.bisect_left(longer, True, key=lambda extents: fitting(extents) is None)
+        tiles |= {extents: fitting(extents) for extents in longer[max(count - 2, 0) : count]}
+    usable = (
+        tile
+        for tile in tiles.values()
+        if tile
+        and (tile.run_length > 1 or nest.positions == 1)
+        and tile.run_alignment % rule.dst_packing.per_byte == 0
     )
-    # Rows that start inside sectors anyway have nothing to lose.
-    granule = (
-        math.gcd(granule, extent, loop.extent) if loop.extent < 8 * extent else math.gcd(granule, extent)
-    )
-    counts = {-(-loop.extent * 4 // (extent * quarters)) for quarters in (7, 6, 5, 4)}
-    shares = (min(-(-loop.extent // (count * granule)) * granule, loop.extent) for count in sorted(counts))
-    if loop.extent >= 8 * extent and loop.extent % extent == 0:
-        return []
-    return [(*extents[:level], share, *extents[level + 1 :]) for share in shares]
+    return sorted(usable, key=_cost)
+
+
+def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: int) -> Extents:
+    """A tile grown until its run on a track has at most so many elements, with the last loop cut evenly."""
+    grown = list(extents)
+    element_bytes = rule.element_bytes[track == DST]
+    for level in by_stride(nest.loops, track):
+        whole = nest.loops[level].extent
+        if whole > length:
+            granule = math.gcd(1 << length.bit_length() - 1, int(_LINE_BYTES / element_bytes))
+            granule = min(granule, max(length // 4, int(SECTOR_BYTES / element_bytes)))
+            granule = 1 << granule.bit_length() - 1
+            granule = max(
+                granule
+                // math.gcd(
+                    granule,
+                    abs(nest.loops[level].steps[track]) // (rule.src, rule.dst)[track == DST].size or 1,
+                ),
+                1,
+            )
+            count = -(-whole // (length // granule * granule))
+            grown[level] = max(grown[level], min(-(-whole // (count * granule)) * granule, whole))
+            break
+        grown[level], length = whole, length // whole
+    return tuple(grown)
+
+
+def _cost(tile: Geometry) -> float:
+    return 1 / tile.run_length + 1 / tile.run_bytes
 
 
 def grid_order(tile: Geometry, options: GpuOptions) -> list[Loop]:
