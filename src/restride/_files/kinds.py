@@ -1,0 +1,75 @@
+"""The kinds of file, told apart by their extensions."""
+
+from __future__ import annotations
+
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from restride._errors import FileError
+from restride._files import npy, npz, pictures, raw, safetensors
+from restride._files.region import reason
+from restride._files.tensors import Contents, Reader, Writer
+
+
+class Kind(NamedTuple):
+    read: Reader
+    write: Writer | None
+    holds_many: bool = False
+    is_picture: bool = False
+
+
+def _picture(encoding: str) -> Kind:
+    return Kind(pictures.read, partial(pictures.write, encoding=encoding), is_picture=True)
+
+
+RAW = Kind(raw.read, raw.write)
+KINDS = {
+    ".npy": Kind(npy.read, npy.write),
+    ".npz": Kind(npz.read, npz.write, holds_many=True),
+    ".safetensors": Kind(safetensors.read, safetensors.write, holds_many=True),
+    **dict.fromkeys((".bin", ".raw"), RAW),
+    ".png": _picture("PNG"),
+    **dict.fromkeys((".jpg", ".jpeg"), _picture("JPEG")),
+    **dict.fromkeys((".tif", ".tiff"), _picture("TIFF")),
+    ".webp": _picture("WEBP"),
+    ".bmp": _picture("BMP"),
+    **dict.fromkeys((".ppm", ".pgm"), _picture("PPM")),
+    ".gif": Kind(pictures.read, None, is_picture=True),
+}
+_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")
+
+
+def kind_to_read(path: Path) -> Kind:
+    suffix = path.suffix.lower()
+    if suffix in KINDS:
+        return KINDS[suffix]
+    problem = f"the extension must be one of {' '.join(KINDS)}"
+    if suffix in _PICKLES:
+        problem = "pickles are never loaded; save the tensors as .safetensors"
+    raise FileError(f"cannot read {str(path)!r}: {problem}")
+
+
+def kind_to_write(path: Path) -> tuple[Kind, Writer]:
+    kind = KINDS.get(path.suffix.lower())
+    if kind is None or kind.write is None:
+        choices = " ".join(suffix for suffix, kind in KINDS.items() if kind.write)
+        raise FileError(f"cannot write {str(path)!r}: the extension must be one of {choices}")
+    return kind, kind.write
+
+
+@contextmanager
+def opened(path: Path, read: Reader) -> Iterator[Contents]:
+    """A file's tensors, whose data can be read until the block ends."""
+    with ExitStack() as stack:
+        try:
+            # Opening a pipe would wait for its other end.
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise FileError(f"cannot read {str(path)!r}: it is a folder, a pipe or a device; name a file")
+            contents = read(stack.enter_context(path.open("rb")))
+        except OSError as error:
+            raise FileError(f"cannot read {str(path)!r}: {reason(error)}") from None
+        yield contents

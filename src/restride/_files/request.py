@@ -1,0 +1,175 @@
+"""What the user asked for, and what that means for one tensor."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass, field
+
+from restride._api import Rounding
+from restride._conversion import CHANNELS, describe
+from restride._conversion import Request as EngineRequest
+from restride._dtypes import FLOAT32, UINT8, DType, unsigned
+from restride._errors import ArgumentError, ArgumentTypeError
+from restride._files.tensors import Header, Record, Stored
+from restride._files.transfer import MOVABLE_BITS, Change
+from restride._formats import Format, Sizes
+from restride._notation import Piece
+from restride._placement import ArraySpec, shown_extents, spell_sizes
+
+
+@dataclass(frozen=True)
+class Request:
+    dst: Format
+    src: Format | None = None
+    """None leaves it to the file's records."""
+    src_dtype: DType | None = None
+    dtype: DType | None = None
+    sizes: Sizes = field(default_factory=dict)
+    patterns: tuple[str, ...] = ()
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    rounding: Rounding = "nearest"
+    saturate: bool = False
+    device: str = "cpu"
+
+    @property
+    def normalises(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+
+def change_for(tensor: Stored, request: Request) -> Change:
+    """Every check is made here, before anything is written."""
+    src, sizes = read_as(tensor, request.src, request.src_dtype, request.sizes)
+    dtype = request.dtype or request.dst._dtype or (FLOAT32 if request.normalises else None)
+    if _is_void(src._element) and dtype:
+        raise ArgumentTypeError(
+            "its dtype has no name in the file, as happens to bfloat16 and float8; give it with --from-dtype"
+        )
+    flat = ArraySpec.dense((src.nbytes(sizes),), UINT8)
+    conversion = describe(EngineRequest(src, request.dst, flat, dtype=dtype, sizes=tuple(sizes.items())))
+    for option, values in (("--mean", request.mean), ("--std", request.std)):
+        if values and len(values) not in (1, conversion.sizes.get(CHANNELS)):
+            channels = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else f"{src.layout} has no axis C"
+            raise ArgumentError(
+                f"{option} has {len(values)} values, but {channels}; give one value, or one for each channel"
+            )
+    return Change(
+        src, conversion.dst, conversion.sizes, request.mean, request.std,
+        request.rounding, request.saturate, request.device,
+    )  # fmt: skip
+
+
+def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Sizes) -> Record:
+    """A tensor's format and sizes, from its record or else from the options and its shape."""
+    record = tensor.record
+    if record and is_current(tensor):
+        _check_against_record(record, src, dtype, sizes)
+        return Record(record.format, {**sizes, **record.sizes})
+    if src is None:
+        stale = record and "its recorded format no longer fits its shape or dtype"
+        raise ArgumentError(
+            f"{stale or 'its layout is not recorded'}; give it with --from, as in --from NCHW"
+        )
+    dtype = dtype or src._dtype
+    if dtype is None and tensor.is_raw:
+        raise ArgumentError("a raw file does not say its dtype; give it, as in --from-dtype float32")
+    if dtype and not can_hold(tensor, dtype):
+        raise ArgumentTypeError(f"it holds {tensor.dtype}, not {dtype}; to cast it, use --dtype")
+    if tensor.dtype.kind == "opaque" and tensor.dtype.bits not in MOVABLE_BITS:
+        raise ArgumentTypeError(f"elements of dtype {tensor.dtype} can only be copied")
+    src = Format(src, dtype or tensor.dtype)
+    return Record(src, _extents(tensor, src, sizes))
+
+
+def is_current(tensor: Stored) -> bool:
+    """Whether it has a record that fits it. Other tools change tensors and keep the metadata."""
+    if tensor.record is None:
+        return False
+    recorded = Header.of(tensor.name, tensor.record)
+    return (recorded.dtype, recorded.shape) == (tensor.dtype, tensor.shape)
+
+
+def can_hold(tensor: Stored, dtype: DType) -> bool:
+    """Whether a tensor has this dtype, or is raw storage for it."""
+    if tensor.dtype == dtype or (tensor.dtype == UINT8 and len(tensor.shape) == 1):
+        return True
+    if dtype.bits < 8:
+        return tensor.dtype.is_integer and not tensor.is_byte_swapped
+    is_unnamed = _is_void(tensor.dtype) or (dtype.needs_ml_dtypes and tensor.dtype == unsigned(dtype.bits))
+    return is_unnamed and tensor.dtype.bits == dtype.bits
+
+
+def agrees(record: Record, src: Format) -> bool:
+    """Whether `src` says what the record says, but for axes of extent 1 and for what it leaves open."""
+
+    def pieces(fmt: Format) -> list[Piece]:
+        return [piece for piece in fmt._layout.pieces if piece.size or record.sizes.get(piece.axis, 1) != 1]
+
+    recorded = record.format._options()
+    options_agree = all(value in (None, {}, recorded[name]) for name, value in src._options().items())
+    return options_agree and pieces(src) == pieces(record.format)
+
+
+def _check_against_record(record: Record, src: Format | None, dtype: DType | None, sizes: Sizes) -> None:
+    if (src and not agrees(record, src)) or dtype not in (None, record.format._element):
+        raise ArgumentError(f"the file says that it is {record.format}; leave out --from and --from-dtype")
+    for axis, extent in sizes.items():
+        if record.sizes.get(axis, extent) != extent:
+            raise ArgumentError(
+                f"the file says {axis}={record.sizes[axis]}, not {extent}; leave out that --size"
+            )
+
+
+def _is_void(dtype: DType) -> bool:
+    return dtype.numpy_dtype is not None and dtype.numpy_dtype.kind == "V" and not dtype.numpy_dtype.names
+
+
+def _extents(tensor: Stored, src: Format, given: Sizes) -> dict[str, int]:
+    sizes = dict(given)
+    is_buffer = len(tensor.shape) == 1
+    if not is_buffer:
+        element = src._element if tensor.dtype.bits == src._element.bits else tensor.dtype
+        sizes |= shown_extents("the array", src, ArraySpec.dense(tensor.shape, element), sizes)
+    missing = [axis for axis in src.axes if axis not in sizes]
+    if is_buffer and len(missing) == 1 and missing[0] not in src._layout.blocked_axes:
+        axis = missing.pop()
+        sizes[axis] = _extent_that_fills(tensor.nbytes, src, sizes, axis)
+    if missing:
+        raise ArgumentError(
+            f"{src.layout} does not show the extent of {', '.join(missing)} here; "
+            f"give --size {','.join(f'{axis}=...' for axis in missing)}"
+        )
+    nbytes = src.nbytes(sizes)
+    if not is_buffer and (src.is_texture or src._is_flat) and tensor.shape != src.shape(sizes):
+        raise ArgumentError(
+            f"it has shape {tensor.shape}, but {src.layout} at {spell_sizes(sizes)} has {src.shape(sizes)}"
+        )
+    if not _least_bytes(src, sizes) <= tensor.nbytes <= nbytes:
+        raise ArgumentError(
+            f"it has {tensor.nbytes:,} bytes, but {src} at {spell_sizes(sizes)} takes {nbytes:,}; "
+            "check --from, --from-dtype and --size, and that the file is complete"
+        )
+    return sizes
+
+
+def _extent_that_fills(nbytes: int, src: Format, sizes: Sizes, axis: str) -> int:
+    """As -1 does in a reshape. If none fills the buffer, the next larger one, which will be refused."""
+
+    def taken(extent: int) -> int:
+        try:
+            return src.nbytes({**sizes, axis: extent})
+        except ArgumentError:
+            return nbytes + 1
+
+    extent = bisect.bisect_left(range(8 * nbytes + 1), nbytes, key=taken)
+    if taken(extent) == taken(extent + 1) == nbytes or not nbytes:
+        raise ArgumentError(f"its {nbytes:,} bytes do not show the extent of {axis}; give --size {axis}=...")
+    return extent
+
+
+def _least_bytes(src: Format, sizes: Sizes) -> int:
+    """A source with gaps may end right after its last element."""
+    if not src._is_flat or 0 in sizes.values():
+        return src.nbytes(sizes)
+    last = src.offset({axis: sizes[axis] - 1 for axis in src.axes}, sizes)
+    return -(-(last + 1) * src._element.bits // 8)
