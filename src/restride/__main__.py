@@ -1,0 +1,6 @@
+"""`python -m restride`."""
+
+from restride._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Options that mean the same in every command that has them."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+
+class Rounding(StrEnum):
+    nearest = "nearest"
+    toward_zero = "toward_zero"
+
+
+SourceDType = Annotated[
+    str | None,
+    Option("--from-dtype", metavar="DTYPE", help="The source's dtype, where no file or format says it."),
+]
+DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="The result's dtype, such as float16.")]
+Sizes = Annotated[
+    list[str] | None,
+    Option(
+        "--size", "--sizes", metavar="AXIS=N,...", help="Logical extents, such as C=3 or N=1,C=3,H=224,W=224."
+    ),
+]
+Patterns = Annotated[
+    list[str] | None,
+    Option("--match", metavar="GLOB", help="Only tensors with such a name. May be given several times."),
+]
+Mean = Annotated[
+    str | None,
+    Option(
+        "--mean",
+        metavar="X,...",
+        help="Subtract this: one number or one for each C, in the source's units (0 to 255 for a photograph).",
+    ),
+]
+Std = Annotated[
+    str | None, Option("--std", metavar="X,...", help="Then divide by this. 0.229*255 is a number too.")
+]
+RoundingMode = Annotated[Rounding, Option("--rounding", help="How a cast rounds; nearest has ties to even.")]
+Saturate = Annotated[
+    bool, Option("--saturate", help="Let overflow give a float type's largest value instead of infinity.")
+]
+Device = Annotated[
+    str, Option("--device", metavar="DEVICE", help="Where to convert: cpu, cuda[:n] or opencl[:n].")
+]

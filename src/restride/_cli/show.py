@@ -1,0 +1,110 @@
+"""`restride show`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from restride._cli import options
+from restride._cli.parsing import read_sizes
+from restride._errors import ArgumentError
+
+if TYPE_CHECKING:
+    from restride._files.tensors import Record
+    from restride._seeing.picture import Cell, Picture
+
+_MARKS = {"padding": ".", "gap": "-"}
+
+
+def show(
+    layout: Annotated[
+        str,
+        Argument(metavar="LAYOUT", help="A layout, a preset, or a .safetensors file that restride wrote."),
+    ],
+    sizes: options.Sizes = None,
+    dtype: Annotated[
+        str | None, Option("--dtype", metavar="DTYPE", help="The dtype, on which align and strides depend.")
+    ] = None,
+    patterns: options.Patterns = None,
+    colour_by: Annotated[
+        str | None, Option("--color-by", metavar="AXIS", help="The axis whose index gives a cell its colour.")
+    ] = None,
+    rows: Annotated[
+        int, Option("--rows", metavar="N", min=1, max=10_000, help="The most rows to draw.")
+    ] = 32,
+    svg: Annotated[
+        Path | None, Option("--svg", metavar="FILE", help="Write the picture to this file.")
+    ] = None,
+) -> None:
+    """Draw where a layout puts elements and padding.
+
+    An axis without a --size gets a small one.
+
+    \b
+      restride show NCHW4c --size N=1,C=6,H=2,W=3
+      restride show mnn.image --svg image.svg
+    """
+    from restride._cli.output import console
+    from restride._files.replacing import replacing, unwritable
+    from restride._formats import Format
+    from restride._seeing.picture import draw
+    from restride._seeing.svg import to_svg, width_for
+
+    if svg and svg.suffix.lower() != ".svg":
+        raise unwritable(svg, "the extension must be .svg")
+    name, (fmt, extents) = (
+        _recorded(Path(layout), patterns or ())
+        if layout.lower().endswith(".safetensors")
+        else (None, (Format(layout), {}))
+    )
+    picture = draw(
+        Format(fmt, dtype),
+        {**extents, **read_sizes(sizes, fmt)},
+        width=width_for(fmt) if svg else console().width,
+        max_rows=rows,
+        colour_by=colour_by and colour_by.upper(),
+        name=name,
+    )
+    if svg is None:
+        _print(picture)
+        return
+    with replacing(svg) as file:
+        file.write(to_svg(picture).encode())
+
+
+def _recorded(path: Path, patterns: Sequence[str]) -> tuple[str, Record]:
+    from restride._files import safetensors
+    from restride._files.convert import concerning
+    from restride._files.kinds import opened
+    from restride._files.request import is_current
+    from restride._files.selection import matching, only
+
+    with opened(path, safetensors.read) as (tensors, _), concerning(repr(str(path))):
+        recorded = [tensor for tensor in matching(tensors, patterns) if is_current(tensor)]
+        if not recorded:
+            raise ArgumentError("it records no format for that; name a layout instead")
+        tensor = only(recorded, ())
+    assert tensor.record
+    return tensor.name, tensor.record
+
+
+def _print(picture: Picture) -> None:
+    from rich.text import Text
+
+    from restride._cli.output import console
+
+    def drawn(cell: Cell, label: str) -> tuple[str, str]:
+        return f" {label} ", f"#000000 on {cell.colour}" if cell.kind == "element" else "dim"
+
+    gutter = len(str(picture.rows[-1].offset)) if picture.rows else 0
+    lines = [Text(picture.title, "bold"), Text(picture.caption, "dim"), Text()]
+    for offset, cells in picture.rows:
+        labels = (_MARKS.get(cell.kind, cell.label).center(picture.label_length) for cell in cells)
+        lines.append(Text.assemble((f"{offset:>{gutter}} ", "dim"), *map(drawn, cells, labels)))
+    if picture.footer:
+        lines.append(Text(picture.footer, "dim"))
+    legend = (drawn(cell, f"{_MARKS.get(cell.kind, '')} {cell.label}".strip()) for cell in picture.legend)
+    console().print(*lines, Text(), Text.assemble(" " * (gutter + 1), *legend), sep="\n")

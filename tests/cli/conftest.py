@@ -1,0 +1,47 @@
+import shlex
+from typing import NamedTuple
+
+import pytest
+
+from restride._cli import main
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Command:
+    """Runs `restride` in this process, in an empty folder. An exception that escapes it fails the test."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, line):
+        with pytest.raises(SystemExit) as ending:
+            main(shlex.split(line))
+        return Outcome(ending.value.code, *self._capsys.readouterr())
+
+    def __call__(self, line):
+        """Expects success, and returns what was printed."""
+        status, out, err = self.run(line)
+        assert (status, err) == (0, "")
+        return out
+
+    def refuses(self, line):
+        """Expects one line of complaint, and returns it."""
+        status, out, err = self.run(line)
+        assert (status, out) == (1, "")
+        assert err.startswith("restride: ")
+        assert err.count("\n") == 1
+        return err
+
+
+@pytest.fixture
+def restride(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "100")
+    return Command(capsys)

@@ -1,0 +1,167 @@
+"""Pictures in and out, as people save them."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.cli.samples import assert_equal, nchw4c, noise
+from tests.support.backends import need
+from tests.support.oracle import convert_values
+
+RGB = noise(5, 7, 3)
+
+
+def pixels(restride, name, options=""):
+    restride(f"convert '{name}' pixels.npy --to HWC {options}")
+    return np.load("pixels.npy")
+
+
+def save_16_bit_png(name, samples):
+    """Pillow writes only grey ones."""
+
+    def chunk(kind, body):
+        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+    height, width, channels = samples.shape
+    rows = samples.astype(">u2").view("uint8").reshape(height, -1)
+    above = np.vstack([np.zeros_like(rows[:1]), rows[:-1]])
+    up_filtered = b"".join(b"\2" + row.tobytes() for row in rows - above)
+    header = width.to_bytes(4) + height.to_bytes(4) + bytes([16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0])
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(up_filtered)) + chunk(b"IEND", b"")
+    Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+
+
+def test_a_photograph_becomes_an_engines_input(restride):
+    photo = need("skimage.data", "examples").astronaut()
+    Image.fromarray(photo).save("Été 2024.PNG")
+    restride(
+        "convert 'Été 2024.PNG' input.bin --to NCHW4c --dtype float16 --mean 123.675 116.28 103.53 --std 58,57,57.5"
+    )
+    values = convert_values(photo, "float16", mean=[123.675, 116.28, 103.53], std=[58, 57, 57.5])
+    assert Path("input.bin").read_bytes() == nchw4c(values.transpose(2, 0, 1)[None]).tobytes()
+
+
+def test_warns_of_a_mean_that_was_meant_for_0_to_1(restride):
+    Image.fromarray(RGB).save("a.png")
+    status, _, err = restride.run("convert a.png x.npy --to CHW --mean 0.485,0.456,0.406")
+    assert status == 0
+    assert "you may have meant 0.485*255" in err
+
+
+@pytest.mark.parametrize(
+    ("suffix", "channels", "dtype"),
+    [
+        *(("png", channels, "uint8") for channels in (1, 2, 3, 4)),
+        *((suffix, 3, "uint8") for suffix in ("bmp", "tif", "webp", "ppm")),
+        ("png", 1, "uint16"),
+        ("tiff", 1, "uint16"),
+    ],
+)
+def test_writes_and_reads_without_loss(restride, suffix, channels, dtype):
+    expected = noise(5, 7, channels, dtype=dtype)
+    np.save("x.npy", expected.transpose(2, 0, 1)[None])
+    restride(f"convert x.npy a.{suffix} --from NCHW")
+    with Image.open(f"a.{suffix}") as written:
+        assert np.array_equal(np.atleast_3d(written), expected)
+    assert_equal(pixels(restride, f"a.{suffix}"), expected)
+
+
+def test_floats_become_bytes_by_the_usual_rule(restride):
+    np.save("x.npy", np.array([[-1, 0, 0.25, 1, 2]], "float32"))
+    restride("convert x.npy a.png --from HW --std 1/255")
+    assert pixels(restride, "a.png").ravel().tolist() == [0, 0, 64, 255, 255]
+
+
+def test_writes_jpeg(restride):
+    np.save("x.npy", np.full((8, 8, 3), (200, 100, 50), "uint8"))
+    restride("convert x.npy a.JPG --from HWC")
+    assert abs(pixels(restride, "a.JPG") - np.int16([200, 100, 50])).max() <= 2
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.gif", "a.bmp"])
+def test_looks_up_a_palette(restride, name):
+    palette, indices = noise(256, 3), noise(5, 7)
+    image = Image.fromarray(indices)
+    image.putpalette(palette.tobytes())
+    image.save(name)
+    assert_equal(pixels(restride, name), palette[indices])
+
+
+def test_a_transparent_palette_entry_gives_alpha(restride):
+    image = Image.fromarray(np.uint8([[0, 1]]))
+    image.putpalette([10, 20, 30, 40, 50, 60])
+    image.save("a.png", transparency=1)
+    assert pixels(restride, "a.png").tolist() == [[[10, 20, 30, 255], [40, 50, 60, 0]]]
+
+
+def test_black_and_white_is_0_and_255(restride):
+    Image.fromarray(np.array([[False, True]])).save("a.png")
+    assert pixels(restride, "a.png").tolist() == [[[0], [255]]]
+
+
+def test_cmyk_becomes_rgb(restride):
+    Image.new("CMYK", (1, 1), (255, 0, 0, 0)).save("a.tif")
+    assert pixels(restride, "a.tif").tolist() == [[[0, 255, 255]]]
+
+
+@pytest.mark.parametrize(("channels", "kept"), [(1, [0, 0, 0]), (2, [0, 0, 0]), (4, [0, 1, 2])])
+def test_size_c_3_gives_rgb(restride, channels, kept):
+    stored = noise(5, 7, channels)
+    Image.fromarray(stored.squeeze()).save("a.png")
+    assert_equal(pixels(restride, "a.png", "--size C=3"), stored[..., kept])
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_keeps_all_16_bits_of_a_png(restride, channels):
+    samples = noise(5, 7, channels, dtype="uint16")
+    save_16_bit_png("a.png", samples)
+    assert_equal(pixels(restride, "a.png"), samples)
+
+
+@pytest.mark.parametrize("options", [{"byteorder": "<"}, {"byteorder": ">"}, {"compression": "zlib"}])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_keeps_all_16_bits_of_a_tiff(restride, options, channels):
+    samples = noise(5, 7, channels, dtype="uint16")
+    need("tifffile", "examples").imwrite("a.tif", samples.squeeze(), **options)
+    assert_equal(pixels(restride, "a.tif"), samples)
+
+
+def test_refuses_16_bit_colour_that_would_lose_bits(restride):
+    Path("a.ppm").write_bytes(b"P6 1 1 65535\n" + bytes(6))
+    assert "without loss" in restride.refuses("convert a.ppm x.npy --to HWC")
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+def test_turns_a_picture_upright(restride, name):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(RGB).save(f"plain-{name}")
+    Image.fromarray(RGB).save(name, exif=exif)
+    assert_equal(pixels(restride, name), np.rot90(pixels(restride, f"plain-{name}"), -1))
+
+
+def test_goes_by_content_when_the_extension_names_another_picture(restride):
+    Image.fromarray(RGB).save("a.jpg", "PNG")
+    assert_equal(pixels(restride, "a.jpg", "--from NHWC"), RGB)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("a.png x.npy --from CHW --to HWC", "the file says that it is HWC"),
+        ("a.png b.png --to CHW", "is not one picture"),
+        ("a.png b.png --dtype float32", "float32 with C = 3, but PNG takes uint8"),
+        ("a.png b.gif", "the extension must be one of"),
+        ("film.gif x.npy --to HWC", "several frames"),
+        ("batch.npy b.png --from NHWC --to NHWC", "is not one picture"),
+        ("batch.npy b.png --from NHWC", "its extent must be 1, not 2"),
+    ],
+)
+def test_refusals(restride, line, message):
+    Image.fromarray(RGB).save("a.png")
+    Image.fromarray(RGB).save("film.gif", save_all=True, append_images=[Image.fromarray(~RGB)])
+    np.save("batch.npy", np.stack([RGB, RGB]))
+    assert message in restride.refuses(f"convert {line}")
