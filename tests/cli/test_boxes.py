@@ -25,23 +25,23 @@ FORMATS = [
 ]
 
 
-def assembled(data, src, dst, max_bytes):
-    """Boxes moved by NumPy, at the offsets that their formats give."""
-    result = np.zeros(dst.nbytes(SIZES), "uint8")
-    writes = np.zeros(result.size, int)
+def assembled(elements, src, dst, max_bytes):
+    """Boxes moved by NumPy, at the offsets that their formats give. Each element has a byte to itself."""
+    src_per_byte, dst_per_byte = (2 if fmt.dtype == "uint4" else 1 for fmt in (src, dst))
+    source = elements.reshape(-1, src_per_byte)
+    result = np.zeros((dst.nbytes(SIZES), dst_per_byte), "uint8")
+    writes = np.zeros(len(result), int)
     for box in cut_into_boxes(src, dst, SIZES, max_bytes):
-        gathered, scattered = (
-            np.zeros(box.reads.buffer_bytes, "uint8"),
-            np.zeros(box.writes.buffer_bytes, "uint8"),
-        )
+        gathered = np.zeros((box.reads.buffer_bytes, src_per_byte), "uint8")
+        scattered = np.zeros((box.writes.buffer_bytes, dst_per_byte), "uint8")
         for in_buffer, offset in box.reads.offsets:
-            gathered[in_buffer:][: box.reads.length] = data[offset:][: box.reads.length]
-        scattered[offsets(box.dst, box.sizes)] = gathered[offsets(box.src, box.sizes)]
+            gathered[in_buffer:][: box.reads.length] = source[offset:][: box.reads.length]
+        scattered.flat[offsets(box.dst, box.sizes)] = gathered.flat[offsets(box.src, box.sizes)]
         for in_buffer, offset in box.writes.offsets:
             result[offset:][: box.writes.length] = scattered[in_buffer:][: box.writes.length]
             writes[offset:][: box.writes.length] += 1
     assert writes.max() == 1
-    return result
+    return result.ravel()
 
 
 def offsets(fmt, sizes):
@@ -54,15 +54,17 @@ def offsets(fmt, sizes):
     return (first + sum(np.ix_(*added))).ravel()
 
 
+@pytest.mark.parametrize(("src_bits", "dst_bits"), [(8, 8), (4, 8), (8, 4), (4, 4)])
 @pytest.mark.parametrize("src", FORMATS)
-def test_boxes_cover_the_result_once(src):
-    rng = np.random.default_rng(FORMATS.index(src))
-    src = rs.Format(src, "uint8")
-    data = rng.integers(1, 256, src.nbytes(SIZES), "uint8")
-    for dst in (rs.Format(text, "uint8") for text in FORMATS):
-        expected = np.zeros(dst.nbytes(SIZES), "uint8")
-        expected[offsets(dst, SIZES)] = data[offsets(src, SIZES)]
-        assert_equal(assembled(data, src, dst, rng.integers(300, 2000)), expected)
+def test_boxes_cover_the_result_once(src, src_bits, dst_bits):
+    rng = np.random.default_rng([FORMATS.index(src), src_bits, dst_bits])
+    src = rs.Format(src, f"uint{src_bits}")
+    elements = rng.integers(1, 256, src.nbytes(SIZES) * 8 // src_bits, "uint8")
+    for text in rng.choice(FORMATS, 4, replace=False):
+        dst = rs.Format(text, f"uint{dst_bits}")
+        expected = np.zeros(dst.nbytes(SIZES) * 8 // dst_bits, "uint8")
+        expected[offsets(dst, SIZES)] = elements[offsets(src, SIZES)]
+        assert_equal(assembled(elements, src, dst, rng.integers(300, 1500)), expected)
 
 
 def test_a_huge_transpose_is_cut_into_squares():

@@ -8,7 +8,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.cli.samples import assert_equal, counting, nchw4c, npy_bytes, raw_tensors
-from tests.support.backends import open_backend
 from tests.support.oracle import convert_values
 
 X = counting(2, 3, 4, 5)
@@ -40,10 +39,8 @@ def test_goes_through_every_kind_of_file_and_back(restride, middle):
     assert_equal(np.load("z.npy"), X)
 
 
-@pytest.mark.parametrize("device", ["opencl", "cuda"])
-def test_runs_on_a_device(restride, device):
-    open_backend(device)
-    restride(f"convert x.npy y.bin --from NCHW --to 'NH|CW4c' --dtype bfloat16 --device {device}")
+def test_runs_on_a_device(restride, gpu):
+    restride(f"convert x.npy y.bin --from NCHW --to 'NH|CW4c' --dtype bfloat16 --device {gpu.name}")
     assert Path("y.bin").read_bytes() == nchw4c(X.astype(ml_dtypes.bfloat16)).tobytes()
 
 
@@ -117,6 +114,31 @@ def test_carries_the_dtypes_that_numpy_lacks(restride, name, code):
         assert_equal(np.load("w.npy"), small.astype("float32"))
 
 
+@pytest.mark.parametrize("middle", ["y.npy", "y.bin", "y.safetensors"])
+def test_packs_nibbles(restride, middle):
+    np.save("x.npy", np.int8([[-8, -1, 0], [1, 2, 3], [4, 5, 7]]))
+    restride(f"convert x.npy {middle} --from NK --to KN --dtype int4")
+    assert Path(middle).read_bytes().endswith(bytes.fromhex("18 f4 52 30 07"))
+    restride(f"convert {middle} z.npy --from KN --from-dtype int4 --size N=3,K=3 --to NK --dtype int8")
+    assert_equal(np.load("z.npy"), np.load("x.npy"))
+
+
+def test_records_a_scale_and_a_presets_zero_point(restride):
+    weights = np.float32([-4, -0.5, 3.5]).reshape(3, 1, 1, 1)
+    np.save("x.npy", weights)
+    assert "quant" in restride.refuses("convert x.npy y.safetensors --from OIHW --to mnn.conv_int4")
+    restride("convert x.npy y.safetensors --from OIHW --to 'mnn.conv_int4; quant=0.5'")
+    assert raw_tensors("y.safetensors") == {"x": ("U8", (1, 1, 1, 1, 2), b"\x07\xf8")}
+    restride("convert y.safetensors z.npy --to OIHW")
+    assert_equal(np.load("z.npy"), weights)
+
+
+def test_recorded_codes_may_be_given_a_scale(restride):
+    restride("convert x.npy y.safetensors --from NCHW --to NCHW4c --dtype int8")
+    restride("convert y.safetensors z.npy --from 'NCHW4c; quant=0.5' --to NCHW")
+    assert_equal(np.load("z.npy"), X / 2)
+
+
 def test_a_raw_file_may_leave_one_extent_to_its_length(restride):
     X.tofile("x.bin")
     restride("convert x.bin y.safetensors --from 'NCHW; dtype=float32' --size C=3,H=4,W=5 --to NCHW4c")
@@ -150,7 +172,7 @@ def test_gaps_are_written_as_zeros(restride):
         ("x.npy y.npy --from NCHW --to NC4HW4", "say which you mean: mnn.NC4HW4"),
         ("x.npy y.npy --from NCHW --to NHWC --dtype float17", "unknown dtype"),
         ("x.npy y.npy --from NCHW --to NHWC --from-dtype int32", "it holds float32, not int32"),
-        ("x.npy y.npy --from NCHW --to NHWC --mean 1,2", "--mean has 2 values, but C is 3"),
+        ("x.npy y.npy --from NCHW --to NHWC --mean 1,2", "mean has 2 values, but C is 3"),
         ("x.npy y.npy --from NCHW --to NHWC --std 0", "std must not be 0"),
         ("x.npy y.npy --from NCHW --to NHWC --device tpu", "unknown device"),
         ("x.npy y.npy --from NCHW --to NHWC --device cuda:999", "CUDA"),

@@ -67,6 +67,17 @@ def test_finds_the_gap_after_each_row(pitch, option):
     assert texts(rs.identify(dump, x, "CHW"))[0] == f"CHW; dtype=float32; {option}"
 
 
+@pytest.mark.parametrize(
+    ("added", "first_is_high", "options"),
+    [(0, False, "dtype=int4"), (8, True, "dtype=uint4; bitorder=big; quant=1:8")],
+)
+def test_finds_nibbles_with_their_order_and_zero_point(added, first_is_high, options):
+    x = np.random.default_rng(0).integers(-8, 8, (7, 9), "int8")
+    codes = np.append(x.T + added & 15, 3).astype("uint8")
+    high, low = (codes[::2], codes[1::2]) if first_is_high else (codes[1::2], codes[::2])
+    assert texts(rs.identify(high << 4 | low, x, "NK")) == [f"KN; {options}"]
+
+
 def test_tells_truncation_from_rounding():
     x = reference(4, 9)
     [match] = rs.identify((x.T.copy().view("uint32") >> 16).astype("uint16"), x, "AB")
@@ -149,7 +160,7 @@ def golden_cases():
     """One case of each preset."""
     cases = json.loads((GOLDEN / "golden.json").read_text())
     unpadded = [case for case in cases if case["preset"] and "pad" not in case["format"]]
-    return {case["preset"]: case for case in reversed(unpadded) if "4" not in case["format"]["dtype"]}
+    return {case["preset"]: case for case in reversed(unpadded)}
 
 
 @pytest.mark.parametrize(("preset", "case"), golden_cases().items(), ids=golden_cases())

@@ -17,7 +17,6 @@ from restride._seeing.picture import draw
 from restride._seeing.svg import format_svg
 from tests.cli import presets_page
 from tests.cli.samples import counting, nchw4c, noise, packed
-from tests.support.backends import open_backend
 
 SIZES = {"N": 2, "C": 11, "H": 2, "W": 3}
 FORMATS = [
@@ -41,18 +40,19 @@ def svg_texts(svg):
     return [text.text for text in ElementTree.fromstring(svg).iterfind("{*}text")]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int4"])
 @pytest.mark.parametrize("text", FORMATS)
-def test_the_formula_gives_every_offset(text):
-    fmt = rs.Format(text, "float16")
+def test_the_formula_gives_every_offset(text, dtype):
+    fmt = rs.Format(text, dtype)
     formula = offset_formula(fmt, SIZES)
     for index in indices():
         assert eval(formula, {axis.lower(): i for axis, i in index.items()}) == fmt.offset(index, SIZES)
 
 
-@pytest.mark.parametrize("width", [20, 80, 300])
+@pytest.mark.parametrize(("width", "dtype"), [(20, "float16"), (80, "int4"), (300, "float16")])
 @pytest.mark.parametrize("text", FORMATS)
-def test_the_picture_has_every_element_at_its_offset(text, width):
-    fmt = rs.Format(text, "float16")
+def test_the_picture_has_every_element_at_its_offset(text, width, dtype):
+    fmt = rs.Format(text, dtype)
     rows = draw(fmt, SIZES, width=width, max_rows=1000).rows
     drawn = [(cell.label, row.offset + i) for row in rows for i, cell in enumerate(row.cells) if cell.label]
     expected = [(",".join(map(str, index.values())), fmt.offset(index, SIZES)) for index in indices()]
@@ -78,8 +78,8 @@ def test_explains_a_tensor_too_large_to_allocate(restride):
     assert "4,000,000,000,000" in restride("explain RC CR --size R=1000000,C=1000000")
 
 
+@pytest.mark.usefixtures("opencl")
 def test_explains_a_devices_kernel(restride):
-    open_backend("opencl")
     assert "write_imagef" in restride(
         "explain HWC mnn.image --size 8,8,3 --dtype half --device opencl --source"
     )

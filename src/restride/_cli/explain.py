@@ -46,14 +46,14 @@ def explain(
     source = Format(source, src_dtype or source.dtype or "float32")
     extents = _complete(read_sizes(sizes, source), source, result)
     planned = plan(
-        _stand_in(source.nbytes(extents), device), source, result, dtype=dtype, sizes=extents,
+        _source_on(device, source.nbytes(extents)), source, result, dtype=dtype, sizes=extents,
         mean=read_numbers("--mean", mean), std=read_numbers("--std", std),
         rounding=rounding.value, saturate=saturate,
     )  # fmt: skip
 
     conversion = planned._into_out.conversion
     say(f"{'sizes':<10}{spell_sizes(conversion.sizes)}")
-    for heading, fmt in (("from", conversion.src), ("to", conversion.dst)):
+    for heading, fmt in (("from", source), ("to", Format(result, conversion.dst.dtype))):
         say(f"{heading:<10}{fmt}", style="bold")
         for name, fact in facts(fmt, conversion.sizes).items():
             say(f"  {name:<8}{fact}")
@@ -71,17 +71,14 @@ def _complete(sizes: dict[str, int], source: Format, result: Format) -> dict[str
     return dict.fromkeys(source.axes, 1) | sizes
 
 
-def _stand_in(nbytes: int, device: str) -> Any:
-    """A buffer to plan with. Planning reads nothing, so on the host it needs no memory behind it."""
-    from restride._api import permute
-    from restride._formats import MAX_BYTES
-    from restride._runtime.devices import read_device
-    from restride._runtime.host import array_at
-
-    if nbytes > MAX_BYTES:
-        raise ArgumentError("a tensor of these sizes is too large to address")
-    if read_device(device).kind == "cpu":
-        return array_at(0, (nbytes,), (1,), "|u1", writable=False)
+def _source_on(device: str, nbytes: int) -> Any:
     import numpy as np
 
-    return permute(np.broadcast_to(np.uint8(0), nbytes), [0], device=device)
+    from restride._api import permute
+    from restride._files.request import stand_in
+    from restride._runtime.devices import read_device
+
+    on_host = stand_in(nbytes)
+    if read_device(device).kind == "cpu":
+        return on_host
+    return permute(np.broadcast_to(np.uint8(0), on_host.shape), [0], device=device)

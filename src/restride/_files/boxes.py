@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from restride._files.region import Runs
 from restride._formats import Format, Sizes
-from restride._placement import own_placement
 
 
 class Box(NamedTuple):
@@ -113,7 +112,7 @@ class _Side:
     def granule(self, axis: str) -> int:
         """Cuts fall on whole blocks and whole bytes."""
         step = self._outer[axis].step if axis in self._outer else 1
-        return step * max(8 // self.format._element.bits, 1)
+        return step * self.format._element.per_byte
 
     def can_cut(self, axis: str) -> bool:
         """Not if that would make runs start within a byte."""
@@ -135,8 +134,7 @@ class _Side:
             before = min(max(indices[axis].start + self.lead(axis) - stored.start, 0), len(stored))
             pad[axis] = before, len(stored) - before - len(indices[axis])
         # The rows of a part need not be whole texels, and in a file the bar makes no difference.
-        options: dict[str, Any] = self.format._options() | {"pad": pad, "texel": None}
-        part = Format(self.format.layout.replace("|", " "), **options)
+        part = with_layout(self.format, self.format.layout.replace("|", " "), pad=pad, texel=None)
         sizes = {axis: len(indices[axis]) for axis in part.axes}
         return part, self._runs(_dimensions(part, sizes), window, part.nbytes(sizes))
 
@@ -154,6 +152,12 @@ class _Side:
         return Runs(_offsets(slower, start), -(-cut.extent * cut.stride_bits // 8), nbytes)
 
 
+def with_layout(fmt: Format, layout: str, **changes: Any) -> Format:
+    """A format's options, those that its preset implies too, on another layout."""
+    options: dict[str, Any] = fmt._options() | {"quant": fmt.quant} | changes
+    return Format(layout, **options)
+
+
 def _offsets(pairs: list[tuple[_Dimension, _Dimension]], start_bits: int) -> Iterator[tuple[int, int]]:
     if not pairs:
         yield 0, start_bits // 8
@@ -166,8 +170,8 @@ def _offsets(pairs: list[tuple[_Dimension, _Dimension]], start_bits: int) -> Ite
 
 def _dimensions(fmt: Format, sizes: Sizes) -> list[_Dimension]:
     """One for each piece, slowest first."""
-    unit, bits = own_placement(fmt, sizes).element_size, fmt._element.bits
+    dtype = fmt._element
     return [
-        _Dimension(piece.axis, piece.step, extent, stride // unit * bits, piece.size is None)
+        _Dimension(piece.axis, piece.step, extent, stride // dtype.size * dtype.bits, piece.size is None)
         for piece, extent, stride in fmt._dimensions(sizes)
     ]

@@ -5,16 +5,19 @@ from __future__ import annotations
 import bisect
 from dataclasses import dataclass, field
 
-from restride._api import Rounding
-from restride._conversion import CHANNELS, describe
-from restride._conversion import Request as EngineRequest
-from restride._dtypes import FLOAT32, UINT8, DType, unsigned
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._api import Rounding, plan
+from restride._arguments import MAX_BYTES
+from restride._dtypes import UINT8, DType, unsigned
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._files.tensors import Header, Record, Stored
 from restride._files.transfer import MOVABLE_BITS, Change
 from restride._formats import Format, Sizes
 from restride._notation import Piece
 from restride._placement import ArraySpec, shown_extents, spell_sizes
+from restride._runtime.host import array_at
 
 
 @dataclass(frozen=True)
@@ -33,30 +36,32 @@ class Request:
     device: str = "cpu"
 
     @property
-    def normalises(self) -> bool:
-        return self.mean is not None or self.std is not None
+    def changes_values(self) -> bool:
+        return any((self.dtype, self.dst.dtype, self.dst.quant, self.mean, self.std))
 
 
 def change_for(tensor: Stored, request: Request) -> Change:
     """Every check is made here, before anything is written."""
     src, sizes = read_as(tensor, request.src, request.src_dtype, request.sizes)
-    dtype = request.dtype or request.dst._dtype or (FLOAT32 if request.normalises else None)
-    if _is_void(src._element) and dtype:
+    if _is_void(src._element) and request.changes_values:
         raise ArgumentTypeError(
             "its dtype has no name in the file, as happens to bfloat16 and float8; give it with --from-dtype"
         )
-    flat = ArraySpec.dense((src.nbytes(sizes),), UINT8)
-    conversion = describe(EngineRequest(src, request.dst, flat, dtype=dtype, sizes=tuple(sizes.items())))
-    for option, values in (("--mean", request.mean), ("--std", request.std)):
-        if values and len(values) not in (1, conversion.sizes.get(CHANNELS)):
-            channels = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else f"{src.layout} has no axis C"
-            raise ArgumentError(
-                f"{option} has {len(values)} values, but {channels}; give one value, or one for each channel"
-            )
+    conversion = plan(
+        stand_in(src.nbytes(sizes)), src, request.dst, dtype=request.dtype, sizes=sizes,
+        mean=request.mean, std=request.std, rounding=request.rounding, saturate=request.saturate,
+    )._into_out.conversion  # fmt: skip
     return Change(
-        src, conversion.dst, conversion.sizes, request.mean, request.std,
-        request.rounding, request.saturate, request.device,
+        src, Format(request.dst, conversion.dst._element), conversion.sizes,
+        request.mean, request.std, request.rounding, request.saturate, request.device,
     )  # fmt: skip
+
+
+def stand_in(nbytes: int) -> NDArray[np.uint8]:
+    """A buffer to plan with. Planning reads nothing, so it has no memory behind it."""
+    if nbytes > MAX_BYTES:
+        raise ArgumentError("a tensor of these sizes is too large to address")
+    return array_at(0, (nbytes,), (1,), "|u1", writable=False)
 
 
 def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Sizes) -> Record:
@@ -64,7 +69,7 @@ def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Size
     record = tensor.record
     if record and is_current(tensor):
         _check_against_record(record, src, dtype, sizes)
-        return Record(record.format, {**sizes, **record.sizes})
+        return Record(Format(record.format, quant=src._quant if src else None), {**sizes, **record.sizes})
     if src is None:
         stale = record and "its recorded format no longer fits its shape or dtype"
         raise ArgumentError(
@@ -105,7 +110,8 @@ def agrees(record: Record, src: Format) -> bool:
     def pieces(fmt: Format) -> list[Piece]:
         return [piece for piece in fmt._layout.pieces if piece.size or record.sizes.get(piece.axis, 1) != 1]
 
-    recorded = record.format._options()
+    # Codes that were recorded without a scale may be given one.
+    recorded = record.format._options() | {"quant": record.format._quant or src._quant}
     options_agree = all(value in (None, {}, recorded[name]) for name, value in src._options().items())
     return options_agree and pieces(src) == pieces(record.format)
 
@@ -140,7 +146,8 @@ def _extents(tensor: Stored, src: Format, given: Sizes) -> dict[str, int]:
             f"give --size {','.join(f'{axis}=...' for axis in missing)}"
         )
     nbytes = src.nbytes(sizes)
-    if not is_buffer and (src.is_texture or src._is_flat) and tensor.shape != src.shape(sizes):
+    has_own_shape = not is_buffer and tensor.dtype.size == src._element.size
+    if has_own_shape and (src.is_texture or src._is_flat) and tensor.shape != src.shape(sizes):
         raise ArgumentError(
             f"it has shape {tensor.shape}, but {src.layout} at {spell_sizes(sizes)} has {src.shape(sizes)}"
         )

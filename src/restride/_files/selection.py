@@ -61,8 +61,9 @@ def _fits(tensor: Stored, request: Request) -> bool:
     dtype = request.src_dtype or src._dtype
     if dtype and not can_hold(tensor, dtype):
         return False
-    is_cast = bool(request.dtype or request.dst.dtype or request.normalises)
-    is_inert = (dtype or tensor.dtype).kind == "opaque" and (is_cast or tensor.dtype.bits not in MOVABLE_BITS)
+    is_inert = tensor.dtype.bits not in MOVABLE_BITS or (
+        (dtype or tensor.dtype).kind == "opaque" and request.changes_values
+    )
     return len(tensor.shape) in _ranks(src) and not is_inert
 
 

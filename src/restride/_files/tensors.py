@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple, TypeGuard
 
+from restride._arguments import MAX_BYTES
 from restride._dtypes import UINT8, DType
 from restride._files.region import Region
-from restride._formats import MAX_BYTES, Format, Sizes
+from restride._formats import Format, Sizes
 
 MAX_RANK = 64
 

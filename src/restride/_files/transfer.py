@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from restride._api import Rounding, convert, permute
 from restride._conversion import CHANNELS
 from restride._errors import FileError
-from restride._files.boxes import Box, cut_into_boxes
+from restride._files.boxes import Box, cut_into_boxes, with_layout
 from restride._files.region import COPY_BYTES, Region, scratch_region
 from restride._files.tensors import Stored, in_place, quoted
 from restride._formats import Format, Sizes
@@ -82,7 +82,7 @@ def _has_a_dimension_for_each_piece(tensor: Stored, fmt: Format) -> bool:
 
 
 def _reversed(fmt: Format) -> Format:
-    return Format(str(Layout(fmt._layout.pieces[::-1])), **fmt._options())
+    return with_layout(fmt, str(Layout(fmt._layout.pieces[::-1])))
 
 
 def _elements(tensor: Stored, data: NDArray[np.uint8]) -> NDArray[Any]:

@@ -20,7 +20,7 @@ from restride._operands import host_array
 from restride._placement import ArraySpec, shown_extents
 from restride._presets import PRESETS
 from restride._seeing.digits import Digits, digits_of, simplified
-from restride._seeing.probe import Allowance, Probe, Reference, as_float64
+from restride._seeing.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
 from restride._seeing.search import Guess, Search, TooManyFitsError, spellings
 
 Values = Literal["equal", "nearest", "toward_zero", "close"]
@@ -104,8 +104,8 @@ def _read_reference(like: Any, src: Format, sizes: dict[str, int]) -> Reference:
     spec = ArraySpec.dense(values.shape, as_dtype(values.dtype))
     sizes |= shown_extents("the reference", Format(src, dtype), spec, sizes)
     axes = "".join(src.axes)
-    if src != Format(axes) or sizes.keys() != set(axes) or values.ndim != len(axes):
-        values = convert(values, src, axes, sizes=sizes, dtype=_unpacked(dtype))
+    if src != Format(axes) or dtype.bits < 8 or sizes.keys() != set(axes) or values.ndim != len(axes):
+        values = convert(values, src, axes, sizes=sizes, dtype=None if src.quant else _unpacked(dtype))
     if _is_constant(values):
         raise ArgumentError(
             "the reference has no two different values, so every layout would fit; use random values"
@@ -137,20 +137,13 @@ def _matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -> lis
 
 
 def _probes(dump: NDArray[np.uint8], reference: Reference, slack: float) -> Iterator[Probe]:
-    """One for each way of reading the dump's elements, the widest first: they leave the least to guess."""
     nonzero = next(chunk[chunk != 0] for chunk in _chunks(reference.values) if chunk.any())[:_SAMPLE]
-    for dtype in sorted(DTYPES.values(), key=lambda dtype: -dtype.bits):
-        allowance = Allowance(dtype, reference.dtype, slack)
-        if dtype.kind != "opaque" and not allowance.erases(nonzero):
-            for bitorder in ("little", "big") if dtype.bits < 8 else ("little",):
-                yield Probe(dump, reference, allowance, bitorder)
+    probes = (Probe(dump, elements, reference, slack) for elements in every_reading())
+    return (probe for probe in probes if not probe.allowance.erases(nonzero))
 
 
 def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple[str, ...]]]:
     """For each way of placing the elements that passes the probe, its formats and their presets."""
-    elements: dict[str, Any] = {"dtype": probe.dtype}
-    if probe.bitorder != "little":
-        elements["bitorder"] = probe.bitorder
     alike: dict[Digits, list[Guess]] = {}
     for guess in Search(probe, is_thorough=is_thorough).guesses():
         alike.setdefault(simplified(guess.digits, probe.sizes), []).append(guess)
@@ -159,9 +152,9 @@ def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple
 
     found: dict[Digits, dict[Format, tuple[str, ...]]] = {}
     for digits, guesses in alike.items():
-        best = min(guesses, key=lambda guess: (probe.capacity - guess.span, guess.oddness))
-        found[digits] = dict.fromkeys(spellings(best, tuple(probe.sizes), **elements), ())
-    for name, fmt in _presets_for(probe, elements):
+        best = min(guesses, key=lambda guess: (probe.spare_bytes(guess.span), guess.oddness))
+        found[digits] = dict.fromkeys(spellings(best, tuple(probe.sizes), probe.elements), ())
+    for name, fmt in _presets_for(probe):
         digits = simplified(digits_of(fmt, _sizes_for(fmt, probe.sizes)), _sizes_for(fmt, probe.sizes))
         if probe.fits(digits):
             formats = found.setdefault(digits, {})
@@ -169,18 +162,18 @@ def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple
     return list(found.values())
 
 
-def _presets_for(probe: Probe, elements: Mapping[str, Any]) -> Iterator[tuple[str, Format]]:
+def _presets_for(probe: Probe) -> Iterator[tuple[str, Format]]:
     """The presets that can hold the reference within the dump, each written out as a layout."""
     long_axes = {axis for axis, extent in probe.sizes.items() if extent > 1}
     for preset in PRESETS.values():
         named = Format(preset.name)
-        if named.dtype not in (None, probe.dtype.name) or not long_axes <= set(named.axes):
+        if (named.dtype and Elements.of(named) != probe.elements) or not long_axes <= set(named.axes):
             continue
         sizes = _sizes_for(named, probe.sizes)
         if any(sizes[axis] > 1 for axis in preset.unit_axes):
             continue
-        fmt = Format(preset.layout, align=preset.align, texel=preset.texel, **elements)
-        if fmt.nbytes(sizes) * 8 // probe.dtype.bits <= probe.capacity:
+        fmt = probe.elements.format(preset.layout, align=preset.align, texel=preset.texel)
+        if fmt.nbytes(sizes) * 8 // probe.elements.dtype.bits <= probe.capacity:
             yield preset.name, fmt
 
 
@@ -206,9 +199,15 @@ def _compare(
     if _are_equal(found, reference.values):
         return "equal", error
     for rounding in _ROUNDINGS:
-        if _are_equal(found, convert(reference.values, axes, axes, dtype=dtype, rounding=rounding)):
+        if _are_equal(found, _rounded(reference, allowance.stored, rounding)):
             return rounding, error
     return "close", error
+
+
+def _rounded(reference: Reference, dtype: DType, rounding: Rounding) -> NDArray[Any]:
+    axes = "".join(reference.sizes)
+    values: NDArray[Any] = convert(reference.values, axes, axes, dtype=_unpacked(dtype), rounding=rounding)
+    return values.clip(dtype.lowest, dtype.highest) if dtype.bits < 8 else values
 
 
 def _unpacked(dtype: DType) -> DType:

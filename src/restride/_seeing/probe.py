@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._dtypes import DType
-from restride._formats import Sizes
+from restride._dtypes import DTYPES, DType
+from restride._formats import Format, Sizes
+from restride._quant import Quant
 from restride._seeing.digits import Digits, simplified
 
 _FEW, _MANY = 48, 4096
@@ -23,6 +26,49 @@ class Reference:
     values: NDArray[Any]
     dtype: DType
     sizes: Sizes
+
+
+@dataclass(frozen=True)
+class Elements:
+    """One way to read a dump's elements."""
+
+    dtype: DType
+    bitorder: str = "little"
+    zero_point: int = 0
+    """Engines store narrow signed integers as unsigned ones with half the range added."""
+
+    @classmethod
+    def of(cls, fmt: Format) -> Elements:
+        return cls(fmt._element, fmt.bitorder, (fmt.quant and fmt.quant.zero_point) or 0)
+
+    @property
+    def values(self) -> DType:
+        """The dtype that has the values that these stand for."""
+        return DTYPES[f"int{self.dtype.bits}"] if self.zero_point else self.dtype
+
+    def format(self, layout: str, **options: Any) -> Format:
+        quant = Quant(1, self.zero_point) if self.zero_point else None
+        return Format(layout, self.dtype, bitorder=self.bitorder, quant=quant, **options)
+
+    def read(self, dump: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.float64]:
+        bits, lowest = self.dtype.bits, self.dtype.lowest
+        if bits >= 8:
+            codes = dump[: dump.size - dump.size % self.dtype.size].view(self.dtype.to_numpy())[offsets]
+        else:
+            byte, shift = np.divmod(offsets * bits, 8)
+            fields = dump[byte] >> (shift if self.bitorder == "little" else 8 - bits - shift)
+            codes = (fields - lowest) % (1 << bits) + lowest
+        with np.errstate(invalid="ignore"):
+            return as_float64(codes) - self.zero_point
+
+
+def every_reading() -> Iterator[Elements]:
+    """The widest first: they leave the least to guess."""
+    for dtype in sorted(DTYPES.values(), key=lambda dtype: -dtype.bits):
+        bitorders = ("little", "big") if dtype.bits < 8 else ("little",)
+        zero_points = (0, 1 << dtype.bits - 1) if dtype.kind == "uint" and dtype.bits <= 8 else (0,)
+        if dtype.kind != "opaque":
+            yield from (Elements(dtype, *choice) for choice in itertools.product(bitorders, zero_points))
 
 
 @dataclass(frozen=True)
@@ -71,15 +117,19 @@ class Probe:
     """A dump read as one dtype, to be compared with the reference at sampled indices."""
 
     def __init__(
-        self, dump: NDArray[np.uint8], reference: Reference, allowance: Allowance, bitorder: str
+        self, dump: NDArray[np.uint8], elements: Elements, reference: Reference, slack: float
     ) -> None:
-        self.dtype, self.bitorder, self.sizes = allowance.stored, bitorder, reference.sizes
-        self.capacity = dump.size * 8 // self.dtype.bits
+        self.elements, self.sizes = elements, reference.sizes
+        self.allowance = Allowance(elements.values, reference.dtype, slack)
+        self.capacity = dump.size * 8 // elements.dtype.bits
         """How many elements the dump has room for."""
-        self.allowance = allowance
         self._dump, self._reference = dump, reference
         self._fractions = np.random.default_rng(0).random(_MANY)
         self._known: dict[Digits, bool] = {}
+
+    def spare_bytes(self, span: int) -> int:
+        """What is left of the dump after this many elements."""
+        return (self._dump.size * 8 - span * self.elements.dtype.bits) // 8
 
     def fits(self, digits: Digits) -> bool:
         """Whether the corner of the tensor that these digits reach seems to lie where they say."""
@@ -104,16 +154,9 @@ class Probe:
             offsets += indices[axis] // step % extent * stride
         if offsets.max() >= self.capacity:
             return False
-        return bool(self.allowance.allows(as_float64(self._elements_at(offsets)), as_float64(expected)).all())
-
-    def _elements_at(self, offsets: NDArray[np.int64]) -> NDArray[Any]:
-        bits = self.dtype.bits
-        if bits >= 8:
-            return self._dump[: self.capacity * bits // 8].view(self.dtype.to_numpy())[offsets]
-        byte, shift = np.divmod(offsets * bits, 8)
-        codes = self._dump[byte] >> (shift if self.bitorder == "little" else 8 - bits - shift)
-        lowest = self.dtype.lowest
-        return np.asarray((codes - lowest) % (1 << bits) + lowest)
+        return bool(
+            self.allowance.allows(self.elements.read(self._dump, offsets), as_float64(expected)).all()
+        )
 
 
 def as_float64(values: NDArray[Any]) -> NDArray[np.float64]:

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from restride._formats import Format
 from restride._seeing.digits import Digit, Digits
-from restride._seeing.probe import Probe
+from restride._seeing.probe import Elements, Probe
 
 _BLOCK_SIZES = (2, 4, 8, 16, 32, 64, 128, 3, 6, 12, 24)
 _MAX_BLOCKS = 3
@@ -67,7 +67,7 @@ class Search:
         found: list[Guess] = []
         blockings = [Guess(())] if self._fits(Guess(())) else []
         for count in range(_MAX_BLOCKS + 1):
-            fills_dump = any(guess.span == self._probe.capacity for guess in found)
+            fills_dump = any(self._probe.spare_bytes(guess.span) == 0 for guess in found)
             if count > 1 and (fills_dump or not self._is_thorough):
                 break
             if count:
@@ -110,7 +110,7 @@ class Search:
         strides = {guess.span: guess.gap}
         if guess.gap or not guess.digits or not self._is_thorough:
             return strides
-        bits = self._probe.dtype.bits
+        bits = self._probe.elements.dtype.bits
         for alignment in _ALIGNMENTS:
             multiple = max(alignment * 8 // bits, 1)
             strides.setdefault(-(-guess.span // multiple) * multiple, ("align", axis, alignment))
@@ -128,7 +128,7 @@ class Search:
         return self._probe.fits(guess.digits)
 
 
-def spellings(guess: Guess, axes: tuple[str, ...], **elements: Any) -> Iterator[Format]:
+def spellings(guess: Guess, axes: tuple[str, ...], elements: Elements) -> Iterator[Format]:
     """A guess as formats. An outer piece with one position keeps its place among the reference's axes.
 
     If its axis has the only block, it may as well stand next to that: NCHW4c and NHWC4c, for 3 channels.
@@ -141,6 +141,6 @@ def spellings(guess: Guess, axes: tuple[str, ...], **elements: Any) -> Iterator[
     if len(guess.blocks) == 1 and all(digit.axis != guess.blocks[0].axis for digit in guess.outer):
         orders.append(sorted(order, key=lambda axis: axis == guess.blocks[0].axis))
     blocks = "".join(f"{block.extent}{block.axis}" for block in reversed(guess.blocks))
-    gap: dict[str, Any] = {guess.gap[0]: {guess.gap[1]: guess.gap[2]}} if guess.gap else {}
+    gap = {guess.gap[0]: {guess.gap[1]: guess.gap[2]}} if guess.gap else {}
     for each in orders:
-        yield Format("".join(each) + blocks, **elements, **gap)
+        yield elements.format("".join(each) + blocks, **gap)
