@@ -1,6 +1,7 @@
 """One case on one device: seconds for the copy, for restride and for each peer. Every result is checked."""
 
 import contextlib
+import functools
 
 import numpy as np
 
@@ -8,7 +9,7 @@ import restride as rs
 from benchmarks import peers
 from benchmarks.cases import numpy_dtype
 from benchmarks.onednn import onednn_peer
-from benchmarks.timing import aligned_empty, graph_replay, host_copy, wall_clock
+from benchmarks.timing import aligned_empty, graph_replay, host_copy, opencl_events, wall_clock
 
 PEERS = ("numpy", "torch", "torch.compile", "jax", "onednn")
 _MIB = 1 << 20
@@ -111,6 +112,19 @@ def on_cuda(case, chosen, options):
     return seconds
 
 
+@functools.cache
+def profiling_queue():
+    import pyopencl as cl
+
+    queue = rs.opencl.default_queue()
+    return cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE)
+
+
+def opencl_seconds(plan, x, out):
+    queue = profiling_queue()
+    return opencl_events(queue, lambda: rs.opencl.events(plan(x, out=out, stream=queue))[-1])
+
+
 def opencl_copy(queue, nbytes):
     import pyopencl as cl
     import pyopencl.array
@@ -120,24 +134,20 @@ def opencl_copy(queue, nbytes):
         queue, np.resize(np.random.default_rng(0).integers(256, size=_MIB, dtype=np.uint8), half)
     )
     into = cl.array.empty_like(origin)
-    return (
-        wall_clock(lambda: cl.enqueue_copy(queue, into.data, origin.data), lambda _: queue.finish())
-        * nbytes
-        / (2 * half)
-    )
+    return opencl_events(queue, lambda: cl.enqueue_copy(queue, into.data, origin.data)) * nbytes / (2 * half)
 
 
 def on_opencl(case, chosen, options):
     import pyopencl as cl
     import pyopencl.array
 
-    queue, whole = rs.opencl.default_queue(), case.random_source()
+    queue, whole = profiling_queue(), case.random_source()
     x = case.sliced(cl.array.to_device(queue, whole))
     out = cl.array.empty(queue, case.dst_shape, numpy_dtype(case.dst_dtype))
     plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
     seconds = {
         "copy": opencl_copy(queue, case.nbytes),
-        "restride": wall_clock(lambda: plan(x, out=out), lambda _: queue.finish()),
+        "restride": opencl_seconds(plan, x, out),
     }
     check("restride", out.get(), _expected(case, case.sliced(whole)))
     return seconds

@@ -49,6 +49,21 @@ def graph_replay(call, repeats=10):
     return statistics.median(times)
 
 
+def opencl_events(queue, call, repeats=4):
+    """On a queue that profiles, with no Python between the commands. `call` returns its event."""
+    import pyopencl as cl
+
+    times = []
+    for _ in range(_ROUNDS):
+        gate = cl.UserEvent(queue.context)
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        events = [call() for _ in range(repeats)]
+        gate.set_status(cl.command_execution_status.COMPLETE)
+        queue.finish()
+        times += [(event.profile.end - event.profile.start) / 1e9 for event in events[1:]]
+    return statistics.median(times)
+
+
 def aligned_empty(shape, dtype):
     memory = np.empty(int(np.prod(shape)) * np.dtype(dtype).itemsize + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][: len(memory) - 64].view(dtype).reshape(shape)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import restride as rs
-from benchmarks.devices import check, opencl_copy
+from benchmarks.devices import check, opencl_copy, opencl_seconds, profiling_queue
 from benchmarks.timing import wall_clock
 
 SIZES = {"N": 64, "C": 256, "H": 56, "W": 56}
@@ -18,18 +18,18 @@ def images(device):
     """Against a copy between buffers."""
     import pyopencl.array
 
-    queue, host = rs.opencl.default_queue(), _activation()
+    queue, host = profiling_queue(), _activation()
     x = pyopencl.array.to_device(queue, host)
     back = pyopencl.array.empty_like(x)
     for dtype in ("float16", "float32"):
-        image = rs.convert(x, "NCHW", "mnn.image", dtype=dtype)
+        image = rs.convert(x, "NCHW", "mnn.image", dtype=dtype, stream=queue)
         copy = opencl_copy(queue, x.nbytes + x.size * np.dtype(dtype).itemsize)
         for name, source, formats, out in (
             ("into", x, ("NCHW", "mnn.image"), image),
             ("out of", image, ("mnn.image", "NCHW"), back),
         ):
             plan = rs.plan(source, *formats, sizes=SIZES, out=out)
-            seconds = wall_clock(lambda: plan(source, out=out), lambda _: queue.finish())  # noqa: B023
+            seconds = opencl_seconds(plan, source, out)
             yield f"{name} {dtype} image", {"copy": copy, "restride": seconds}
         check("restride", back.get(), host.astype(dtype).astype(np.float32))
 

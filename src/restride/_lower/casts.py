@@ -21,7 +21,7 @@ Native = AbstractSet[str]
 """The operations for which a device has an exact instruction. Each is tested equal to the rule that it replaces."""
 
 HALF_TO_FLOAT, FLOAT_TO_HALF, FLOAT_TO_BFLOAT = "half_to_float", "float_to_half", "float_to_bfloat"
-DIVISION = "division"
+DIVISION, COPY_TO_SHARED = "division", "copy_to_shared"
 
 _MANTISSA = {32: 23, 64: 52}
 ROUNDS_TO_WHOLE = {bits: 1.5 * 2.0**mantissa for bits, mantissa in _MANTISSA.items()}

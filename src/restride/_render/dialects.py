@@ -57,6 +57,11 @@ CUDA = Dialect(
         "group": "blockIdx.x",
         "barrier": "__syncthreads()",
         "multiply_high": "__umulhi({0}, {1})",
+        "copy_to_shared": (
+            'asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" '
+            ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
+        ),
+        "wait_for_copies": 'asm volatile("cp.async.wait_all;" ::: "memory")',
     },
     helpers={
         "half_to_float": _cuda_cast("half_to_float", "float", "unsigned short", "cvt.f32.f16"),

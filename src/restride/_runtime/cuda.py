@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from restride._errors import ArgumentTypeError, DeviceError, OutOfMemoryError
-from restride._lower.casts import DIVISION, FLOAT_TO_BFLOAT, FLOAT_TO_HALF, HALF_TO_FLOAT
+from restride._lower.casts import COPY_TO_SHARED, DIVISION, FLOAT_TO_BFLOAT, FLOAT_TO_HALF, HALF_TO_FLOAT
 from restride._lower.gpu.schedule import GpuTarget
 from restride._lower.schedule import KernelKey
 from restride._render.c import render_c
@@ -26,7 +26,12 @@ _POOL_KEEPS_BYTES = 1 << 30
 
 
 def target_for(capability: int) -> GpuTarget:
-    native = {DIVISION, HALF_TO_FLOAT, FLOAT_TO_HALF, *([FLOAT_TO_BFLOAT] if capability >= 80 else [])}
+    native = {
+        DIVISION,
+        HALF_TO_FLOAT,
+        FLOAT_TO_HALF,
+        *([FLOAT_TO_BFLOAT, COPY_TO_SHARED] if capability >= 80 else []),
+    }
     return GpuTarget(frozenset(native), max_threads=1024, shared_bytes=_STATIC_SHARED_BYTES)
 
 

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._lower.gpu.shared import BANK_BYTES, STAGE
+from restride._lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED
 from restride._lower.surfaces import WORD_BYTES
 from restride._nest import Loop
 
 _WARP = 32
 _SAMPLED_WARPS = 4
-_SWIZZLES = (24, *range(3, 11))
-"""Shifts that bring three bits of a line's number onto those of a word's. The first swizzles nothing."""
-_IDLE_SLOT_COST = 3
-"""In conflicts: what a thread's index arithmetic costs, whether or not it has a word to store."""
+_SWIZZLES = (UNSWIZZLED, *range(3, 11))
+"""Shifts that bring three bits of a line's number onto those of a word's."""
+_SWIZZLE_COST, _IDLE_SLOT_COST = 1, 3
+"""In conflicts: what swizzling a read costs, and a thread's index arithmetic, with a word or without."""
 
 
 class Spread(NamedTuple):
@@ -39,14 +39,12 @@ def best_spread(
     read_bytes: int,
     unit: int,
     per_byte: int,
+    widths: Sequence[int],
 ) -> Spread:
     row_count = math.prod(loop.extent for loop in rows)
     row_places = list(itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1))
     costs = {}
-    # A warp keeps to whole lines of the destination where the run has them.
-    for side_by_side in dict.fromkeys(
-        (words, *(width for width in (16, 8) if width < words and row_count > 1))
-    ):
+    for side_by_side in widths:
         slots = -(-words // side_by_side) * side_by_side * row_count
         warps = np.linspace(0, (slots - 1) // _WARP, _SAMPLED_WARPS).astype(np.int64)
         slot = np.minimum(np.add.outer(warps * _WARP, np.arange(_WARP)), slots - 1)
@@ -56,7 +54,9 @@ def best_spread(
         offsets = (_offsets(rows, row_places, row) + _offsets(run, run_places, elements)) // per_byte
         for swizzle in _SWIZZLES:
             conflicts = _conflicts(offsets ^ (offsets >> swizzle & BANK_BYTES - WORD_BYTES), read_bytes)
-            costs[Spread(side_by_side, swizzle)] = slots * (conflicts + _IDLE_SLOT_COST)
+            costs[Spread(side_by_side, swizzle)] = slots * (
+                conflicts + _SWIZZLE_COST * (swizzle != UNSWIZZLED) + _IDLE_SLOT_COST
+            )
     return min(costs, key=costs.__getitem__)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from restride._ir import I32, U8, Builder, Expr, all_of, const, maximum, minimum, select
 from restride._lower import indexing
 from restride._lower.bits import word_type
 from restride._lower.body import Position
+from restride._lower.casts import COPY_TO_SHARED
 from restride._lower.gpu.shared import STAGE, Notes, Stage
 from restride._lower.indexing import Divisor, Walk
 from restride._lower.surfaces import Surface
@@ -20,7 +22,7 @@ WORDS_PER_ROW = Divisor("fetch_words", is_small=True)
 class Fetching(NamedTuple):
     rows: Walk
     turns: int
-    """The most words that a thread fetches."""
+    """The most words that a thread fetches; 0 on a device that copies straight into shared memory."""
 
 
 class Fetcher:
@@ -73,17 +75,28 @@ class Fetcher:
     def fetch(self) -> None:
         """All loads start before the first is waited for."""
         code, stage, word = self._code, self._stage, word_type(self._src.word_bytes)
-        loaded = []
-        for turn in range(self._key.turns):
-            value, place = code.variable(const(0, word)), code.variable(const(-1, I32))
+        slots = code.field("fetch_slots", I32)
+        if not self._key.turns:
+            with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, place):
+                code.effect(COPY_TO_SHARED, place, offset)
+            code.effect("wait_for_copies")
+            return
+        loaded = [
+            (code.variable(const(0, word)), code.variable(const(-1, I32))) for _ in range(self._key.turns)
+        ]
+        for turn, (value, target) in enumerate(loaded):
             slot = stage.thread + turn * stage.threads
-            with code.when(slot < code.field("fetch_slots", I32)):
-                number, index = WORDS_PER_ROW.divmod(code, slot)
-                row, within = self._notes.read(number), index * word.size
-                with code.when(within < row["length"]):
-                    code.set(value, self._src.load(row[SRC] + within.to(stage.index_type), word))
-                    code.set(place, stage.swizzled(row[STAGE] + within))
-            loaded.append((value, place))
-        for value, place in loaded:
-            with code.when(code.get(place) >= 0):
-                stage.store(code.get(place), code.get(value))
+            with code.when(slot < slots), self._word(slot) as (offset, place):
+                code.set(value, self._src.load(offset, word))
+                code.set(target, place)
+        for value, target in loaded:
+            with code.when(code.get(target) >= 0):
+                stage.store(code.get(target), code.get(value))
+
+    @contextmanager
+    def _word(self, slot: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """If a slot has a word to fetch: its offset in the source, and its place in shared memory."""
+        number, index = WORDS_PER_ROW.divmod(self._code, slot)
+        row, within = self._notes.read(number), index * self._src.word_bytes
+        with self._code.when(within < row["length"]):
+            yield row[SRC] + within.to(row[SRC].type), self._stage.swizzled(row[STAGE] + within)

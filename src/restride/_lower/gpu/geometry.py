@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from restride._lazy import lazy
 from restride._lower.gpu.shared import STAGE
+from restride._lower.gpu.store import MAX_PERIOD
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Bound, Loop, Nest, reach
 from restride._rule import Rule
@@ -125,7 +126,7 @@ class Geometry:
         """How many of the tile's loops make the destination's run, and its length in elements."""
         count, length = 0, 1
         for loop in self.loops:
-            if loop.steps[DST] != length * self.rule.dst.size:
+            if loop.steps[DST] != length * self.rule.dst.size or length > MAX_PERIOD:
                 break
             count, length = count + 1, length * loop.extent
             if any(track.startswith("cut") for track in loop.steps):

@@ -70,6 +70,7 @@ class TileKernel:
                 fetcher.locate(tile, fetch_row)
             with code.when(has_store_row):
                 storer.locate(tile | {STAGE: tile[STAGE] + lead}, store_row)
+        storer.tabulate()
         code.effect("barrier")
         fetcher.fetch()
         code.effect("barrier")

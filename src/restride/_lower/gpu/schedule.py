@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._lower import indexing
+from restride._lower.casts import COPY_TO_SHARED
 from restride._lower.gather import elements_are_aligned, gather_schedule, placed
 from restride._lower.gpu.banks import best_spread
 from restride._lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._lower.gpu.geometry import Geometry
 from restride._lower.gpu.kernel import TileKernel
 from restride._lower.gpu.shared import STAGE
-from restride._lower.gpu.store import ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
-from restride._lower.gpu.tiles import GpuOptions, GpuTarget, Room, grid_order, ranked_tiles
+from restride._lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
+from restride._lower.gpu.tiles import GpuOptions, GpuTarget, Room, grid_order, ranked_tiles, with_image_rows
 from restride._lower.indexing import Arguments, Walk, rank_class
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Surfaces
@@ -42,11 +43,11 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: G
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
     room = Room.of(nest, rule, surfaces, target, options)
-    ranked = [
-        tile
-        for tile in ranked_tiles(nest, rule, room, options)
-        if tile.words_are_whole or not surfaces.dst_image
-    ]
+    nest, least = with_image_rows(nest, rule, surfaces)
+    ranked = ranked_tiles(nest, rule, room, options, least) or ranked_tiles(
+        nest, rule, room, options, (1,) * len(least)
+    )
+    ranked = [tile for tile in ranked if tile.words_are_whole or not surfaces.dst_image]
     if not ranked:
         return None
     return _schedule_of(ranked[min(options.choice, len(ranked) - 1)], work, surfaces, room, target, options)
@@ -77,11 +78,12 @@ def _schedule_of(
         exists=tuple(bound.track for bound in exists),
         channels=surfaces.channels,
         fetching=Fetching(
-            Walk("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True), room.fetch_turns
+            Walk("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True),
+            0 if COPY_TO_SHARED in target.native else room.fetch_turns,
         ),
         storing=Storing(
             Walk("store", rank_class(len(store_rows), 4), is_small=True),
-            Walk("run", max(len(tile.run), 2), is_small=True),
+            Walk("run", rank_class(len(tile.run), 2 if words.are_regular else 4), is_small=True),
             words,
         ),
     )
@@ -181,10 +183,17 @@ def _fetch_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound]) -
     return arguments
 
 
+def _widths(words: int, rows: int, *, is_image: bool) -> list[int]:
+    """How many of a run's words may be stored side by side. A warp takes whole lines, or a patch of an image."""
+    narrower = [width for width in ((8,) if is_image else (16, 8)) if width < words and rows > 1]
+    return narrower if is_image and narrower else [words, *narrower]
+
+
 def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]) -> Arguments:
     rule, (row_walk, run_walk, pattern) = key.rule, key.storing
     per_word = tile.dst_word // rule.dst.size
     words = max(tile.run_length // per_word, 1)
+    row_count = math.prod(loop.extent for loop in rows)
     spread = best_spread(
         rows,
         tile.run,
@@ -194,8 +203,8 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
         read_bytes=rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte,
         unit=pattern.unit,
         per_byte=rule.src_packing.per_byte,
+        widths=_widths(words, row_count, is_image=bool(key.channels[1])),
     )
-    row_count = math.prod(loop.extent for loop in rows)
 
     arguments = row_walk.arguments(rows, key.tracks) | run_walk.arguments(
         tile.run, key.tracks, tile.run_places
@@ -215,6 +224,9 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
             f"run_place_{bound.track}": place,
             f"run_span_{bound.track}": -(-tile.run_length // place),
         }
+    if not pattern.are_regular:
+        arguments |= PERIOD.arguments(tile.run_places[-1])
+        arguments |= {f"period_{track}": tile.run[-1].steps[track] for track in key.tracks}
     for bit in (1 << power for power in range(per_word.bit_length() - 1)):
         arguments |= {f"word{bit}_{track}": _within_word(tile, bit)[track] for track in pattern.varying}
     if pattern.depth > 1:

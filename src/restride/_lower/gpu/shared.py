@@ -13,6 +13,9 @@ BANK_BYTES = 128
 STAGE = "stage"
 """The track of offsets in the staged tile."""
 
+UNSWIZZLED = 24
+"""A shift that leaves every word in its place."""
+
 _WORD = word_type(WORD_BYTES)
 
 
@@ -23,15 +26,29 @@ class Stage:
         self.thread = code.let(intrinsic("thread", I32))
         code.reserve_shared(size)
 
-    def load(self, byte: Expr, word: Type) -> Expr:
-        return self._code.let(self._memory.load(self.swizzled(byte), word))
+    def load(self, place: Expr, word: Type) -> Expr:
+        return self._code.let(self._memory.load(place, word))
 
-    def store(self, swizzled: Expr, word: Expr) -> None:
-        self._code.store(self._memory, swizzled, word)
+    def store(self, place: Expr, word: Expr) -> None:
+        self._code.store(self._memory, place, word)
 
     def swizzled(self, byte: Expr) -> Expr:
         """Words change places within their line, so that a warp that reads down a column meets many banks."""
         return byte ^ (byte >> self._code.field("swizzle", I32) & BANK_BYTES - WORD_BYTES)
+
+
+class Table:
+    """One number for each of at most so many indices."""
+
+    def __init__(self, code: Builder, length: int, type_: Type) -> None:
+        self._code, self._type, self._memory = code, type_, code.memory(STAGE, "shared")
+        self._start = code.reserve_shared(length * type_.size)
+
+    def write(self, index: Expr, value: Expr) -> None:
+        self._code.store(self._memory, index * self._type.size + self._start, value)
+
+    def read(self, index: Expr) -> Expr:
+        return self._memory.load(index * self._type.size + self._start, self._type)
 
 
 class Notes:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from restride._ir import I32, U8, U32, Builder, Expr, const, maximum, minimum, select
 from restride._lower import indexing
 from restride._lower.bits import elements_from, elements_of, word_of, word_type
 from restride._lower.body import Body, Position
-from restride._lower.gpu.shared import STAGE, Notes, Stage
+from restride._lower.gpu.shared import STAGE, UNSWIZZLED, Notes, Stage, Table
 from restride._lower.indexing import Divisor, Walk
 from restride._lower.surfaces import Surface
 from restride._nest import DST
 
 WORDS_SIDE_BY_SIDE = Divisor("store_side_by_side", is_small=True)
 ROWS = Divisor("store_rows", is_small=True)
+PERIOD = Divisor("run_period", is_small=True)
+MAX_PERIOD = 448
+"""A run repeats its pattern with each step of its last loop. A table holds one period and a word more."""
 ALONG_RUN = "cut0"
 """Where tiles overlap, this counter says how far along the run a tile is."""
+
+Place = Callable[[Expr], Expr]
+"""Where a byte of the tile lies in shared memory."""
 
 
 class WordPattern(NamedTuple):
@@ -26,7 +32,7 @@ class WordPattern(NamedTuple):
     are_whole: bool
     """No run starts or ends inside a word."""
     are_regular: bool
-    """Each track moves in the same way within every word."""
+    """Each track moves in the same way within every word. If not, tables say how."""
     varying: tuple[str, ...]
     """The tracks that move within a word."""
     unit: int = 1
@@ -59,6 +65,7 @@ class Storer:
         self._per_word = dst.word // self._size
         self._notes, self._tile_notes = Notes(code, stage.threads), Notes(code, 1)
         self._safe_offsets: dict[tuple[Expr, ...], Expr] = {}
+        self._tables: dict[str, Table] = {}
         self.row_count = self._small(ROWS.name)
 
     def _small(self, name: str) -> Expr:
@@ -97,12 +104,41 @@ class Storer:
                 number, {"edge_slots": slots, "has_heads": (is_first | overlap.equals(0)).to(I32)}
             )
 
+    def tabulate(self) -> None:
+        if self._key.words.are_regular:
+            return
+        code, stage = self._code, self._stage
+        start = {
+            track: const(0, I32 if track == STAGE else stage.index_type) for track in self._key.words.varying
+        }
+        self._tables = {
+            track: Table(code, MAX_PERIOD + self._per_word, zero.type) for track, zero in start.items()
+        }
+        with code.loop(stage.thread, self._small(PERIOD.name) + self._per_word, stage.threads) as element:
+            for track, value in self._key.run.advance(code, start, element).items():
+                self._tables[track].write(element, value)
+
     @property
     def _edge_slots(self) -> int:
         """A row's two partial words, in the smallest pieces that can be stored."""
         return 2 * self._per_word // self._packing.per_byte
 
     def store(self) -> None:
+        """Narrow reads are many, so they have a second loop, without swizzling, for tiles that need none."""
+        code, stage, words = self._code, self._stage, self._key.words
+        if self._per_word // words.unit // words.depth <= 2:
+            self._store_words(stage.swizzled)
+        else:
+            with code.when(self._small("swizzle").equals(UNSWIZZLED)):
+                self._store_words(lambda byte: byte)
+            with code.otherwise():
+                self._store_words(stage.swizzled)
+        if not words.are_whole:
+            tile = self._tile_notes.read(const(0, I32))
+            with code.loop(stage.thread, tile["edge_slots"], stage.threads) as slot:
+                self._store_edge(slot, tile["has_heads"])
+
+    def _store_words(self, place: Place) -> None:
         code, stage = self._code, self._stage
         with code.loop(stage.thread, self._small("store_slots"), stage.threads) as slot:
             rest, word = WORDS_SIDE_BY_SIDE.divmod(code, slot)
@@ -112,19 +148,15 @@ class Storer:
                 "first_word", 0
             )
             with code.when(first + self._per_word <= row["end"]):
-                self._store_words(row, first)
-        if not self._key.words.are_whole:
-            tile = self._tile_notes.read(const(0, I32))
-            with code.loop(stage.thread, tile["edge_slots"], stage.threads) as slot:
-                self._store_edge(slot, tile["has_heads"])
+                self._store_word(row, first, place)
 
-    def _store_words(self, row: Position, first: Expr) -> None:
+    def _store_word(self, row: Position, first: Expr, place: Place) -> None:
         words = self._key.words
-        positions = self._positions(row, first)
+        positions = self._positions(row, first, self._per_word)
         elements = [
             element
             for position in positions[:: words.unit]
-            for element in self._read(position, words.unit * words.depth)
+            for element in self._read(position, words.unit * words.depth, place)
         ]
         for layer in range(words.depth):
             moved = {
@@ -149,8 +181,8 @@ class Storer:
         with self._code.when(first < select(is_head, minimum(row["first_word"], end) * has_heads, end)):
             values = []
             for offset in range(per_byte):
-                position = self._at(row, minimum(first + offset, end - 1) if offset else first)
-                value = self._value(self._read(position, 1)[0], position)
+                position = self._positions(row, minimum(first + offset, end - 1) if offset else first, 1)[0]
+                value = self._value(self._read(position, 1, self._stage.swizzled)[0], position)
                 values.append(select(first + offset < end, value, 0) if offset else value)
             self._write(row[DST], first, values)
 
@@ -158,19 +190,22 @@ class Storer:
         offset = run + (first * self._size).to(run.type)
         self._dst.store(offset >> self._packing.shift, word_of(values, self._packing))
 
-    def _at(self, row: Position, element: Expr, tracks: Sequence[str] = ()) -> dict[str, Expr]:
-        return self._key.run.advance(
-            self._code, {track: row[track] for track in tracks or self._tracks}, element
-        )
-
-    def _positions(self, row: Position, first: Expr) -> list[Position]:
-        """The position of each element of the word that starts `first` elements into a run."""
-        words, start = self._key.words, self._at(row, first)
+    def _positions(self, row: Position, first: Expr, count: int) -> list[Position]:
+        """The positions of some elements of a run, from `first` on."""
+        words, start = self._key.words, {track: row[track] for track in self._tracks}
+        if not words.are_regular:
+            periods, phase = PERIOD.divmod(self._code, first)
+            for track in self._tables:
+                type_ = start[track].type
+                start[track] += periods.to(type_) * self._code.field(f"period_{track}", type_)
+            return [
+                start
+                | {track: start[track] + table.read(phase + index) for track, table in self._tables.items()}
+                for index in range(count)
+            ]
+        start = self._key.run.advance(self._code, start, first)
         positions: list[Position] = [start]
-        for index in range(1, self._per_word):
-            if not words.are_regular:
-                positions.append(start | self._at(row, first + index, words.varying))
-                continue
+        for index in range(1, count):
             # Each bit of the index has a step of its own, so only that many are arguments.
             bit = index & -index
             before = positions[index - bit]
@@ -183,7 +218,7 @@ class Storer:
     def _deeper(self, value: Expr, track: str, layer: int) -> Expr:
         return value + self._code.field(f"layer_{track}", value.type) * layer if layer else value
 
-    def _read(self, position: Position, count: int) -> list[Expr]:
+    def _read(self, position: Position, count: int, place: Place) -> list[Expr]:
         stage, element = self._stage, self._body.src_type
         size = count * element.size >> stage.packing.shift
         byte = position[STAGE] >> stage.packing.shift
@@ -191,8 +226,8 @@ class Storer:
             # Padding may point anywhere.
             byte = minimum(byte.view(U32), stage.size - max(size, 1)).view(I32)
         if not size:
-            return elements_from(stage.load(byte, U8), position[STAGE], count, stage.packing)
-        return elements_of(stage.load(byte, word_type(size)), element, stage.packing)
+            return elements_from(stage.load(place(byte), U8), position[STAGE], count, stage.packing)
+        return elements_of(stage.load(place(byte), word_type(size)), element, stage.packing)
 
     def _value(self, element: Expr, position: Position) -> Expr:
         if not self._valid:

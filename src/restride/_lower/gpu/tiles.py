@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 from restride._lower.casts import Native
 from restride._lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._lower.gpu.shared import BANK_BYTES
+from restride._lower.gpu.store import MAX_PERIOD
 from restride._lower.surfaces import WORD_BYTES, Surfaces, word_bytes
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Loop, Nest
@@ -20,6 +21,7 @@ _MAX_TILE_ELEMENTS = 1 << 15
 """Keeps the divisions within a tile small."""
 _RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
 _LINE_BYTES = 128
+_IMAGE_ROWS = 8
 
 
 class GpuTarget(NamedTuple):
@@ -38,6 +40,7 @@ class GpuOptions:
     max_depth: int = 4
     overlap: float = 0.25
     """How much more than its own share of a run a tile may stage."""
+    dst_weight: float = 1
     dst_span: int = 0
     """Tiles run side by side along the destination until they cover this many bytes, and then along the source."""
 
@@ -55,7 +58,10 @@ class Room(NamedTuple):
         src_word, dst_word = map(word_bytes, surfaces.channels)
         # Misaligned rows take a word more each, which one more turn makes up for.
         turns = options.words * WORD_BYTES // src_word + 1
-        notes = (options.threads * (3 + -(-(len(nest.valid) + len(rule.tracks)) // 2)) + 1) * WORD_BYTES
+        others = len(nest.valid) + len(rule.tracks)
+        notes = (options.threads * (3 + -(-others // 2)) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (
+            4 + 8 * others
+        )
         stage_bytes = (
             min(options.threads * turns * src_word, target.shared_bytes - notes) // BANK_BYTES * BANK_BYTES
         )
@@ -64,7 +70,7 @@ class Room(NamedTuple):
         )
 
 
-def ranked_tiles(nest: Nest, rule: Rule, room: Room, options: GpuOptions) -> list[Geometry]:
+def ranked_tiles(nest: Nest, rule: Rule, room: Room, options: GpuOptions, least: Extents) -> list[Geometry]:
     """For each length of the source's run, the tile with the longest destination run that fits. Best first."""
     capacity = min(room.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
 
@@ -81,10 +87,8 @@ def ranked_tiles(nest: Nest, rule: Rule, room: Room, options: GpuOptions) -> lis
         return tile if fits else None
 
     lengths = [length for length in _RUN_LENGTHS if length <= capacity]
-    tiles = {}
-    for start in dict.fromkeys(
-        _lengthened(nest, rule, (1,) * len(nest.loops), SRC, length) for length in lengths[::2]
-    ):
+    tiles: dict[Extents, Geometry | None] = {}
+    for start in dict.fromkeys(_lengthened(nest, rule, least, SRC, length) for length in lengths[::2]):
         longer = list(dict.fromkeys(_lengthened(nest, rule, start, DST, length) for length in lengths))
         count = bisect.bisect_left(longer, True, key=lambda extents: fitting(extents) is None)
         tiles |= {extents: fitting(extents) for extents in longer[max(count - 2, 0) : count]}
@@ -142,4 +146,30 @@ def grid_order(tile: Geometry, options: GpuOptions) -> list[Loop]:
         if inner < extent:
             rest.append(Loop(extent // inner, steps * inner))
             break
-    return first + [rest[level] for level in by_stride(rest, SRC)]
+    return first + sorted(
+        rest,
+        key=lambda loop: min(abs(loop.steps[SRC]) or math.inf, abs(loop.steps[DST]) / options.dst_weight),
+    )
+
+
+def with_image_rows(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
+    """A nest with a loop down each image, and the least that a tile takes: an image's neighbours lie in 2-D."""
+    loops, downwards = list(nest.loops), []
+    for track, image, packing in (
+        (SRC, surfaces.src_image, rule.src_packing),
+        (DST, surfaces.dst_image, rule.dst_packing),
+    ):
+        if image is None:
+            continue
+        pitch = image.width * image.channel.texel_bytes * packing.per_byte
+        downwards.append((track, pitch))
+        for level, (extent, steps) in enumerate(loops):
+            across = pitch // steps[track] if steps[track] > 0 and pitch % steps[track] == 0 else 0
+            if 1 < across < extent and extent % across == 0:
+                loops[level : level + 1] = Loop(across, steps), Loop(extent // across, steps * across)
+                break
+    least = (
+        min(loop.extent, _IMAGE_ROWS) if any(loop.steps[track] == pitch for track, pitch in downwards) else 1
+        for loop in loops
+    )
+    return replace(nest, loops=tuple(loops)), tuple(least)
