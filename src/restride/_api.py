@@ -12,8 +12,11 @@ from typing import Any, Literal
 import numpy as np
 
 from restride._arrays import library_of
+from restride._arrays.tracking import is_lazy, is_tracked
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._formats import Format
+from restride._integrations.arguments import Options, snapshot
+from restride._integrations.recipe import Recipe
 from restride._notation import Layout, Piece
 from restride._plan import Plan, view_of_out
 from restride._planning import make_plan
@@ -45,7 +48,8 @@ def convert(
 
     Args:
         x: A NumPy, PyTorch, CuPy, JAX or pyopencl array, or anything with DLPack,
-            `__cuda_array_interface__` or the buffer protocol. Any strides will do.
+            `__cuda_array_interface__` or the buffer protocol. Any strides will do. A tensor's gradient
+            is carried, and a Dask array gives a lazy Dask array.
         src: The order of x's indices: a layout string, a preset's name or a `Format`.
         dst: The format of the result.
         dtype: The result's dtype. By default that of `dst`, `out` or x; float32 with `mean` or `std`.
@@ -62,6 +66,12 @@ def convert(
     Returns:
         `out`, or a new array of x's library if that has arrays on the device.
     """
+    if type(x) is not np.ndarray and (integration := _integration_for(x)):
+        options = {
+            "dtype": dtype, "sizes": sizes, "mean": mean, "std": std,
+            "rounding": rounding, "saturate": saturate, "tune": tune,
+        }  # fmt: skip
+        return integration.convert(x, src, dst, options, out=out, device=device, stream=stream)
     library = library_of(x)
     stream_or_queue = _stream_or_queue(stream, device)
     source = library.view(x, stream_or_queue)
@@ -112,13 +122,18 @@ def plan(
     tune: str = "none",
 ) -> Plan:
     """Compile what `convert` would do with the same arguments, and move nothing."""
+    x = x.detach() if is_tracked(x) else x
     library = library_of(x)
     stream = _stream_or_queue(stream, device)
-    return make_plan(
+    options = Options(
+        dtype=dtype, sizes=sizes, mean=mean, std=std, rounding=rounding, saturate=saturate, tune=tune
+    )
+    made = make_plan(
         library.view(x, stream), None if out is None else view_of_out(out, stream), src, dst,
-        dtype=dtype, sizes=sizes, device=device, stream=stream,
-        mean=mean, std=std, rounding=rounding, saturate=saturate, tune=tune, library=library,
+        device=device, stream=stream, library=library, **options,
     )  # fmt: skip
+    made._recipe = Recipe(*snapshot(src, dst, options), has_out=out is not None)
+    return made
 
 
 def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
@@ -127,17 +142,32 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
         order = tuple(map(operator.index, axes))
     except TypeError:
         raise ArgumentTypeError(f"axes must be a sequence of whole numbers, not {axes!r}") from None
+    if type(x) is not np.ndarray and is_tracked(x):
+        return _integration_for(x).permute(x, order, out=out, device=device, stream=stream)
     source = library_of(x).view(x, stream) if not hasattr(x, "ndim") else None
     rank = len(source.library.spec(source).shape) if source else x.ndim
-    return convert(x, *_permutation(order, rank), out=out, device=device, stream=stream)
+    return convert(x, *permutation(order, rank), out=out, device=device, stream=stream)
 
 
 @lru_cache(maxsize=256)
-def _permutation(order: tuple[int, ...], rank: int) -> tuple[Format, Format]:
+def permutation(order: tuple[int, ...], rank: int) -> tuple[Format, Format]:
     if sorted(axis + rank if axis < 0 else axis for axis in order) != list(range(rank)):
         raise ArgumentError(f"axes is {order}, but x has {rank} dimensions; name each of them once")
     pieces = [Piece(string.ascii_uppercase[axis % 26] + "'" * (axis // 26), None, 1) for axis in range(rank)]
     return Format._of(Layout(tuple(pieces))), Format._of(Layout(tuple(pieces[axis] for axis in order)))
+
+
+def _integration_for(x: Any) -> Any:
+    """The module that converts x within its library's graph, or None if x can simply be read."""
+    if is_tracked(x):
+        from restride._integrations import pytorch
+
+        return pytorch
+    if is_lazy(x):
+        from restride._integrations import dask_arrays
+
+        return dask_arrays
+    return None
 
 
 def _queue_only(stream: Any) -> Any:

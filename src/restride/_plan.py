@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from restride._arrays import Device, Library, View, library_of
+from restride._arrays.tracking import is_tracked
 from restride._conversion import Conversion
 from restride._errors import ArgumentError, ArgumentTypeError
+from restride._lazy import lazy
 from restride._lower.surfaces import Image
 from restride._overlap import check_apart
 from restride._placement import ArraySpec, spell_sizes
 from restride._routes import Route
 from restride._routes.ordering import join, queue_for
 from restride._runtime.gpu import Gpu
+
+if TYPE_CHECKING:
+    from restride._integrations.recipe import Recipe
 
 
 class Expected(NamedTuple):
@@ -66,8 +72,11 @@ class Variant(NamedTuple):
 class Plan:
     """A conversion that is compiled and ready: call it with arrays like those that it was planned for.
 
-    `restride.plan` makes these. A plan may be called from many threads at once.
+    `restride.plan` makes these. A plan may be called from many threads at once, and pickled.
     """
+
+    _recipe: Recipe
+    """Only plans that reach the caller have one."""
 
     def __init__(
         self,
@@ -93,7 +102,7 @@ class Plan:
         self._known_x: set[Hashable] = set()
         self._known_out: set[Hashable] = set()
 
-    @cached_property
+    @lazy
     def _into_new(self) -> Variant:
         return self._with_new_result()
 
@@ -105,6 +114,19 @@ class Plan:
         """Convert `x`, into `out` or else into a new array, on `stream` or else the one that was planned."""
         if stream is None:
             stream = self._stream
+        if type(x) is not np.ndarray and is_tracked(x):
+            return self._recipe.call_tracked(self, x, out, stream)
+        source = self._view(x, stream)
+        target = None if out is None else view_of_out(out, stream)
+        if target and target.signature not in self._known_out:
+            self._out.check("out", target)
+            self._known_out.add(target.signature)
+        return self._run(source, target, out, stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe.reduce(self)
+
+    def _view(self, x: Any, stream: Any) -> View:
         library = library_of(x)
         if library is not self._library:
             raise ArgumentTypeError(
@@ -115,15 +137,12 @@ class Plan:
             self._x.check("x", source)
             source.library.check_readable(source.array)
             self._known_x.add(source.signature)
-        target = None if out is None else view_of_out(out, stream)
-        if target and target.signature not in self._known_out:
-            self._out.check("out", target)
-            self._known_out.add(target.signature)
-        return self._run(source, target, out, stream)
+        return source
 
     def _run(self, source: View, target: View | None, out: Any, stream: Any) -> Any:
         conversion, route, results, _ = self._into_out if target else self._into_new
-        if target and self._x.device == self._target_device:
+        # Also between the host and a device, which can share memory.
+        if target:
             check_apart(source, conversion.work.source.in_bytes, target, conversion.work.target.in_bytes)
         if self._gpu:
             target = self._run_on_gpu(self._gpu, source, target, stream)

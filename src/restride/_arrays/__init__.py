@@ -19,6 +19,10 @@ _BY_PACKAGE = {
     "pyopencl": "opencl_arrays",
 }
 _ARRAY_TYPES = {"ndarray", "Tensor", "Array", "ArrayImpl", "Tracer", "MemoryObjectHolder", "SVMPointer"}
+_REFUSED = {
+    ("numpy", "MaskedArray"): "a masked array would lose its mask; pass its filled() or its data",
+    ("dask", "Array"): "a Dask array can only be the x of convert or permute; compute it first",
+}
 
 
 def library_of(array: object) -> Library:
@@ -28,9 +32,10 @@ def library_of(array: object) -> Library:
 @lru_cache(maxsize=64)
 def _library_of_type(array_type: type) -> Library:
     for base in array_type.__mro__:
-        module = _BY_PACKAGE.get(base.__module__.partition(".")[0])
-        if module and base.__name__ == "MaskedArray":
-            raise ArgumentTypeError("a masked array would lose its mask; pass its filled() or its data")
+        package = base.__module__.partition(".")[0]
+        if problem := _REFUSED.get((package, base.__name__)):
+            raise ArgumentTypeError(problem)
+        module = _BY_PACKAGE.get(package)
         if module and base.__name__ in _ARRAY_TYPES:
             return _load(module)
     return _load("foreign_arrays")

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from restride._arrays.view import Device, Library, View
 from restride._dtypes import as_dtype
@@ -26,6 +27,11 @@ _current_stream = getattr(
 
 class PyTorch(Library):
     def view(self, array: torch.Tensor, stream: object) -> View:
+        if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
+            raise ArgumentError(
+                "a tensor needs a gradient that restride cannot give it: only the x of convert, permute and "
+                "plans gets one, in reverse mode; detach it"
+            )
         if array.is_neg() or array.is_conj():
             array = _resolved(array, stream)
         try:
@@ -102,13 +108,17 @@ class PyTorch(Library):
             queue.interlock(current)
 
 
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _as_torch_stream(handle: int, index: int) -> Any:
     if handle == stream_handle(None):
         return torch.cuda.default_stream(index)
     return torch.cuda.ExternalStream(handle, index)
 
 
-def on_stream(stream: object, index: int) -> Any:
+def _on_stream(stream: object, index: int) -> Any:
     """Makes any library's stream PyTorch's current one."""
     return torch.cuda.stream(_as_torch_stream(stream_handle(stream), index))
 
@@ -117,7 +127,7 @@ def _resolved(tensor: torch.Tensor, stream: object) -> torch.Tensor:
     """A copy with its lazy negation or conjugation applied, on the stream that will read it."""
     if stream is None or not tensor.is_cuda:
         return tensor.resolve_neg().resolve_conj()
-    with on_stream(stream, tensor.device.index):
+    with _on_stream(stream, tensor.device.index):
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return tensor.resolve_neg().resolve_conj()
 
@@ -127,7 +137,7 @@ def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torc
     index = queue.device.index
     is_current = queue.is_on(_current_stream(index))
     try:
-        with contextlib.nullcontext() if is_current else on_stream(queue.stream, index):
+        with contextlib.nullcontext() if is_current else _on_stream(queue.stream, index):
             return torch.empty(spec.shape, dtype=dtype, device=torch.device("cuda", index))
     except torch.cuda.OutOfMemoryError as error:
         raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {queue.device}") from error

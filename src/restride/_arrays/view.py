@@ -30,6 +30,10 @@ class View(NamedTuple):
 class Library:
     """Reads one library's arrays and makes new ones. The defaults suit a library that has only host arrays."""
 
+    def __reduce__(self) -> str:
+        """Each module has one of these, and it is told from others by its identity."""
+        return "LIBRARY"
+
     def view(self, array: Any, stream: object) -> View:
         raise NotImplementedError
 
