@@ -22,6 +22,8 @@ class Tensor:
     """An array of any library. One whose library restride only borrows from counts as what it was borrowed as."""
 
     def __init__(self, array: Any) -> None:
+        if getattr(array, "requires_grad", False):
+            array = array.detach()
         self.view = library_of(array).view(array, None)
         self.array, self.library = self.view.array, self.view.library
         self.spec, self.device = self.library.spec(self.view), self.library.device(self.view, None)
