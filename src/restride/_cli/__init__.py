@@ -16,7 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import restride
-from restride._cli import convert, devices, explain, formats, identify, show
+from restride._cli import convert, devices, explain, formats, identify, repack, show
 from restride._cli.parsing import with_lists_joined
 from restride._errors import Error, FormatError
 from restride._seeing.text import printable
@@ -30,6 +30,7 @@ app = typer.Typer(
 )
 for command in (
     convert.convert,
+    repack.repack,
     explain.explain,
     show.show,
     identify.identify,
