@@ -14,6 +14,8 @@ from restride._rule import Rule
 
 SECTOR_BYTES = 32
 """Memory is read and written in these, so a shorter gap is not worth skipping, nor a part worth sharing."""
+_MAX_ELEMENTS_AT_ONCE = 256
+"""The code for each is written out."""
 
 
 class Geometry:
@@ -58,17 +60,18 @@ class Geometry:
             [Loop(extent, loop.steps) for loop, extent in zip(counted, staged, strict=True) if extent > 1]
         )
 
-    def overlapping(self, largest_share: float) -> Geometry:
+    def overlapping(self) -> Geometry | None:
         """Tiles that stage a little of the next one's run can meet at the boundaries of sectors."""
-        if self.words_are_whole or not self.run or any(map(self.ends_run, self.nest.exists)):
-            return self
+        if (
+            self.run_alignment % self.dst_sector == 0
+            or not self.run
+            or any(map(self.ends_run, self.nest.exists))
+        ):
+            return None
         level = [level for level, extent in enumerate(self.extents) if extent > 1][len(self.run) - 1]
         steps = -(-(self.dst_sector - self.rule.dst.size) // self.run[-1].steps[DST])
-        if (
-            self.extents[level] == self.nest.loops[level].extent
-            or steps > largest_share * self.extents[level]
-        ):
-            return self
+        if self.extents[level] == self.nest.loops[level].extent or 3 * steps > self.extents[level]:
+            return None
         return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
 
     @property
@@ -152,7 +155,7 @@ class Geometry:
         """The elements from the start of a run to that of the next tile's."""
         return self.run_length - (self.overlap[1] * self.run_places[-1] if self.overlap else 0)
 
-    @property
+    @lazy
     def store_rows(self) -> list[Loop]:
         """In the source's order, as a warp's rows then fall into different banks."""
         rows = self.loops[self._run[0] :]
@@ -179,12 +182,12 @@ class Geometry:
         """Whether a bound can cut the run short."""
         return bool(self.run) and bound.track in self.run[-1].steps
 
-    @property
+    @lazy
     def run_alignment(self) -> int:
         """What divides the offset at which any run starts."""
         return math.gcd(self.nest.origin[DST], *(loop.steps[DST] for loop in (*self.grid, *self.store_rows)))
 
-    @property
+    @lazy
     def words_are_whole(self) -> bool:
         ends = [
             self.run_length,
@@ -193,7 +196,32 @@ class Geometry:
         alignment = math.gcd(self.run_alignment, *(end * self.rule.dst.size for end in ends))
         return alignment % self.dst_word == 0 and not self.overlap
 
-    def stage_alignment(self, loops: Sequence[Loop]) -> int:
-        """What divides the offset in shared memory of every position of some loops."""
-        grid = (loop.steps[SRC] for loop in self.grid)
-        return math.gcd(self.src_word, self.nest.origin[SRC], *grid, *(loop.steps[STAGE] for loop in loops))
+    @property
+    def per_word(self) -> int:
+        return self.dst_word // self.rule.dst.size
+
+    @property
+    def words_are_regular(self) -> bool:
+        nested = all(self.per_word % place == 0 or place % self.per_word == 0 for place in self.run_places)
+        return len(self.run) < 2 or (self.words_are_whole and nested)
+
+    def read_together(self, max_depth: int) -> tuple[int, int]:
+        """How many of a word's elements, or else of neighbouring rows' elements, one read can bring."""
+        if not (self.run and self.words_are_whole and self.words_are_regular):
+            return 1, 1
+        if (unit := self._steps_together(self.run[0], self.per_word)) > 1 or not self.store_rows:
+            return unit, 1
+        # A thread that makes more words than its share would leave others idle.
+        deepest = max(max_depth * self.rule.dst.size // max(self.rule.src.size, self.rule.dst.size), 1)
+        deepest = min(deepest * self.rule.src_packing.per_byte, _MAX_ELEMENTS_AT_ONCE // self.per_word)
+        return 1, self._steps_together(self.store_rows[0], deepest)
+
+    def _steps_together(self, loop: Loop, most: int) -> int:
+        if loop.steps[STAGE] != self.rule.src.size:
+            return 1
+        ends = (bound.limit for bound in self.exists if bound.track in loop.steps)
+        others = (other.steps[STAGE] for other in self.loops if other is not loop)
+        alignment = math.gcd(
+            self.src_word, self.nest.origin[SRC], *(each.steps[SRC] for each in self.grid), *others
+        )
+        return math.gcd(most, alignment // self.rule.src.size, loop.extent, *ends)

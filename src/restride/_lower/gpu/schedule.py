@@ -25,31 +25,40 @@ from restride._work import Work
 __all__ = ["GpuOptions", "GpuTarget", "gpu_schedule"]
 
 _MAX_GROUPS = (1 << 31) - 1
-_MAX_ELEMENTS_AT_ONCE = 256
-"""The code for each is written out."""
+_LARGE_BYTES = 32 << 20
+"""Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
+_ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
+"""Runs that start inside sectors pay at each end, so their tiles are larger."""
 
 
 def gpu_schedule(
     work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions = GpuOptions()
 ) -> Schedule:
-    options = replace(options, threads=min(options.threads, target.max_threads))
+    options = replace(options, threads=_threads(options.threads, target))
     return _tile_schedule(work, surfaces, target, options) or gather_schedule(
         work, target.native, surfaces, options.threads
     )
+
+
+def _threads(wanted: int, target: GpuTarget) -> int:
+    allowed = min(wanted, target.max_threads)
+    return allowed // target.thread_multiple * target.thread_multiple or allowed
 
 
 def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Schedule | None:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
-    room = Room.of(nest, rule, surfaces, target, options)
     nest, least = with_image_rows(nest, rule, surfaces)
-    ranked = ranked_tiles(nest, rule, room, options, least) or ranked_tiles(
-        nest, rule, room, options, (1,) * len(least)
-    )
-    ranked = [tile for tile in ranked if tile.words_are_whole or not surfaces.dst_image]
-    if not ranked:
-        return None
+    for words in [options.words] if options.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS]:
+        room = Room.of(nest, rule, surfaces, target, replace(options, words=words))
+        ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
+        ranked = [tile for tile in ranked if tile.words_are_whole or not surfaces.dst_image]
+        if not ranked:
+            return None
+        is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
+        if is_aligned or work.traffic < _LARGE_BYTES:
+            break
     return _schedule_of(ranked[min(options.choice, len(ranked) - 1)], work, surfaces, room, target, options)
 
 
@@ -57,14 +66,14 @@ def _schedule_of(
     tile: Geometry, work: Work, surfaces: Surfaces, room: Room, target: GpuTarget, options: GpuOptions
 ) -> Schedule | None:
     nest, rule = tile.nest, tile.rule
-    grid = grid_order(tile, options)
+    grid = grid_order(tile, options.dst_weight)
     tiles = math.prod(loop.extent for loop in grid)
     if tiles > _MAX_GROUPS:
         return None
 
     spare_counters = (Bound(f"cut{index}", 1) for index in range(len(tile.exists) - len(nest.exists), 2))
     exists = (*tile.exists, *spare_counters)
-    words, store_rows = _word_pattern(tile, options)
+    words, store_rows = _word_pattern(tile, options.max_depth)
     padded = replace(nest, loops=(*tile.loops, *grid))
     moving = {track for loop in padded.loops for track in loop.steps}
     key = TileKernel(
@@ -108,42 +117,17 @@ def _within_word(tile: Geometry, index: int) -> Tracks:
     return moved
 
 
-def _word_pattern(tile: Geometry, options: GpuOptions) -> tuple[WordPattern, list[Loop]]:
+def _word_pattern(tile: Geometry, max_depth: int) -> tuple[WordPattern, list[Loop]]:
     """The pattern, and the rows that are left once a thread takes several."""
-    rule, rows = tile.rule, tile.store_rows
-    size, per_word = rule.src.size, tile.dst_word // rule.dst.size
-    are_whole = tile.words_are_whole
-    are_regular = len(tile.run) < 2 or (
-        are_whole and all(per_word % place == 0 or place % per_word == 0 for place in tile.run_places)
-    )
-    inside = [
-        loop
-        for loop, place in zip(tile.run, tile.run_places, strict=True)
-        if place < per_word or not are_regular
-    ]
-    others = (*(bound.track for bound in tile.nest.valid), *rule.tracks)
-    pattern = WordPattern(
-        are_whole,
-        are_regular,
-        (STAGE, *(track for track in others if any(track in loop.steps for loop in inside))),
-    )
-    if not (are_whole and are_regular and tile.run):
-        return pattern, rows
-
-    def together(loop: Loop, most: int) -> int:
-        """How many steps of the source's fastest loop can be read at once."""
-        if loop.steps[STAGE] != size:
-            return 1
-        ends = (bound.limit for bound in tile.exists if bound.track in loop.steps)
-        alignment = tile.stage_alignment([other for other in tile.loops if other is not loop])
-        return math.gcd(most, alignment // size, loop.extent, *ends)
-
-    if (unit := together(tile.run[0], per_word)) > 1 or not rows:
-        return pattern._replace(unit=unit), rows
-    words_per_thread = max(1, options.words * rule.dst.size // max(size, rule.dst.size))
-    deepest = min(options.max_depth, words_per_thread) * rule.src_packing.per_byte
-    depth = together(rows[0], min(1 << deepest.bit_length() - 1, _MAX_ELEMENTS_AT_ONCE // per_word))
-    return pattern._replace(depth=depth), [Loop(rows[0].extent // depth, rows[0].steps * depth), *rows[1:]]
+    are_regular, rows = tile.words_are_regular, tile.store_rows
+    places = zip(tile.run, tile.run_places, strict=True)
+    inside = [loop for loop, place in places if place < tile.per_word or not are_regular]
+    others = (*(bound.track for bound in tile.nest.valid), *tile.rule.tracks)
+    varying = (STAGE, *(track for track in others if any(track in loop.steps for loop in inside)))
+    unit, depth = tile.read_together(max_depth)
+    if depth > 1:
+        rows = [Loop(rows[0].extent // depth, rows[0].steps * depth), *rows[1:]]
+    return WordPattern(tile.words_are_whole, are_regular, varying, unit, depth), rows
 
 
 def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:
@@ -191,7 +175,7 @@ def _widths(words: int, rows: int, *, is_image: bool) -> list[int]:
 
 def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]) -> Arguments:
     rule, (row_walk, run_walk, pattern) = key.rule, key.storing
-    per_word = tile.dst_word // rule.dst.size
+    per_word = tile.per_word
     words = max(tile.run_length // per_word, 1)
     row_count = math.prod(loop.extent for loop in rows)
     spread = best_spread(

@@ -28,26 +28,26 @@ class GpuTarget(NamedTuple):
     native: Native
     max_threads: int
     shared_bytes: int
+    thread_multiple: int = 32
+    """Work-groups run best at a multiple of this size."""
 
 
 @dataclass(frozen=True)
 class GpuOptions:
     threads: int = 256
-    words: int = 4
-    """The words that a thread moves on the tile's wider side."""
+    words: int = 0
+    """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
     choice: int = 0
     """Which tile to take, counting from the one that looks best."""
     max_depth: int = 4
-    overlap: float = 0.25
-    """How much more than its own share of a run a tile may stage."""
-    dst_weight: float = 1
-    dst_span: int = 0
-    """Tiles run side by side along the destination until they cover this many bytes, and then along the source."""
+    dst_weight: float = math.inf
+    """How much more it matters that tiles which run together are close in the destination than in the source."""
 
 
 class Room(NamedTuple):
     """What a work-group can hold."""
 
+    threads: int
     words: tuple[int, int]
     """Of the source and the destination, as the nest's offsets count."""
     fetch_turns: int
@@ -62,39 +62,45 @@ class Room(NamedTuple):
         notes = (options.threads * (3 + -(-others // 2)) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (
             4 + 8 * others
         )
-        stage_bytes = (
-            min(options.threads * turns * src_word, target.shared_bytes - notes) // BANK_BYTES * BANK_BYTES
-        )
-        return cls(
-            (src_word * rule.src_packing.per_byte, dst_word * rule.dst_packing.per_byte), turns, stage_bytes
+        stage_bytes = min(options.threads * turns * src_word, target.shared_bytes - notes)
+        words = src_word * rule.src_packing.per_byte, dst_word * rule.dst_packing.per_byte
+        return cls(options.threads, words, turns, stage_bytes // BANK_BYTES * BANK_BYTES)
+
+    def holds(self, tile: Geometry) -> bool:
+        return (
+            max(tile.fetch_row_count, tile.store_row_count) <= self.threads
+            and tile.stage_bytes <= self.stage_bytes * tile.rule.src_packing.per_byte
+            and tile.fetch_slots <= self.threads * self.fetch_turns
         )
 
 
-def ranked_tiles(nest: Nest, rule: Rule, room: Room, options: GpuOptions, least: Extents) -> list[Geometry]:
-    """For each length of the source's run, the tile with the longest destination run that fits. Best first."""
+def ranked_tiles(nest: Nest, rule: Rule, room: Room, least: Extents) -> list[Geometry]:
+    """For each length of the source's run, the tiles with the longest destination runs that fit. Best first."""
     capacity = min(room.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
 
     @cache
     def fitting(extents: Extents) -> Geometry | None:
         if math.prod(extents) > capacity:
             return None
-        tile = Geometry(nest, rule, extents, room.words).overlapping(options.overlap)
-        fits = (
-            max(tile.fetch_row_count, tile.store_row_count) <= options.threads
-            and tile.stage_bytes <= room.stage_bytes * rule.src_packing.per_byte
-            and tile.fetch_slots <= options.threads * room.fetch_turns
-        )
-        return tile if fits else None
+        tile = Geometry(nest, rule, extents, room.words)
+        return tile if room.holds(tile) else None
+
+    @cache
+    def overlapping(extents: Extents) -> Geometry | None:
+        tile = fitting(extents)
+        tile = tile and tile.overlapping()
+        return tile if tile and room.holds(tile) else None
 
     lengths = [length for length in _RUN_LENGTHS if length <= capacity]
-    tiles: dict[Extents, Geometry | None] = {}
+    found: dict[Geometry | None, None] = {}
     for start in dict.fromkeys(_lengthened(nest, rule, least, SRC, length) for length in lengths[::2]):
         longer = list(dict.fromkeys(_lengthened(nest, rule, start, DST, length) for length in lengths))
         count = bisect.bisect_left(longer, True, key=lambda extents: fitting(extents) is None)
-        tiles |= {extents: fitting(extents) for extents in longer[max(count - 2, 0) : count]}
+        found |= dict.fromkeys(map(fitting, longer[max(count - 3, 0) : count]))
+        found |= dict.fromkeys(map(overlapping, longer[max(count - 4, 0) : count]))
     usable = (
         tile
-        for tile in tiles.values()
+        for tile in found
         if tile
         and (tile.run_length > 1 or nest.positions == 1)
         and tile.run_alignment % rule.dst_packing.per_byte == 0
@@ -104,61 +110,69 @@ def ranked_tiles(nest: Nest, rule: Rule, room: Room, options: GpuOptions, least:
 
 def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: int) -> Extents:
     """A tile grown until its run on a track has at most so many elements, with the last loop cut evenly."""
-    grown = list(extents)
-    element_bytes = rule.element_bytes[track == DST]
+    grown, element_bytes, elements = list(extents), rule.element_bytes[track == DST], 1
     for level in by_stride(nest.loops, track):
         whole = nest.loops[level].extent
         if whole > length:
-            granule = math.gcd(1 << length.bit_length() - 1, int(_LINE_BYTES / element_bytes))
-            granule = min(granule, max(length // 4, int(SECTOR_BYTES / element_bytes)))
-            granule = 1 << granule.bit_length() - 1
-            granule = max(
-                granule
-                // math.gcd(
-                    granule,
-                    abs(nest.loops[level].steps[track]) // (rule.src, rule.dst)[track == DST].size or 1,
-                ),
-                1,
-            )
+            # Cuts fall between sectors, and in long runs between lines.
+            boundary = _LINE_BYTES if length * elements * element_bytes >= 3 * _LINE_BYTES else SECTOR_BYTES
+            granule = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
+            granule = math.gcd(granule, 1 << length.bit_length() - 1)
             count = -(-whole // (length // granule * granule))
             grown[level] = max(grown[level], min(-(-whole // (count * granule)) * granule, whole))
             break
-        grown[level], length = whole, length // whole
+        grown[level], length, elements = whole, length // whole, elements * whole
     return tuple(grown)
 
 
 def _cost(tile: Geometry) -> float:
-    return 1 / tile.run_length + 1 / tile.run_bytes
+    """What all tiles cost beyond the bytes that they must move, counted in bytes.
 
+    The weights are a least-squares fit to timings of some thousands of tiles on an NVIDIA H200.
+    """
+    rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
+    fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
+    src_starts = (tile.nest.origin[SRC], *(loop.steps[SRC] for loop in (*tile.grid, *tile.fetch_rows)))
 
-def grid_order(tile: Geometry, options: GpuOptions) -> list[Loop]:
-    """Neighbours in the destination run side by side, so that memory that they share is written at one time."""
-    rest = [tile.grid[level] for level in by_stride(tile.grid, DST)]
-    first, span = rest[:1], options.dst_span * tile.rule.dst_packing.per_byte
-    del rest[:1]
-    while rest and abs(rest[0].steps[DST]) < span:
-        extent, steps = rest.pop(0)
-        wanted = -(-span // abs(steps[DST]))
-        inner = next(
-            (count for count in range(wanted, min(4 * wanted, extent)) if extent % count == 0), extent
+    def cut_share(alignment: int, per_byte: int, boundary: int) -> float:
+        """The share of rows that start inside a sector or a line."""
+        return 1 - math.gcd(alignment, boundary * per_byte) / (boundary * per_byte)
+
+    src_sectors, src_lines, dst_sectors, dst_lines = (
+        cut_share(alignment, packing.per_byte, boundary)
+        for alignment, packing in (
+            (math.gcd(*src_starts), rule.src_packing),
+            (tile.run_alignment, rule.dst_packing),
         )
-        first.append(Loop(inner, steps))
-        if inner < extent:
-            rest.append(Loop(extent // inner, steps * inner))
-            break
-    return first + sorted(
-        rest,
-        key=lambda loop: min(abs(loop.steps[SRC]) or math.inf, abs(loop.steps[DST]) / options.dst_weight),
+        for boundary in (SECTOR_BYTES, _LINE_BYTES)
     )
+    fetched = 0.32 * fullness * tile.run_bytes / rule.src_packing.per_byte + 0.9 * tile.words_per_row
+    src_row = 5 + fetched + 12 * src_sectors + 11 * src_lines
+    dst_row = 1 + 3 * dst_lines
+    if not tile.overlap:
+        dst_row += 70 * dst_sectors + (0 if tile.words_are_whole else 2.2 * WORD_BYTES / rule.dst.size)
+    per_tile = 220 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row
+    reads = 0.12 / math.prod(tile.read_together(4))
+    if not tile.words_are_regular:
+        per_tile, reads = per_tile + 13 * tile.run_places[-1], reads + 0.4
+    return tiles * per_tile + tile.nest.positions * reads
+
+
+def grid_order(tile: Geometry, dst_weight: float) -> list[Loop]:
+    """Neighbours in the destination run side by side, so that memory that they share is written at one time."""
+    along_dst = [tile.grid[level] for level in by_stride(tile.grid, DST)]
+
+    def distance(loop: Loop) -> float:
+        return min(abs(loop.steps[SRC]) or math.inf, abs(loop.steps[DST]) / dst_weight)
+
+    return along_dst[:1] + sorted(along_dst[1:], key=distance)
 
 
 def with_image_rows(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
     """A nest with a loop down each image, and the least that a tile takes: an image's neighbours lie in 2-D."""
     loops, downwards = list(nest.loops), []
-    for track, image, packing in (
-        (SRC, surfaces.src_image, rule.src_packing),
-        (DST, surfaces.dst_image, rule.dst_packing),
-    ):
+    sides = ((SRC, surfaces.src_image, rule.src_packing), (DST, surfaces.dst_image, rule.dst_packing))
+    for track, image, packing in sides:
         if image is None:
             continue
         pitch = image.width * image.channel.texel_bytes * packing.per_byte
