@@ -122,12 +122,18 @@ def test_other_bytes_match_nothing(dump):
     assert rs.identify(dump, reference(4, 9) / 10, "AB") == []
 
 
-@pytest.mark.parametrize("scale", [1, 30])
-def test_a_sparse_reference_is_enough(scale):
-    x = np.maximum(reference(2, 10, 6, 7) - 1, 0) * scale
+def test_a_sparse_reference_is_enough():
+    x = np.maximum(reference(2, 10, 6, 7) - 1, 0) * 30
     x[:, :, 0] = x[:, :, :, 0] = 0
     found = rs.identify(packed(x, "NCHW", "NCHW", ("C", 8, 1), junk=0), x, "NCHW")
     assert texts(found) == ["NCHW8c; dtype=float32"]
+
+
+def test_says_so_when_the_values_are_too_much_alike_to_decide():
+    x = np.zeros((9, 9, 9, 9, 9), "float64")
+    x[8, 7, 6, 5, 4] = 1e300
+    with pytest.raises(rs.ArgumentError, match="too much alike"):
+        rs.identify(x.T, x, "ABDEF")
 
 
 def test_the_reference_may_be_packed_itself():

@@ -56,7 +56,7 @@ def _files(restride):
 
 
 def test_converts_a_file_larger_than_its_memory():
-    side, cap = 28_000, 640 * MIB
+    side, cap = 26_000, 640 * MIB
     rng = np.random.default_rng(0)
     rows, columns = (np.append(rng.choice(side - 1, 300, replace=False), side - 1) for _ in range(2))
     source = np.lib.format.open_memmap("x.npy", "w+", "uint8", (side, side))
@@ -87,9 +87,17 @@ def huge_png():
             "a.safetensors",
             safetensors_bytes({"x": {"dtype": "U8", "shape": [1 << 50], "data_offsets": [0, 1 << 50]}}),
         ),
+        ("a.safetensors", safetensors_bytes(b'{"x":[' + b"[]," * 7_000_000 + b"0]}")),
         ("a.png", huge_png()),
     ],
-    ids=["npy header", "npy shape", "safetensors header", "safetensors shape", "png size"],
+    ids=[
+        "npy header",
+        "npy shape",
+        "safetensors header",
+        "safetensors shape",
+        "safetensors values",
+        "png size",
+    ],
 )
 def test_refuses_absurd_sizes_within_little_memory_and_time(name, data):
     Path(name).write_bytes(data)

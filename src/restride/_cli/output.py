@@ -45,14 +45,12 @@ def counted(count: int, noun: str) -> str:
 def progress_bar(*, is_wanted: bool) -> Iterator[Callable[[str, int, int], None]]:
     """Yields a function that takes a label, the bytes done and the bytes in all. Only a terminal shows it."""
     errors = Console(stderr=True)
-    columns = (
-        BarColumn(),
-        DownloadColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    if not (is_wanted and errors.is_terminal):
+        yield lambda label, done, total: None
+        return
+    name = TextColumn("{task.description}", markup=False)
     with Progress(
-        *columns, console=errors, transient=True, disable=not (is_wanted and errors.is_terminal)
+        BarColumn(), DownloadColumn(), TimeRemainingColumn(), name, console=errors, transient=True
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda label, done, total: bar.update(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import math
 import sys
 import warnings
@@ -39,6 +40,9 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95, "subsampling": 0},
     "WEBP": {"lossless": True, "exact": True},
 }
+
+# Without a handler, Python would print what Pillow logs about a damaged file ahead of the error.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 
 def read(file: IO[bytes], *, as_rgb: bool = False) -> Contents:

@@ -23,6 +23,7 @@ from restride._files.tensors import Contents, Header, Regions, Stored, in_place,
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
+_MAX_HEADER_VALUES = 5_000_000
 _METADATA = "__metadata__"
 
 _DTYPES = {
@@ -96,10 +97,12 @@ def _read_header(file: IO[bytes], length: int) -> dict[str, Any]:
     if _LENGTH_BYTES + header_bytes > length:
         raise FileError("it is truncated within its header")
     file.seek(_LENGTH_BYTES)
+    text = file.read(header_bytes)
+    # Parsed, a header of tiny values would take thirty times its length in memory.
+    if sum(map(text.count, b",[{")) > _MAX_HEADER_VALUES:
+        raise FileError(f"its header has more than {_MAX_HEADER_VALUES:,} values, which is the limit")
     try:
-        entries: dict[str, Any] = json.loads(
-            file.read(header_bytes).decode(), object_pairs_hook=_strict_object
-        )
+        entries: dict[str, Any] = json.loads(text.decode(), object_pairs_hook=_strict_object)
     except (ValueError, RecursionError):
         raise FileError("its header is damaged: it is not JSON with distinct names") from None
     return entries

@@ -27,7 +27,7 @@ def format_svg(fmt: Format) -> str | None:
 
 def width_for(fmt: Format) -> int:
     """In characters. A texture gets more, because its rows mean something."""
-    return 300 if fmt.is_texture else 124
+    return 300 if fmt.is_texture else 146
 
 
 def to_svg(picture: Picture) -> str:
