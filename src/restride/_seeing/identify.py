@@ -27,6 +27,13 @@ Values = Literal["equal", "nearest", "toward_zero", "close"]
 
 _ROUNDINGS: tuple[Rounding, ...] = ("nearest", "toward_zero")
 _MAX_ARRANGEMENTS = 24
+_MAX_UNDECIDED = 2
+"""Each search that gives up has taken seconds, and the next dtype would fare no better."""
+_MAX_SHARE_OF_ONE_VALUE = 0.98
+_TOO_ALIKE = (
+    "too many layouts may fit, because the reference's values are too much alike; "
+    "run the engine on random values and compare that dump"
+)
 _CHUNK = 1 << 20
 _SAMPLE = 1 << 16
 
@@ -110,29 +117,31 @@ def _read_reference(like: Any, src: Format, sizes: dict[str, int]) -> Reference:
         raise ArgumentError(
             "the reference has no two different values, so every layout would fit; use random values"
         )
+    sample = as_float64(np.random.default_rng(0).choice(values.reshape(-1), _SAMPLE))
+    if np.unique(sample, return_counts=True)[1].max() > _MAX_SHARE_OF_ONE_VALUE * _SAMPLE:
+        raise ArgumentError(_TOO_ALIKE)
     return Reference(values, as_dtype(values.dtype), dict(zip(axes, values.shape, strict=True)))
 
 
 def _matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -> list[Match]:
     matches: list[Match] = []
-    is_undecided = False
+    undecided = 0
     for probe in _probes(dump, reference, slack):
         is_explained = any(match.spare_bytes == 0 for match in matches)
         try:
             arrangements = _arrangements(probe, is_thorough=not is_explained)
         except TooManyFitsError:
-            is_undecided = True
+            undecided += 1
+            if undecided == _MAX_UNDECIDED:
+                break
             continue
         for formats in arrangements:
             if verdict := _compare(dump, next(iter(formats)), reference, probe.allowance):
                 for fmt, presets in formats.items():
                     spare_bytes = dump.size - fmt.nbytes(_sizes_for(fmt, reference.sizes))
                     matches.append(Match(fmt, presets, *verdict, spare_bytes))
-    if is_undecided and not matches:
-        raise ArgumentError(
-            "too many layouts may fit, because the reference's values are too much alike; "
-            "run the engine on random values and compare that dump"
-        )
+    if undecided and not matches:
+        raise ArgumentError(_TOO_ALIKE)
     return matches
 
 

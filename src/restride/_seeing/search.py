@@ -18,7 +18,7 @@ from restride._seeing.probe import Elements, Probe
 _BLOCK_SIZES = (2, 4, 8, 16, 32, 64, 128, 3, 6, 12, 24)
 _MAX_BLOCKS = 3
 _ALIGNMENTS = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_MAX_STEPS = 30_000
+_MAX_STEPS = 20_000
 
 _SELDOM_BLOCKED = "GNDHW"
 """At extent 1 a block of any axis looks the same, so it is put down to the others."""
