@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from restride._api import convert, permute, plan
     from restride._arrays.cuda_arrays import DeviceArray
     from restride._formats import Format
+    from restride._frames.api import from_frame, to_frame
+    from restride._frames.frame import Frame
+    from restride._frames.geometry import Letterbox, letterbox
     from restride._plan import Plan
     from restride._quant import Quant
     from restride._runtime.devices import DeviceInfo, devices
@@ -42,15 +45,20 @@ __all__ = [
     "FileError",
     "Format",
     "FormatError",
+    "Frame",
+    "Letterbox",
     "Match",
     "OutOfMemoryError",
     "Plan",
     "Quant",
     "convert",
     "devices",
+    "from_frame",
     "identify",
+    "letterbox",
     "permute",
     "plan",
+    "to_frame",
 ]
 
 # The engine is imported on first use, so that importing restride costs next to nothing.
@@ -60,6 +68,11 @@ _HOMES = {
     "plan": "_api",
     "DeviceArray": "_arrays.cuda_arrays",
     "Format": "_formats",
+    "Frame": "_frames.frame",
+    "Letterbox": "_frames.geometry",
+    "letterbox": "_frames.geometry",
+    "from_frame": "_frames.api",
+    "to_frame": "_frames.api",
     "Plan": "_plan",
     "Quant": "_quant",
     "DeviceInfo": "_runtime.devices",

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import array
 import operator
 import string
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -19,13 +18,10 @@ from restride._integrations.arguments import Options, snapshot
 from restride._integrations.recipe import Recipe
 from restride._notation import Layout, Piece
 from restride._plan import Plan, view_of_out
+from restride._plan_cache import cached_plan, stream_or_queue
 from restride._planning import make_plan
 
 Rounding = Literal["nearest", "toward_zero"]
-
-_MAX_PLANS = 256
-_MAX_KEYED_VALUES = 4096
-_plans: dict[Hashable, Plan] = {}
 
 
 def convert(
@@ -66,43 +62,18 @@ def convert(
     Returns:
         `out`, or a new array of x's library if that has arrays on the device.
     """
+    options = {
+        "dtype": dtype, "sizes": sizes, "mean": mean, "std": std,
+        "rounding": rounding, "saturate": saturate, "tune": tune,
+    }  # fmt: skip
     if type(x) is not np.ndarray and (integration := _integration_for(x)):
-        options = {
-            "dtype": dtype, "sizes": sizes, "mean": mean, "std": std,
-            "rounding": rounding, "saturate": saturate, "tune": tune,
-        }  # fmt: skip
         return integration.convert(x, src, dst, options, out=out, device=device, stream=stream)
     library = library_of(x)
-    stream_or_queue = _stream_or_queue(stream, device)
-    source = library.view(x, stream_or_queue)
-    target = None if out is None else view_of_out(out, stream_or_queue)
-    try:
-        key: Hashable = (
-            library,
-            source.signature,
-            target and target.signature,
-            src,
-            dst,
-            dtype,
-            sizes and tuple(sizes.items()),
-            device,
-            _queue_only(stream),
-            None if mean is None else _values_key(mean),
-            None if std is None else _values_key(std),
-            rounding,
-            saturate,
-            tune,
-        )
-        known = _plans.get(key)
-    except (TypeError, AttributeError):
-        key = known = None
-    if known is None:
-        known = make_plan(
-            source, target, src, dst, dtype=dtype, sizes=sizes, device=device, stream=stream_or_queue,
-            mean=mean, std=std, rounding=rounding, saturate=saturate, tune=tune, library=library,
-        )  # fmt: skip
-        _remember(key, known)
-    return known._run(source, target, out, stream_or_queue)
+    stream = stream_or_queue(stream, device)
+    source = library.view(x, stream)
+    target = None if out is None else view_of_out(out, stream)
+    known = cached_plan(source, target, src, dst, stream, {**options, "device": device}, library)
+    return known._run(source, target, out, stream)
 
 
 def plan(
@@ -124,7 +95,7 @@ def plan(
     """Compile what `convert` would do with the same arguments, and move nothing."""
     x = x.detach() if is_tracked(x) else x
     library = library_of(x)
-    stream = _stream_or_queue(stream, device)
+    stream = stream_or_queue(stream, device)
     options = Options(
         dtype=dtype, sizes=sizes, mean=mean, std=std, rounding=rounding, saturate=saturate, tune=tune
     )
@@ -168,33 +139,3 @@ def _integration_for(x: Any) -> Any:
 
         return dask_arrays
     return None
-
-
-def _queue_only(stream: Any) -> Any:
-    """An OpenCL queue brings its context, and so shapes a plan. A CUDA stream does not."""
-    return stream if hasattr(stream, "flush") else None
-
-
-def _stream_or_queue(stream: Any, device: Any) -> Any:
-    return _queue_only(device) if stream is None and device is not None else stream
-
-
-def _values_key(values: Any) -> Hashable:
-    """Raises TypeError for values that cannot be part of a key, such as those on a device."""
-    if isinstance(values, (int, float)):
-        values = (values,)
-    if isinstance(values, (list, tuple)):
-        return array.array("d", values).tobytes()
-    if isinstance(values, (np.ndarray, np.generic)) and values.size <= _MAX_KEYED_VALUES:
-        return values.dtype, values.shape, values.tobytes()
-    raise TypeError
-
-
-def _remember(key: Hashable, made: Plan) -> None:
-    if key is None or not made._is_reusable:
-        return
-    # Each call brings its own stream, which the cache must not keep alive.
-    made._stream = None
-    _plans[key] = made
-    for oldest in list(_plans)[:-_MAX_PLANS]:
-        _plans.pop(oldest, None)

@@ -33,6 +33,7 @@ from restride._rule import (
     SRC_ZERO_POINT,
     Operand,
     Rule,
+    spoken_name,
 )
 from restride._work import Work
 
@@ -237,11 +238,11 @@ def _operand_placement(spec: OperandSpec, sizes: Mapping[str, int]) -> Placement
 
 
 def _shape_problem(spec: OperandSpec, expected: tuple[int, ...], sizes: Mapping[str, int]) -> str:
-    side, _, name = spec.name.rpartition("_") if "std" in spec.name else spec.name.partition("_")
+    side, name = spec.name[:3], spoken_name(spec.name)
     if side not in ("src", "dst"):
         channels = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else "the layouts have no axis C"
         count = spec.array.shape[0]
-        return f"{name or side} has {count} values, but {channels}; give one value, or one for each channel"
+        return f"{name} has {count} values, but {channels}; give one value, or one for each channel"
     given = f"the {name} of {side} has shape {spec.array.shape}"
     if not spec.block:
         return f"{given}, but its Quant has no block; say which elements share one, as in block={{'O': 1}}"

@@ -24,6 +24,9 @@ from restride._rule import (
     SRC_SCALE,
     SRC_ZERO_POINT,
     STD,
+    UNDONE_MEAN,
+    UNDONE_STD,
+    spoken_name,
 )
 from restride._runtime.host import array_at
 
@@ -52,14 +55,24 @@ class Operands:
     """All that one conversion was given."""
 
     def __init__(
-        self, src: Quant | None, dst: Quant | None, mean: Any, std: Any, stream: object, near: Device
+        self,
+        src: Quant | None,
+        dst: Quant | None,
+        mean: Any,
+        std: Any,
+        stream: object,
+        near: Device,
+        *,
+        undoes: bool = False,
     ) -> None:
         self._stream, self._near, self._dst = stream, near, dst
         given = [
             *self._quant(src, SRC_SCALE, SRC_ZERO_POINT),
             *(
                 self._per_channel(name, value)
-                for name, value in ((MEAN, mean), (STD, std))
+                for name, value in zip(
+                    (UNDONE_MEAN, UNDONE_STD) if undoes else (MEAN, STD), (mean, std), strict=True
+                )
                 if value is not None
             ),
             *self._quant(dst, DST_SCALE, DST_ZERO_POINT),
@@ -105,7 +118,9 @@ class Operands:
         values = self._read(name, given)
         shape = values.spec.array.shape if isinstance(values, GivenOperand) else values.shape
         if sum(extent != 1 for extent in shape) > 1:
-            raise ArgumentError(f"{name} has shape {shape}; give one value, or one for each channel")
+            raise ArgumentError(
+                f"{spoken_name(name)} has shape {shape}; give one value, or one for each channel"
+            )
         block = ((CHANNELS, 1),) * (math.prod(shape) != 1)
         if isinstance(values, GivenOperand):
             array = values.spec.array
@@ -115,9 +130,9 @@ class Operands:
             )
             return values._replace(spec=OperandSpec(name, vector, block, is_on_host=False))
         values = _as_float32(values).reshape([-1] * len(block))
+        if name in (STD, UNDONE_STD) and not values.all():
+            raise ArgumentError(f"std must not be 0 as a float32, but it is {given}")
         if name == STD:
-            if not values.all():
-                raise ArgumentError(f"std must not be 0 as a float32, but it is {given}")
             with np.errstate(over="ignore"):
                 name, values = INVERSE_STD, np.float32(1) / values
         return _copied(name, values, block)
@@ -145,7 +160,7 @@ class Operands:
 
     def _read(self, name: str, given: Any) -> Any:
         """A `GivenOperand` for an array on a device, else a NumPy array."""
-        spoken = name.removeprefix("src_").removeprefix("dst_")
+        spoken = spoken_name(name)
         if not isinstance(given, (numbers.Number, np.generic, list, tuple, str)):
             view = library_of(given).view(given, self._stream)
             spec, device = view.library.spec(view), view.library.device(view, self._near)

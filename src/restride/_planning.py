@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 from restride._arrays import Device, Library, View, default_library
 from restride._conversion import Conversion, Request, describe
 from restride._dtypes import UINT8, DType, as_dtype
@@ -10,12 +12,15 @@ from restride._formats import RGBA, Format, as_format, read_sizes
 from restride._operands import Operands
 from restride._placement import ArraySpec
 from restride._plan import Expected, Plan, Variant
-from restride._routes import End, choose_route
+from restride._routes import End, Route, choose_route
 from restride._routes.route import location
 from restride._rule import DIVIDE, DST_SCALE, FILL, INVERSE_STD, MEAN, STD
 from restride._runtime.devices import Wanted, device_of_queue, read_device
 from restride._runtime.gpu import Location
 from restride._runtime.opencl_limits import channel_for
+from restride._work import Work
+
+RouteMaker = Callable[[Work, Mapping[str, bytes | Location], End, End], Route]
 
 _ROUNDINGS = ("nearest", "toward_zero")
 
@@ -36,8 +41,13 @@ def make_plan(
     saturate: bool = False,
     tune: str = "none",
     library: Library,
+    route: RouteMaker = choose_route,
+    undoes: bool = False,
 ) -> Plan:
-    """`library` is that of x itself, where `source` may be a view of it through another."""
+    """`library` is that of x itself, where `source` may be a view of it through another.
+
+    With `undoes`, values are multiplied by `std`, and then `mean` is added.
+    """
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
     if tune != "none":
@@ -46,11 +56,9 @@ def make_plan(
     asked = None if dtype is None else as_dtype(dtype)
     wanted = None if device is None else read_device(device)
 
-    source_device, target_device = _devices(
-        source, target, wanted, device_of_queue(stream) or (wanted.exact if wanted else None)
-    )
+    source_device, target_device = choose_devices(source, target, wanted, near_device(stream, wanted, target))
     gpu = source_device or target_device
-    given = Operands(src.quant, dst.quant, mean, std, stream, gpu)
+    given = Operands(src.quant, dst.quant, mean, std, stream, gpu, undoes=undoes)
     _check_one_gpu(gpu, target_device, given)
 
     x = _spec_for(source, src, src._dtype)
@@ -77,7 +85,7 @@ def make_plan(
     results = library if library.has_arrays_on(target_device) else default_library(target_device)
 
     def variant(conversion: Conversion, end: End, results: Library) -> Variant:
-        return Variant(conversion, choose_route(conversion.work, values, source_end, end), results)
+        return Variant(conversion, route(conversion.work, values, source_end, end), results)
 
     def with_new_result() -> Variant:
         alone = (
@@ -152,9 +160,17 @@ def _operand_values(conversion: Conversion, given: Operands) -> dict[str, bytes 
     }
 
 
-def _devices(source: View, target: View | None, wanted: Wanted | None, near: Device) -> tuple[Device, Device]:
-    if target and getattr(target.array, "context", None) and near is None:
-        near = target.library.device(target, None)
+def near_device(stream: object, wanted: Wanted | None, view: View | None) -> Device:
+    """The OpenCL context that a call names, for memory that does not say which it is in."""
+    near = device_of_queue(stream) or (wanted.exact if wanted else None)
+    if near is None and view and getattr(view.array, "context", None):
+        return view.library.device(view, None)
+    return near
+
+
+def choose_devices(
+    source: View, target: View | None, wanted: Wanted | None, near: Device
+) -> tuple[Device, Device]:
     source_device = source.library.device(source, near)
     if target:
         target_device = target.library.device(target, near or source_device)

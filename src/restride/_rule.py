@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride._dtypes import UNPACKED, DType, Packing
+from restride._pixels import Drawing, Sampling
 
 SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
 MEAN, STD, INVERSE_STD = "mean", "std", "inverse_std"
+UNDONE_STD, UNDONE_MEAN = "undone_std", "undone_mean"
 DST_SCALE, DST_ZERO_POINT = "dst_scale", "dst_zero_point"
 FILL = "fill"
 
@@ -17,6 +19,11 @@ DIVIDE, TIES_UP, TIES_AWAY = "divide", "ties up", "ties away"
 
 SHORT_OPERAND = 4
 """Up to this many values travel with a kernel's arguments, which spares a GPU an upload."""
+
+
+def spoken_name(operand: str) -> str:
+    """As the caller knows it."""
+    return operand.partition("_")[2] or operand
 
 
 class Operand(NamedTuple):
@@ -40,6 +47,9 @@ class Rule:
     src_packing: Packing = UNPACKED
     dst_packing: Packing = UNPACKED
     quantiser: str = DIVIDE
+    sampling: Sampling | None = None
+    drawing: Drawing | None = None
+    """If the source, or the destination, stands for frames."""
 
     def has(self, operand_name: str) -> bool:
         return any(operand.name == operand_name for operand in self.operands)
@@ -54,7 +64,7 @@ class Rule:
 
     @property
     def normalises(self) -> bool:
-        return self.has(MEAN) or self.has(STD) or self.has(INVERSE_STD)
+        return any(map(self.has, (MEAN, STD, INVERSE_STD, UNDONE_MEAN, UNDONE_STD)))
 
     @property
     def computes(self) -> bool:
@@ -64,6 +74,16 @@ class Rule:
     @property
     def keeps_values(self) -> bool:
         return self.src == self.dst and not (self.computes or self.saturate)
+
+    @property
+    def src_granule(self) -> int:
+        """The least of the source that can be read, as offsets count; 1 if any element can."""
+        return self.sampling.word if self.sampling else self.src_packing.per_byte
+
+    @property
+    def dst_granule(self) -> int:
+        """The least of the destination that can be written, likewise."""
+        return self.drawing.word if self.drawing else self.dst_packing.per_byte
 
     @property
     def element_bytes(self) -> tuple[float, float]:

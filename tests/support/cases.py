@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import restride as rs
+from restride import _plan_cache
 from restride._lower.cpu.schedule import CpuOptions, cpu_schedule
 from restride._lower.gather import gather_schedule
 from restride._lower.gpu.schedule import GpuOptions, gpu_schedule
@@ -257,5 +258,6 @@ def schedules(kind, seed=0):
     with (
         mock.patch.object(cpu, "default_schedule", on_cpu),
         mock.patch.object(gpu, "default_schedule", on_gpu),
+        mock.patch.dict(_plan_cache._plans, clear=True),
     ):
         yield

@@ -48,6 +48,10 @@ def portable_casts():
         yield
 
 
+def no_new_schedules():
+    return mock.patch.object(cpu, "default_schedule", side_effect=AssertionError("a new schedule was made"))
+
+
 class _ScheduledError(Exception):
     pass
 

@@ -24,6 +24,7 @@ from restride._ir.expressions import (
     vector,
 )
 from restride._ir.statements import (
+    LATE,
     Assign,
     Builder,
     Declare,
@@ -40,7 +41,7 @@ from restride._ir.statements import (
 )
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "U8", "U16", "U32", "U64",
+    "BOOL", "F32", "F64", "I32", "I64", "LATE", "U8", "U16", "U32", "U64",
     "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "Let", "Memory",
     "Statement", "Store", "Type", "Variable", "While",
     "all_of", "const", "intrinsic", "maximum", "minimum", "select", "shuffle", "uint", "vector",

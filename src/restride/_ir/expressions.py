@@ -152,6 +152,10 @@ class Memory:
         """The value at a byte offset. On a GPU it must be aligned to its size."""
         return Expr("load", type_, (offset if isinstance(offset, Expr) else const(offset, I64),), self)
 
+    def gather(self, start: Expr, offsets: Expr, type_: Type) -> Expr:
+        """On a CPU, a value for each lane of the offsets, which count from `start`."""
+        return Expr("gather", type_.times(offsets.type.lanes), (start, offsets), self)
+
 
 def const(value: float, type_: Type) -> Expr:
     if type_.kind == "float":

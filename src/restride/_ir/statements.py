@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from restride._ir.expressions import I64, Expr, Memory, Space, Type, const
+from restride._ir.expressions import F32, I64, Expr, Memory, Space, Type, const
+from restride._lazy import lazy
+
+LATE = "late_"
+"""Starts the names of fields and memories that are given with each call, and not once for all calls."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,16 +98,33 @@ class Kernel:
     shared_bytes: int = 0
     """On a GPU, the size of a work-group, and of the memory that it shares."""
 
-    def pack(self, values: Mapping[str, int | bytes]) -> bytes:
-        """The block of arguments."""
-        block = b"".join(_pack_field(field, values[field.name]) for field in self.fields)
+    def pack(self, values: Mapping[str, float | bytes]) -> bytes:
+        """The block of arguments, but for the late ones."""
+        block = b"".join(
+            _pack_field(field, b"" if field.name.startswith(LATE) else values[field.name])
+            for field in self.fields
+        )
         return block + bytes(-len(block) % 8)
 
+    def completed(self, block: bytes, late: Mapping[str, float | bytes]) -> bytes:
+        whole = bytearray(block)
+        for field, start in self._late_fields:
+            packed = _pack_field(field, late[field.name])
+            whole[start : start + len(packed)] = packed
+        return bytes(whole)
 
-def _pack_field(field: Field, value: int | bytes) -> bytes:
+    @lazy
+    def _late_fields(self) -> list[tuple[Field, int]]:
+        starts = itertools.accumulate((field.size for field in self.fields), initial=0)
+        return [pair for pair in zip(self.fields, starts, strict=False) if pair[0].name.startswith(LATE)]
+
+
+def _pack_field(field: Field, value: float | bytes) -> bytes:
     if isinstance(value, bytes):
         return struct.pack(f"{field.size}s", value)
-    return (value % (1 << field.type.bits)).to_bytes(field.size, "little")
+    if field.type == F32:
+        return struct.pack("f", value)
+    return (int(value) % (1 << field.type.bits)).to_bytes(field.size, "little")
 
 
 class Builder:

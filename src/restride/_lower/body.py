@@ -16,6 +16,8 @@ from restride._rule import (
     SRC_SCALE,
     SRC_ZERO_POINT,
     STD,
+    UNDONE_MEAN,
+    UNDONE_STD,
     Operand,
     Rule,
 )
@@ -78,6 +80,10 @@ class Body:
             number = number * real(INVERSE_STD)
         if rule.has(STD):
             number = number * (const(1, F32) / real(STD))
+        if rule.has(UNDONE_STD):
+            number = number * real(UNDONE_STD)
+        if rule.has(UNDONE_MEAN):
+            number = number + real(UNDONE_MEAN)
         if rule.has(DST_ZERO_POINT):
             return stored_bits(
                 quantise(number, real(DST_SCALE), operand(DST_ZERO_POINT), rule, self.native), rule.dst

@@ -14,6 +14,8 @@ from restride._lower import indexing
 from restride._lower.bits import elements_from, join_bits, split_bits, word_of, word_type
 from restride._lower.body import Body, Position
 from restride._lower.casts import FLOAT_TO_BFLOAT, FLOAT_TO_HALF, Native
+from restride._lower.frames.drawer import Drawer
+from restride._lower.frames.sampler import Sampler
 from restride._lower.indexing import Arguments, Divisor, Walk
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Channel, Surface, Surfaces
@@ -63,6 +65,8 @@ class GatherKernel:
 
     @property
     def per_word(self) -> int:
+        if drawing := self.rule.drawing:
+            return drawing.word // drawing.blocks // self.rule.dst.size
         channel = self.channels[1]
         return (channel.texel_bytes // self.rule.dst.size if channel else 1) * self.rule.dst_packing.per_byte
 
@@ -99,7 +103,11 @@ class _Writer:
             first, last = run * length + within * key.per_word, run * length + length - 1
 
         start = indexing.origin(code, key.tracks, key.index_type)
-        numbers = [first + index for index in range(key.per_word)]
+        spacing = key.rule.drawing.blocks if key.rule.drawing else 1
+        if spacing > 1:
+            # A work item takes one of the blocks that are interleaved in a word of pixels.
+            first = (number & -spacing) * key.per_word + (number & spacing - 1)
+        numbers = [first + index * spacing for index in range(key.per_word)]
         positions = [
             key.walk.advance(code, start, each if last is None else minimum(each, last)) for each in numbers
         ]
@@ -108,6 +116,9 @@ class _Writer:
             elements = [
                 select(each <= last, element, 0) for each, element in zip(numbers, elements, strict=True)
             ]
+        if key.rule.drawing:
+            Drawer(code, key.rule.drawing).block(positions[0][DST], elements)
+            return
         word = word_of(elements, packing)
         for index, piece in enumerate([word] if key.is_aligned or self.dst.channel else split_bits(word, 8)):
             self.dst.store((positions[0][DST] >> packing.shift) + index, piece)
@@ -124,6 +135,8 @@ class _Writer:
         return code.get(value)
 
     def _load(self, offset: Expr) -> Expr:
+        if sampling := self.key.rule.sampling:
+            return Sampler(self.code, sampling).element(offset)
         packing = self.key.rule.src_packing
         stored = self._load_bytes(offset >> packing.shift)
         return stored if packing.per_byte == 1 else elements_from(stored, offset, 1, packing)[0]

@@ -26,12 +26,14 @@ class Divisor(NamedTuple):
     """The dividend times the divisor is below 2**31, which spares the shift."""
 
     def divmod(self, code: Builder, dividend: Expr) -> tuple[Expr, Expr]:
-        divisor = code.field(self.name, dividend.type)
+        divisor = code.field(self.name, dividend.type.times(1))
         if dividend.type == I64:
             quotient = dividend // divisor
         else:
             reciprocal = code.field(f"{self.name}_reciprocal", U32)
-            quotient = intrinsic("multiply_high", U32, dividend.view(U32) << 1, reciprocal)
+            quotient = intrinsic(
+                "multiply_high", U32.times(dividend.type.lanes), dividend.view(U32) << 1, reciprocal
+            )
             if not self.is_small:
                 quotient = quotient >> code.field(f"{self.name}_shift", U32)
             quotient = quotient.view(I32)

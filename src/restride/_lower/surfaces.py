@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride._dtypes import DTYPES, DType, Packing
+from restride._dtypes import DTYPES, DType
 from restride._formats import RGBA
 from restride._ir import F32, I32, I64, U16, U32, Builder, Expr, Type, intrinsic, uint, vector
 from restride._lower.bits import join_bits, split_bits
@@ -81,16 +81,15 @@ class Surfaces(NamedTuple):
         }
 
 
-def word_bytes(channel: Channel | None) -> int:
-    return channel.texel_bytes if channel else WORD_BYTES
+def words_of(rule: Rule, channels: tuple[Channel | None, Channel | None]) -> tuple[int, int]:
+    """The length of the source's and the destination's words, as the nest's offsets count."""
+    src, dst = (channel.texel_bytes if channel else WORD_BYTES for channel in channels)
+    return rule.src_granule * (1 if rule.sampling else src), rule.dst_granule * (1 if rule.drawing else dst)
 
 
 class Surface:
-    def __init__(self, code: Builder, name: str, channel: Channel | None, packing: Packing) -> None:
-        self._code, self._name, self.channel = code, name, channel
-        self.word_bytes = word_bytes(channel)
-        self.word = self.word_bytes * packing.per_byte
-        """A word as the nest's offsets count it."""
+    def __init__(self, code: Builder, name: str, channel: Channel | None, word: int) -> None:
+        self._code, self._name, self.channel, self.word = code, name, channel, word
         if name == SRC:
             self._memory = code.memory(name, "input_image" if channel else "input")
         else:
@@ -100,7 +99,8 @@ class Surface:
     def pair(
         cls, code: Builder, rule: Rule, channels: tuple[Channel | None, Channel | None]
     ) -> tuple[Surface, Surface]:
-        return cls(code, SRC, channels[0], rule.src_packing), cls(code, DST, channels[1], rule.dst_packing)
+        src, dst = zip((SRC, DST), channels, words_of(rule, channels), strict=True)
+        return cls(code, *src), cls(code, *dst)
 
     def load(self, offset: Expr, word: Type) -> Expr:
         if not self.channel:

@@ -16,7 +16,9 @@ _SHORT_RUN_BYTES = 32
 
 def widened(nest: Nest, rule: Rule) -> tuple[Nest, Rule]:
     size, per_byte = rule.src.size, rule.src_packing.per_byte
-    is_plain = rule.keeps_values and not (rule.swap_src or rule.swap_dst or rule.tracks or nest.lookups)
+    is_plain = rule.keeps_values and not (
+        rule.swap_src or rule.swap_dst or rule.tracks or nest.lookups or rule.sampling or rule.drawing
+    )
     if not (is_plain and nest.loops and rule.src_packing == rule.dst_packing):
         return nest, rule
     (extent, steps), *outer = nest.loops

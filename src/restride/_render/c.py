@@ -11,6 +11,8 @@ from restride import _ir as ir
 from restride._ir import Expr, Field, Kernel, Memory, Type
 from restride._render.dialects import Dialect
 
+_MAX_PICKED = 4
+
 
 def render_c(kernel: Kernel, dialect: Dialect) -> str:
     return _Function(kernel, dialect).text
@@ -148,6 +150,8 @@ class _Function:
         args = [self._value(arg) for arg in expr.args]
         match expr.op:
             case "field":
+                if expr.detail.length > _MAX_PICKED:
+                    return f"a.{expr.detail.name}[{args[0]} / {expr.type.size}]"
                 return self._value(_pick(expr.detail, expr.args[0]))
             case "convert":
                 return f"({self._spell(expr.type)}){args[0]}"
@@ -174,7 +178,7 @@ class _Function:
 
 
 def _pick(field: Field, offset: Expr) -> Expr:
-    """Indexing by a variable would make the compiler copy all the arguments to slow memory."""
+    """Indexing by a variable makes some compilers copy all the arguments to slow memory."""
     items = [
         Expr("field", field.type, (ir.const(start, ir.I32),), field)
         for start in range(0, field.size, field.type.size)

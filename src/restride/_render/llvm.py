@@ -202,6 +202,8 @@ class _Function:
                 return self._define(
                     f"load {type_}, {self._pointer(expr.detail, args[0], expr.type)}, align 1"
                 )
+            case "gather":
+                return self._gather(expr)
             case "convert":
                 return self._define(
                     f"{_conversion(args[0].type, expr.type)} {self._typed(args[0])} to {type_}"
@@ -239,6 +241,23 @@ class _Function:
         if expr.op == "vector":
             return built
         return self._define(f"shufflevector {type_} {built}, {type_} undef, <{lanes} x i32> zeroinitializer")
+
+    def _gather(self, expr: Expr) -> str:
+        (start, offsets), lanes, type_ = expr.args, expr.type.lanes, _spell(expr.type)
+        scalar = _spell(expr.type.times(1))
+        each = self._define(
+            f"getelementptr i8, {self._pointer(expr.detail, start, ir.U8)}, {self._typed(offsets)}"
+        )
+        pointers = f"<{lanes} x {scalar}*>"
+        typed = self._define(f"bitcast <{lanes} x i8*> {each} to {pointers}")
+        function, mask = (
+            f"llvm.masked.gather.v{lanes}{scalar}.v{lanes}p0{scalar}",
+            ir.const(1, ir.BOOL.times(lanes)),
+        )
+        self._declarations.add(f"declare {type_} @{function}({pointers}, i32, {_spell(mask.type)}, {type_})")
+        return self._define(
+            f"call {type_} @{function}({pointers} {typed}, i32 1, {self._typed(mask)}, {type_} undef)"
+        )
 
     def _load_field(self, field: Field, offset: Expr | None = None) -> str:
         start = ir.intrinsic("arguments", I64) + self._field_offsets[field.name]

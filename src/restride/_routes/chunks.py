@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,16 +33,17 @@ def cut_into_chunks(work: Work, along: Placement, elements: int, word: int) -> I
     starts = (range(0, work.target.axes[name].stored, extent) for name, extent in extents.items())
     alike: dict[object, Work] = {}
     for corner in itertools.product(*starts):
-        chunk = _window(
+        chunk = window(
             work,
             {name: range(start, start + extents[name]) for name, start in zip(extents, corner, strict=True)},
         )
-        placements = (chunk.work.target, *chunk.work.inputs.values())
-        shape = (
-            *chunk.work.sizes.values(),
-            *(axis for placement in placements for axis in placement.axes.values()),
-        )
-        yield chunk._replace(work=alike.setdefault(shape, chunk.work))
+        yield chunk._replace(work=alike.setdefault(shape_of(chunk.work), chunk.work))
+
+
+def shape_of(work: Work) -> Hashable:
+    """Equal for chunks of one work that the same launch can do."""
+    placements = (work.target, *work.inputs.values())
+    return *work.sizes.values(), *(axis for placement in placements for axis in placement.axes.values())
 
 
 def compacted(placement: Placement) -> Placement:
@@ -72,12 +73,12 @@ def _chunk_extents(work: Work, along: Placement, elements: int, word: int) -> di
     }
     for name, stored in extents.items():
         others = math.prod(extents.values()) // stored
-        granule = _granule(work, name, word)
-        extents[name] = min(stored, max(elements // others // granule, 1) * granule)
+        step = granule(work, name, word)
+        extents[name] = min(stored, max(elements // others // step, 1) * step)
     return extents
 
 
-def _granule(work: Work, name: str, word: int) -> int:
+def granule(work: Work, name: str, word: int) -> int:
     """Cuts fall on whole blocks of the destination and, to keep the chunks alike, of the source and the scales."""
     axis = work.target.axes[name]
     outer = axis.digits[-1]
@@ -90,7 +91,7 @@ def _granule(work: Work, name: str, word: int) -> int:
     return math.lcm(outer.step * word // math.gcd(word, outer.stride), *kept_whole)
 
 
-def _window(work: Work, box: Mapping[str, range]) -> Chunk:
+def window(work: Work, box: Mapping[str, range]) -> Chunk:
     sizes, target = dict(work.sizes), {}
     inputs = {operand: dict(placement.axes) for operand, placement in work.inputs.items()}
     inline = {operand.name for operand in work.rule.operands if operand.inline}

@@ -69,7 +69,7 @@ class CpuLaunch:
         )
         self._run = shared_pool().run
         # The job holds bare addresses of the code, the tables and the operands.
-        self._library = compiled.library
+        self._compiled = compiled
 
         addresses = {
             f"{name}_address": address_of(np.frombuffer(data, np.uint8)) + offsets.get(name, 0)
@@ -77,10 +77,11 @@ class CpuLaunch:
         }
         self.useful_threads = max(1, min(schedule.units, traffic // _BYTES_PER_THREAD))
         smallest_chunk = max(1, schedule.units * _SMALLEST_CHUNK_BYTES // traffic)
-        header = struct.pack(
+        self._header = struct.pack(
             "3q", compiled.library.addresses[compiled.kernel.name], schedule.units, smallest_chunk
         )
-        self._job = header + compiled.kernel.pack({**schedule.arguments, **operands, **addresses})
+        self._block = compiled.kernel.pack({**schedule.arguments, **operands, **addresses})
+        self._job = self._header + self._block
 
     def shifted(self, offsets: Mapping[str, int]) -> CpuLaunch:
         """The same, reading its operands from further on."""
@@ -88,3 +89,8 @@ class CpuLaunch:
 
     def __call__(self, src: int, dst: int) -> None:
         self._run(self._job, src, dst, self.useful_threads)
+
+    def call_with(self, src: int, dst: int, late: Mapping[str, float | bytes]) -> None:
+        self._run(
+            self._header + self._compiled.kernel.completed(self._block, late), src, dst, self.useful_threads
+        )

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 from restride._errors import DeviceError
-from restride._ir import Kernel
+from restride._ir import LATE, Kernel
 from restride._lower.gpu.schedule import GpuTarget, gpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
 from restride._lower.surfaces import WORD_BYTES, Surfaces
@@ -164,6 +164,13 @@ def prepare(
     return GpuLaunch(device, partial(default_schedule, work), work.rule, surfaces, operands)
 
 
+class _Prepared(NamedTuple):
+    binary: Binary
+    groups: int
+    block: bytes
+    bound: Any
+
+
 class GpuLaunch:
     """One piece of work on one device, at any alignment of its source and destination."""
 
@@ -187,30 +194,47 @@ class GpuLaunch:
                 self._inline[operand.name] = value
             else:
                 self._memories[operand.name] = device.store(value)
-        self._bound: dict[tuple[int | None, int | None], Any] = {}
+        self._prepared: dict[tuple[int | None, int | None], _Prepared] = {}
 
     def shifted(self, offsets: Mapping[str, int]) -> GpuLaunch:
         """The same, reading its operands from further on."""
         other = copy.copy(self)
         other._memories = {name: memory + offsets.get(name, 0) for name, memory in self._memories.items()}
-        other._bound = {}
+        other._prepared = {}
         return other
 
-    def prepare(self, src: int | None, dst: int | None) -> Any:
+    def prepare(self, src: int | None, dst: int | None) -> _Prepared:
         """Compile for a source and a destination that lie this far into their words."""
         surfaces = self._surfaces._replace(misalignments=None if src is None or dst is None else (src, dst))
-        self.schedule, binary = self._device.schedule(self._scheduler, surfaces)
-        self.source = binary.source
-        block = binary.kernel.pack({**self.schedule.arguments, **self._inline})
-        self._bound[src, dst] = self._device.bind(binary, self.schedule.units, block, self._memories)
-        return self._bound[src, dst]
+        schedule, binary = self._device.schedule(self._scheduler, surfaces)
+        self.schedule, self.source = schedule, binary.source
+        block = binary.kernel.pack({**schedule.arguments, **self._inline})
+        is_complete = not any(memory.name.startswith(LATE) for memory in binary.kernel.memories)
+        bound = self._device.bind(binary, schedule.units, block, self._memories) if is_complete else None
+        return self._prepared.setdefault((src, dst), _Prepared(binary, schedule.units, block, bound))
 
     def __call__(self, queue: Queue, src: Location, dst: Location) -> None:
+        prepared, src, dst = self._at_words(src, dst)
+        queue.launch(prepared.bound, src, dst)
+
+    def call_with(
+        self,
+        queue: Queue,
+        src: Location,
+        dst: Location,
+        late: Mapping[str, float | bytes],
+        memories: Mapping[str, Location],
+    ) -> None:
+        (binary, groups, block, _), src, dst = self._at_words(src, dst)
+        block = binary.kernel.completed(block, late)
+        queue.launch(self._device.bind(binary, groups, block, {**self._memories, **memories}), src, dst)
+
+    def _at_words(self, src: Location, dst: Location) -> tuple[_Prepared, Location, Location]:
         into_src, into_dst = self._device.misalignment(src), self._device.misalignment(dst)
-        bound = self._bound.get((into_src, into_dst)) or self.prepare(into_src, into_dst)
+        prepared = self._prepared.get((into_src, into_dst)) or self.prepare(into_src, into_dst)
         if into_src is None or into_dst is None:
-            into_src = into_dst = 0
-        queue.launch(bound, src + -into_src if into_src else src, dst + -into_dst if into_dst else dst)
+            return prepared, src, dst
+        return prepared, src + -into_src if into_src else src, dst + -into_dst if into_dst else dst
 
 
 def parameters(kernel: Kernel) -> list[str]:

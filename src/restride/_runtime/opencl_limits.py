@@ -140,7 +140,12 @@ def _may_meet_subnormals(rule: Rule, operands: Mapping[str, object]) -> bool:
             FLOAT64 in (rule.src, rule.dst) and rule.src != rule.dst and {rule.src, rule.dst} <= {*has_them}
         )
     # Next to an ordinary scale, a subnormal value gets the same code as 0 does.
-    if rule.has(STD) or (rule.src in has_them and (rule.normalises or not rule.has(DST_SCALE))):
+    # Frames' pixels are far from subnormal, and so are those that a frame could tell from 0.
+    if rule.drawing:
+        return False
+    if rule.has(STD) or (
+        not rule.sampling and rule.src in has_them and (rule.normalises or not rule.has(DST_SCALE))
+    ):
         return True
     for name in filter(rule.has, (SRC_SCALE, MEAN, INVERSE_STD, DST_SCALE)):
         values, dtype = operands[name], rule.operand(name).dtype

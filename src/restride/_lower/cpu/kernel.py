@@ -2,11 +2,12 @@
 
 A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one row. These stages move it:
 
-    unpack  copies a source whose elements share bytes into scratch memory, with a byte for each;
+    unpack  copies a source whose elements share bytes into scratch memory, with a byte for each,
+            or samples a frame into it;
     split   transposes records of the source into rows, unless rows lie in the source as they are;
     merge   loads a group of rows, applies the rule, interleaves them and stores the records;
     flush   streams the tile, which merge left in scratch memory, to the destination in whole lines,
-            packing elements that share bytes.
+            packing elements that share bytes, or draws it into a frame.
 
 The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
 extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
@@ -19,6 +20,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from restride._ir import (
     I64,
@@ -39,6 +41,8 @@ from restride._lower.body import Body
 from restride._lower.casts import Native
 from restride._lower.cpu.grid import Tile, TileFinder
 from restride._lower.cpu.transposes import Read, Write, part
+from restride._lower.frames.drawer import Drawer
+from restride._lower.frames.sampler import Sampler
 from restride._nest import DST, SRC
 from restride._rule import FILL, Rule
 
@@ -83,11 +87,13 @@ class TileKernel:
 
     @property
     def unpacks(self) -> bool:
-        return self.rule.src_packing.per_byte > 1
+        return self.rule.src_granule > 1
 
     @property
     def prefetches(self) -> int:
         """Lines of the next tile that each merge step asks for, with some to spare for ragged rows."""
+        if self.rule.sampling:
+            return 0
         return math.ceil(self.write.rows * self.lanes * self.rule.element_bytes[0] * 9 / (8 * LINE_BYTES))
 
     @property
@@ -155,7 +161,7 @@ class _Writer:
             out = code.let(select(streams, self.scratch, self.dst + tile.origin[DST]))
             if self.key.has_padding:
                 self._fill(shape, out)
-            source = self._unpack(shape, tile) if self.key.unpacks else self.src + tile.origin[SRC]
+            source = self._source(shape, tile)
             with code.loop(0, code.let(shape["strips"])) as strip:
                 if self.key.read:
                     with self._strip(shape, SPLIT, strip, self.key.split_columns, source) as step:
@@ -166,7 +172,7 @@ class _Writer:
                     for line in range(self.key.prefetches):
                         code.effect("prefetch", ahead + step["prefetch", line])
                     self._merge(step, start, out, tile)
-            self._flush(shape, tile)
+            (self._draw if self.key.rule.drawing else self._flush)(shape, tile)
         code.effect("store_fence")
         return code.finish("tiles")
 
@@ -195,24 +201,49 @@ class _Writer:
         with self._records(start, minimum(start + length, shape[table, "stop"]), columns) as step:
             yield step, source + step[SRC]
 
-    def _unpack(self, shape: _Record, tile: Tile) -> Expr:
-        """Returns where the tile starts in scratch memory."""
-        code, packing = self.code, self.key.rule.src_packing
-        start, last = code.let(self.scratch + code.field("unpacked", I64)), packing.per_byte - 1
+    def _source(self, shape: _Record, tile: Tile) -> Expr:
+        """Where the tile starts, in the source or once it has been brought into scratch memory."""
+        if not self.key.unpacks:
+            return self.src + tile.origin[SRC]
+        start = self.code.let(self.scratch + self.code.field("unpacked", I64))
         with self._records(shape[UNPACK, "start"], shape[UNPACK, "stop"], UNPACK_COLUMNS) as run:
             begin = tile.origin[SRC] + run[RAW]
-            source = Memory.at(code.let(self.src + (begin >> packing.shift)))
-            target = Memory.at(code.let(start + run[SRC] - (begin & last)))
-
-            def unpack(offset: Expr, width: int) -> None:
-                code.store(
-                    target,
-                    offset << packing.shift,
-                    unpack_lanes(source.load(offset, U8.times(width)), packing),
-                )
-
-            self._in_pieces((begin & last) + run["length"] + last >> packing.shift, unpack)
+            first, end = (
+                self.code.let(begin & -self.key.rule.src_granule),
+                self.code.let(begin + run["length"]),
+            )
+            to_scratch = self.code.let(start + run[SRC] - begin)
+            (self._sample if self.key.rule.sampling else self._unpack)(first, end, to_scratch)
         return start
+
+    def _unpack(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
+        code, packing = self.code, self.key.rule.src_packing
+        source = Memory.at(code.let(self.src + (first >> packing.shift)))
+        target = Memory.at(code.let(first + to_scratch))
+
+        def unpack(offset: Expr, width: int) -> None:
+            code.store(
+                target, offset << packing.shift, unpack_lanes(source.load(offset, U8.times(width)), packing)
+            )
+
+        self._in_pieces(end - first + (packing.per_byte - 1) >> packing.shift, unpack)
+
+    def _sample(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
+        code, sampling = self.code, self.key.rule.sampling
+        assert sampling
+        with code.loop(first, end, sampling.word) as word:
+            target = Memory.at(code.let(word + to_scratch))
+            Sampler(code, sampling, self.key.vector_bytes // 4).word(word, partial(code.store, target))
+
+    def _draw(self, shape: _Record, tile: Tile) -> None:
+        code, drawing = self.code, self.key.rule.drawing
+        assert drawing
+        with (
+            self._records(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run,
+            code.loop(0, run["length"], drawing.word) as word,
+        ):
+            staged = Memory.at(code.let(self.scratch + run[OUT] + word))
+            Drawer(code, drawing).word(tile.origin[DST] + run[DST] + word, staged.load)
 
     def _split(self, read: Read, step: _Record, start: Expr) -> None:
         pattern = self._record(step["lanes"], self.key.split_lane_columns)

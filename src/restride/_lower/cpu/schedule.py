@@ -57,7 +57,7 @@ def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions
 def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOptions) -> Schedule | None:
     if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
         return None
-    is_unpacked = rule.src_packing.per_byte > 1
+    is_unpacked = rule.src_granule > 1
     if is_unpacked and any(lookup.array == SRC for lookup in nest.lookups):
         return None
     extents = _tile_extents(nest, rule, options)
@@ -71,7 +71,7 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
 
     nest = with_output_in_scratch(nest, grid.largest_extents, rule.dst.size, rule.dst_packing.per_byte)
     if is_unpacked:
-        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_packing.per_byte)
+        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_granule)
     tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
     typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
     for choice in ranked_choices(nest, typical, rule, tracks, target.vector_bytes):
@@ -89,7 +89,12 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
 def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
     capacity = options.tile_bytes // max(rule.src.size, rule.dst.size)
     phases = [lookup.counter for lookup in nest.lookups]
-    start = tuple(loop.extent if any(phase in loop.steps for phase in phases) else 1 for loop in nest.loops)
+    start = tuple(
+        extent
+        if any(phase in steps for phase in phases) or (rule.drawing and steps[DST] < rule.dst_granule)
+        else 1
+        for extent, steps in nest.loops
+    )
     if math.prod(start) > _MAX_PERIOD:
         return None
 
@@ -163,18 +168,17 @@ def _assemble(
         entry=I32 if farthest < 1 << 29 else I64,
     )
     per_byte = rule.dst_packing.per_byte
-    streams = per_byte > 1 or nest.positions * sum(rule.element_bytes) >= options.stream_from
+    streams = rule.dst_granule > 1 or nest.positions * sum(rule.element_bytes) >= options.stream_from
     tables = Tables(key, streams=streams)
     offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
-    if math.gcd(*starts) % per_byte:
+    lengths = set().union(*tables.run_lengths) if rule.drawing else ()
+    if math.gcd(*starts, *lengths) % rule.dst_granule:
         return None
 
     # Scratch memory holds the output, then the rows that split makes, then any unpacked source.
     stage = _whole_lines(reach(largest, OUT)[1] + LINE_BYTES)
-    below, above = (
-        (abs(end) + rule.src_packing.per_byte for end in reach(largest, SRC)) if key.unpacks else (0, 0)
-    )
+    below, above = (abs(end) + rule.src_granule for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = _whole_lines(stage + tables.stage_bytes + below)
     if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
         return None

@@ -148,6 +148,8 @@ class Tables:
             steps["rows"] = self._add_patterns(key.row_columns, _from_first(rows) | flags)[group]
         if key.lane_columns:
             steps["lanes"] = self._add_patterns(key.lane_columns, _from_first(lanes))[block]
+        if not key.prefetches:
+            return steps
         lines = _source_lines(_of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift)
         slots = len(group) * key.prefetches
         spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)

@@ -17,8 +17,10 @@ from restride._nest import Loop
 
 _WARP = 32
 _SAMPLED_WARPS = 4
-_SWIZZLES = (UNSWIZZLED, *range(3, 11))
+SWIZZLES = (UNSWIZZLED, *range(3, 11))
 """Shifts that bring three bits of a line's number onto those of a word's."""
+LINE_BY_LINE = (3,)
+"""For tiles of which each thread writes a line of its own."""
 _SWIZZLE_COST, _IDLE_SLOT_COST = 1, 3
 """In conflicts: what swizzling a read costs, and a thread's index arithmetic, with a word or without."""
 
@@ -39,6 +41,7 @@ def best_spread(
     read_bytes: int,
     unit: int,
     per_byte: int,
+    swizzles: Sequence[int],
     widths: Sequence[int],
 ) -> Spread:
     row_count = math.prod(loop.extent for loop in rows)
@@ -52,7 +55,7 @@ def best_spread(
         column, row = np.divmod(rest, row_count)
         elements = np.add.outer(np.arange(0, per_word, unit), (word + column * side_by_side) * per_word)
         offsets = (_offsets(rows, row_places, row) + _offsets(run, run_places, elements)) // per_byte
-        for swizzle in _SWIZZLES:
+        for swizzle in swizzles:
             conflicts = _conflicts(offsets ^ (offsets >> swizzle & BANK_BYTES - WORD_BYTES), read_bytes)
             costs[Spread(side_by_side, swizzle)] = slots * (
                 conflicts + _SWIZZLE_COST * (swizzle != UNSWIZZLED) + _IDLE_SLOT_COST

@@ -11,10 +11,12 @@ from restride._lower import indexing
 from restride._lower.bits import word_type
 from restride._lower.body import Position
 from restride._lower.casts import COPY_TO_SHARED
+from restride._lower.frames.sampler import Sampler
 from restride._lower.gpu.shared import STAGE, Notes, Stage
 from restride._lower.indexing import Divisor, Walk
 from restride._lower.surfaces import Surface
 from restride._nest import SRC
+from restride._pixels import Sampling
 
 WORDS_PER_ROW = Divisor("fetch_words", is_small=True)
 
@@ -23,6 +25,7 @@ class Fetching(NamedTuple):
     rows: Walk
     turns: int
     """The most words that a thread fetches; 0 on a device that copies straight into shared memory."""
+    sampling: Sampling | None
 
 
 class Fetcher:
@@ -37,6 +40,7 @@ class Fetcher:
     ) -> None:
         self._code, self._key, self._stage, self._src = code, key, stage, src
         self._valid, self._exists = valid, exists
+        self._word_bytes = src.word >> stage.packing.shift
         self._notes = Notes(code, stage.threads)
         self.row_count = code.field("fetch_rows", I32)
 
@@ -62,7 +66,7 @@ class Fetcher:
         last = code.let(maximum(minimum(stop, self._index("past_words")), first))
         stage_of_first = stage + (first - start).to(I32)
         self._notes.write(number, {SRC: first, STAGE: stage_of_first, "length": (last - first).to(I32)})
-        if self._src.channel:
+        if self._src.channel or self._key.sampling:
             return
         # A word that straddles an end of the array is fetched here, by the byte.
         stop = minimum(stop, self._index("past_bytes"))
@@ -74,29 +78,37 @@ class Fetcher:
 
     def fetch(self) -> None:
         """All loads start before the first is waited for."""
-        code, stage, word = self._code, self._stage, word_type(self._src.word_bytes)
+        code, stage = self._code, self._stage
         slots = code.field("fetch_slots", I32)
+        if sampling := self._key.sampling:
+            with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, byte):
+                code.let(byte)
+                Sampler(code, sampling).word(
+                    offset, lambda within, piece: stage.store(stage.swizzled(byte + within), piece)
+                )
+            return
         if not self._key.turns:
-            with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, place):
-                code.effect(COPY_TO_SHARED, place, offset)
+            with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, byte):
+                code.effect(COPY_TO_SHARED, stage.swizzled(byte), offset)
             code.effect("wait_for_copies")
             return
+        word = word_type(self._word_bytes)
         loaded = [
             (code.variable(const(0, word)), code.variable(const(-1, I32))) for _ in range(self._key.turns)
         ]
         for turn, (value, target) in enumerate(loaded):
             slot = stage.thread + turn * stage.threads
-            with code.when(slot < slots), self._word(slot) as (offset, place):
+            with code.when(slot < slots), self._word(slot) as (offset, byte):
                 code.set(value, self._src.load(offset, word))
-                code.set(target, place)
+                code.set(target, stage.swizzled(byte))
         for value, target in loaded:
             with code.when(code.get(target) >= 0):
                 stage.store(code.get(target), code.get(value))
 
     @contextmanager
     def _word(self, slot: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """If a slot has a word to fetch: its offset in the source, and its place in shared memory."""
+        """If a slot has a word to fetch: its offset in the source, and in the staged tile."""
         number, index = WORDS_PER_ROW.divmod(self._code, slot)
-        row, within = self._notes.read(number), index * self._src.word_bytes
+        row, within = self._notes.read(number), index * self._word_bytes
         with self._code.when(within < row["length"]):
-            yield row[SRC] + within.to(row[SRC].type), self._stage.swizzled(row[STAGE] + within)
+            yield row[SRC] + within.to(row[SRC].type), row[STAGE] + within

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from restride._lazy import lazy
 from restride._lower.gpu.shared import STAGE
 from restride._lower.gpu.store import MAX_PERIOD
+from restride._lower.surfaces import WORD_BYTES
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Bound, Loop, Nest, reach
 from restride._rule import Rule
@@ -84,11 +85,8 @@ class Geometry:
         fetched = {level: self._without_padding(tile[level]) for level in moving}
         strides: dict[int, int] = {}
         self.run_bytes = self.rule.src.size
-        while (
-            moving
-            and abs(tile[moving[0]].steps[SRC])
-            < self.run_bytes + SECTOR_BYTES * self.rule.src_packing.per_byte
-        ):
+        skipped = max(SECTOR_BYTES * self.rule.src_packing.per_byte, self.src_word)
+        while moving and abs(tile[moving[0]].steps[SRC]) < self.run_bytes + skipped:
             level = moving.pop(0)
             strides[level] = tile[level].steps[SRC]
             self.run_bytes += (fetched[level].extent - 1) * abs(strides[level])
@@ -213,6 +211,7 @@ class Geometry:
             return unit, 1
         # A thread that makes more words than its share would leave others idle.
         deepest = max(max_depth * self.rule.dst.size // max(self.rule.src.size, self.rule.dst.size), 1)
+        deepest = 1 if self.rule.drawing else deepest
         deepest = min(deepest * self.rule.src_packing.per_byte, _MAX_ELEMENTS_AT_ONCE // self.per_word)
         return 1, self._steps_together(self.store_rows[0], deepest)
 
@@ -221,7 +220,6 @@ class Geometry:
             return 1
         ends = (bound.limit for bound in self.exists if bound.track in loop.steps)
         others = (other.steps[STAGE] for other in self.loops if other is not loop)
-        alignment = math.gcd(
-            self.src_word, self.nest.origin[SRC], *(each.steps[SRC] for each in self.grid), *others
-        )
+        widest = min(self.src_word, WORD_BYTES * self.rule.src_packing.per_byte)
+        alignment = math.gcd(widest, self.nest.origin[SRC], *(each.steps[SRC] for each in self.grid), *others)
         return math.gcd(most, alignment // self.rule.src.size, loop.extent, *ends)

@@ -9,13 +9,13 @@ from dataclasses import replace
 from restride._lower import indexing
 from restride._lower.casts import COPY_TO_SHARED
 from restride._lower.gather import elements_are_aligned, gather_schedule, placed
-from restride._lower.gpu.banks import best_spread
+from restride._lower.gpu.banks import LINE_BY_LINE, SWIZZLES, best_spread
 from restride._lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._lower.gpu.geometry import Geometry
 from restride._lower.gpu.kernel import TileKernel
 from restride._lower.gpu.shared import STAGE
 from restride._lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
-from restride._lower.gpu.tiles import GpuOptions, GpuTarget, Room, grid_order, ranked_tiles, with_image_rows
+from restride._lower.gpu.tiles import GpuOptions, GpuTarget, Room, grid_order, ranked_tiles, with_least_tile
 from restride._lower.indexing import Arguments, Walk, rank_class
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Surfaces
@@ -49,11 +49,13 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: G
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
-    nest, least = with_image_rows(nest, rule, surfaces)
-    for words in [options.words] if options.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS]:
+    nest, least = with_least_tile(nest, rule, surfaces)
+    for words in (
+        [options.words] if options.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.sampling) :]
+    ):
         room = Room.of(nest, rule, surfaces, target, replace(options, words=words))
         ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
-        ranked = [tile for tile in ranked if tile.words_are_whole or not surfaces.dst_image]
+        ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
         if not ranked:
             return None
         is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
@@ -89,6 +91,7 @@ def _schedule_of(
         fetching=Fetching(
             Walk("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True),
             0 if COPY_TO_SHARED in target.native else room.fetch_turns,
+            rule.sampling,
         ),
         storing=Storing(
             Walk("store", rank_class(len(store_rows), 4), is_small=True),
@@ -131,10 +134,10 @@ def _word_pattern(tile: Geometry, max_depth: int) -> tuple[WordPattern, list[Loo
 
 
 def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:
-    """The bytes that may be read, and those among them that make whole words. An image has only whole ones."""
+    """The bytes that may be read, and those among them that make whole words. Images and frames have only those."""
     span, word = work.source.in_bytes.span, tile.src_word // work.source.per_byte
     start, stop = (end + (surfaces.misalignments or (0, 0))[0] for end in (span.start, span.stop))
-    if surfaces.src_image:
+    if surfaces.src_image or work.rule.sampling:
         start, stop = start // word * word, -(-stop // word) * word
     return {
         "first_byte": start,
@@ -187,6 +190,7 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
         read_bytes=rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte,
         unit=pattern.unit,
         per_byte=rule.src_packing.per_byte,
+        swizzles=LINE_BY_LINE if rule.sampling else SWIZZLES,
         widths=_widths(words, row_count, is_image=bool(key.channels[1])),
     )
 

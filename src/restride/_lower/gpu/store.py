@@ -9,6 +9,7 @@ from restride._ir import I32, U8, U32, Builder, Expr, const, maximum, minimum, s
 from restride._lower import indexing
 from restride._lower.bits import elements_from, elements_of, word_of, word_type
 from restride._lower.body import Body, Position
+from restride._lower.frames.drawer import Drawer
 from restride._lower.gpu.shared import STAGE, UNSWIZZLED, Notes, Stage, Table
 from restride._lower.indexing import Divisor, Walk
 from restride._lower.surfaces import Surface
@@ -188,7 +189,10 @@ class Storer:
 
     def _write(self, run: Expr, first: Expr, values: Sequence[Expr]) -> None:
         offset = run + (first * self._size).to(run.type)
-        self._dst.store(offset >> self._packing.shift, word_of(values, self._packing))
+        if drawing := self._body.rule.drawing:
+            Drawer(self._code, drawing).block(offset, values)
+        else:
+            self._dst.store(offset >> self._packing.shift, word_of(values, self._packing))
 
     def _positions(self, row: Position, first: Expr, count: int) -> list[Position]:
         """The positions of some elements of a run, from `first` on."""

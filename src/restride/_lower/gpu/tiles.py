@@ -12,7 +12,7 @@ from restride._lower.casts import Native
 from restride._lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._lower.gpu.shared import BANK_BYTES
 from restride._lower.gpu.store import MAX_PERIOD
-from restride._lower.surfaces import WORD_BYTES, Surfaces, word_bytes
+from restride._lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Loop, Nest
 from restride._rule import Rule
@@ -55,15 +55,15 @@ class Room(NamedTuple):
 
     @classmethod
     def of(cls, nest: Nest, rule: Rule, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Room:
-        src_word, dst_word = map(word_bytes, surfaces.channels)
+        words = words_of(rule, surfaces.channels)
+        src_word = words[0] // rule.src_packing.per_byte
         # Misaligned rows take a word more each, which one more turn makes up for.
-        turns = options.words * WORD_BYTES // src_word + 1
+        turns = max(options.words * WORD_BYTES // src_word + (not rule.sampling), 1)
         others = len(nest.valid) + len(rule.tracks)
         notes = (options.threads * (3 + -(-others // 2)) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (
             4 + 8 * others
         )
         stage_bytes = min(options.threads * turns * src_word, target.shared_bytes - notes)
-        words = src_word * rule.src_packing.per_byte, dst_word * rule.dst_packing.per_byte
         return cls(options.threads, words, turns, stage_bytes // BANK_BYTES * BANK_BYTES)
 
     def holds(self, tile: Geometry) -> bool:
@@ -168,8 +168,11 @@ def grid_order(tile: Geometry, dst_weight: float) -> list[Loop]:
     return along_dst[:1] + sorted(along_dst[1:], key=distance)
 
 
-def with_image_rows(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
-    """A nest with a loop down each image, and the least that a tile takes: an image's neighbours lie in 2-D."""
+def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
+    """A nest with a loop down each image, and the least that a tile takes.
+
+    That is some rows of an image, whose neighbours lie in two dimensions, and a whole word of a frame's pixels.
+    """
     loops, downwards = list(nest.loops), []
     sides = ((SRC, surfaces.src_image, rule.src_packing), (DST, surfaces.dst_image, rule.dst_packing))
     for track, image, packing in sides:
@@ -182,8 +185,14 @@ def with_image_rows(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, E
             if 1 < across < extent and extent % across == 0:
                 loops[level : level + 1] = Loop(across, steps), Loop(extent // across, steps * across)
                 break
-    least = (
-        min(loop.extent, _IMAGE_ROWS) if any(loop.steps[track] == pitch for track, pitch in downwards) else 1
-        for loop in loops
-    )
-    return replace(nest, loops=tuple(loops)), tuple(least)
+
+    def least(loop: Loop) -> int:
+        if rule.drawing and loop.steps[DST] < rule.dst_granule:
+            return loop.extent
+        return (
+            min(loop.extent, _IMAGE_ROWS)
+            if any(loop.steps[track] == pitch for track, pitch in downwards)
+            else 1
+        )
+
+    return replace(nest, loops=tuple(loops)), tuple(map(least, loops))

@@ -1,0 +1,1 @@
+"""Camera and video frames, to and from tensors of any format."""

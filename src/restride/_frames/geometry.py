@@ -1,0 +1,70 @@
+"""Which part of a frame goes where in the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from restride._arguments import read_integer
+from restride._errors import ArgumentError, ArgumentTypeError
+from restride._frames.frame import Frame, read_side
+
+STRETCH, LETTERBOX = "stretch", "letterbox"
+
+
+class Box(NamedTuple):
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+class Letterbox(NamedTuple):
+    """A point (u, v) of the result is ((u - x) / scale, (v - y) / scale) of the frame, or of its crop."""
+
+    scale: float
+    x: int
+    y: int
+
+
+def letterbox(frame: Frame, size: Sequence[int], *, crop: Sequence[int] | None = None) -> Letterbox:
+    """Where `from_frame(frame, ..., size=size, fit="letterbox")` puts the picture. `size` is (width, height)."""
+    if not isinstance(frame, Frame):
+        raise ArgumentTypeError(f"expected a Frame, not {type(frame).__name__}")
+    box, (width, height) = read_crop(crop, frame), read_size(size)
+    x, y, _, _ = placed(box, (width, height), LETTERBOX)
+    return Letterbox(min(width / box.width, height / box.height), x, y)
+
+
+def placed(crop: Box, size: tuple[int, int], fit: str) -> Box:
+    """The picture within the result. Of a border's two sides, the last gets the odd pixel."""
+    width, height = size
+    if fit == LETTERBOX and width * crop.height <= height * crop.width:
+        height = max(round(crop.height * width / crop.width), 1)
+    elif fit == LETTERBOX:
+        width = max(round(crop.width * height / crop.height), 1)
+    return Box((size[0] - width) // 2, (size[1] - height) // 2, width, height)
+
+
+def read_size(given: Any) -> tuple[int, int]:
+    width, height = _numbers("size", given, ("width", "height"))
+    return read_side("the width in size", width), read_side("the height in size", height)
+
+
+def read_crop(given: Any, frame: Frame) -> Box:
+    if given is None:
+        return Box(0, 0, frame.width, frame.height)
+    box = Box(*_numbers("crop", given, Box._fields))
+    spans = ((box.x, box.width, frame.width), (box.y, box.height, frame.height))
+    if not all(0 <= start < start + extent <= whole for start, extent, whole in spans):
+        raise ArgumentError(
+            f"crop {tuple(box)} is empty or reaches outside the {frame.width} x {frame.height} frame; "
+            "it is (x, y, width, height)"
+        )
+    return box
+
+
+def _numbers(name: str, given: Any, fields: Sequence[str]) -> list[int]:
+    if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != len(fields):
+        raise ArgumentTypeError(f"{name} must be ({', '.join(fields)}), not {given!r}")
+    return [read_integer(f"the {field} in {name}", value) for field, value in zip(fields, given, strict=True)]

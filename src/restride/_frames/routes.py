@@ -1,0 +1,192 @@
+"""The launches that read a batch of frames, or write one."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from restride._arrays import View
+from restride._dtypes import FLOAT32
+from restride._errors import ArgumentError
+from restride._formats import Format
+from restride._frames.batch import Batch, Member
+from restride._ir import LATE
+from restride._lower.frames.planes import ROWS_PER_FRAME, WORDS_PER_ROW, plane_name
+from restride._lower.frames.sampler import ACROSS, DOWN
+from restride._lower.surfaces import Surfaces
+from restride._nest import SRC
+from restride._pixels import COPY, Drawing, Sampling, channel_slots
+from restride._placement import Placement, own_placement
+from restride._routes import End, Operands, Route
+from restride._routes.chunks import Chunk, granule, shape_of, window
+from restride._routes.route import location, on_host
+from restride._rule import FILL, Operand
+from restride._runtime import cpu, gpu, jit
+from restride._runtime.gpu import Location, Queue
+from restride._work import Work
+
+_MAX_FRAMES = 64
+"""In one launch. Their places travel with its arguments."""
+_CPU_WIDTH, _GPU_WIDTH, _GPU_RESIZING_WIDTH = 64, 8, 4
+_NOWHERE = Location(0)
+
+Launch = cpu.CpuLaunch | gpu.GpuLaunch
+
+
+class _FrameRoute(Route):
+    """Each launch takes some of the frames. Which, and how it reads them, may change from call to call."""
+
+    def __init__(self, work: Work, operands: Operands, source: End, target: End) -> None:
+        self._work, self._operands, self._gpu = work, operands, source.device
+        self._surfaces = Surfaces(source.image, target.image)
+        self._chunks: dict[range, tuple[Chunk, Hashable]] = {}
+        self._launches: dict[Hashable, Launch] = {}
+
+    def _launch(self, frames: range, key: Sampling | Drawing) -> tuple[Launch, Chunk]:
+        """`frames` counts as the destination stores N."""
+        if frames not in self._chunks:
+            box = {
+                name: frames if name == "N" else range(axis.stored)
+                for name, axis in self._work.target.axes.items()
+            }
+            chunk = window(self._work, box)
+            self._chunks[frames] = chunk, shape_of(chunk.work)
+        chunk, shape = self._chunks[frames]
+        if (shape, key) not in self._launches:
+            work = _sampled(chunk.work, key) if isinstance(key, Sampling) else _drawn(chunk.work, key)
+            self._launches[shape, key] = (
+                gpu.prepare(self._gpu, work, self._surfaces, self._operands)
+                if self._gpu
+                else cpu.prepare(work, on_host(self._operands))
+            )
+        launch = self._launches[shape, key]
+        has_offsets = any(offset for _, offset in chunk.operand_offsets)
+        return launch.shifted(dict(chunk.operand_offsets)) if has_offsets else launch, chunk
+
+    def _run(
+        self,
+        launch: Launch,
+        queue: Queue | None,
+        ends: tuple[Location, Location],
+        members: Sequence[Member],
+        numbers: Mapping[str, float],
+    ) -> None:
+        first, planes = members[0], members[0].reading.pixels.planes
+        late: dict[str, float | bytes] = {
+            LATE + name.removeprefix(LATE): value for name, value in numbers.items()
+        }
+        memories = {plane_name(plane): first.location(plane) for plane in planes}
+        for plane, start in zip(planes, memories.values(), strict=True):
+            starts = (member.location(plane).address - start.address for member in members)
+            late[f"{LATE}starts{plane}"] = struct.pack(f"{len(members)}q", *starts)
+        if isinstance(launch, cpu.CpuLaunch):
+            late |= {f"{name}_address": memory.address for name, memory in memories.items()}
+            launch.call_with(ends[0].address, ends[1].address, late)
+        else:
+            assert queue is not None
+            launch.call_with(queue, *ends, late, memories)
+
+
+class FromFrames(_FrameRoute):
+    summary = "one pass from the frames"
+
+    def __call__(self, queue: Queue | None, source: View, target: View) -> None:
+        batch: Batch = source.array
+        for member in batch.members:
+            member.check_apart_from(target, self._work.target.in_bytes)
+        lead, steps = self._work.target.axes["W"].lead if "W" in self._work.target.axes else 0, []
+        # All is compiled first, so that a refusal leaves the destination untouched.
+        for members, stored in self._groups(batch.members):
+            pixels, filter_, numbers = members[0].reading
+            width = _CPU_WIDTH if not self._gpu else _GPU_WIDTH if filter_ == COPY else _GPU_RESIZING_WIDTH
+            left = int(numbers["left"]) + lead
+            key = Sampling(
+                pixels,
+                batch.channels,
+                filter_,
+                starts_odd=filter_ == COPY and (numbers["start_width"] - left) % 2 == 1,
+                has_short_rows=any(numbers[f"row_bytes{plane}"] < 4 for plane in pixels.planes),
+                frames=next(room for room in (1, 8, _MAX_FRAMES) if room >= len(members)),
+                width=width,
+            )
+            numbers = {
+                **numbers,
+                "left": left,
+                "columns": batch.size[0] + lead - left,
+                **WORDS_PER_ROW.arguments(-(-(batch.size[0] + lead) // width)),
+                **ROWS_PER_FRAME.arguments(batch.size[1]),
+                **ACROSS.arguments(2 * int(numbers["width"])),
+                **DOWN.arguments(2 * int(numbers["height"])),
+            }
+            steps.append((*self._launch(stored, key), members, numbers))
+        for launch, chunk, members, numbers in steps:
+            self._run(launch, queue, (_NOWHERE, location(target) + chunk.dst_offset), members, numbers)
+
+    def _groups(self, members: Sequence[Member]) -> Iterator[tuple[Sequence[Member], range]]:
+        """Neighbours that are read alike, from the same OpenCL objects, with the indices of N that they fill."""
+        axis = self._work.target.axes.get("N")
+        if axis is None:
+            yield members, range(1)
+            return
+        image = self._surfaces.dst_image
+        word = (image.channel.texel_bytes if image else 1) * self._work.target.per_byte
+        step, first = granule(self._work, "N", word), 0
+        for _, alike in itertools.groupby(
+            members, lambda each: (each.reading, [id(view.memory) for view in each.views])
+        ):
+            stop = first + len(list(alike))
+            while first < stop:
+                last = min(stop, first + _MAX_FRAMES)
+                if last < len(members):
+                    last -= (last + axis.lead) % step
+                if last <= first:
+                    raise ArgumentError(
+                        f"this layout interleaves frames {step} at a time, so those must be alike in format, size and "
+                        f"strides, at most {_MAX_FRAMES}, and on OpenCL in one buffer; convert to NCHW first"
+                    )
+                yield (
+                    members[first:last],
+                    range(
+                        first and first + axis.lead, last + axis.lead if last < len(members) else axis.stored
+                    ),
+                )
+                first = last
+
+
+class ToFrames(_FrameRoute):
+    summary = "one pass into the frames"
+
+    def __init__(self, work: Work, operands: Operands, source: End, target: End) -> None:
+        super().__init__(work, {**operands, FILL: FLOAT32.encode(255)}, source, target)
+
+    def __call__(self, queue: Queue | None, source: View, target: View) -> None:
+        batch: Batch = target.array
+        blocks = 1 if self._gpu else cpu.target_of(jit.host_processor()).vector_bytes // FLOAT32.size
+        width, height = batch.size
+        words = WORDS_PER_ROW.arguments(-(-width // (2 * blocks))) | ROWS_PER_FRAME.arguments(-(-height // 2))
+        steps = []
+        for index, member in enumerate(batch.members):
+            member.check_apart_from(source, self._work.source.in_bytes)
+            steps.append(
+                self._launch(range(index, index + 1), Drawing(member.reading.pixels, batch.channels, blocks))
+            )
+        for (launch, chunk), member in zip(steps, batch.members, strict=True):
+            ends = location(source) + chunk.src_offset, _NOWHERE
+            self._run(launch, queue, ends, [member], {**member.reading.numbers, **words})
+
+
+def _sampled(work: Work, key: Sampling) -> Work:
+    """Words start where the destination's padding does, so that the blocks of the two nest."""
+    lead = work.target.axes["W"].lead if "W" in work.target.axes else 0
+    words = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (lead, 0)}, strides={"W": key.word})
+    source = own_placement(words, work.sizes)
+    return replace(work, rule=replace(work.rule, sampling=key), inputs={**work.inputs, SRC: source})
+
+
+def _drawn(work: Work, key: Drawing) -> Work:
+    words = Format(f"NHWC 2h 2w@1 {channel_slots(key.channels)}c {key.blocks}w@2", FLOAT32)
+    target: Placement = own_placement(words, work.sizes)
+    operands = (*work.rule.operands, Operand(FILL, work.rule.dst, inline=1))
+    return replace(work, rule=replace(work.rule, drawing=key, operands=operands), target=target)

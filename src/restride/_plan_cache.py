@@ -1,0 +1,82 @@
+"""The plans of recent calls."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from restride._arrays import Library, View
+from restride._formats import Format
+from restride._plan import Plan
+from restride._planning import RouteMaker, make_plan
+from restride._routes import choose_route
+
+_MAX_PLANS = 256
+_MAX_KEYED_VALUES = 4096
+_plans: dict[Hashable, Plan] = {}
+
+
+def cached_plan(
+    source: View,
+    target: View | None,
+    src: str | Format,
+    dst: str | Format,
+    stream: Any,
+    options: Mapping[str, Any],
+    library: Library,
+    route: RouteMaker = choose_route,
+) -> Plan:
+    """The arguments are those of `make_plan`. Each caller must list its options in one order."""
+    try:
+        values = [
+            value if value is None or name not in _KEYS else _KEYS[name](value)
+            for name, value in options.items()
+        ]
+        key: Hashable = (
+            library,
+            route,
+            source.signature,
+            target and target.signature,
+            src,
+            dst,
+            _queue_only(stream),
+            *values,
+        )
+        plan = _plans.get(key)
+    except (TypeError, AttributeError):
+        key = plan = None
+    if plan is None:
+        plan = make_plan(source, target, src, dst, stream=stream, library=library, route=route, **options)
+        # Each call brings its own stream, which the cache must not keep alive.
+        plan._stream = None
+        if key is not None and plan._is_reusable:
+            _plans[key] = plan
+            for oldest in list(_plans)[:-_MAX_PLANS]:
+                _plans.pop(oldest, None)
+    return plan
+
+
+def stream_or_queue(stream: Any, device: Any) -> Any:
+    return _queue_only(device) if stream is None and device is not None else stream
+
+
+def _queue_only(stream: Any) -> Any:
+    """An OpenCL queue brings its context, and so shapes a plan. A CUDA stream does not."""
+    return stream if hasattr(stream, "flush") else None
+
+
+def _values_key(values: Any) -> Hashable:
+    """Raises TypeError for values that cannot be part of a key, such as those on a device."""
+    if isinstance(values, (int, float)):
+        values = (values,)
+    if isinstance(values, (list, tuple)):
+        return array.array("d", values).tobytes()
+    if isinstance(values, (np.ndarray, np.generic)) and values.size <= _MAX_KEYED_VALUES:
+        return values.dtype, values.shape, values.tobytes()
+    raise TypeError
+
+
+_KEYS = {"sizes": lambda sizes: tuple(sizes.items()), "mean": _values_key, "std": _values_key}
