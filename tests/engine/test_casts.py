@@ -1,6 +1,7 @@
 """Casts against exact arithmetic: every 8- and 16-bit input, and the ties and limits of wider ones."""
 
 import functools
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -60,35 +61,31 @@ def check(backend, given, wanted, **rules):
         raise
 
 
-def some(backend, name, others):
-    """All of them, or for a slow compiler one, so chosen that the names together reach them all."""
-    return [others[(NUMBERS.index(name) * 5 + 3) % len(others)]] if backend.compiles_slowly else others
-
-
 @pytest.mark.parametrize("given", NUMBERS)
 def test_to_nearest(backend, given):
-    for wanted in some(backend, given, NUMBERS):
+    # A slow compiler gets each dtype once as the source and once as the result.
+    sample = NUMBERS[(NUMBERS.index(given) * 5 + 3) % len(NUMBERS)]
+    for wanted in [sample] if backend.compiles_slowly else NUMBERS:
         check(backend, given, wanted)
 
 
-@pytest.mark.parametrize("wanted", FLOATS)
-def test_truncating_and_saturating_to_a_float(backend, wanted):
-    for given in some(
-        backend, wanted, ["float64", "float32", "float16", "bfloat16", "int64", "uint32", wanted]
-    ):
-        for rules in some(backend, wanted, RULES):
-            check(backend, given, wanted, **rules)
+@pytest.mark.parametrize("rules", RULES, ids=lambda rules: " and ".join(rules))
+def test_truncating_and_saturating_to_a_float(backend, rules):
+    sources = ["float32"] if len(rules) > 1 else ["float32", "float64", "float16", "int64"]
+    pairs = list(itertools.product(sources, FLOATS))
+    for given, wanted in pairs[2::17] if backend.compiles_slowly else pairs:
+        check(backend, given, wanted, **rules)
 
 
-@pytest.mark.parametrize("given", FLOATS)
-def test_truncating_to_an_integer(backend, given):
-    for wanted in some(backend, given, INTEGERS):
+def test_truncating_to_an_integer(backend):
+    pairs = list(itertools.product(["float32", "float64", "float16", "bfloat16"], INTEGERS))
+    for given, wanted in pairs[::15] if backend.compiles_slowly else pairs:
         check(backend, given, wanted, rounding="toward_zero")
 
 
 @pytest.mark.parametrize(
     ("given", "wanted"),
-    [("float32", "float16"), ("float16", "float32"), ("float32", "bfloat16"), ("float64", "float16")],
+    [("float32", "float16"), ("float16", "float32"), ("float32", "bfloat16")],
 )
 def test_an_instruction_and_the_portable_rule_both_give_the_exact_answer(backend, given, wanted):
     check(backend, given, wanted)

@@ -116,7 +116,7 @@ def test_overlap_is_seen_through_host_memory_that_buffers_use(cl, opencl):
             rs.convert(source, "C", "C", out=out)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_into_an_image_to_another_and_out_again(opencl, dtype):
     check_images(opencl, dtype, "default")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.backends import need
 from tests.support.tensors import as_texture, counting, packed, sizes_of
 
 X = counting(2, 7, 5, 9)
+_STUCK_AFTER_SECONDS = 30
 
 
 @pytest.fixture
@@ -29,10 +31,20 @@ def written_late(cl, opencl):
     other, source = cl.CommandQueue(context), cl.array.to_device(opencl.queue, X)
     x.add_event(cl.enqueue_copy(other, x.data, source.data, wait_for=[gate]))
     other.flush()
+    block_ended = threading.Event()
+
+    def open_gate():
+        # A call that blocks then fails its test, where it would hang.
+        block_ended.wait(_STUCK_AFTER_SECONDS)
+        gate.set_status(cl.command_execution_status.COMPLETE)
+
+    keeper = threading.Thread(target=open_gate)
+    keeper.start()
     try:
         yield x
     finally:
-        gate.set_status(cl.command_execution_status.COMPLETE)
+        block_ended.set()
+        keeper.join()
 
 
 def is_pending(cl, result):

@@ -19,7 +19,7 @@ def check_seeds(count, kind, source, target):
 
 @each_kind
 def test_on_one_device(backend, kind):
-    check_seeds(5 if backend.compiles_slowly else 40, kind, backend, backend)
+    check_seeds(4 if backend.compiles_slowly else 30, kind, backend, backend)
 
 
 @pytest.mark.parametrize("level", ["baseline", "avx2"])

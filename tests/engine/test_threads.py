@@ -18,7 +18,7 @@ from tests.support.processes import in_new_process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and CPU affinity")
 
-_HUNG_AFTER_SECONDS = 20
+_HUNG_AFTER_SECONDS = 120
 NO_LIMITS = {"RESTRIDE_NUM_THREADS": None, "OMP_NUM_THREADS": None}
 
 

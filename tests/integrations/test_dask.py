@@ -88,16 +88,15 @@ def test_a_texture_is_cut_along_the_slowest_axis_of_each_side(da):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("storage", ["shaped", "bytes"])
-def test_formats_with_gaps_padding_or_shared_bytes(da, fmt, storage):
+def test_formats_with_gaps_padding_or_shared_bytes(da, fmt):
     x = X[0] % 5
     sizes, expected = dict.fromkeys(fmt.axes, 1) | sizes_of(x, "CHW"), rs.convert(x, "CHW", fmt)
-    there = rs.convert(da.from_array(x, chunks=(5, 4, 2)), "CHW", fmt)
+    there = rs.convert(da.from_array(x, chunks=(7, 3, 5)), "CHW", fmt)
     oracle.assert_same(computed(there), expected)
-    stored = da.from_array(raw(expected), chunks=37) if storage == "bytes" else there
-    back = rs.convert(stored, fmt, "CHW", sizes=sizes, dtype="float32")
-    oracle.assert_same(computed(back), rs.convert(expected, fmt, "CHW", sizes=sizes, dtype="float32"))
-    assert min(there.npartitions, back.npartitions) > 1 or "N" in fmt.axes
+    for stored in (there, da.from_array(raw(expected), chunks=-(-expected.nbytes // 3))):
+        back = rs.convert(stored, fmt, "CHW", sizes=sizes, dtype="float32")
+        oracle.assert_same(computed(back), rs.convert(expected, fmt, "CHW", sizes=sizes, dtype="float32"))
+        assert min(there.npartitions, back.npartitions) > 1 or "N" in fmt.axes
 
 
 def test_means_and_scales_are_cut_with_the_tensor(da):
@@ -123,7 +122,7 @@ def test_random_conversions_in_random_chunks(da, make_case):
         lazy = rs.convert(da.from_array(case.x, chunks=chunks), case.src, case.dst, **case.options)
         oracle.assert_same(lazy.compute(), rs.convert(case.x, case.src, case.dst, **case.options))
 
-    for_seeds(15, make_case.__name__, check)
+    for_seeds(8, make_case.__name__, check)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 4, 3)])

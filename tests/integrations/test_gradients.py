@@ -53,10 +53,10 @@ def test_a_broadcast_gradient(torch, name):
 @pytest.mark.parametrize("axes", [(2, 0, 1), (-1, 1, 0), (*range(3, 30), 2, 0, 1)])
 def test_permute(torch, device, axes):
     x = random(torch, (2, 3, 4, *[1] * (len(axes) - 3)), device)
-    weights = torch.arange(24.0, device=device).reshape(x.permute(axes).shape)
+    weights = torch.arange(24, dtype=x.dtype, device=device).reshape(x.permute(axes).shape)
     result = rs.permute(x, axes)
     assert torch.equal(result.flatten(), x.permute(axes).flatten())
-    (gradient,) = torch.autograd.grad(result, x, weights.double())
+    (gradient,) = torch.autograd.grad(result, x, weights)
     assert torch.equal(gradient.permute(axes).flatten(), weights.flatten())
 
 
