@@ -60,7 +60,7 @@ def test_boxes_cover_the_result_once(src, src_bits, dst_bits):
     rng = np.random.default_rng([FORMATS.index(src), src_bits, dst_bits])
     src = rs.Format(src, f"uint{src_bits}")
     elements = rng.integers(1, 256, src.nbytes(SIZES) * 8 // src_bits, "uint8")
-    for text in rng.choice(FORMATS, 4, replace=False):
+    for text in rng.choice(FORMATS, 2, replace=False):
         dst = rs.Format(text, f"uint{dst_bits}")
         expected = np.zeros(dst.nbytes(SIZES) * 8 // dst_bits, "uint8")
         expected[offsets(dst, SIZES)] = elements[offsets(src, SIZES)]

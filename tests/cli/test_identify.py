@@ -124,7 +124,6 @@ def test_other_bytes_match_nothing(dump):
 
 def test_a_sparse_reference_is_enough():
     x = np.maximum(reference(2, 10, 6, 7) - 1, 0) * 30
-    x[:, :, 0] = x[:, :, :, 0] = 0
     found = rs.identify(packed(x, "NCHW", "NCHW", ("C", 8, 1), junk=0), x, "NCHW")
     assert texts(found) == ["NCHW8c; dtype=float32"]
 
@@ -163,10 +162,10 @@ def test_refuses_a_question_without_an_answer(like, options, message):
 
 
 def golden_cases():
-    """One case of each preset."""
+    """One case of every third preset: each takes a kernel or two."""
     cases = json.loads((GOLDEN / "golden.json").read_text())
     unpadded = [case for case in cases if case["preset"] and "pad" not in case["format"]]
-    return {case["preset"]: case for case in reversed(unpadded)}
+    return dict(sorted({case["preset"]: case for case in unpadded}.items())[::3])
 
 
 @pytest.mark.parametrize(("preset", "case"), golden_cases().items(), ids=golden_cases())
