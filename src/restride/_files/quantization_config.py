@@ -49,7 +49,7 @@ class Quantization(NamedTuple):
         if _METHODS[dst] == _METHODS[self.scheme]:
             settings = dict(self.settings)
         else:
-            settings = {key: self.settings[key] for key in _SHARED_KEYS if key in self.settings}
+            settings = {key: self.settings[key] for key in _SHARED_KEYS if self.settings.get(key)}
             settings |= _as_awq(settings, survey) if dst == "awq" else _as_gptq(survey)
         settings["quant_method"] = _METHODS[dst]
         if dst != "awq":

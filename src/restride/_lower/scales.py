@@ -205,16 +205,18 @@ class _Writer:
 
     def _is_peak_negative(self, group: _Group, above: Expr, below: Expr) -> Expr:
         """Of two values that differ only in their sign, zeros too, the first counts. That takes a second look."""
-        code, index_type = self.code, self.key.index_type
+        code, nowhere = self.code, const(0, self.key.index_type)
 
-        def earliness_and_sign(bits: Expr, index: Expr) -> list[Expr]:
-            sign = (bits >> self.compared.bits - 1).to(index_type)
-            return [select((bits & self.sign - 1).equals(above), group.length - index << 1 | sign, 0)]
+        def earliness(bits: Expr, index: Expr) -> list[Expr]:
+            return [
+                select(bits.equals(peak), group.length - index, nowhere)
+                for peak in (above, above | self.sign)
+            ]
 
         is_negative = code.variable(below > above)
         with code.when(below.equals(above)):
-            [first] = self._maxima(group, earliness_and_sign, [const(0, index_type)])
-            code.set(is_negative, (first & 1).differs(0))
+            positive, negative = self._maxima(group, earliness, [nowhere, nowhere])
+            code.set(is_negative, negative > positive)
         return code.get(is_negative)
 
     def _maxima(self, group: _Group, measure: _Measure, floors: Sequence[Expr]) -> list[Expr]:
@@ -294,7 +296,7 @@ def scales_schedule(
         # Neighbouring work items then share the lines that they read.
         loops.reverse()
 
-    reach = rows * abs(row_stride) + (columns + search.group) * max(abs(stride), 2)
+    reach = rows * abs(row_stride) + (columns + search.group) * max(abs(stride), 1)
     index_type = I32 if max(reach, search.nbytes) < (1 << 31) - (1 << 20) else I64
     reads = (
         _reads(search, misalignment) if threads else Reads.RUNS if stride == dtype.size else Reads.ELEMENTS
