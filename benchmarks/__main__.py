@@ -8,10 +8,15 @@ import statistics
 from pathlib import Path
 
 import restride as rs
-from benchmarks import cases, devices, transfers
+from benchmarks import cases, devices, frames, transfers, weights
 
 LISTED = ("large", "small", "ttc")
-OTHERS = {"images": transfers.images, "crossing": transfers.crossing}
+OTHERS = {
+    "images": transfers.images,
+    "crossing": transfers.crossing,
+    "weights": weights.weights,
+    "frames": frames.frames,
+}
 MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_opencl}
 
 

@@ -7,91 +7,14 @@ import operator
 import numpy as np
 
 import restride as rs
-from benchmarks.devices import check, cpu_threads, opencl_copy, opencl_seconds, profiling_queue
-from benchmarks.timing import aligned_empty, graph_replay, host_copy, wall_clock
+from benchmarks.benches import BENCHES
+from benchmarks.devices import check
+from benchmarks.timing import wall_clock
 
 SHAPE = (14336, 8192)
 GROUP = 128
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 GPTQ, AWQ = rs.Format("KN8k", "uint4"), rs.Format("KN 2n@1 4n@2", "uint4")
-_MIB = 1 << 20
-
-
-class _Cpu:
-    def put(self, array):
-        placed = aligned_empty(array.shape, array.dtype)
-        placed[...] = array
-        return placed
-
-    def get(self, array):
-        return np.asarray(array)
-
-    def as_tensor(self, array):
-        import torch
-
-        return torch.from_numpy(array)
-
-    def copy(self, nbytes):
-        return host_copy(nbytes, cpu_threads())
-
-    def kernel(self, call):
-        return wall_clock(call)
-
-    def plan(self, plan, x, out):
-        return self.kernel(lambda: plan(x, out=out))
-
-    def whole_call(self, call):
-        return wall_clock(call)
-
-
-class _Cuda(_Cpu):
-    def __init__(self):
-        import torch
-
-        self._torch = torch
-
-    def put(self, array):
-        return self._torch.from_numpy(array).cuda()
-
-    def get(self, array):
-        return array.cpu().numpy()
-
-    def as_tensor(self, array):
-        return array
-
-    def copy(self, nbytes):
-        half = nbytes // 2 // _MIB * _MIB or nbytes // 2
-        origin = self._torch.randint(256, (half,), dtype=self._torch.uint8, device="cuda")
-        into = self._torch.empty_like(origin)
-        return graph_replay(lambda: into.copy_(origin)) * nbytes / (2 * half)
-
-    def kernel(self, call):
-        return graph_replay(call)
-
-    def whole_call(self, call):
-        return wall_clock(call, lambda _: self._torch.cuda.synchronize())
-
-
-class _OpenCl:
-    def put(self, array):
-        import pyopencl.array
-
-        return pyopencl.array.to_device(profiling_queue(), array)
-
-    def get(self, array):
-        return array.get()
-
-    def as_tensor(self, array):
-        raise NotImplementedError("PyTorch has no OpenCL")
-
-    def copy(self, nbytes):
-        return opencl_copy(profiling_queue(), nbytes)
-
-    def plan(self, plan, x, out):
-        return opencl_seconds(plan, x, out)
-
-    def whole_call(self, call):
-        return wall_clock(call, lambda _: profiling_queue().finish())
 
 
 def _packed(codes, order, dtype):
@@ -221,7 +144,7 @@ def _q4_0(bench, layer):
 
 
 def weights(device, shape=SHAPE):
-    bench, layer = {"cpu": _Cpu, "cuda": _Cuda, "opencl": _OpenCl}[device](), _Layer(*shape)
+    bench, layer = BENCHES[device](), _Layer(*shape)
     operands = bench.put(layer.scales), bench.put(layer.zero_points)
     halves = rs.Format("NK", "float16")
     codes = rs.Format("NK", "uint4", quant=rs.Quant(*operands, block={"N": 1, "K": GROUP}))

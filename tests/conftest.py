@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # PoCL compiles a kernel once more to give its binary. Tests of the cache run in processes of their own.
+        patch.setattr("restride._runtime.opencl.OpenCl._binary_of", lambda device, program: b"")
         yield
 
 

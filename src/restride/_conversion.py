@@ -166,7 +166,7 @@ def _extents(request: Request, src: Format, dst: Format) -> dict[str, int]:
     sizes = dict(request.sizes)
     if unknown := sizes.keys() - axes.keys():
         raise ArgumentError(f"sizes names {', '.join(sorted(unknown))}, but the axes are {', '.join(axes)}")
-    sizes |= shown_extents("x", src, request.x, sizes)
+    sizes |= shown_extents("x", _as_stored(src, request.x), request.x, sizes)
     for axis in set(src.axes) ^ set(dst.axes):
         if sizes.setdefault(axis, 1) != 1:
             has, lacks = (src, dst) if axis in src.axes else (dst, src)
@@ -174,7 +174,7 @@ def _extents(request: Request, src: Format, dst: Format) -> dict[str, int]:
                 f"{has.layout} has axis {axis} and {lacks.layout} does not, so its extent must be 1, not {sizes[axis]}"
             )
     if request.out:
-        sizes |= shown_extents("out", dst, request.out, sizes)
+        sizes |= shown_extents("out", _as_stored(dst, request.out), request.out, sizes)
     if missing := [axis for axis in axes if axis not in sizes]:
         example = ", ".join(f"{axis!r}: ..." for axis in missing)
         raise ArgumentError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -241,6 +242,10 @@ class Format:
 
     def __repr__(self) -> str:
         return f"Format({self._text!r})"
+
+    def _repr_svg_(self) -> Any:
+        """For notebooks. Pictures are drawn far above this layer, so they are found by name."""
+        return importlib.import_module("restride._seeing.svg").format_svg(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Format) and self._text == other._text and self._quant == other._quant

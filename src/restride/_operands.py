@@ -28,6 +28,7 @@ from restride._rule import (
     UNDONE_STD,
     spoken_name,
 )
+from restride._runtime.gpu import Location
 from restride._runtime.host import array_at
 
 _EXACT_IN_FLOAT32 = (FLOAT32, FLOAT16, BFLOAT16)
@@ -168,10 +169,11 @@ class Operands:
                 raise ArgumentTypeError(f"{spoken} has dtype {spec.dtype}, but must hold real numbers")
             if not device:
                 return host_array(view)
+            steps = (device.misalignment(Location(view.address, view.memory)), *spec.strides)
             if (
                 spec.byte_swapped
                 or view.library.image(view)
-                or any(step % spec.dtype.size for step in spec.strides)
+                or any(step is None or step % spec.dtype.size for step in steps)
             ):
                 raise ArgumentTypeError(
                     f"{spoken} on a device must be a plain array, aligned and in native byte order"

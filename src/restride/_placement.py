@@ -122,7 +122,7 @@ def shown_extents(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> dic
     if len(array.shape) == 1 and (len(layout.pieces) != 1 or layout.axes[0] in known):
         return {}
     shape = _in_elements(fmt, array).shape
-    groups = _match_shape(fmt, shape, known)
+    groups = match_shape(fmt, shape, known)
     if groups is None:
         if _fills_exactly(fmt, array, known):
             return {}
@@ -201,7 +201,7 @@ def _shaped_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -
     if fmt.is_texture:
         return _texture_dimensions(name, fmt, array, sizes) if array.shape == fmt.shape(sizes) else None
     shape, strides, *_ = _in_elements(fmt, array)
-    groups = _match_shape(fmt, shape, sizes)
+    groups = match_shape(fmt, shape, sizes)
     if groups is None:
         return None
     unmerged = [_unmerge(fmt, group, stride, sizes) for group, stride in zip(groups, strides, strict=True)]
@@ -256,7 +256,7 @@ def _in_bundles(
     return dimensions
 
 
-def _match_shape(fmt: Format, shape: tuple[int, ...], known: Sizes) -> tuple[tuple[Piece, ...], ...] | None:
+def match_shape(fmt: Format, shape: tuple[int, ...], known: Sizes) -> tuple[tuple[Piece, ...], ...] | None:
     """The pieces that each dimension holds. Adjacent pieces of one axis may share a dimension."""
     pieces = fmt._layout.pieces
 

@@ -13,6 +13,7 @@ from restride._formats import Format
 from restride._plan import Plan
 from restride._planning import RouteMaker, make_plan
 from restride._routes import choose_route
+from restride._runtime import tuned
 
 _MAX_PLANS = 256
 _MAX_KEYED_VALUES = 4096
@@ -36,6 +37,7 @@ def cached_plan(
             for name, value in options.items()
         ]
         key: Hashable = (
+            tuned.generation,
             library,
             route,
             source.signature,

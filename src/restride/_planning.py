@@ -18,6 +18,8 @@ from restride._rule import DIVIDE, DST_SCALE, FILL, INVERSE_STD, MEAN, STD
 from restride._runtime.devices import Wanted, device_of_queue, read_device
 from restride._runtime.gpu import Location
 from restride._runtime.opencl_limits import channel_for
+from restride._tuning.conversions import tune as tune_launch
+from restride._tuning.search import read_level
 from restride._work import Work
 
 RouteMaker = Callable[[Work, Mapping[str, bytes | Location], End, End], Route]
@@ -50,8 +52,7 @@ def make_plan(
     """
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
-    if tune != "none":
-        raise ArgumentError(f'tune is {tune!r}, but the only level is "none"')
+    read_level("tune", tune)
     src, dst = as_format(src), as_format(dst)
     asked = None if dtype is None else as_dtype(dtype)
     wanted = None if device is None else read_device(device)
@@ -85,7 +86,11 @@ def make_plan(
     results = library if library.has_arrays_on(target_device) else default_library(target_device)
 
     def variant(conversion: Conversion, end: End, results: Library) -> Variant:
-        return Variant(conversion, route(conversion.work, values, source_end, end), results)
+        made = route(conversion.work, values, source_end, end)
+        # A crossing has a launch on each side for each shape of chunk. Most chunks have the first shape.
+        if any([tune_launch(launch, tune) for launch in made.launches[:2]]):  # noqa: C419
+            made = route(conversion.work, values, source_end, end)
+        return Variant(conversion, made, results)
 
     def with_new_result() -> Variant:
         alone = (
@@ -96,9 +101,7 @@ def make_plan(
         results.check_holds(alone.result)
         maker, image = results, None
         if alone.dst.is_texture and not alone.has_gaps:
-            maker, image = results.for_texture(
-                alone.dst, alone.result._replace(dtype=alone.dst._element), target_device
-            )
+            maker, image = results.for_texture(alone.dst, alone.result, target_device)
         return variant(alone, End(target_device, image, is_open_to_host=not image), maker)._replace(
             image=image
         )

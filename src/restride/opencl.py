@@ -1,4 +1,4 @@
-"""For working with OpenCL results: waiting for them, and the queue that restride uses when given none."""
+"""For OpenCL: waiting for results, the queue that restride uses when given none, and tuning your own kernels."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 from restride._errors import ArgumentError
 from restride._runtime.devices import read_device
 from restride._runtime.opencl import OpenCl, pyopencl
+from restride._tuning.work_groups import WorkGroup, tune_work_group
 
-__all__ = ["default_queue", "events", "wait"]
+__all__ = ["WorkGroup", "default_queue", "events", "tune_work_group", "wait"]
 
 
 def default_queue(device: str = "opencl") -> Any:

@@ -14,7 +14,7 @@ from restride._arrays.view import Device, Library, View
 from restride._dtypes import UINT8, as_dtype
 from restride._errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._formats import Format
-from restride._lower.surfaces import Channel, Image
+from restride._lower.surfaces import Image
 from restride._placement import ArraySpec
 from restride._runtime.gpu import Gpu, Queue
 from restride._runtime.opencl import OpenCl, OpenClQueue, device_in, host_address
@@ -132,9 +132,9 @@ class PyOpenCl(Library):
 
     def for_texture(self, fmt: Format, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
         assert isinstance(device, OpenCl)
-        image = Image(channel_for(spec.dtype, fmt.texel), width=spec.shape[1], height=spec.shape[0])
+        image = Image(channel_for(fmt._element, fmt.texel), width=spec.shape[1], height=spec.shape[0])
         device.limits.check_image(fmt, spec.shape, image.channel)
-        return _Images(image.channel), image
+        return _Images(image), image
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         assert isinstance(queue, OpenClQueue)
@@ -163,16 +163,12 @@ class PyOpenCl(Library):
 
 
 class _Images(PyOpenCl):
-    def __init__(self, channel: Channel) -> None:
-        self._format = cl.ImageFormat(cl.channel_order.RGBA, getattr(cl.channel_type, CHANNEL_TYPES[channel]))
+    def __init__(self, image: Image) -> None:
+        self._image = image
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         assert isinstance(queue, OpenClQueue)
-        queue.device.limits.check_allocation(spec.nbytes)
-        height, width, _ = spec.shape
-        image = cl.create_image(
-            queue.device.context, cl.mem_flags.READ_WRITE, self._format, shape=(width, height)
-        )
+        image = queue.new_image(self._image)
         view = View(image, self, None, 0, image)
         self.join(view, queue, is_callers_stream=False, is_written=True)
         return view

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from restride._dtypes import UINT8
 from restride._formats import Format, Sizes
 from restride._notation import Piece
-from restride._placement import ArraySpec, _match_shape
+from restride._placement import ArraySpec, match_shape
 
 
 class Run(NamedTuple):
@@ -74,7 +74,7 @@ def _pieces_by_dimension(fmt: Format, array: ArraySpec, sizes: Sizes) -> Sequenc
         return [pieces[:bar], pieces[bar:]]
     if len(array.shape) == len(pieces):
         return [[piece] for piece in pieces]
-    return _match_shape(fmt, array.shape, sizes) or []
+    return match_shape(fmt, array.shape, sizes) or []
 
 
 def cuts_near(

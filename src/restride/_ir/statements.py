@@ -97,6 +97,8 @@ class Kernel:
     threads: int = 1
     shared_bytes: int = 0
     """On a GPU, the size of a work-group, and of the memory that it shares."""
+    driver_chooses: bool = False
+    """The kernel runs in work-groups of any size."""
 
     def pack(self, values: Mapping[str, float | bytes]) -> bytes:
         """The block of arguments, but for the late ones."""

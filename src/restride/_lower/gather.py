@@ -6,7 +6,7 @@ A word is one element, or where memory cannot be written in such small pieces, o
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride._ir import I32, I64, U8, Builder, Expr, Kernel, Type, const, intrinsic, minimum, select
@@ -62,6 +62,8 @@ class GatherKernel:
     """Runs of the destination end inside a byte, whose spare bits are 0."""
     threads: int
     """The size of a GPU's work-group; 0 on a CPU."""
+    driver_chooses: bool
+    """That size only says how many work items to launch, and the driver groups them."""
 
     @property
     def per_word(self) -> int:
@@ -83,16 +85,18 @@ class _Writer:
     def kernel(self) -> Kernel:
         key, code = self.key, self.code
         if key.threads:
-            group, thread = (intrinsic(name, I32).to(key.index_type) for name in ("group", "thread"))
+            group, thread, threads = (
+                intrinsic(name, I32).to(key.index_type) for name in ("group", "thread", "threads")
+            )
             with code.loop(0, const(_WORDS_PER_THREAD, key.index_type)) as turn:
-                number = (group * _WORDS_PER_THREAD + turn) * key.threads + thread
+                number = (group * _WORDS_PER_THREAD + turn) * threads + thread
                 with code.when(number < code.field("words", key.index_type)):
                     self._word(number)
         else:
             first, last = (intrinsic(name, I64).to(key.index_type) for name in ("first", "last"))
             with code.loop(first, last) as number:
                 self._word(number)
-        return code.finish("gather", key.threads)
+        return replace(code.finish("gather", key.threads), driver_chooses=key.driver_chooses)
 
     def _word(self, number: Expr) -> None:
         key, code, packing = self.key, self.code, self.key.rule.dst_packing
@@ -158,7 +162,12 @@ class _Writer:
 
 
 def gather_schedule(
-    work: Work, native: Native, surfaces: Surfaces = Surfaces(), threads: int = 0
+    work: Work,
+    native: Native,
+    surfaces: Surfaces = Surfaces(),
+    threads: int = 0,
+    *,
+    driver_chooses: bool = False,
 ) -> Schedule:
     rule, nest = work.rule, placed(work.destination_nest, work.rule, surfaces)
     run_length = _run_length(nest, rule)
@@ -181,6 +190,7 @@ def gather_schedule(
         is_aligned=is_aligned,
         is_ragged=run_length % rule.dst_packing.per_byte != 0,
         threads=threads,
+        driver_chooses=driver_chooses,
     )
     run_words = -(-run_length // kernel.per_word)
     words = (

@@ -26,3 +26,7 @@ class Schedule:
     summary: str
     tables: Mapping[str, bytes] = field(default_factory=dict)
     """Memory that the kernel reads, by name."""
+    max_threads: int = 0
+    """On a CPU, if fewer than all."""
+    runs: tuple[int, int] = (0, 0)
+    """On a GPU, the length of a tile's runs in the source and in the destination."""

@@ -33,7 +33,8 @@ class _Function:
             f"  {self._spell(field.type)} {field.name}{f'[{field.length}]' * (field.length > 1)};"
             for field in kernel.fields
         ]
-        head = dialect.head.format(name=kernel.name, threads=kernel.threads)
+        group_size = "" if kernel.driver_chooses else dialect.group_size.format(kernel.threads)
+        head = dialect.head.format(name=kernel.name, group_size=group_size)
         signature = f"{head}({', '.join([*filter(None, parameters), 'const Arguments a'])}) {{"
         arguments = [f"typedef struct {dialect.aligned_to_8} {{", *fields, "} Arguments;"]
         self.text = (

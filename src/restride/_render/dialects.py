@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Dialect(NamedTuple):
     preamble: str
     head: str
+    group_size: str
     parameter: str
     """How a memory is passed: {name} and {pointer}, the type of a pointer to its bytes."""
     arrival: str
@@ -37,7 +38,8 @@ def _cuda_cast(name: str, result: str, argument: str, instruction: str) -> str:
 
 CUDA = Dialect(
     preamble="",
-    head='extern "C" __global__ void __launch_bounds__({threads}) {name}',
+    head='extern "C" __global__ void {group_size} {name}',
+    group_size="__launch_bounds__({})",
     parameter="{pointer} __restrict__ {name}",
     arrival="",
     spaces={"input": "const ", "output": "", "shared": ""},
@@ -54,6 +56,7 @@ CUDA = Dialect(
     },
     intrinsics={
         "thread": "threadIdx.x",
+        "threads": "blockDim.x",
         "group": "blockIdx.x",
         "barrier": "__syncthreads()",
         "multiply_high": "__umulhi({0}, {1})",
@@ -75,7 +78,8 @@ OPENCL = Dialect(
         "#pragma OPENCL FP_CONTRACT OFF\n"
         "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif"
     ),
-    head="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void {name}",
+    head="__kernel {group_size} void {name}",
+    group_size="__attribute__((reqd_work_group_size({}, 1, 1)))",
     parameter="{pointer} restrict {name}_buffer, long {name}_offset",
     arrival="{pointer} {name} = {name}_buffer + {name}_offset;",
     spaces={"input": "__global const ", "output": "__global ", "shared": "__local "},
@@ -92,6 +96,7 @@ OPENCL = Dialect(
     },
     intrinsics={
         "thread": "get_local_id(0)",
+        "threads": "get_local_size(0)",
         "group": "get_group_id(0)",
         "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
         "multiply_high": "mul_hi({0}, {1})",

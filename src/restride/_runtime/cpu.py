@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ import numpy as np
 
 from restride._ir import Kernel
 from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
-from restride._lower.cpu.schedule import CpuTarget, cpu_schedule
+from restride._lower.cpu.schedule import CpuOptions, CpuTarget, cpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
 from restride._render.llvm import render_llvm, with_addresses
-from restride._runtime import jit
+from restride._runtime import jit, tuned
 from restride._runtime.host import address_of
-from restride._runtime.threads import shared_pool
+from restride._runtime.threads import allowed_threads, shared_pool
 from restride._work import Work
 
 _BYTES_PER_THREAD = 192 << 10
@@ -40,7 +41,9 @@ def target_of(processor: jit.Processor) -> CpuTarget:
 def compile_kernel(key: KernelKey, processor: jit.Processor) -> Compiled:
     kernel = key.build()
     source = render_llvm([kernel], x86=processor.is_x86)
-    return Compiled(with_addresses(kernel), source, jit.load(jit.to_object(source, processor), [kernel.name]))
+    return Compiled(
+        with_addresses(kernel), source, jit.load(jit.cached_object(source, processor), [kernel.name])
+    )
 
 
 @lru_cache(maxsize=128)
@@ -48,20 +51,40 @@ def default_schedule(work: Work, target: CpuTarget) -> Schedule:
     return cpu_schedule(work, target)
 
 
+@lru_cache(maxsize=32)
+def _tuned_schedule(work: Work, target: CpuTarget, options: CpuOptions) -> Schedule:
+    schedule = cpu_schedule(work, target, options)
+    return replace(schedule, summary=f"{schedule.summary}; tuned")
+
+
+def identity() -> str:
+    """What tuning results are kept under."""
+    return f"cpu: {jit.host_processor().name}, {allowed_threads()} threads"
+
+
 def prepare(work: Work, operands: Mapping[str, bytes]) -> CpuLaunch:
-    schedule = default_schedule(work, target_of(jit.host_processor()))
-    return CpuLaunch(schedule, work.traffic, operands)
+    target, known = target_of(jit.host_processor()), tuned.nearest(identity(), *tuned.identity(work))
+    if known and known.options:
+        schedule = _tuned_schedule(work, target, CpuOptions.from_changes(known.options))
+    else:
+        schedule = default_schedule(work, target)
+    launch = CpuLaunch(schedule, work.traffic, operands)
+    launch.work = work
+    return launch
 
 
 class CpuLaunch:
     """A kernel with all its arguments but the source and the destination."""
+
+    work: Work | None = None
+    """If it is a conversion, which can be tuned."""
 
     def __init__(
         self, schedule: Schedule, traffic: int, operands: Mapping[str, bytes], offsets: Mapping[str, int] = {}
     ) -> None:
         """`traffic` is about how many bytes it reads and writes."""
         compiled = compile_kernel(schedule.key, jit.host_processor())
-        self.schedule, self.source, self._traffic, self._operands = (
+        self.schedule, self.source, self._traffic, self.operands = (
             schedule,
             compiled.source,
             traffic,
@@ -75,7 +98,9 @@ class CpuLaunch:
             f"{name}_address": address_of(np.frombuffer(data, np.uint8)) + offsets.get(name, 0)
             for name, data in {**schedule.tables, **operands}.items()
         }
-        self.useful_threads = max(1, min(schedule.units, traffic // _BYTES_PER_THREAD))
+        self.useful_threads = max(
+            1, min(schedule.max_threads or schedule.units, schedule.units, traffic // _BYTES_PER_THREAD)
+        )
         smallest_chunk = max(1, schedule.units * _SMALLEST_CHUNK_BYTES // traffic)
         self._header = struct.pack(
             "3q", compiled.library.addresses[compiled.kernel.name], schedule.units, smallest_chunk
@@ -85,7 +110,7 @@ class CpuLaunch:
 
     def shifted(self, offsets: Mapping[str, int]) -> CpuLaunch:
         """The same, reading its operands from further on."""
-        return CpuLaunch(self.schedule, self._traffic, self._operands, offsets)
+        return CpuLaunch(self.schedule, self._traffic, self.operands, offsets)
 
     def __call__(self, src: int, dst: int) -> None:
         self._run(self._job, src, dst, self.useful_threads)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import operator
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -15,8 +16,8 @@ from restride._lower.gpu.schedule import GpuTarget
 from restride._lower.schedule import KernelKey
 from restride._render.c import render_c
 from restride._render.dialects import CUDA
-from restride._runtime.cuda_driver import checked, compile_cubin, driver
-from restride._runtime.cuda_memory import Allocation, hold_until, outside_capture
+from restride._runtime.cuda_driver import cached_cubin, checked, driver
+from restride._runtime.cuda_memory import Allocation, Module, hold_until, outside_capture
 from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, parameters
 
 _LEGACY_STREAM = 1
@@ -81,12 +82,8 @@ def stream_handle(stream: Any) -> int:
 
 class _BoundKernel:
     def __init__(self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]) -> None:
-        self.function, self.groups, self.threads, self.memories = (
-            binary.function,
-            groups,
-            binary.kernel.threads,
-            memories,
-        )
+        self.module: Module = binary.function
+        self.groups, self.threads, self.memories = groups, binary.kernel.threads, memories
         names = parameters(binary.kernel)
         self._block = ctypes.create_string_buffer(block, len(block))
         self.addresses = (ctypes.c_uint64 * len(names))(0, 0, *(memories[name].address for name in names[2:]))
@@ -107,8 +104,8 @@ class Cuda(Gpu):
             "COMPUTE_CAPABILITY_MINOR"
         )
         self.target = target_for(self.capability)
-        self.captured: set[_BoundKernel] = set()
-        """Kernels whose memories a graph points at. Nothing tells us when a graph is gone."""
+        self.captured: set[object] = set()
+        """The code and the memory of ours that graphs point at. Nothing tells us when a graph is gone."""
 
     @cached_property
     def context(self) -> Any:
@@ -148,11 +145,23 @@ class Cuda(Gpu):
     def _compile(self, key: KernelKey) -> Binary:
         kernel = key.build()
         source = render_c(kernel, CUDA)
-        cubin = compile_cubin(source, self.capability)
-        # A module is never unloaded: a captured graph may still launch it.
+        cubin = cached_cubin(source, self.capability, self.identity)
+        return Binary(kernel, source, Module(cubin, kernel.name, self.context))
+
+    @cached_property
+    def identity(self) -> str:
+        return f"cuda: {self.name}, driver {checked(self.cu.cuDriverGetVersion())}"
+
+    @contextlib.contextmanager
+    def timed_queue(self) -> Iterator[CudaQueue]:
         with outside_capture(self.context) as cu:
-            module = checked(cu.cuModuleLoadData(cubin))
-            return Binary(kernel, source, checked(cu.cuModuleGetFunction(module, kernel.name.encode())))
+            stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                with self.queue(stream) as queue:
+                    yield queue
+            finally:
+                cu.cuStreamSynchronize(stream)
+                cu.cuStreamDestroy(stream)
 
     def bind(
         self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
@@ -223,13 +232,13 @@ class CudaQueue(Queue):
         self._borrowed.append(array)
 
     def launch(self, bound: _BoundKernel, src: Location, dst: Location) -> None:
-        if bound.memories and self._is_capturing:
-            self.device.captured.add(bound)
+        if self._is_capturing:
+            self.device.captured.update((bound.module, *(each.memory for each in bound.memories.values())))
         with bound.lock:
             bound.addresses[0], bound.addresses[1] = src.address, dst.address
             checked(
                 self._cu.cuLaunchKernel(
-                    bound.function,
+                    bound.module.function,
                     bound.groups,
                     1,
                     1,
@@ -274,6 +283,19 @@ class CudaQueue(Queue):
     def download(self, host_address: int, source: Location, nbytes: int) -> Wait:
         checked(self._cu.cuMemcpyDtoHAsync(host_address, source.address, nbytes, self.stream))
         return _Event(self).wait
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        start, stop = (checked(self._cu.cuEventCreate(0)) for _ in range(2))
+        try:
+            # The first run keeps the device busy while the timed one is queued.
+            for event in (start, stop):
+                run()
+                checked(self._cu.cuEventRecord(event, self.stream))
+            checked(self._cu.cuEventSynchronize(stop))
+            return float(checked(self._cu.cuEventElapsedTime(start, stop))) / 1e3
+        finally:
+            for event in (start, stop):
+                self._cu.cuEventDestroy(event)
 
     def finish(self) -> None:
         checked(self._cu.cuStreamSynchronize(self.stream))

@@ -7,9 +7,11 @@ from functools import cache
 from typing import Any
 
 from restride._errors import DeviceError, OutOfMemoryError
+from restride._runtime import disk
 from restride._runtime.gpu import forked_error
 
 _INSTALL = "install restride's cuda13 extra, or cuda12 for drivers before 580"
+_OPTIONS = ("--fmad=false", "--prec-div=true", "--ftz=false")
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 
 
@@ -49,21 +51,28 @@ def checked(outcome: tuple[Any, ...]) -> Any:
     return outcome[-1]
 
 
-def compile_cubin(source: str, capability: int) -> bytes:
-    """Machine code, not PTX: a driver refuses PTX from a compiler newer than itself."""
+@cache
+def _nvrtc() -> tuple[Any, str]:
     try:
         from cuda.bindings import nvrtc
 
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"restride.cu", 0, [], [])
+        _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError):
         raise DeviceError(f"CUDA needs NVIDIA's compiler NVRTC; {_INSTALL}") from None
+    return nvrtc, f"NVRTC {major}.{minor}"
+
+
+def cached_cubin(source: str, capability: int, device: str) -> bytes:
+    toolchain = f"{_nvrtc()[1]}, {_OPTIONS}, sm_{capability}, {device}"
+    return disk.compiled(source, toolchain, lambda: compile_cubin(source, capability))
+
+
+def compile_cubin(source: str, capability: int) -> bytes:
+    """Machine code, not PTX: a driver refuses PTX from a compiler newer than itself."""
+    nvrtc, _ = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"restride.cu", 0, [], [])
     try:
-        options = [
-            f"--gpu-architecture=sm_{capability}".encode(),
-            b"--fmad=false",
-            b"--prec-div=true",
-            b"--ftz=false",
-        ]
+        options = [option.encode() for option in (f"--gpu-architecture=sm_{capability}", *_OPTIONS)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]

@@ -50,6 +50,21 @@ class Allocation:
                 cu.cuMemFreeAsync(self.address, self._stream)
 
 
+class Module:
+    """Loaded code with one kernel. The driver lets launches finish before it unloads it."""
+
+    def __init__(self, cubin: bytes, name: str, context: Any) -> None:
+        self._handle, self._context, self._process = None, context, os.getpid()
+        with outside_capture(context) as cu:
+            self._handle = checked(cu.cuModuleLoadData(cubin))
+            self.function = checked(cu.cuModuleGetFunction(self._handle, name.encode()))
+
+    def __del__(self) -> None:
+        if self._handle is not None and not sys.is_finalizing() and self._process == os.getpid():
+            with outside_capture(self._context) as cu:
+                cu.cuModuleUnload(self._handle)
+
+
 @cache
 def _pending() -> queue.SimpleQueue[tuple[Any, Any, list[object]]]:
     pending: queue.SimpleQueue[tuple[Any, Any, list[object]]] = queue.SimpleQueue()

@@ -7,19 +7,23 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 from restride._errors import DeviceError
 from restride._ir import LATE, Kernel
-from restride._lower.gpu.schedule import GpuTarget, gpu_schedule
+from restride._lower.gpu.schedule import GpuOptions, GpuTarget, gpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
 from restride._lower.surfaces import WORD_BYTES, Surfaces
 from restride._nest import DST, SRC
 from restride._rule import Rule
+from restride._runtime import tuned
 from restride._work import Work
 
 RING_SLOTS, RING_SLOT_BYTES = 4, 8 << 20
+_MAX_KERNELS = 1024
 
 Wait = Callable[[], object]
 """Returns once a queued command is done."""
@@ -75,6 +79,10 @@ class Queue(ABC):
     @abstractmethod
     def download(self, host_address: int, source: Location, nbytes: int) -> Wait: ...
 
+    @abstractmethod
+    def seconds(self, run: Callable[[], object]) -> float:
+        """How long the device takes over what `run` queues, on a queue from `Gpu.timed_queue`."""
+
     def check_host_can_take_part(self) -> None:  # noqa: B027
         """Raise if work on the host cannot be ordered with this queue's."""
 
@@ -88,7 +96,7 @@ class Gpu(ABC):
     def __init__(self) -> None:
         self.ring_lock = threading.Lock()
         self._process = os.getpid()
-        self.compile = lru_cache(maxsize=None)(self._compile)
+        self.compile = lru_cache(maxsize=_MAX_KERNELS)(self._compile)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -96,6 +104,15 @@ class Gpu(ABC):
     @abstractmethod
     def queue(self, stream: Any) -> Queue:
         """With None, the device's default stream."""
+
+    @abstractmethod
+    def timed_queue(self) -> AbstractContextManager[Queue]:
+        """A queue of its own, for the tuner."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """The model and its driver."""
 
     @abstractmethod
     def _compile(self, key: KernelKey) -> Binary: ...
@@ -158,10 +175,22 @@ def default_schedule(work: Work, surfaces: Surfaces, target: GpuTarget) -> Sched
     return gpu_schedule(work, surfaces, target)
 
 
+@lru_cache(maxsize=128)
+def _tuned_schedule(work: Work, options: GpuOptions, surfaces: Surfaces, target: GpuTarget) -> Schedule:
+    schedule = gpu_schedule(work, surfaces, target, options)
+    return replace(schedule, summary=f"{schedule.summary}; tuned")
+
+
 def prepare(
     device: Gpu, work: Work, surfaces: Surfaces, operands: Mapping[str, bytes | Location]
 ) -> GpuLaunch:
-    return GpuLaunch(device, partial(default_schedule, work), work.rule, surfaces, operands)
+    known = tuned.nearest(device.identity, *tuned.identity(work, surfaces[:2]))
+    scheduler: Scheduler = partial(default_schedule, work)
+    if known and known.options:
+        scheduler = partial(_tuned_schedule, work, GpuOptions.from_changes(known.options))
+    launch = GpuLaunch(device, scheduler, work.rule, surfaces, operands)
+    launch.work = work
+    return launch
 
 
 class _Prepared(NamedTuple):
@@ -174,6 +203,9 @@ class _Prepared(NamedTuple):
 class GpuLaunch:
     """One piece of work on one device, at any alignment of its source and destination."""
 
+    work: Work | None = None
+    """If it is a conversion, which can be tuned."""
+
     def __init__(
         self,
         device: Gpu,
@@ -183,7 +215,7 @@ class GpuLaunch:
         operands: Mapping[str, bytes | Location],
     ) -> None:
         device.check_can_run(rule, operands)
-        self._device, self._scheduler, self._surfaces = device, scheduler, surfaces
+        self.device, self._scheduler, self.surfaces = device, scheduler, surfaces
         self._inline: dict[str, bytes] = {}
         self._memories: dict[str, Location] = {}
         for operand in rule.operands:
@@ -203,14 +235,19 @@ class GpuLaunch:
         other._prepared = {}
         return other
 
+    def with_schedule(self, schedule: Schedule) -> GpuLaunch:
+        other = self.shifted({})
+        other._scheduler = lambda surfaces, target: schedule
+        return other
+
     def prepare(self, src: int | None, dst: int | None) -> _Prepared:
         """Compile for a source and a destination that lie this far into their words."""
-        surfaces = self._surfaces._replace(misalignments=None if src is None or dst is None else (src, dst))
-        schedule, binary = self._device.schedule(self._scheduler, surfaces)
-        self.schedule, self.source = schedule, binary.source
+        surfaces = self.surfaces._replace(misalignments=None if src is None or dst is None else (src, dst))
+        schedule, binary = self.device.schedule(self._scheduler, surfaces)
+        self.schedule, self.source, self.misalignments = schedule, binary.source, (src, dst)
         block = binary.kernel.pack({**schedule.arguments, **self._inline})
         is_complete = not any(memory.name.startswith(LATE) for memory in binary.kernel.memories)
-        bound = self._device.bind(binary, schedule.units, block, self._memories) if is_complete else None
+        bound = self.device.bind(binary, schedule.units, block, self._memories) if is_complete else None
         return self._prepared.setdefault((src, dst), _Prepared(binary, schedule.units, block, bound))
 
     def __call__(self, queue: Queue, src: Location, dst: Location) -> None:
@@ -227,10 +264,10 @@ class GpuLaunch:
     ) -> None:
         (binary, groups, block, _), src, dst = self._at_words(src, dst)
         block = binary.kernel.completed(block, late)
-        queue.launch(self._device.bind(binary, groups, block, {**self._memories, **memories}), src, dst)
+        queue.launch(self.device.bind(binary, groups, block, {**self._memories, **memories}), src, dst)
 
     def _at_words(self, src: Location, dst: Location) -> tuple[_Prepared, Location, Location]:
-        into_src, into_dst = self._device.misalignment(src), self._device.misalignment(dst)
+        into_src, into_dst = self.device.misalignment(src), self.device.misalignment(dst)
         prepared = self._prepared.get((into_src, into_dst)) or self.prepare(into_src, into_dst)
         if into_src is None or into_dst is None:
             return prepared, src, dst

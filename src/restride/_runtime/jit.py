@@ -11,6 +11,9 @@ from functools import cache
 from typing import Any
 
 from restride._errors import DeviceError
+from restride._runtime import disk
+
+_OPTIMISATION = 2
 
 # LLVM's context is shared, and a fork in mid-compile would leave the child a held lock.
 _compiling = threading.RLock()
@@ -77,7 +80,7 @@ def host_processor() -> Processor:
 def _target_machine(processor: Processor) -> Any:
     target = _llvm().Target.from_triple(processor.triple)
     return target.create_target_machine(
-        processor.name, processor.features, opt=2, reloc="pic", codemodel="small"
+        processor.name, processor.features, opt=_OPTIMISATION, reloc="pic", codemodel="small"
     )
 
 
@@ -101,6 +104,15 @@ def to_assembly(source: str, processor: Processor) -> str:
 def to_object(source: str, processor: Processor) -> bytes:
     with _compiling:
         return bytes(_target_machine(processor).emit_object(_parse(source, processor)))
+
+
+def cached_object(source: str, processor: Processor) -> bytes:
+    import llvmlite
+
+    toolchain = (
+        f"llvmlite {llvmlite.__version__}, LLVM {_llvm().llvm_version_info}, O{_OPTIMISATION}, {processor}"
+    )
+    return disk.compiled(source, toolchain, lambda: to_object(source, processor))
 
 
 def load(image: bytes, functions: Sequence[str]) -> Library:

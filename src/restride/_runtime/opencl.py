@@ -16,13 +16,14 @@ from restride._errors import ArgumentError, ArgumentTypeError, DeviceError, OutO
 from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
 from restride._lower.gpu.schedule import GpuTarget
 from restride._lower.schedule import KernelKey
-from restride._lower.surfaces import WORD_BYTES
+from restride._lower.surfaces import WORD_BYTES, Image
 from restride._render.c import render_c
 from restride._render.dialects import OPENCL
 from restride._rule import Rule
+from restride._runtime import disk
 from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, forked_error, parameters
 from restride._runtime.host import address_of, array_at
-from restride._runtime.opencl_limits import Limits
+from restride._runtime.opencl_limits import CHANNEL_TYPES, Limits
 
 _OUT_OF_MEMORY = (-4, -5, -6)
 _PARAMETER_BYTES = 16
@@ -46,7 +47,7 @@ def pyopencl() -> Any:
 
 
 @contextlib.contextmanager
-def _as_our_errors() -> Iterator[None]:
+def as_our_errors() -> Iterator[None]:
     try:
         yield
     except pyopencl().Error as error:
@@ -84,7 +85,7 @@ def opencl_device(index: int) -> OpenCl:
 
 @cache
 def _own_device(index: int) -> OpenCl:
-    with _as_our_errors():
+    with as_our_errors():
         device = physical_devices()[index]
         return OpenCl(pyopencl().Context([device]), device, is_ours=True)
 
@@ -104,7 +105,7 @@ class _BoundKernel(NamedTuple):
     lock: threading.Lock
     """A kernel's arguments are state that all threads share."""
     global_size: tuple[int]
-    local_size: tuple[int]
+    local_size: tuple[int] | None
     memories: list[Location]
     block: bytes
 
@@ -154,8 +155,24 @@ class OpenCl(Gpu):
         self.limits.check_rule(rule, operands)
 
     def threads_allowed(self, binary: Binary) -> int:
-        kernel, _ = binary.function
-        return int(kernel.get_work_group_info(self.cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
+        """The most, up to what the kernel asks for, that fill whole waves."""
+        (kernel, _), info = binary.function, self.cl.kernel_work_group_info
+        limit, multiple = (
+            int(kernel.get_work_group_info(name, self.device))
+            for name in (info.WORK_GROUP_SIZE, info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE)
+        )
+        allowed = min(limit, binary.kernel.threads)
+        return allowed // multiple * multiple or allowed
+
+    @cached_property
+    def identity(self) -> str:
+        platform = self.device.platform.version.strip()
+        return f"opencl: {self.limits.name}, {platform}, driver {self.device.driver_version}"
+
+    def timed_queue(self) -> OpenClQueue:
+        with as_our_errors():
+            profiling = self.cl.command_queue_properties.PROFILING_ENABLE
+            return self.queue(self.cl.CommandQueue(self.context, self.device, profiling))
 
     def _compile(self, key: KernelKey) -> Binary:
         kernel = key.build()
@@ -171,10 +188,29 @@ class OpenCl(Gpu):
             "-w",
             *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.limits.exact_division,
         ]
-        with _as_our_errors(), warnings.catch_warnings():
+        with as_our_errors(), warnings.catch_warnings():
             warnings.simplefilter("ignore", self.cl.CompilerWarning)
-            program = self.cl.Program(self.context, source).build(options, [self.device], cache_dir=False)
+            program = self._build(source, options)
             return Binary(kernel, source, (self.cl.Kernel(program, kernel.name), threading.Lock()))
+
+    def _build(self, source: str, options: list[str]) -> Any:
+        cl, name = (
+            self.cl,
+            disk.digest(self.identity, *options, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source),
+        )
+        if binary := disk.read(disk.KERNELS, name):
+            with contextlib.suppress(cl.Error):
+                return cl.Program(self.context, [self.device], [binary]).build(options, [self.device])
+        program = cl.Program(self.context, source).build(options, [self.device], cache_dir=False)
+        if binary := self._binary_of(program):
+            disk.write(disk.KERNELS, name, binary)
+        return program
+
+    def _binary_of(self, program: Any) -> bytes:
+        """Empty if the driver gives none."""
+        with contextlib.suppress(self.cl.Error):
+            return bytes(dict(zip(program.devices, program.binaries, strict=False)).get(self.device, b""))
+        return b""
 
     def bind(
         self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
@@ -182,11 +218,18 @@ class OpenCl(Gpu):
         threads = binary.kernel.threads
         others = [memories[name] for name in parameters(binary.kernel)[2:]]
         kernel, lock = binary.function
-        return _BoundKernel(kernel, lock, (groups * threads,), (threads,), others, block)
+        return _BoundKernel(
+            kernel,
+            lock,
+            (groups * threads,),
+            None if binary.kernel.driver_chooses else (threads,),
+            others,
+            block,
+        )
 
     def store(self, data: bytes) -> Location:
         flags = self.cl.mem_flags.READ_ONLY | self.cl.mem_flags.COPY_HOST_PTR
-        with _as_our_errors():
+        with as_our_errors():
             return Location(0, self.cl.Buffer(self.context, flags, hostbuf=data or b"\0"))
 
     def _pinned(self, nbytes: int) -> Slot:
@@ -258,11 +301,30 @@ class OpenClQueue(Queue):
         with bound.lock:
             for index, argument in enumerate([*arguments, bound.block]):
                 bound.kernel.set_arg(index, argument)
-            self.events = [
-                self._cl.enqueue_nd_range_kernel(
-                    self.queue, bound.kernel, bound.global_size, bound.local_size, None, self.events
-                )
-            ]
+            self.run(bound.kernel, bound.global_size, bound.local_size)
+
+    def run(self, kernel: Any, global_size: tuple[int, ...], local_size: tuple[int, ...] | None) -> None:
+        self.events = [
+            self._cl.enqueue_nd_range_kernel(self.queue, kernel, global_size, local_size, None, self.events)
+        ]
+
+    def seconds(self, run: Callable[[], object]) -> float:
+        try:
+            run()
+            (event,) = self.events
+            event.wait()
+        except self._cl.Error as error:
+            self.events = []
+            raise _translated(error) from error
+        return float(event.profile.end - event.profile.start) / 1e9
+
+    def new_image(self, image: Image) -> Any:
+        cl = self._cl
+        self.device.limits.check_allocation(image.spec.nbytes)
+        texels = cl.ImageFormat(cl.channel_order.RGBA, getattr(cl.channel_type, CHANNEL_TYPES[image.channel]))
+        return cl.create_image(
+            self.device.context, cl.mem_flags.READ_WRITE, texels, shape=(image.width, image.height)
+        )
 
     def temporary(self, nbytes: int) -> Location:
         self.device.limits.check_allocation(nbytes)

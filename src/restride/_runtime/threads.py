@@ -48,7 +48,7 @@ class Pool:
     def __init__(self) -> None:
         processor = jit.host_processor()
         source = render_llvm([pool.build_run(), pool.build_work()], x86=processor.is_x86)
-        self._library = jit.load(jit.to_object(source, processor), ["run", "work"])
+        self._library = jit.load(jit.cached_object(source, processor), ["run", "work"])
         self._run, self._work = (_Function(self._library.addresses[name]) for name in ("run", "work"))
         self._memory = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES)
         self._address = address_of(self._memory)

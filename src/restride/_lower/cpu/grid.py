@@ -48,16 +48,17 @@ class Grid:
     """The nest's loops that have several tiles, in the order they are run, fastest first."""
 
     @classmethod
-    def over(cls, nest: Nest, extents: Extents) -> Grid:
+    def over(cls, nest: Nest, extents: Extents, order: str) -> Grid:
+        """Tiles run along the destination first, and then in the order of a track."""
         counts = [_tile_count(loop.extent, extent) for loop, extent in zip(nest.loops, extents, strict=True)]
         extents = tuple(
             loop.extent if count == 1 else extent
             for loop, extent, count in zip(nest.loops, extents, counts, strict=True)
         )
-        along_dst, along_src = (
-            [level for level in by_stride(nest.loops, track) if counts[level] > 1] for track in (DST, SRC)
+        along_dst, along_track = (
+            [level for level in by_stride(nest.loops, track) if counts[level] > 1] for track in (DST, order)
         )
-        return cls(nest, extents, tuple(dict.fromkeys([*along_dst[:1], *along_src])))
+        return cls(nest, extents, tuple(dict.fromkeys([*along_dst[:1], *along_track])))
 
     @lazy
     def loops(self) -> tuple[Loop, ...]:

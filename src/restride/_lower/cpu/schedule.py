@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride._ir import I32, I64
@@ -21,6 +21,7 @@ from restride._lower.cpu.kernel import LINE_BYTES, OUT, RAW, TileKernel
 from restride._lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._lower.cpu.tables import Tables
 from restride._lower.gather import gather_schedule
+from restride._lower.options import Options, knob
 from restride._lower.schedule import Schedule
 from restride._lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
 from restride._lower.widening import widened
@@ -30,6 +31,8 @@ from restride._work import Work
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
 _MAX_PERIOD = 1 << 12
+_RUN_BYTES = 4 << 10
+"""A tile stops growing once its runs are this long on both sides."""
 
 
 class CpuTarget(NamedTuple):
@@ -38,20 +41,27 @@ class CpuTarget(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CpuOptions:
-    tile_bytes: int = 64 << 10
+class CpuOptions(Options):
+    tile_bytes: int = knob(64 << 10, 32 << 10, 128 << 10, 16 << 10, 256 << 10)
     """Of the wider side."""
-    run_bytes: int = 4 << 10
-    """A tile stops growing once its runs are this long on both sides."""
-    dst_weight: float = 1
-    stream_from: int = 16 << 20
+    dst_weight: float = knob(1, 0.25, 4)
+    """How much longer the destination's runs should be than the source's."""
+    stream_from: int = knob(16 << 20, 0, 1 << 62)
     """With this many bytes read and written, the result would not stay in the cache anyway."""
+    choice: int = knob(0, 1, 2)
+    """Which arrangement of lanes to take, counting from the one that looks cheapest."""
+    vector_bytes: int = knob(64, 32)
+    follows_dst: int = knob(0, 1)
+    """Whether tiles run in the destination's order, and not the source's."""
+    max_threads: int = knob(0, 1, 8, 4, 2)
 
 
 def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions()) -> Schedule:
-    return _tile_schedule(*widened(work.nest, work.rule), target, options) or gather_schedule(
+    target = target._replace(vector_bytes=min(target.vector_bytes, options.vector_bytes))
+    schedule = _tile_schedule(*widened(work.nest, work.rule), target, options) or gather_schedule(
         work, target.native
     )
+    return replace(schedule, max_threads=options.max_threads)
 
 
 def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOptions) -> Schedule | None:
@@ -63,7 +73,7 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
     extents = _tile_extents(nest, rule, options)
     if extents is None:
         return None
-    grid = Grid.over(nest, extents)
+    grid = Grid.over(nest, extents, DST if options.follows_dst else SRC)
     shapes = list(grid.shapes()) if grid.shape_count <= _MAX_SHAPES else []
     distinct = list(dict.fromkeys(shapes))
     if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
@@ -74,7 +84,8 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
         nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_granule)
     tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
     typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
-    for choice in ranked_choices(nest, typical, rule, tracks, target.vector_bytes):
+    choices = ranked_choices(nest, typical, rule, tracks, target.vector_bytes)
+    for choice in choices[options.choice :] + choices[: options.choice]:
         arranged = {}
         for shape in distinct:
             if arrangement := arrange(*rows_and_lanes(nest, shape, choice.lane_levels, tracks), choice, rule):
@@ -119,7 +130,7 @@ def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None
             run_elements(nest.loops, extents, track) * size
             for track, size in zip((SRC, DST), rule.element_bytes, strict=True)
         ]
-        return elements <= capacity and (min(runs) <= options.run_bytes or elements <= capacity // 4)
+        return elements <= capacity and (min(runs) <= _RUN_BYTES or elements <= capacity // 4)
 
     return in_intervals(grow_tile(nest, rule, fits, dst_weight=options.dst_weight, start=start))
 

@@ -34,15 +34,12 @@ _ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
 def gpu_schedule(
     work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions = GpuOptions()
 ) -> Schedule:
-    options = replace(options, threads=_threads(options.threads, target))
+    options = replace(options, threads=min(options.threads, target.max_threads))
+    if options.driver_chooses:
+        return gather_schedule(work, target.native, surfaces, options.threads, driver_chooses=True)
     return _tile_schedule(work, surfaces, target, options) or gather_schedule(
         work, target.native, surfaces, options.threads
     )
-
-
-def _threads(wanted: int, target: GpuTarget) -> int:
-    allowed = min(wanted, target.max_threads)
-    return allowed // target.thread_multiple * target.thread_multiple or allowed
 
 
 def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Schedule | None:
@@ -61,7 +58,15 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: G
         is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
         if is_aligned or work.traffic < _LARGE_BYTES:
             break
+    if min(wanted := (options.src_run, options.dst_run)) > 0:
+        ranked.sort(
+            key=lambda tile: sum(abs(math.log(a / b)) for a, b in zip(_runs(tile), wanted, strict=True))
+        )
     return _schedule_of(ranked[min(options.choice, len(ranked) - 1)], work, surfaces, room, target, options)
+
+
+def _runs(tile: Geometry) -> tuple[int, int]:
+    return tile.run_bytes, tile.run_length
 
 
 def _schedule_of(
@@ -109,7 +114,7 @@ def _schedule_of(
     shape = " x ".join(map(str, reversed(tile.extents))) or "1"
     kind = "whole" if words.are_whole else "overlapping" if tile.overlap else "shifted"
     summary = f"{tiles} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
-    return Schedule(key, arguments, tiles, summary)
+    return Schedule(key, arguments, tiles, summary, runs=_runs(tile))
 
 
 def _within_word(tile: Geometry, index: int) -> Tracks:

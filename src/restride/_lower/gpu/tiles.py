@@ -12,6 +12,7 @@ from restride._lower.casts import Native
 from restride._lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._lower.gpu.shared import BANK_BYTES
 from restride._lower.gpu.store import MAX_PERIOD
+from restride._lower.options import Options, knob
 from restride._lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Loop, Nest
@@ -28,20 +29,23 @@ class GpuTarget(NamedTuple):
     native: Native
     max_threads: int
     shared_bytes: int
-    thread_multiple: int = 32
-    """Work-groups run best at a multiple of this size."""
 
 
 @dataclass(frozen=True)
-class GpuOptions:
-    threads: int = 256
-    words: int = 0
-    """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
-    choice: int = 0
+class GpuOptions(Options):
+    choice: int = knob(0, 1, 2, 4, 6, 9)
     """Which tile to take, counting from the one that looks best."""
-    max_depth: int = 4
-    dst_weight: float = math.inf
+    words: int = knob(0, 8, 4, 2)
+    """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
+    dst_weight: float = knob(1 << 40, 1, 8)
     """How much more it matters that tiles which run together are close in the destination than in the source."""
+    threads: int = knob(256, 128, 512, 64)
+    max_depth: int = knob(4, 2)
+    driver_chooses: int = knob(0, 1)
+    """A gather, which needs no shared memory, in work-groups of the size that the driver likes."""
+    src_run: int = 0
+    dst_run: int = 0
+    """If given, the tile whose runs are nearest to these lengths is taken."""
 
 
 class Room(NamedTuple):

@@ -1,0 +1,138 @@
+"""Tuning the kernel of one conversion."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from restride._lower.cpu.schedule import CpuOptions, cpu_schedule
+from restride._lower.gpu.schedule import GpuOptions, gpu_schedule
+from restride._lower.options import Options
+from restride._lower.schedule import Schedule
+from restride._lower.surfaces import Image
+from restride._placement import Placement
+from restride._runtime import cpu, jit, tuned
+from restride._runtime.gpu import GpuLaunch, Queue
+from restride._runtime.host import address_of
+from restride._tuning.benches import Bytes, DeviceMemory, host_seconds, random_bytes
+from restride._tuning.search import EFFORTS, Trial, Winner, search
+from restride._work import Work
+
+_Options = TypeVar("_Options", bound=Options)
+_LINE_BYTES = 64
+
+
+def tune(launch: cpu.CpuLaunch | GpuLaunch, level: str) -> bool:
+    """Search, unless that has been done as thoroughly. Says whether there is a new result for launches to use."""
+    work = launch.work
+    if work is None or level == "none":
+        return False
+    if isinstance(launch, GpuLaunch):
+        device, identity = launch.device.identity, tuned.identity(work, launch.surfaces[:2])
+    else:
+        device, identity = cpu.identity(), tuned.identity(work)
+    known = tuned.nearest(device, *identity)
+    if known and known.sizes == identity[1] and known.is_as_thorough_as(level):
+        return False
+    if isinstance(launch, GpuLaunch):
+        with launch.device.timed_queue() as queue:
+            options, seconds = _on_gpu(launch, work, queue, level)
+    else:
+        options, seconds = _on_cpu(launch, work, level)
+    tuned.keep(tuned.Result(device, *identity, level, options.changes, seconds))
+    return True
+
+
+def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[Options]:
+    target = cpu.target_of(jit.host_processor())
+    (source, src), (result, dst) = (
+        (random_bytes(size), start) for size, start in map(_room, (work.source, work.target))
+    )
+    ends = address_of(source) + src, address_of(result) + dst
+
+    def runner(schedule: Schedule) -> Callable[[], None]:
+        return partial(cpu.CpuLaunch(schedule, work.traffic, launch.operands), *ends)
+
+    def output(run: Callable[[], None]) -> bytes:
+        result[:] = 0xA5
+        run()
+        return _fingerprint(result)
+
+    options = CpuOptions.all()
+    return _search(
+        next(options), options, partial(cpu_schedule, work, target), runner, output, host_seconds, level
+    )
+
+
+def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[Options]:
+    device, surfaces = launch.device, launch.surfaces
+    sides = zip((work.source, work.target), surfaces[:2], launch.misalignments, strict=True)
+    rooms = [(*_room(placement, image, misalignment or 0), image) for placement, image, misalignment in sides]
+    source, result = (DeviceMemory(queue, random_bytes(size), image) for size, _, image in rooms)
+    ends = source.start + rooms[0][1], result.start + rooms[1][1]
+    placed = surfaces._replace(misalignments=(launch.misalignments[0] or 0, launch.misalignments[1] or 0))
+
+    def runner(schedule: Schedule) -> Callable[[], None]:
+        return partial(launch.with_schedule(schedule), queue, *ends)
+
+    def output(run: Callable[[], None]) -> bytes:
+        result.reset()
+        run()
+        return _fingerprint(result.read())
+
+    def schedule(options: GpuOptions) -> Schedule:
+        return device.schedule(lambda ends, target: gpu_schedule(work, ends, target, options), placed)[0]
+
+    options = (each for each in GpuOptions.all() if device.kind == "opencl" or not each.driver_chooses)
+    best, seconds = _search(next(options), options, schedule, runner, output, queue.seconds, level)
+    assert isinstance(best, GpuOptions)
+    if best.choice:
+        # Which tile ranks where changes with the sizes, but the lengths of its runs carry over.
+        src_run, dst_run = schedule(best).runs
+        best = replace(best, choice=0, src_run=src_run, dst_run=dst_run)
+    return Winner(best, seconds)
+
+
+def _search(
+    default: _Options,
+    others: Iterable[_Options],
+    schedule_with: Callable[[_Options], Schedule],
+    runner: Callable[[Schedule], Callable[[], None]],
+    output: Callable[[Callable[[], None]], bytes],
+    clock: Callable[[Callable[[], None]], float],
+    level: str,
+) -> Winner[Options]:
+    seen: set[Hashable] = set()
+    expected = output(runner(schedule_with(default)))
+
+    def prepare(options: _Options) -> Trial | None:
+        schedule = schedule_with(options)
+        essence = (
+            schedule.key,
+            schedule.max_threads,
+            *schedule.arguments.items(),
+            *map(hash, schedule.tables.values()),
+        )
+        if essence in seen:
+            return None
+        seen.add(essence)
+        run = runner(schedule)
+        return Trial(partial(clock, run), lambda: output(run) == expected)
+
+    return Winner(*search(default, others, prepare, EFFORTS[level]))
+
+
+def _room(placement: Placement, image: Image | None = None, misalignment: int = 0) -> tuple[int, int]:
+    """The bytes that an array needs, and where its first element is among them."""
+    if image:
+        return image.spec.nbytes, misalignment
+    span = placement.in_bytes.span
+    start = -(span.start // _LINE_BYTES * _LINE_BYTES) + misalignment
+    return start + max(span.stop, 1), start
+
+
+def _fingerprint(contents: Bytes) -> bytes:
+    return hashlib.sha1(contents.data, usedforsecurity=False).digest()
