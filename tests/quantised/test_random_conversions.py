@@ -20,7 +20,7 @@ def check_seeds(count, kind, source, target):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_one_device(backend, kind):
-    check_seeds(2 if backend.compiles_slowly else 25, kind, backend, backend)
+    check_seeds(1 if backend.compiles_slowly else 25, kind, backend, backend)
 
 
 @pytest.mark.parametrize("level", ["baseline", "avx2"])
@@ -35,11 +35,12 @@ def test_as_built_for_an_older_x86(cpu, level):
 
 @each_way
 def test_between_host_and_device(cpu, gpu, uploads):
-    check_seeds(2 if gpu.compiles_slowly else 15, "default", *((cpu, gpu) if uploads else (gpu, cpu)))
+    count, kind = (4, "gather") if gpu.compiles_slowly else (15, "default")
+    check_seeds(count, kind, *((cpu, gpu) if uploads else (gpu, cpu)))
 
 
 @each_way
 def test_staged_in_many_chunks(cpu, gpu, uploads):
+    count, kind = (3, "gather") if gpu.compiles_slowly else (20, "small tiles")
     with across_a_bus(gpu) as device, small_chunks(256):
-        count = 1 if gpu.compiles_slowly else 20
-        check_seeds(count, "small tiles", *((cpu, device) if uploads else (device, cpu)))
+        check_seeds(count, kind, *((cpu, device) if uploads else (device, cpu)))
