@@ -18,6 +18,7 @@ from restride._placement import ArraySpec, spell_sizes
 from restride._routes import Route
 from restride._routes.ordering import join, queue_for
 from restride._runtime.gpu import Gpu
+from restride._shortcuts import Shortcut, no_shortcut, shortcut_for
 
 if TYPE_CHECKING:
     from restride._integrations.recipe import Recipe
@@ -101,6 +102,8 @@ class Plan:
         self._stream = stream
         self._known_x: set[Hashable] = set()
         self._known_out: set[Hashable] = set()
+        self._shortcuts: list[Shortcut | None] = [None, None]
+        """With `out`, and without."""
 
     @lazy
     def _into_new(self) -> Variant:
@@ -116,12 +119,18 @@ class Plan:
             stream = self._stream
         if type(x) is not np.ndarray and is_tracked(x):
             return self._recipe.call_tracked(self, x, out, stream)
+        if stream is None and (result := (self._shortcuts[out is None] or no_shortcut)(x, out)) is not None:
+            return result
         source = self._view(x, stream)
         target = None if out is None else view_of_out(out, stream)
         if target and target.signature not in self._known_out:
             self._out.check("out", target)
             self._known_out.add(target.signature)
-        return self._run(source, target, out, stream)
+        result = self._run(source, target, out, stream)
+        if self._shortcuts[out is None] is None and source.array is x and not self._device_operands:
+            conversion, route, *_ = self._into_out if target else self._into_new
+            self._shortcuts[out is None] = shortcut_for(conversion, route, source, target)
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe.reduce(self)

@@ -72,7 +72,9 @@ def test_refusals(backend, name):
 
 
 @pytest.mark.parametrize(
-    "x", [None, 1.5, [[1, 2]], "text", np.array([[object()]]), np.zeros((2, 2), "S3")], ids=repr
+    "x",
+    [None, 1.5, [[1, 2]], "text", np.array([[object()]]), np.zeros((2, 2), "S3")],
+    ids=lambda x: str(getattr(x, "dtype", x)),
 )
 def test_what_is_no_array_of_plain_data(x):
     with pytest.raises(rs.ArgumentTypeError):

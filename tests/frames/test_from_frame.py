@@ -63,6 +63,23 @@ def test_every_pixel_format(backend, cpu, name, size):
     oracle.assert_same(result, rs.from_frame(picture.on(cpu), "CHW", size=size))
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [("NCHW", "float16"), ("NHWC", "float16"), ("CNHW4c", "float32"), ("NH|CW8c", "uint8")],
+)
+@pytest.mark.parametrize("options", [{}, {"size": (32, 12), "fit": "letterbox"}, {"channels": "gray"}])
+def test_rows_of_whole_words(gpu, cpu, layout, dtype, options):
+    pictures, options = (
+        [Picture.random(seed, "nv12", 16, 6) for seed in range(2)],
+        {"mean": 3, "dtype": dtype, **options},
+    )
+    options["std"] = 2 if "channels" in options else STD
+    expected = rs.from_frame([picture.on(cpu) for picture in pictures], layout, **options)
+    result = rs.from_frame([picture.on(gpu) for picture in pictures], layout, **options)
+    np.testing.assert_array_equal(raw(gpu.get(result)), raw(expected))
+
+
 @pytest.mark.parametrize("level", ["baseline", "avx2"])
 def test_older_processors_give_the_same_bits(cpu, level):
     picture = Picture.random(0, "nv12", 70, 9)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,13 @@ class NumPy(Library):
         else:
             array = aligned_bytes(spec.nbytes, zeroed=zeroed).view(spec.dtype.to_numpy()).reshape(spec.shape)
         return View(array, self, None, address_of(array))
+
+
+def maker_of(spec: ArraySpec) -> Callable[[], Any]:
+    """`empty`, with all that can be worked out beforehand."""
+    if spec.nbytes < _WORTH_ALIGNING:
+        return partial(np.empty, spec.shape, spec.dtype.to_numpy())
+    return lambda: LIBRARY.empty(spec, None, zeroed=False).array
 
 
 LIBRARY = NumPy()

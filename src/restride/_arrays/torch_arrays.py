@@ -20,7 +20,7 @@ _LARGE_BYTES = 4 << 20
 """From here on NumPy asks for huge pages, which makes first writes several times faster than in torch.empty."""
 
 # The public function builds a Stream object, which takes longer than a launch.
-_current_stream = getattr(
+current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
@@ -95,7 +95,7 @@ class PyTorch(Library):
             torch.autograd.graph.increment_version(array)
 
     def stream(self, view: View | None, device: Gpu) -> int:
-        return int(_current_stream(device.index))
+        return int(current_stream(device.index))
 
     def join(self, view: View, queue: Queue, *, is_callers_stream: bool, is_written: bool) -> None:
         assert isinstance(queue, CudaQueue)
@@ -135,7 +135,7 @@ def _resolved(tensor: torch.Tensor, stream: object) -> torch.Tensor:
 def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torch.Tensor:
     """PyTorch's allocator orders memory on the stream that is current."""
     index = queue.device.index
-    is_current = queue.is_on(_current_stream(index))
+    is_current = queue.is_on(current_stream(index))
     try:
         with contextlib.nullcontext() if is_current else _on_stream(queue.stream, index):
             return torch.empty(spec.shape, dtype=dtype, device=torch.device("cuda", index))

@@ -21,6 +21,8 @@ Native = AbstractSet[str]
 """The operations for which a device has an exact instruction. Each is tested equal to the rule that it replaces."""
 
 HALF_TO_FLOAT, FLOAT_TO_HALF, FLOAT_TO_BFLOAT = "half_to_float", "float_to_half", "float_to_bfloat"
+ROUND_TO_SHORT = "round_to_short"
+"""To the nearest int16, clamped; NaN gives 0."""
 DIVISION, COPY_TO_SHARED = "division", "copy_to_shared"
 
 _MANTISSA = {32: 23, 64: 52}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from restride._dtypes import DTYPES, DType
-from restride._ir import F32, I32, U32, U64, Expr, Type, const, maximum, minimum, select, uint
-from restride._lower.casts import DIVISION, ROUNDS_TO_WHOLE, Native, to_integer
+from restride._ir import F32, I32, U32, U64, Expr, Type, const, intrinsic, maximum, minimum, select, uint
+from restride._lower.casts import DIVISION, ROUND_TO_SHORT, ROUNDS_TO_WHOLE, Native, to_integer
 from restride._rule import DIVIDE, TIES_UP, Rule
 
 _JUST_BELOW_HALF = 0.5 - 2.0**-25
@@ -26,12 +26,15 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
     if dtype.bits > 16:
         return _add_wide(quotient, zero_point, dtype, toward_zero=rule.toward_zero)
     zero_point = zero_point.to(I32)
+    number = Type("int" if dtype.kind == "int" else "uint", 8 * dtype.size)
+    if dtype.bits <= 8 and ROUND_TO_SHORT in native and not rule.toward_zero:
+        code = intrinsic(ROUND_TO_SHORT, Type("int", 16), quotient).to(I32) + zero_point
+        return maximum(minimum(code, dtype.highest), dtype.lowest).to(number)
     quotient = select(quotient.differs(quotient), 0.0, quotient)
     quotient = maximum(quotient, (dtype.lowest - zero_point).to(F32))
     quotient = minimum(quotient, (dtype.highest - zero_point).to(F32))
     whole = quotient.to(I32) if rule.toward_zero else (quotient + ROUNDS_TO_WHOLE[32]).view(I32)
-    assert dtype.kind in ("int", "uint")
-    return (whole + zero_point).to(Type(dtype.kind, 8 * dtype.size))
+    return (whole + zero_point).to(number)
 
 
 def divide(value: Expr, scale: Expr, native: Native) -> Expr:

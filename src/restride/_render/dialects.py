@@ -28,7 +28,7 @@ class Dialect(NamedTuple):
 
 
 def _cuda_cast(name: str, result: str, argument: str, instruction: str) -> str:
-    registers = {"float": "f", "unsigned short": "h"}
+    registers = {"float": "f", "unsigned short": "h", "short": "h"}
     return (
         f"__device__ inline {result} {name}({argument} x) {{\n"
         f'  {result} y; asm("{instruction} %0, %1;" : "={registers[result]}"(y) : "{registers[argument]}"(x));\n'
@@ -69,6 +69,7 @@ CUDA = Dialect(
     helpers={
         "half_to_float": _cuda_cast("half_to_float", "float", "unsigned short", "cvt.f32.f16"),
         "float_to_half": _cuda_cast("float_to_half", "unsigned short", "float", "cvt.rn.f16.f32"),
+        "round_to_short": _cuda_cast("round_to_short", "short", "float", "cvt.rni.s16.f32"),
         "float_to_bfloat": _cuda_cast("float_to_bfloat", "unsigned short", "float", "cvt.rn.bf16.f32"),
     },
 )

@@ -14,24 +14,24 @@ from restride._work import Work
 
 class OnCpu(Route):
     def __init__(self, work: Work, operands: Operands) -> None:
-        self._launch = cpu.prepare(work, on_host(operands))
-        self.launches = [self._launch]
+        self.launch = cpu.prepare(work, on_host(operands))
+        self.launches = [self.launch]
         self.summary = "one pass on the CPU"
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:
-        self._launch(source.address, target.address)
+        self.launch(source.address, target.address)
 
 
 class OnGpu(Route):
     def __init__(self, gpu: Gpu, work: Work, operands: Operands, source: End, target: End) -> None:
-        self._launch = prepare_on_gpu(gpu, work, Surfaces(source.image, target.image), operands)
-        self._launch.prepare(source.misalignment, target.misalignment)
-        self.launches = [self._launch]
+        self.launch = prepare_on_gpu(gpu, work, Surfaces(source.image, target.image), operands)
+        self.launch.prepare(source.misalignment, target.misalignment)
+        self.launches = [self.launch]
         self.summary = f"one pass on {gpu}"
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:
         assert queue is not None
-        self._launch(queue, location(source), location(target))
+        self.launch(queue, location(source), location(target))
 
 
 class Mapped(OnCpu):
@@ -46,9 +46,9 @@ class Mapped(OnCpu):
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:
         assert isinstance(queue, OpenClQueue)
         if not self._span:
-            self._launch(0, target.address)
+            self.launch(0, target.address)
             return
         start = location(target if self._writes_device else source) + self._span.start
         with queue.mapped(start, len(self._span), writes=self._writes_device) as mapped:
             first = mapped - self._span.start
-            self._launch(*((source.address, first) if self._writes_device else (first, target.address)))
+            self.launch(*((source.address, first) if self._writes_device else (first, target.address)))

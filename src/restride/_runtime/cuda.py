@@ -11,7 +11,14 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from restride._errors import ArgumentTypeError, DeviceError, OutOfMemoryError
-from restride._lower.casts import COPY_TO_SHARED, DIVISION, FLOAT_TO_BFLOAT, FLOAT_TO_HALF, HALF_TO_FLOAT
+from restride._lower.casts import (
+    COPY_TO_SHARED,
+    DIVISION,
+    FLOAT_TO_BFLOAT,
+    FLOAT_TO_HALF,
+    HALF_TO_FLOAT,
+    ROUND_TO_SHORT,
+)
 from restride._lower.gpu.schedule import GpuTarget
 from restride._lower.schedule import KernelKey
 from restride._render.c import render_c
@@ -29,6 +36,7 @@ _POOL_KEEPS_BYTES = 1 << 30
 def target_for(capability: int) -> GpuTarget:
     native = {
         DIVISION,
+        ROUND_TO_SHORT,
         HALF_TO_FLOAT,
         FLOAT_TO_HALF,
         *([FLOAT_TO_BFLOAT, COPY_TO_SHARED] if capability >= 80 else []),
@@ -81,7 +89,10 @@ def stream_handle(stream: Any) -> int:
 
 
 class _BoundKernel:
-    def __init__(self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]) -> None:
+    def __init__(
+        self, device: Cuda, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
+    ) -> None:
+        self._device = device
         self.module: Module = binary.function
         self.groups, self.threads, self.memories = groups, binary.kernel.threads, memories
         names = parameters(binary.kernel)
@@ -90,7 +101,22 @@ class _BoundKernel:
         slots = (ctypes.addressof(self.addresses) + 8 * index for index in range(len(names)))
         self._pointers = (ctypes.c_void_p * (len(names) + 1))(*slots, ctypes.addressof(self._block))
         self.parameters = ctypes.addressof(self._pointers)
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
+
+    def launch(self, src: int, dst: int, stream: int) -> tuple[Any]:
+        cu = self._device.cu
+        if stream > _LEGACY_STREAM and cu.cuStreamIsCapturing(stream)[1]:
+            self._device.captured.update((self.module, *(each.memory for each in self.memories.values())))
+        with self._lock:
+            self.addresses[0], self.addresses[1] = src, dst
+            outcome: tuple[Any] = cu.cuLaunchKernel(
+                self.module.function, self.groups, 1, 1, self.threads, 1, 1, 0, stream, self.parameters, 0
+            )
+        return outcome
+
+    def launch_if_current(self, src: int, dst: int, stream: int) -> bool:
+        """Without entering the device's context, and so without success if this thread is in another."""
+        return self._device.is_in_this_process and not self.launch(src, dst, stream)[0]
 
 
 class Cuda(Gpu):
@@ -166,7 +192,7 @@ class Cuda(Gpu):
     def bind(
         self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
     ) -> _BoundKernel:
-        return _BoundKernel(binary, groups, block, memories)
+        return _BoundKernel(self, binary, groups, block, memories)
 
     def store(self, data: bytes) -> Location:
         with outside_capture(self.context) as cu:
@@ -232,25 +258,7 @@ class CudaQueue(Queue):
         self._borrowed.append(array)
 
     def launch(self, bound: _BoundKernel, src: Location, dst: Location) -> None:
-        if self._is_capturing:
-            self.device.captured.update((bound.module, *(each.memory for each in bound.memories.values())))
-        with bound.lock:
-            bound.addresses[0], bound.addresses[1] = src.address, dst.address
-            checked(
-                self._cu.cuLaunchKernel(
-                    bound.module.function,
-                    bound.groups,
-                    1,
-                    1,
-                    bound.threads,
-                    1,
-                    1,
-                    0,
-                    self.stream,
-                    bound.parameters,
-                    0,
-                )
-            )
+        checked(bound.launch(src.address, dst.address, self.stream))
 
     def allocate(self, nbytes: int) -> Allocation:
         cu, device = self._cu, self.device

@@ -158,8 +158,12 @@ class Gpu(ABC):
         """The buffers through which all data crosses. Hold `ring_lock` while using them."""
         return [self._pinned(RING_SLOT_BYTES) for _ in range(RING_SLOTS)]
 
+    @property
+    def is_in_this_process(self) -> bool:
+        return self._process == os.getpid()
+
     def check_process(self) -> None:
-        if self._process != os.getpid():
+        if not self.is_in_this_process:
             raise forked_error(self.kind)
 
 
@@ -249,6 +253,11 @@ class GpuLaunch:
         is_complete = not any(memory.name.startswith(LATE) for memory in binary.kernel.memories)
         bound = self.device.bind(binary, schedule.units, block, self._memories) if is_complete else None
         return self._prepared.setdefault((src, dst), _Prepared(binary, schedule.units, block, bound))
+
+    def bound_for_aligned_arrays(self) -> Any:
+        """None if it has not been prepared for those."""
+        prepared = self._prepared.get((0, 0))
+        return prepared and prepared.bound
 
     def __call__(self, queue: Queue, src: Location, dst: Location) -> None:
         prepared, src, dst = self._at_words(src, dst)

@@ -180,6 +180,11 @@ class Geometry:
         """Whether a bound can cut the run short."""
         return bool(self.run) and bound.track in self.run[-1].steps
 
+    @property
+    def src_alignment(self) -> int:
+        """What divides the offset at which any row of the source starts."""
+        return math.gcd(self.nest.origin[SRC], *(loop.steps[SRC] for loop in (*self.grid, *self.fetch_rows)))
+
     @lazy
     def run_alignment(self) -> int:
         """What divides the offset at which any run starts."""

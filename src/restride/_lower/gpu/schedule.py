@@ -10,6 +10,7 @@ from restride._lower import indexing
 from restride._lower.casts import COPY_TO_SHARED
 from restride._lower.gather import elements_are_aligned, gather_schedule, placed
 from restride._lower.gpu.banks import LINE_BY_LINE, SWIZZLES, best_spread
+from restride._lower.gpu.cells import cell_schedule
 from restride._lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._lower.gpu.geometry import Geometry
 from restride._lower.gpu.kernel import TileKernel
@@ -37,8 +38,10 @@ def gpu_schedule(
     options = replace(options, threads=min(options.threads, target.max_threads))
     if options.driver_chooses:
         return gather_schedule(work, target.native, surfaces, options.threads, driver_chooses=True)
-    return _tile_schedule(work, surfaces, target, options) or gather_schedule(
-        work, target.native, surfaces, options.threads
+    return (
+        cell_schedule(work, surfaces, target.native, options.threads)
+        or _tile_schedule(work, surfaces, target, options)
+        or gather_schedule(work, target.native, surfaces, options.threads)
     )
 
 
@@ -73,7 +76,7 @@ def _schedule_of(
     tile: Geometry, work: Work, surfaces: Surfaces, room: Room, target: GpuTarget, options: GpuOptions
 ) -> Schedule | None:
     nest, rule = tile.nest, tile.rule
-    grid = grid_order(tile, options.dst_weight)
+    grid = grid_order(tile, options.order)
     tiles = math.prod(loop.extent for loop in grid)
     if tiles > _MAX_GROUPS:
         return None

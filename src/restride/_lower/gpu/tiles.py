@@ -37,8 +37,8 @@ class GpuOptions(Options):
     """Which tile to take, counting from the one that looks best."""
     words: int = knob(0, 8, 4, 2)
     """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
-    dst_weight: float = knob(1 << 40, 1, 8)
-    """How much more it matters that tiles which run together are close in the destination than in the source."""
+    order: int = knob(0, 1, 2, 3)
+    """In which tiles run; see `grid_order`."""
     threads: int = knob(256, 128, 512, 64)
     max_depth: int = knob(4, 2)
     driver_chooses: int = knob(0, 1)
@@ -64,9 +64,7 @@ class Room(NamedTuple):
         # Misaligned rows take a word more each, which one more turn makes up for.
         turns = max(options.words * WORD_BYTES // src_word + (not rule.sampling), 1)
         others = len(nest.valid) + len(rule.tracks)
-        notes = (options.threads * (3 + -(-others // 2)) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (
-            4 + 8 * others
-        )
+        notes = (options.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
         stage_bytes = min(options.threads * turns * src_word, target.shared_bytes - notes)
         return cls(options.threads, words, turns, stage_bytes // BANK_BYTES * BANK_BYTES)
 
@@ -136,7 +134,6 @@ def _cost(tile: Geometry) -> float:
     """
     rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
     fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
-    src_starts = (tile.nest.origin[SRC], *(loop.steps[SRC] for loop in (*tile.grid, *tile.fetch_rows)))
 
     def cut_share(alignment: int, per_byte: int, boundary: int) -> float:
         """The share of rows that start inside a sector or a line."""
@@ -145,7 +142,7 @@ def _cost(tile: Geometry) -> float:
     src_sectors, src_lines, dst_sectors, dst_lines = (
         cut_share(alignment, packing.per_byte, boundary)
         for alignment, packing in (
-            (math.gcd(*src_starts), rule.src_packing),
+            (tile.src_alignment, rule.src_packing),
             (tile.run_alignment, rule.dst_packing),
         )
         for boundary in (SECTOR_BYTES, _LINE_BYTES)
@@ -162,14 +159,16 @@ def _cost(tile: Geometry) -> float:
     return tiles * per_tile + tile.nest.positions * reads
 
 
-def grid_order(tile: Geometry, dst_weight: float) -> list[Loop]:
-    """Neighbours in the destination run side by side, so that memory that they share is written at one time."""
-    along_dst = [tile.grid[level] for level in by_stride(tile.grid, DST)]
+def grid_order(tile: Geometry, order: int) -> list[Loop]:
+    """Neighbours in the destination run side by side, so that memory that they share is written at one time.
 
-    def distance(loop: Loop) -> float:
-        return min(abs(loop.steps[SRC]) or math.inf, abs(loop.steps[DST]) / dst_weight)
-
-    return along_dst[:1] + sorted(along_dst[1:], key=distance)
+    Next come, for order 1, neighbours in the source; for 2, all in the source's order; for 3, the destination's.
+    By default it is 1 where the source's rows share lines, and else 3.
+    """
+    along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
+    order = order or (1 if tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) else 3)
+    between = {1: along_src[:1], 2: along_src, 3: []}[order]
+    return [tile.grid[level] for level in dict.fromkeys([*along_dst[:1], *between, *along_dst])]
 
 
 def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
