@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -135,3 +136,13 @@ def test_the_helpers_refuse_what_is_not_opencl(opencl):
         rs.opencl.default_queue("cpu")
     with pytest.raises(rs.ArgumentTypeError, match="ndarray"):
         rs.opencl.wait(X)
+
+
+def test_the_queue_of_an_event_is_flushed_before_another_waits_for_it(cl, opencl):
+    """A driver may hold a command back until then. PoCL does not, so the events are stand-ins."""
+    status = cl.command_execution_status
+    held, running = (mock.Mock(command_execution_status=each) for each in (status.QUEUED, status.RUNNING))
+    x = cl.array.Array(opencl.queue, 4, np.uint8, events=[held, running])
+    assert rs.opencl.events(x) == [held, running]
+    held.command_queue.flush.assert_called_once()
+    running.command_queue.flush.assert_not_called()

@@ -85,6 +85,32 @@ def test_dlpack_types_that_numpy_cannot_export():
         rs.convert(typed(1, 8, 2), "HW", "WH")
 
 
+def test_packed_dlpack_types_are_refused_and_not_read_past_their_end():
+    uint4 = Rewritten(np.zeros(8, np.uint8), {Rewritten.TYPE: 1 | 1 << 32 | 4 << 40 | 1 << 48})
+    with pytest.raises(rs.ArgumentTypeError, match="packed uint4"):
+        rs.convert(uint4, "C", "C", dtype="uint8")
+
+
+@needs_versioned_dlpack
+def test_padded_dlpack_types_have_a_byte_for_each_value():
+    class Padded(Exported):
+        FLAGS, TYPE = 3, 6
+
+        def __dlpack__(self, **options):
+            capsule = super().__dlpack__(**options)
+            words = (ctypes.c_uint64 * 7).from_address(pointer_in(capsule, b"dltensor_versioned"))
+            words[self.FLAGS], words[self.TYPE] = 4, 1 | 1 << 32 | 4 << 40 | 1 << 48
+            return capsule
+
+    assert rs.convert(Padded(np.uint8([1, 2, 3, 4])), "C", "C").tolist() == [0x21, 0x43]
+
+
+def test_dlpack_data_may_be_null_only_without_elements():
+    assert rs.convert(Rewritten(counting(0, 3), {Rewritten.DATA: 0}), "HW", "WH").shape == (3, 0)
+    with pytest.raises(rs.ArgumentTypeError, match="null"):
+        rs.convert(Rewritten(counting(2, 3), {Rewritten.DATA: 0}), "HW", "WH")
+
+
 @needs_versioned_dlpack
 def test_dlpacks_read_only_flag():
     x = counting(3, 3)

@@ -13,7 +13,7 @@ from restride._runtime.host import array_at
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
 _VERSION = (1, 1)
-_READ_ONLY, _IS_COPY = 1, 2
+_READ_ONLY, _IS_COPY, _IS_PADDED = 1, 2, 4
 _CODES = {
     "int": 0,
     "uint": 1,
@@ -82,18 +82,9 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(f"cannot read this {type(array).__name__} through DLPack: {error}") from error
     tensor, flags = _open(capsule)
-    dtype = next(
-        (
-            dtype
-            for dtype in DTYPES.values()
-            if (_code(dtype), dtype.bits, 1) == (tensor.code, tensor.bits, tensor.lanes)
-        ),
-        None,
-    )
-    if dtype is None:
-        raise ArgumentTypeError(
-            f"DLPack type {tensor.code} of {tensor.lanes} x {tensor.bits} bits is not supported"
-        )
+    dtype = _dtype_of(tensor, flags)
+    if not tensor.data and all(tensor.shape[: tensor.ndim]):
+        raise ArgumentTypeError(f"this {type(array).__name__} has elements, but its DLPack data is null")
     spec = ArraySpec.dense([tensor.shape[index] for index in range(tensor.ndim)], dtype)
     if tensor.strides:
         spec = spec._replace(
@@ -129,6 +120,23 @@ def lend(
 
 def _code(dtype: DType) -> int | None:
     return _CODES.get(dtype.name, _CODES.get(dtype.name.removesuffix(str(dtype.bits))))
+
+
+_DTYPES_BY_CODE = {(_code(dtype), dtype.bits): dtype for dtype in DTYPES.values()}
+
+
+def _dtype_of(tensor: _Tensor, flags: int) -> DType:
+    dtype = _DTYPES_BY_CODE.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise ArgumentTypeError(
+            f"DLPack type {tensor.code} of {tensor.lanes} x {tensor.bits} bits is not supported"
+        )
+    # An array of such a dtype has a byte for each value, which in DLPack is the exception.
+    if dtype.bits < 8 and not flags & _IS_PADDED:
+        raise ArgumentTypeError(
+            f"a DLPack tensor of packed {dtype} is not supported; pass its bytes, and give the dtype in a Format"
+        )
+    return dtype
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:

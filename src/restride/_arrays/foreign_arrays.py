@@ -49,7 +49,9 @@ def view_through_dlpack(array: Any, stream: object) -> View:
         )
     handle = stream_handle(stream)
     capsule, spec, address, is_writable = dlpack.borrow(array, handle)
-    borrowed = DeviceArray(spec, address, cuda_device(index), handle, capsule, is_writable=is_writable)
+    # DLPack gives all managed memory the index 0.
+    device = device_holding(address) if kind == dlpack.CUDA_MANAGED else cuda_device(index)
+    borrowed = DeviceArray(spec, address, device, handle, capsule, is_writable=is_writable)
     return cuda_arrays.LIBRARY.view(borrowed, stream)
 
 

@@ -55,6 +55,13 @@ def _is_pending(event: Any) -> bool:
     return bool(event.command_execution_status > cl.command_execution_status.COMPLETE)
 
 
+def _submit(events: list[Any]) -> None:
+    """A command may wait for one in another queue only once that queue has been flushed."""
+    for event in events:
+        if event.command_execution_status == cl.command_execution_status.QUEUED:
+            event.command_queue.flush()
+
+
 _unfinished = _Unfinished()
 
 
@@ -65,6 +72,7 @@ def _identity(memory: Any) -> Hashable:
 def events_of(array: Any) -> list[Any]:
     _unfinished.release_finished()
     if isinstance(array, cl_array.Array):
+        _submit(array.events)
         return list(array.events)
     if isinstance(array, (cl.MemoryObjectHolder, cl.SVMPointer)):
         return _unfinished.events(array)
