@@ -25,7 +25,6 @@ def pack_with_restride(photo: np.ndarray) -> np.ndarray:
 def pack_with_numpy(photo: np.ndarray) -> np.ndarray:
     height, width, channels = photo.shape
     packed = np.zeros((1, 1, height, width, 4), np.float16)
-    # One channel at a time: NumPy is slower still when it broadcasts over an axis of three.
     for channel in range(channels):
         packed[0, 0, :, :, channel] = (photo[:, :, channel] - MEAN[channel]) * (1 / STD[channel])
     return packed

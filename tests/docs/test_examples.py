@@ -1,0 +1,95 @@
+"""Runs the manual's examples. Those of one page share a folder and their variables."""
+
+import filecmp
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from restride._cli import main
+from tests.docs.pages import PAGES, fences_in
+from tests.quantised.checkpoints import write_model
+from tests.support.backends import need, open_backend, unavailable
+from tests.support.processes import ROOT
+
+# The files that a page expects its reader to have.
+GIVEN = {"docs/weights.md": lambda: write_model("gptq", folder="llama-gptq")}
+
+# Commands that are shown, but that are long runs of their own in the checkout.
+_NOT_AN_EXAMPLE = re.compile(r"-m benchmarks|pip install|\./run-|examples/")
+_NEEDS_A_SHELL = re.compile(r" (>|\||&&) ")
+
+
+def examples_in(page, *, on_cuda):
+    return [
+        fence
+        for fence in fences_in(page)
+        if fence.language in ("python", "console") and fence.needs_cuda == on_cuda
+    ]
+
+
+def run_python(page, fence, variables):
+    for package in re.findall(r"^(?:import|from) (\w+)", fence.code, re.MULTILINE):
+        need(package, "cuda-peers" if fence.needs_cuda else "peers")
+    if fence.needs_cuda and "torch" in fence.code and not need("torch").cuda.is_available():
+        unavailable("cuda-peers", "this PyTorch has no CUDA support")
+    # With the page's own line numbers, a traceback shows the example.
+    exec(compile("\n" * fence.line + fence.code, ROOT / page, "exec"), variables)
+
+
+def run_command(command):
+    if _NOT_AN_EXAMPLE.search(command):
+        pytest.skip(f"too long a run for a test: {command}")
+    if command.startswith("restride ") and not _NEEDS_A_SHELL.search(command):
+        with pytest.raises(SystemExit) as ending:
+            main(shlex.split(command, comments=True)[1:])
+        assert ending.value.code == 0, command
+    else:
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        subprocess.run(command, shell=True, check=True, env=os.environ | {"PATH": path})
+
+
+def run_example(page, fence, variables):
+    if re.search(r"""opencl["':]|pyopencl|\.opencl\.|--device opencl""", fence.code):
+        open_backend("opencl")
+    if fence.language == "python":
+        run_python(page, fence, variables)
+        return
+    commands = re.findall(r"^\$ (.*)", fence.code.replace("\\\n", " "), re.MULTILINE)
+    assert commands, f"the console example at line {fence.line} has no line that starts with $"
+    for command in commands:
+        run_command(command)
+
+
+@pytest.mark.parametrize(
+    ("page", "device"),
+    [
+        (page, device)
+        for page in PAGES
+        for device in ("cpu", "cuda")
+        if examples_in(page, on_cuda=device == "cuda")
+    ],
+)
+def test_the_examples_run(page, device, tmp_path, monkeypatch):
+    open_backend(device)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "cache"))
+    if page in GIVEN:
+        GIVEN[page]()
+
+    variables, skipped = {"__name__": "example"}, []
+    for fence in examples_in(page, on_cuda=device == "cuda"):
+        try:
+            run_example(page, fence, variables)
+        except pytest.skip.Exception as skip:
+            skipped.append(f"line {fence.line}: {skip.msg}")
+
+    for drawn in tmp_path.glob("*.svg"):
+        shown = ROOT / "docs" / "pictures" / drawn.name
+        assert filecmp.cmp(drawn, shown, shallow=False), f"{shown} is not what its command draws"
+    if skipped:
+        pytest.skip(f"the other examples of {page} ran, but not " + "; ".join(skipped))
