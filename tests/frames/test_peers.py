@@ -62,10 +62,10 @@ def test_opencvs_colours_are_within_a_level(name, code, shape):
 
 @pytest.mark.parametrize("size", [(37, 29), (151, 101), (32, 24)])
 def test_opencvs_resizing_is_within_a_level(size):
-    """At other sizes, OpenCV's 16-bit fractions put some centres that lie on a pixel's edge on its other side."""
+    """With odd sides no centre lies on a pixel's edge, where OpenCV's 16-bit fractions may go either way."""
     cv2 = need("cv2")
-    photo = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    frame = rs.Frame(photo, "rgb24", 64, 48)
+    photo = np.random.default_rng(0).integers(0, 256, (47, 63, 3), np.uint8)
+    frame = rs.Frame(photo, "rgb24", 63, 47)
     assert np.abs(rs.from_frame(frame, "HWC", size=size) - cv2.resize(photo, size)).max() < 1
     nearest = rs.from_frame(frame, "HWC", size=size, interpolation="nearest", dtype="uint8")
     np.testing.assert_array_equal(nearest, cv2.resize(photo, size, interpolation=cv2.INTER_NEAREST_EXACT))

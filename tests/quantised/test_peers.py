@@ -8,7 +8,7 @@ import restride as rs
 from tests.quantised.reference import GGUF, weight
 from tests.quantised.test_quant import near_ties
 from tests.support import oracle
-from tests.support.backends import need
+from tests.support.backends import need, unavailable
 from tests.support.tensors import raw
 
 pytestmark = pytest.mark.usefixtures("_affordable_kernels")
@@ -100,11 +100,11 @@ def test_onnx_runtime_reads_back_the_dequantised_weight(k, group, symmetric):
 
 
 def test_the_linear_layers_of_distilgpt2_run_in_onnx_runtime():
-    hub = need("huggingface_hub", "models")
+    hub = need("huggingface_hub")
     try:
         path = hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except OSError as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+        unavailable("network", f"distilbert/distilgpt2 cannot be downloaded: {error}")
     with safe_open(path, "numpy") as model:
         names = [name for name in model.keys() if ".c_" in name and name.endswith(".weight")]  # noqa: SIM118
         assert len(names) == 24

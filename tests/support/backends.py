@@ -170,14 +170,18 @@ class CudaMemory:
         from cuda.bindings import driver
 
         self._driver, self.nbytes = driver, len(contents)
-        _ok(driver.cuInit(0))
-        _ok(driver.cuCtxSetCurrent(_ok(driver.cuDevicePrimaryCtxRetain(_ok(driver.cuDeviceGet(0))))))
+        _enter_context(driver)
         self.address = int(_ok(driver.cuMemAlloc(max(self.nbytes, 1))))
         _ok(driver.cuMemcpyHtoD(self.address, contents.ctypes.data, self.nbytes))
         _ok(driver.cuCtxSynchronize())
 
     def __del__(self):
         self._driver.cuMemFree(self.address)
+
+
+def _enter_context(driver):
+    _ok(driver.cuInit(0))
+    _ok(driver.cuCtxSetCurrent(_ok(driver.cuDevicePrimaryCtxRetain(_ok(driver.cuDeviceGet(0))))))
 
 
 def _ok(outcome):
@@ -189,6 +193,7 @@ def _download(address, nbytes):
     from cuda.bindings import driver
 
     contents = np.empty(nbytes, np.uint8)
+    _enter_context(driver)
     _ok(driver.cuCtxSynchronize())
     if nbytes:
         _ok(driver.cuMemcpyDtoH(contents.ctypes.data, address, nbytes))

@@ -28,14 +28,19 @@ def _samples():
     normalised = oracle.convert_values(odd.transpose(0, 2, 3, 1), "float16", **rules)
     planes = oracle.convert_values(photo, "float32", mean=[1, 2, 3]).transpose(2, 0, 1)
     backwards, repeated = odd[:, ::-1, :, ::-2], np.broadcast_to(odd[:1, :, :1], odd.shape)
+    tall, planes_of_3 = counting(301, 67, dtype="float16"), counting(3, 8, 50, dtype="uint8")
     channels = {"sizes": {"C": 7}}
     return {
         "copy": Sample(even, "NCHW", "NCHW", even, "whole words"),
         "transpose": Sample(even, "NCHW", "NHWC", even.transpose(0, 2, 3, 1), "whole words"),
         "odd transpose": Sample(odd, "NCHW", "NHWC", odd.transpose(0, 2, 3, 1), "shifted words", lead=4),
+        "overlapping tiles": Sample(tall, "HW", "WH", tall.T, "overlapping words"),
+        "words across loops": Sample(
+            planes_of_3, "CHW", "HWC", planes_of_3.transpose(1, 2, 0), "shared memory"
+        ),
         "pack and cast": Sample(odd, "NCHW", "NCHW8c", packed(odd, 8).astype("float16"), "whole words"),
-        "unpack": Sample(packed(odd), "NCHW4c", "NCHW", odd, "shifted words", channels),
-        "bytes to planes": Sample(photo, "HWC", "CHW", planes, "shifted words", {"mean": [1, 2, 3]}),
+        "unpack": Sample(packed(odd), "NCHW4c", "NCHW", odd, "shared memory", channels),
+        "bytes to planes": Sample(photo, "HWC", "CHW", planes, "shared memory", {"mean": [1, 2, 3]}),
         "operands in memory": Sample(odd, "NCHW", "NHWC", normalised, "shared memory", rules),
         "backwards": Sample(backwards, "NCHW", "NCHW4c", packed(backwards), "shared memory"),
         "broadcast": Sample(repeated, "NCHW", "NCHW4c", packed(repeated), "shared memory"),

@@ -12,7 +12,7 @@ from restride._runtime.gpu import forked_error
 
 _INSTALL = "install restride's cuda13 extra, or cuda12 for drivers before 580"
 _OPTIONS = ("--fmad=false", "--prec-div=true", "--ftz=false")
-_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _CAPTURE_IMPLICIT = 2, 3, 906
 
 
 @cache
@@ -44,6 +44,8 @@ def driver() -> Any:
 def checked(outcome: tuple[Any, ...]) -> Any:
     """The result of a call to the driver."""
     status = outcome[0]
+    if status == _CAPTURE_IMPLICIT:
+        raise DeviceError("another stream is capturing a CUDA graph; pass that one as stream")
     if status:
         raise (OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError)(
             f"CUDA failed with {status.name}"
@@ -75,13 +77,13 @@ def compile_cubin(source: str, capability: int) -> bytes:
         options = [option.encode() for option in (f"--gpu-architecture=sm_{capability}", *_OPTIONS)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
-            log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             problem = log.rstrip(b"\0").decode(errors="replace").strip()
             raise DeviceError(
                 f"NVRTC cannot compile for sm_{capability} (GPUs before sm_75 need the cuda12 extra): {problem}"
             )
-        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin)
     finally:

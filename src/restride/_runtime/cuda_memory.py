@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import queue
@@ -9,9 +10,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from restride._runtime.cuda_driver import checked, driver
+
+_PER_THREAD_STREAM = 2
+"""Another stream in each thread, and so perhaps in the one that frees the memory."""
 
 
 @contextlib.contextmanager
@@ -35,23 +39,45 @@ class Allocation:
     def __init__(self, address: int, context: Any, stream: int | None, stream_owner: object = None) -> None:
         self.address, self._context, self._stream, self._stream_owner = address, context, stream, stream_owner
         self._process = os.getpid()
-        self.has_unknown_users = False
+        self.has_unknown_users = stream == _PER_THREAD_STREAM
         """It was lent for work on another stream, which may no longer exist by the time it is freed."""
 
     def __del__(self) -> None:
         if not self.address or sys.is_finalizing() or self._process != os.getpid():
             return
-        with outside_capture(self._context) as cu:
-            if self.has_unknown_users:
-                cu.cuCtxSynchronize()
-            if self._stream is None:
+        _unfreed.append(
+            _Freed(self.address, self._context, self._stream, self._stream_owner, self.has_unknown_users)
+        )
+        for _ in range(len(_unfreed)):
+            with contextlib.suppress(IndexError):
+                _unfreed.popleft().release()
+
+
+class _Freed(NamedTuple):
+    address: int
+    context: Any
+    stream: int | None
+    stream_owner: object
+    has_unknown_users: bool
+
+    def release(self) -> None:
+        with outside_capture(self.context) as cu:
+            if self.stream is not None and any(cu.cuStreamIsCapturing(self.stream)):
+                # A stream that is capturing frees only its graph's own memory, so this waits for a later turn.
+                _unfreed.append(self)
+            elif self.stream is None or self.has_unknown_users:
+                if self.has_unknown_users:
+                    cu.cuCtxSynchronize()
                 cu.cuMemFree(self.address)
             else:
-                cu.cuMemFreeAsync(self.address, self._stream)
+                cu.cuMemFreeAsync(self.address, self.stream)
+
+
+_unfreed: collections.deque[_Freed] = collections.deque()
 
 
 class Module:
-    """Loaded code with one kernel. The driver lets launches finish before it unloads it."""
+    """Loaded code with one kernel. It is unloaded when it has been out of use for a thousand other kernels."""
 
     def __init__(self, cubin: bytes, name: str, context: Any) -> None:
         self._handle, self._context, self._process = None, context, os.getpid()
@@ -62,6 +88,7 @@ class Module:
     def __del__(self) -> None:
         if self._handle is not None and not sys.is_finalizing() and self._process == os.getpid():
             with outside_capture(self._context) as cu:
+                cu.cuCtxSynchronize()
                 cu.cuModuleUnload(self._handle)
 
 

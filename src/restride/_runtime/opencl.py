@@ -60,10 +60,14 @@ def _translated(error: Any) -> DeviceError:
     return DeviceError(f"OpenCL failed: {error}")
 
 
-@cache
 def physical_devices() -> list[Any]:
     """The devices of all platforms, GPUs first."""
-    cl, found = pyopencl(), []
+    return _devices_of(pyopencl())
+
+
+@cache
+def _devices_of(cl: Any) -> list[Any]:
+    found = []
     with contextlib.suppress(cl.Error):
         for platform in cl.get_platforms():
             with contextlib.suppress(cl.Error):
@@ -77,7 +81,6 @@ def physical_devices() -> list[Any]:
 
 def opencl_device(index: int) -> OpenCl:
     """A device in restride's own context for it."""
-    pyopencl()
     if index >= len(physical_devices()):
         raise DeviceError(f"there is no opencl:{index}; there are {len(physical_devices())} OpenCL devices")
     return _own_device(index)

@@ -56,6 +56,8 @@ class Limits:
     exact_division: bool
     subnormals: bool
     shares_host_memory: bool
+    ieee_floats: bool = True
+    """It rounds to nearest, and has infinities and NaNs. Only embedded profiles may not."""
 
     @classmethod
     def of(cls, cl: Any, context: Any, device: Any) -> Limits:
@@ -65,6 +67,11 @@ class Limits:
             except (cl.Error, AttributeError):
                 return 0
 
+        is_embedded = "EMBEDDED" in device.profile
+        if not device.endian_little or (is_embedded and "cles_khr_int64" not in device.extensions):
+            raise DeviceError(
+                f"{device.name.strip()} is big-endian or has no 64-bit integers; convert on the CPU"
+            )
         formats = []
         if device.image_support:
             formats = cl.get_supported_image_formats(
@@ -93,6 +100,10 @@ class Limits:
             exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
             subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
             shares_host_memory=bool(optional("host_unified_memory")),
+            ieee_floats=all(
+                device.single_fp_config & getattr(cl.device_fp_config, name)
+                for name in ("ROUND_TO_NEAREST", "INF_NAN")
+            ),
         )
 
     def check_allocation(self, nbytes: int) -> None:
@@ -118,6 +129,8 @@ class Limits:
         """Refuse arithmetic that would give other bits here than everywhere else."""
         if rule.keeps_values:
             return
+        if not self.ieee_floats and (rule.computes or "float" in (rule.src.kind, rule.dst.kind)):
+            self._refuse("does not round floats to nearest, or has no infinities")
         if not self.float64 and FLOAT64 in (
             rule.src,
             rule.dst,

@@ -130,7 +130,7 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
 def _cost(tile: Geometry) -> float:
     """What all tiles cost beyond the bytes that they must move, counted in bytes.
 
-    The weights are a least-squares fit to timings of some thousands of tiles on an NVIDIA H200.
+    The weights are fitted to timings of some thousands of tiles on NVIDIA's H100 and H200.
     """
     rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
     fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
@@ -147,15 +147,15 @@ def _cost(tile: Geometry) -> float:
         )
         for boundary in (SECTOR_BYTES, _LINE_BYTES)
     )
-    fetched = 0.32 * fullness * tile.run_bytes / rule.src_packing.per_byte + 0.9 * tile.words_per_row
-    src_row = 5 + fetched + 12 * src_sectors + 11 * src_lines
-    dst_row = 1 + 3 * dst_lines
+    fetched = 0.28 * fullness * tile.run_bytes / rule.src_packing.per_byte
+    src_row = 7 + fetched + 6 * src_sectors + 17 * src_lines
+    dst_row = 1 + 1.6 * dst_lines
     if not tile.overlap:
-        dst_row += 70 * dst_sectors + (0 if tile.words_are_whole else 2.2 * WORD_BYTES / rule.dst.size)
-    per_tile = 220 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row
-    reads = 0.12 / math.prod(tile.read_together(4))
+        dst_row += 60 * dst_sectors + (0 if tile.words_are_whole else 0.7 * WORD_BYTES / rule.dst.size)
+    per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row
+    reads = 0.17 / math.prod(tile.read_together(4))
     if not tile.words_are_regular:
-        per_tile, reads = per_tile + 13 * tile.run_places[-1], reads + 0.4
+        per_tile, reads = per_tile + 2 * tile.run_places[-1], reads + 0.05
     return tiles * per_tile + tile.nest.positions * reads
 
 
@@ -163,10 +163,10 @@ def grid_order(tile: Geometry, order: int) -> list[Loop]:
     """Neighbours in the destination run side by side, so that memory that they share is written at one time.
 
     Next come, for order 1, neighbours in the source; for 2, all in the source's order; for 3, the destination's.
-    By default it is 1 where the source's rows share lines, and else 3.
+    By default it is 2 where the source's rows share sectors, which the cache must then still have, and else 3.
     """
     along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
-    order = order or (1 if tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) else 3)
+    order = order or (2 if tile.src_alignment % (SECTOR_BYTES * tile.rule.src_packing.per_byte) else 3)
     between = {1: along_src[:1], 2: along_src, 3: []}[order]
     return [tile.grid[level] for level in dict.fromkeys([*along_dst[:1], *between, *along_dst])]
 
