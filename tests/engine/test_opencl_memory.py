@@ -217,7 +217,8 @@ def test_shared_virtual_memory(cl, device, grain):
 def test_svm_allocations_and_arrays_made_of_them(cl, device):
     need_svm(cl, device, "coarse")
     queue = device.queue
-    x = cl.array.to_device(queue, X, allocator=cl.tools.SVMAllocator(queue.context, queue=queue))
+    # No queue for the allocator: PoCL can corrupt its heap when a queued free meets another allocation.
+    x = cl.array.to_device(queue, X, allocator=cl.tools.SVMAllocator(queue.context))
     out = cl.SVMAllocation(queue.context, packed(X).nbytes, 0, cl.svm_mem_flags.READ_WRITE)
     rs.convert(x[1:], "NCHW", PACKED, out=out)
     back = rs.convert(out, PACKED, "NCHW", sizes=sizes_of(X[1:]), device="cpu", stream=queue)
