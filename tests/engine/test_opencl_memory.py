@@ -214,6 +214,7 @@ def test_shared_virtual_memory(cl, device, grain):
         rs.convert(x.mem, "NCHW", "NCHW", out=x, stream=queue)
 
 
+@pytest.mark.filterwarnings("ignore:Array has different queue from backing SVM memory")
 def test_svm_allocations_and_arrays_made_of_them(cl, device):
     need_svm(cl, device, "coarse")
     queue = device.queue
