@@ -1,7 +1,10 @@
 """Kernels for processors that need not be here: they compile, and call nothing."""
 
+import ctypes
 import functools
+import mmap
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from tests.support import oracle
 from tests.support.backends import need, unavailable
 from tests.support.cases import random_case, schedules
 from tests.support.internals import aarch64_object, aarch64_object_of_text, cubin, work_of
+from tests.support.processes import in_new_process
 from tests.support.seeds import for_seeds
 
 each_kind = pytest.mark.parametrize("kind", ["default", "small tiles", "gather"])
@@ -96,3 +100,27 @@ def test_nvrtc_compiles_schedules(kind):
 def test_nvrtc_compiles_the_casts_that_have_instructions(capability):
     for given, wanted in [("float16", "bfloat16"), ("float64", "float16")]:
         assert machine(cubin(cast_work(given, wanted), capability)) == ELF_CUDA
+
+
+def load_with_only_scattered_pages_free():
+    """As after a GPU driver has reserved its address ranges: the next few pages to be mapped lie gigabytes apart."""
+    rs.permute(np.zeros((2, 2), "u1"), (1, 0))
+    libc, page, gap, holes = ctypes.CDLL(None), mmap.PAGESIZE, 4 << 30, 64
+    libc.mmap.restype = ctypes.c_size_t
+
+    def reserve(size):
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+
+    start = reserve(gap * holes)
+    while reserve(page) > start:
+        pass
+    for hole in range(1, holes):
+        libc.munmap(ctypes.c_size_t(start + hole * gap), ctypes.c_size_t(page))
+    x = np.linspace(-3, 300, 64, dtype="float32")
+    np.testing.assert_array_equal(rs.convert(x, "C", "C", dtype="uint8"), np.rint(x.clip(0, 255)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_code_finds_its_constants_however_the_address_space_is_cut_up():
+    in_new_process(load_with_only_scattered_pages_free)

@@ -86,7 +86,8 @@ def _target_machine(processor: Processor) -> Any:
 
 @cache
 def _linker() -> Any:
-    return _llvm().create_lljit_compiler(suppress_errors=True)
+    """JITLink keeps code and its constants together. The older linker maps them apart, and aborts beyond 2 GiB."""
+    return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def _parse(source: str, processor: Processor) -> Any:
