@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 KERNELS, TUNING = "kernels", "tuning"
@@ -57,6 +57,8 @@ def read_all(kind: str, prefix: str = "") -> Iterator[bytes]:
 
 def write(kind: str, name: str, contents: bytes) -> bool:
     """Whether it could be stored."""
+    if _DIGEST_BYTES + len(contents) > _shelf_limit(kind):
+        return False
     temporary = None
     try:
         shelf = _shelf(kind, name)
@@ -66,11 +68,10 @@ def write(kind: str, name: str, contents: bytes) -> bool:
         with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(_checksum(name, contents) + contents)
         temporary.replace(shelf / name)
-        _make_room(shelf, LIMITS[kind] // _SHELVES)
+        _make_room(shelf, _shelf_limit(kind))
     except (OSError, RuntimeError):
         if temporary:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
+            remove(temporary)
         return False
     return True
 
@@ -81,6 +82,23 @@ def files(kind: str, prefix: str = "") -> list[Path]:
             return [path for path in _shelf(kind, prefix).iterdir() if path.name.startswith(prefix)]
         return [path for path in (folder() / kind).glob("[0-9][0-9]/*") if _is_ours(path.name)]
     return []
+
+
+def bytes_used(kind: str) -> int:
+    return sum(_footprint(status) for status, _ in _with_status(files(kind)))
+
+
+def remove(path: Path) -> bool:
+    """Whether it is gone."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
+
+
+def _shelf_limit(kind: str) -> int:
+    return LIMITS[kind] // _SHELVES
 
 
 def _shelf(kind: str, name: str) -> Path:
@@ -102,11 +120,11 @@ def _contents(path: Path, kind: str) -> bytes | None:
         path, "rb", opener=lambda path, flags: os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
     ) as file:
         status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode) or status.st_size > LIMITS[kind] // _SHELVES:
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _shelf_limit(kind):
             return None
         # Kernels are run, so one that another user could have written is not ours.
         if hasattr(os, "geteuid") and (
-            status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH
+            status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
         ):
             return None
         checksum, contents = file.read(_DIGEST_BYTES), file.read()
@@ -115,14 +133,20 @@ def _contents(path: Path, kind: str) -> bytes | None:
 
 def _make_room(shelf: Path, limit: int) -> None:
     """Those that were last read longest ago go, as far as the file system keeps track."""
-    entries = []
-    for path in shelf.iterdir():
+    entries = _with_status(path for path in shelf.iterdir() if _is_ours(path.name))
+    for status, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime_ns, entry[0].st_mtime_ns)):
+        if _footprint(status) <= limit:
+            limit -= _footprint(status)
+        else:
+            remove(path)
+
+
+def _with_status(paths: Iterable[Path]) -> Iterator[tuple[os.stat_result, Path]]:
+    """Another process may delete any of them meanwhile."""
+    for path in paths:
         with contextlib.suppress(OSError):
-            if _is_ours(path.name):
-                status = path.stat()
-                entries.append((max(status.st_atime_ns, status.st_mtime_ns), status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        limit -= -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
-        if limit < 0:
-            with contextlib.suppress(OSError):
-                path.unlink()
+            yield path.lstat(), path
+
+
+def _footprint(status: os.stat_result) -> int:
+    return max(-(-status.st_size // _BLOCK_BYTES), 1) * _BLOCK_BYTES

@@ -15,6 +15,7 @@ LEVELS = ("none", "fast", "normal", "wide", "heavy")
 NEAR = 2
 """A result serves other sizes of its conversion if no extent differs by more than this factor."""
 _MAX_TEXT, _MAX_NUMBERS = 4096, 256
+_MAX_UNSAVED = 256
 
 
 class Result(NamedTuple):
@@ -50,6 +51,11 @@ class Result(NamedTuple):
         )
         return cls(device, conversion, tuple(sizes), level, options, seconds) if is_sound else None
 
+    @property
+    def key(self) -> tuple[str, str, tuple[int, ...]]:
+        """A new result takes the place of one with the same key."""
+        return self.device, self.conversion, self.sizes
+
     def is_as_thorough_as(self, level: str) -> bool:
         return LEVELS.index(self.level) >= LEVELS.index(level)
 
@@ -63,19 +69,29 @@ def keep(result: Result) -> bool:
     """Whether it reached the disk. If not, it still serves this process."""
     global generation
     generation += 1
-    name = disk.digest(result.device, result.conversion) + disk.digest(repr(result.sizes))
+    name = _name(result)
     if disk.write(disk.TUNING, name, json.dumps(result._asdict()).encode()):
         _unsaved.pop(name, None)
         return True
     _unsaved[name] = result
-    for oldest in list(_unsaved)[:-_MAX_NUMBERS]:
+    for oldest in list(_unsaved)[:-_MAX_UNSAVED]:
         _unsaved.pop(oldest, None)
     return False
 
 
+def is_on_disk(result: Result) -> bool:
+    return _parsed(disk.read(disk.TUNING, _name(result)) or b"") == result
+
+
 def stored(prefix: str = "") -> list[Result]:
-    unsaved = [result for name, result in list(_unsaved.items()) if name.startswith(prefix)]
-    return [*unsaved, *filter(None, map(_parsed, disk.read_all(disk.TUNING, prefix)))]
+    saved = filter(None, map(_parsed, disk.read_all(disk.TUNING, prefix)))
+    unsaved = (result for name, result in list(_unsaved.items()) if name.startswith(prefix))
+    return list({result.key: result for result in (*saved, *unsaved)}.values())
+
+
+def _name(result: Result) -> str:
+    """All sizes of one conversion start alike, so that a search for a near one reads few files."""
+    return disk.digest(result.device, result.conversion) + disk.digest(repr(result.sizes))
 
 
 def _parsed(contents: bytes) -> Result | None:
@@ -92,7 +108,8 @@ def nearest(device: str, conversion: str, sizes: tuple[int, ...]) -> Result | No
         return max((max(pair) / min(pair) for pair in zip(result.sizes, sizes, strict=True)), default=1)
 
     near = (result for result in stored(disk.digest(device, conversion)) if distance(result) <= NEAR)
-    return min(near, key=distance, default=None)
+    # Of two that are equally near, every process must take the same.
+    return min(near, key=lambda result: (distance(result), result.sizes), default=None)
 
 
 def identity(work: Work, images: Iterable[object] = ()) -> tuple[str, tuple[int, ...]]:

@@ -30,28 +30,39 @@ def tune(launch: cpu.CpuLaunch | GpuLaunch, level: str) -> bool:
     work = launch.work
     if work is None or level == "none":
         return False
-    if isinstance(launch, GpuLaunch):
-        device, identity = launch.device.identity, tuned.identity(work, launch.surfaces[:2])
-    else:
-        device, identity = cpu.identity(), tuned.identity(work)
-    known = tuned.nearest(device, *identity)
-    if known and known.sizes == identity[1] and known.is_as_thorough_as(level):
+    known = stored_result(launch)
+    if known and known.is_as_thorough_as(level):
         return False
+    winner: Winner[GpuOptions] | Winner[CpuOptions]
     if isinstance(launch, GpuLaunch):
         with launch.device.timed_queue() as queue:
-            options, seconds = _on_gpu(launch, work, queue, level)
+            winner = _on_gpu(launch, work, queue, level)
     else:
-        options, seconds = _on_cpu(launch, work, level)
-    tuned.keep(tuned.Result(device, *identity, level, options.changes, seconds))
+        winner = _on_cpu(launch, work, level)
+    tuned.keep(tuned.Result(*_key(launch, work), level, winner.choice.changes, winner.seconds))
     return True
 
 
-def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[Options]:
+def stored_result(launch: cpu.CpuLaunch | GpuLaunch) -> tuned.Result | None:
+    """For exactly these sizes."""
+    if launch.work is None:
+        return None
+    key = _key(launch, launch.work)
+    known = tuned.nearest(*key)
+    return known if known and known.key == key else None
+
+
+def _key(launch: cpu.CpuLaunch | GpuLaunch, work: Work) -> tuple[str, str, tuple[int, ...]]:
+    if isinstance(launch, GpuLaunch):
+        return launch.device.identity, *tuned.identity(work, launch.surfaces[:2])
+    return cpu.identity(), *tuned.identity(work)
+
+
+def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuOptions]:
     target = cpu.target_of(jit.host_processor())
-    (source, src), (result, dst) = (
-        (random_bytes(size), start) for size, start in map(_room, (work.source, work.target))
-    )
-    ends = address_of(source) + src, address_of(result) + dst
+    (src_bytes, src_start), (dst_bytes, dst_start) = _room(work.source), _room(work.target)
+    source, result = random_bytes(src_bytes), random_bytes(dst_bytes)
+    ends = address_of(source) + src_start, address_of(result) + dst_start
 
     def runner(schedule: Schedule) -> Callable[[], None]:
         return partial(cpu.CpuLaunch(schedule, work.traffic, launch.operands), *ends)
@@ -67,7 +78,7 @@ def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[Options]:
     )
 
 
-def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[Options]:
+def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[GpuOptions]:
     device, surfaces = launch.device, launch.surfaces
     sides = zip((work.source, work.target), surfaces[:2], launch.misalignments, strict=True)
     rooms = [(*_room(placement, image, misalignment or 0), image) for placement, image, misalignment in sides]
@@ -87,13 +98,12 @@ def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[O
         return device.schedule(lambda ends, target: gpu_schedule(work, ends, target, options), placed)[0]
 
     options = (each for each in GpuOptions.all() if device.kind == "opencl" or not each.driver_chooses)
-    best, seconds = _search(next(options), options, schedule, runner, output, queue.seconds, level)
-    assert isinstance(best, GpuOptions)
-    if best.choice:
-        # Which tile ranks where changes with the sizes, but the lengths of its runs carry over.
-        src_run, dst_run = schedule(best).runs
-        best = replace(best, choice=0, src_run=src_run, dst_run=dst_run)
-    return Winner(best, seconds)
+    winner = _search(next(options), options, schedule, runner, output, queue.seconds, level)
+    if not winner.choice.choice:
+        return winner
+    # Which tile ranks where changes with the sizes, but the lengths of its runs carry over.
+    src_run, dst_run = schedule(winner.choice).runs
+    return winner._replace(choice=replace(winner.choice, choice=0, src_run=src_run, dst_run=dst_run))
 
 
 def _search(
@@ -104,7 +114,7 @@ def _search(
     output: Callable[[Callable[[], None]], bytes],
     clock: Callable[[Callable[[], None]], float],
     level: str,
-) -> Winner[Options]:
+) -> Winner[_Options]:
     seen: set[Hashable] = set()
     expected = output(runner(schedule_with(default)))
 
@@ -122,7 +132,7 @@ def _search(
         run = runner(schedule)
         return Trial(partial(clock, run), lambda: output(run) == expected)
 
-    return Winner(*search(default, others, prepare, EFFORTS[level]))
+    return search(default, others, prepare, EFFORTS[level])
 
 
 def _room(placement: Placement, image: Image | None = None, misalignment: int = 0) -> tuple[int, int]:

@@ -13,7 +13,7 @@ MAX_BYTES = 16 << 20
 
 
 def to_text(results: Iterable[Result]) -> str:
-    records = [result._asdict() for result in sorted(results, key=lambda result: result[:3])]
+    records = [result._asdict() for result in sorted(results, key=lambda result: result.key)]
     return json.dumps({"format": FORMAT, "version": VERSION, "results": records}, indent=1) + "\n"
 
 
@@ -32,7 +32,9 @@ def from_bytes(contents: bytes) -> list[Result]:
             f"it has version {str(document.get('version'))[:20]!r}, but this restride reads {VERSION}; upgrade it"
         )
     records = document.get("results")
-    results = [Result.from_record(record) for record in records] if isinstance(records, list) else [None]
+    if not isinstance(records, list):
+        raise FileError("it has no list of results")
+    results = [Result.from_record(record) for record in records]
     if None in results:
         raise FileError(f"its result number {results.index(None) + 1} is damaged")
     return list(filter(None, results))

@@ -8,7 +8,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from restride._errors import ArgumentError, DeviceError
 from restride._runtime.tuned import LEVELS
@@ -30,24 +30,26 @@ _LEAST_GAIN = 0.02
 
 Progress = Callable[[int, int], object]
 """Told how many candidates have been tried, and how many at most will be."""
-_progress: contextvars.ContextVar[Progress] = contextvars.ContextVar(
-    "progress", default=lambda done, total: None
+_listener: contextvars.ContextVar[tuple[Progress, list[Winner[Any]]] | None] = contextvars.ContextVar(
+    "listener", default=None
 )
 
 
 @contextlib.contextmanager
-def reporting(progress: Progress) -> Iterator[None]:
-    token = _progress.set(progress)
+def reporting(progress: Progress) -> Iterator[list[Winner[Any]]]:
+    """Yields a list that gains the winner of each search in the block."""
+    winners: list[Winner[Any]] = []
+    token = _listener.set((progress, winners))
     try:
-        yield
+        yield winners
     finally:
-        _progress.reset(token)
+        _listener.reset(token)
 
 
 def read_level(name: str, given: object) -> str:
-    if given not in LEVELS:
+    if not isinstance(given, str) or given not in LEVELS:
         raise ArgumentError(f"{name} is {given!r}; choose from {', '.join(map(repr, LEVELS))}")
-    return str(given)
+    return given
 
 
 class Trial(NamedTuple):
@@ -60,38 +62,44 @@ class Trial(NamedTuple):
 class Winner(NamedTuple, Generic[_Choice]):
     choice: _Choice
     seconds: float
+    default_seconds: float
 
 
 def search(
     default: _Choice, others: Iterable[_Choice], prepare: Callable[[_Choice], Trial | None], effort: Effort
 ) -> Winner[_Choice]:
     """`prepare` gives None for a candidate that is the same as an earlier one, and may raise `DeviceError`."""
+    progress, winners = _listener.get() or (lambda done, total: None, [])
     deadline = time.monotonic() + effort.seconds
+    progress(0, effort.candidates)
     standard = prepare(default)
     assert standard
-    best, best_trial = Winner(default, _typical(standard)), standard
-    choices = itertools.takewhile(lambda _: time.monotonic() < deadline, others)
-    for done, (choice, trial) in enumerate(
-        itertools.islice(_prepared(choices, prepare), effort.candidates), 1
-    ):
-        with contextlib.suppress(DeviceError):
-            if trial and (seconds := _typical(trial)) < best.seconds and trial.is_right():
-                best, best_trial = Winner(choice, seconds), trial
-        _progress.get()(done, effort.candidates)
-    if best_trial is standard:
-        return best
+    usual = _typical(standard)
+    winner = Winner(default, usual, usual)
 
-    # The fastest of many was also the luckiest, so it meets the default again, turn about.
-    old, new = zip(
-        *((standard.seconds(), best_trial.seconds()) for _ in range(_DECIDING_ROUNDS)), strict=True
-    )
-    noise = max(upper - lower for lower, _, upper in (statistics.quantiles(times) for times in (old, new)))
+    best, least = None, usual
+    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, others)
+    trials = itertools.islice(_prepared(in_time, prepare), effort.candidates)
+    for done, (choice, trial) in enumerate(trials, 1):
+        with contextlib.suppress(DeviceError):
+            if trial and (seconds := _typical(trial)) < least and trial.is_right():
+                best, least = (choice, trial), seconds
+        progress(done, effort.candidates)
+    if best:
+        with contextlib.suppress(DeviceError):
+            winner = _rematch(default, standard, *best)
+    winners.append(winner)
+    return winner
+
+
+def _rematch(default: _Choice, standard: Trial, rival: _Choice, trial: Trial) -> Winner[_Choice]:
+    """The fastest of many was also the luckiest, so it meets the default again, turn about."""
+    old, new = zip(*((standard.seconds(), trial.seconds()) for _ in range(_DECIDING_ROUNDS)), strict=True)
+    noise = max(upper - lower for lower, _, upper in map(statistics.quantiles, (old, new)))
     before, after = statistics.median(old), statistics.median(new)
-    return (
-        Winner(best.choice, after)
-        if before - after > max(noise, _LEAST_GAIN * before)
-        else Winner(default, before)
-    )
+    if before - after > max(noise, _LEAST_GAIN * before):
+        return Winner(rival, after, before)
+    return Winner(default, before, before)
 
 
 def _prepared(
@@ -107,5 +115,6 @@ def _prepared(
 
 
 def _typical(trial: Trial) -> float:
+    """After one run to warm up."""
     trial.seconds()
     return statistics.median(trial.seconds() for _ in range(_ROUNDS))

@@ -12,7 +12,7 @@ from restride._errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._runtime import disk, tuned
 from restride._runtime.devices import device_of_queue
 from restride._runtime.opencl import OpenCl, OpenClQueue, as_our_errors
-from restride._tuning.search import EFFORTS, Trial, read_level, search
+from restride._tuning.search import EFFORTS, Effort, Trial, read_level, search
 
 Size = tuple[int, ...]
 
@@ -46,7 +46,8 @@ def tune_work_group(
         queue: A pyopencl queue. Its earlier work is waited for.
         kernel: A `pyopencl.Kernel`.
         global_size: In one, two or three dimensions.
-        level: How hard to search. With "none", a stored result is used, or else the driver's choice is timed.
+        level: How hard to search. With "none", a stored result is used, for this global size or a near one,
+            or else the driver's choice is timed.
         candidates: The local sizes to try, all of them, in place of the level's; None is the driver's choice.
             Give one to time it. The first that runs wins, unless another is faster by more than the noise.
         key: Tells apart uses of one kernel that should have results of their own.
@@ -59,25 +60,33 @@ def tune_work_group(
     if kernel.context != queue.context:
         raise ArgumentError("the kernel is of another context than the queue")
     level, size = read_level("level", level), _read_size("global_size", global_size)
-    given: list[Size | None] | None = None
-    if candidates is not None:
-        given = [None if each is None else _read_size("a candidate", each, len(size)) for each in candidates]
+    given = None if candidates is None else _read_candidates(candidates, len(size))
     with as_our_errors():
         limits = _Limits.of(device, kernel, size, guards_edges=guards_edges)
         use = disk.digest(_code_of(device, kernel), repr((key, given, guards_edges)))
     name = f"kernel {kernel.function_name} {use}"
     known = tuned.nearest(device.identity, name, size)
-    if known and known.sizes == size and known.is_as_thorough_as(level):
-        local = tuple(int(known.options[axis]) for axis in "xyz" if axis in known.options) or None
-        if limits.allow(local):
-            return WorkGroup(local, known.seconds)
+    stored = _local_size(known) if known else None
+    is_usable = known is not None and limits.allow(stored)
+    if known and is_usable and known.sizes == size and known.is_as_thorough_as(level):
+        return WorkGroup(stored, known.seconds)
 
-    choices = list(filter(limits.allow, dict.fromkeys(limits.candidates() if given is None else given)))
-    effort = (
-        EFFORTS[level]
-        if given is None
-        else EFFORTS["heavy"]._replace(candidates=len(choices), seconds=math.inf)
-    )
+    if given is not None:
+        choices, effort, level = given, Effort(len(given), math.inf), "heavy"
+    else:
+        near = [stored] if is_usable and level == "none" else []
+        choices, effort = [*near, *limits.candidates()], EFFORTS[level]
+    winner = _fastest(device, queue, kernel, limits, choices, effort)
+    options = dict(zip("xyz", winner.local_size or (), strict=False))
+    tuned.keep(tuned.Result(device.identity, name, size, level, options, winner.seconds))
+    return winner
+
+
+def _fastest(
+    device: OpenCl, queue: Any, kernel: Any, limits: _Limits, choices: Iterable[Size | None], effort: Effort
+) -> WorkGroup:
+    """The first choice that runs is the default."""
+    size, allowed = limits.global_size, list(filter(limits.allow, dict.fromkeys(choices)))
     with as_our_errors():
         queue.finish()
     with device.timed_queue() as timed:
@@ -87,21 +96,17 @@ def tune_work_group(
             return Trial(lambda: timed.seconds(lambda: timed.run(kernel, _rounded_up(size, local), local)))
 
         problem = f"none fits the global size {size} and the kernel's limit of {limits.threads} work items"
-        for index, default in enumerate(choices):
+        for index, default in enumerate(allowed):
             try:
-                winner = WorkGroup(*search(default, choices[index + 1 :], prepare, effort))
-                break
+                winner = search(default, allowed[index + 1 :], prepare, effort)
+                return WorkGroup(winner.choice, winner.seconds)
             except DeviceError as error:
                 problem = str(error)
-        else:
-            raise DeviceError(f"no local size can run {kernel.function_name}: {problem}")
-    options = dict(zip("xyz", winner.local_size or (), strict=False))
-    tuned.keep(
-        tuned.Result(
-            device.identity, name, size, level if given is None else "heavy", options, winner.seconds
-        )
-    )
-    return winner
+    raise DeviceError(f"no local size can run {kernel.function_name}: {problem}")
+
+
+def _local_size(result: tuned.Result) -> Size | None:
+    return tuple(int(result.options[axis]) for axis in "xyz" if axis in result.options) or None
 
 
 class _Limits(NamedTuple):
@@ -168,6 +173,15 @@ class _Limits(NamedTuple):
 
 def _rounded_up(size: Size, local: Size | None) -> Size:
     return tuple(-(-whole // side) * side for whole, side in zip(size, local, strict=True)) if local else size
+
+
+def _read_candidates(given: Any, rank: int) -> list[Size | None]:
+    if not isinstance(given, Iterable):
+        raise ArgumentTypeError(f"candidates must be a list of local sizes, not {given!r}")
+    sizes = [None if each is None else _read_size("a candidate", each, rank) for each in given]
+    if not sizes:
+        raise ArgumentError("candidates is empty; leave it out to search by level")
+    return sizes
 
 
 def _read_size(name: str, given: Any, rank: int = 0) -> Size:
