@@ -16,7 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import restride
-from restride._cli import convert, devices, explain, formats, identify, repack, show
+from restride._cli import cache, convert, devices, explain, formats, identify, repack, show, tune
 from restride._cli.parsing import with_lists_joined
 from restride._errors import Error, FormatError
 from restride._seeing.text import printable
@@ -36,8 +36,10 @@ for command in (
     identify.identify,
     formats.formats,
     devices.devices,
+    tune.tune,
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(is_asked: bool) -> None:

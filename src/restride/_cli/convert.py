@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from restride._cli import options
-from restride._cli.parsing import read_numbers, read_sizes
+from restride._cli import frame_options, options
+from restride._cli.frame_options import is_source_the_frame, refuse_given
+from restride._cli.parsing import read_integers, read_numbers, read_sizes
 from restride._errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 
 def convert(
     source: Annotated[
-        Path, Argument(metavar="IN", help="A .npy, .npz, .safetensors, raw .bin or picture file.")
+        Path,
+        Argument(metavar="IN", help="A .npy, .npz, .safetensors, raw .bin or picture file, or raw frames."),
     ],
     target: Annotated[
         Path, Argument(metavar="OUT", help="The file to write, of any of those kinds. It may be IN.")
@@ -40,7 +42,22 @@ def convert(
     rounding: options.RoundingMode = options.Rounding.nearest,
     saturate: options.Saturate = False,
     device: options.Device = "cpu",
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only errors and warnings.")] = False,
+    pixel_format: frame_options.PixelFormat = None,
+    width: frame_options.Width = None,
+    height: frame_options.Height = None,
+    strides: frame_options.Strides = None,
+    offsets: frame_options.Offsets = None,
+    frame_bytes: frame_options.FrameBytes = None,
+    matrix: frame_options.Matrix = None,
+    range_: frame_options.Range = None,
+    channels: frame_options.Channels = None,
+    index: frame_options.Index = None,
+    crop: frame_options.Crop = None,
+    resize: frame_options.Resize = None,
+    fit: frame_options.Fit = None,
+    border: frame_options.Border = None,
+    interpolation: frame_options.Interpolation = None,
+    quiet: options.Quiet = False,
 ) -> None:
     """Convert the tensors in a file to another layout and dtype.
 
@@ -51,16 +68,36 @@ def convert(
       restride convert photo.jpg input.bin --to NCHW4c --dtype float16 --std 255
       restride convert model.safetensors packed.safetensors --from OIHW --to mnn.conv
       restride convert dump.bin x.npy --from NCHW4c --from-dtype float16 --size N=1,C=3,H=8,W=8 --to NCHW
+      restride convert a.yuv a.png --pixel-format nv12 --width 1920 --height 1080 --matrix bt709 --range limited
     """
     from restride._cli.output import progress_bar
     from restride._dtypes import as_dtype
     from restride._files.convert import convert_file
+    from restride._files.frames import RawFrames, read_frames, write_frames
     from restride._files.kinds import kind_to_write
     from restride._files.request import Request
     from restride._formats import Format
     from restride._runtime.devices import read_device
 
-    if dst is None and not kind_to_write(target)[0].is_picture:
+    describing = {
+        "--width": width, "--height": height, "--stride": strides, "--offsets": offsets,
+        "--frame-bytes": frame_bytes, "--matrix": matrix, "--range": range_, "--channels": channels,
+    }  # fmt: skip
+    picking = {
+        "--frame": index, "--crop": crop, "--resize": resize,
+        "--fit": fit, "--border": border, "--interpolation": interpolation,
+    }  # fmt: skip
+    reads_frames = pixel_format is not None and is_source_the_frame(source, target, src, dst)
+    writes_frames = pixel_format is not None and not reads_frames
+    if reads_frames:
+        refuse_given({"--from": src, "--from-dtype": src_dtype}, "describes a tensor, but IN holds frames")
+    elif writes_frames:
+        refuse_given({"--to": dst, "--dtype": dtype}, "describes a tensor, but OUT holds frames")
+        refuse_given(picking, "is for reading frames, but here they are written")
+    else:
+        refuse_given(describing | picking, "is for raw frames; give --pixel-format too")
+
+    if dst is None and not writes_frames and not kind_to_write(target)[0].is_picture:
         raise ArgumentError(
             "give the layout to convert to, as in --to NCHW4c; `restride formats` lists presets"
         )
@@ -79,17 +116,46 @@ def convert(
         device="cpu" if read_device(device).kind == "cpu" else device,
     )
     with progress_bar(is_wanted=not quiet) as progress:
-        jobs = convert_file(source, target, request, progress)
-    _warn_about_units(jobs, request.mean)
+        if pixel_format is None:
+            jobs = convert_file(source, target, request, progress)
+        else:
+            steps = read_integers("--frame-bytes", frame_bytes, "2048*1632", 1)
+            raw = RawFrames(
+                pixel_format, width, height,
+                read_integers("--stride", strides, "2048,1024,1024"),
+                read_integers("--offsets", offsets, "0,2048*1088"),
+                steps[0] if steps else None, matrix, range_, channels, index,
+                _geometry(crop, resize, fit, border, interpolation),
+            )  # fmt: skip
+            jobs = (read_frames if reads_frames else write_frames)(source, target, raw, request, progress)
+    if reads_frames or any(job.change and job.change.src.dtype == "uint8" for job in jobs):
+        _warn_about_units(request.mean)
     if not quiet:
-        _summarise(jobs, target)
+        _summarise(
+            jobs, target, pixel_format if reads_frames else None, pixel_format if writes_frames else None
+        )
 
 
-def _warn_about_units(jobs: Sequence[Job], mean: Sequence[float] | None) -> None:
+def _geometry(
+    crop: str | None, resize: str | None, fit: str | None, border: str | None, interpolation: str | None
+) -> dict[str, object]:
+    if resize is None:
+        refuse_given({"--fit": fit, "--border": border, "--interpolation": interpolation}, "needs --resize")
+    borders = read_numbers("--border", border)
+    arguments = {
+        "crop": read_integers("--crop", crop, "0,0,640,480", 4),
+        "size": read_integers("--resize", resize, "640x480", 2),
+        "fit": fit and str(fit),
+        "border": borders[0] if borders and len(borders) == 1 else borders,
+        "interpolation": interpolation and str(interpolation),
+    }
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _warn_about_units(mean: Sequence[float] | None) -> None:
     from restride._cli.output import say
 
-    has_pixels = any(job.change and job.change.src.dtype == "uint8" for job in jobs)
-    if has_pixels and mean and all(0 < value < 1 for value in mean):
+    if mean and all(0 < value < 1 for value in mean):
         say(
             "restride: warning: --mean and --std are in the source's units, here 0 to 255; "
             f"you may have meant {mean[0]:g}*255",
@@ -97,14 +163,16 @@ def _warn_about_units(jobs: Sequence[Job], mean: Sequence[float] | None) -> None
         )
 
 
-def _summarise(jobs: Sequence[Job], target: Path) -> None:
+def _summarise(jobs: Sequence[Job], target: Path, src_pixels: str | None, dst_pixels: str | None) -> None:
+    """A side that holds frames is told by its pixel format."""
     from restride._cli.output import counted, print_table, say
 
     rows = [
         (
             job.result.name,
-            f"{job.change.src.layout} {job.change.src.dtype} {job.change.src.shape(job.change.sizes)}",
-            f"{job.change.dst.layout} {job.change.dst.dtype} {job.result.shape}",
+            src_pixels
+            or f"{job.change.src.layout} {job.change.src.dtype} {job.change.src.shape(job.change.sizes)}",
+            dst_pixels or f"{job.change.dst.layout} {job.change.dst.dtype} {job.result.shape}",
         )
         for job in jobs
         if job.change

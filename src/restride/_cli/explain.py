@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from restride._cli import options
-from restride._cli.parsing import read_numbers, read_sizes
-from restride._errors import ArgumentError
-
-if TYPE_CHECKING:
-    from restride._formats import Format
+from restride._cli.parsing import read_numbers
 
 _TOLD_IN_FULL = ("from ", "to ", "sizes ")
 
@@ -36,17 +32,15 @@ def explain(
     \b
       restride explain NCHW mnn.NC4HW4 --size 1x3x224x224 --dtype float16
     """
-    from restride._api import plan
     from restride._cli.output import say
+    from restride._cli.planning import plan_for, source_format
     from restride._formats import Format
     from restride._placement import spell_sizes
     from restride._seeing.facts import facts
 
-    source, result = Format(src), Format(dst)
-    source = Format(source, src_dtype or source.dtype or "float32")
-    extents = _complete(read_sizes(sizes, source), source, result)
-    planned = plan(
-        _source_on(device, source.nbytes(extents)), source, result, dtype=dtype, sizes=extents,
+    source, result = source_format(src, src_dtype), Format(dst)
+    planned = plan_for(
+        source, result, sizes, device, dtype=dtype,
         mean=read_numbers("--mean", mean), std=read_numbers("--std", std),
         rounding=rounding.value, saturate=saturate,
     )  # fmt: skip
@@ -62,23 +56,3 @@ def explain(
             say(line)
     if show_source:
         print(f"\n{planned.source}")
-
-
-def _complete(sizes: dict[str, int], source: Format, result: Format) -> dict[str, int]:
-    """An axis that only one side has can only have extent 1."""
-    if missing := [axis for axis in source.axes if axis in result.axes and axis not in sizes]:
-        raise ArgumentError(f"give each axis an extent: --size {','.join(f'{axis}=...' for axis in missing)}")
-    return dict.fromkeys(source.axes, 1) | sizes
-
-
-def _source_on(device: str, nbytes: int) -> Any:
-    import numpy as np
-
-    from restride._api import permute
-    from restride._files.request import stand_in
-    from restride._runtime.devices import read_device
-
-    on_host = stand_in(nbytes)
-    if read_device(device).kind == "cpu":
-        return on_host
-    return permute(np.broadcast_to(np.uint8(0), on_host.shape), [0], device=device)

@@ -43,6 +43,7 @@ RoundingMode = Annotated[Rounding, Option("--rounding", help="How a cast rounds;
 Saturate = Annotated[
     bool, Option("--saturate", help="Let overflow give a float type's largest value instead of infinity.")
 ]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors and warnings.")]
 Device = Annotated[
     str, Option("--device", metavar="DEVICE", help="Where to convert: cpu, cuda[:n] or opencl[:n].")
 ]

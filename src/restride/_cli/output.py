@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.text import Text
 
 from restride._seeing.text import printable
@@ -41,17 +48,27 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def spell_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def spell_changes(options: Mapping[str, float]) -> str:
+    """How a tuned schedule differs from the default."""
+    return ", ".join(f"{name}={value}" for name, value in options.items()) or "the default"
+
+
 @contextmanager
-def progress_bar(*, is_wanted: bool) -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function that takes a label, the bytes done and the bytes in all. Only a terminal shows it."""
+def progress_bar(*, is_wanted: bool, counts_bytes: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function that takes a label, how much is done and how much there is. Only a terminal shows it."""
     errors = Console(stderr=True)
     if not (is_wanted and errors.is_terminal):
         yield lambda label, done, total: None
         return
     name = TextColumn("{task.description}", markup=False)
-    with Progress(
-        BarColumn(), DownloadColumn(), TimeRemainingColumn(), name, console=errors, transient=True
-    ) as bar:
+    amount = DownloadColumn() if counts_bytes else MofNCompleteColumn()
+    with Progress(BarColumn(), amount, TimeRemainingColumn(), name, console=errors, transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda label, done, total: bar.update(
             task, description=printable(label), completed=done, total=total

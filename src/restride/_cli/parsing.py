@@ -20,7 +20,12 @@ _SHAPE = re.compile(rf"[0-9]{{1,30}}(?:[\s,{_TIMES}]+[0-9]{{1,30}})*,?")
 
 _NUMBER_WORD = re.compile(r"[-+\N{MINUS SIGN}[(]*[0-9.][-+0-9.eEf*/,;]*[])]?")
 _SIZE_WORD = re.compile(r"[A-Za-z][=:][0-9][\w=:,]*|[0-9]+[]),]?")
-_LIST_OPTIONS = {"--mean": _NUMBER_WORD, "--std": _NUMBER_WORD, "--size": _SIZE_WORD, "--sizes": _SIZE_WORD}
+_WHOLE_NUMBER = re.compile(r"[0-9][0-9_]{0,30}(?:\*[0-9][0-9_]{0,30}){0,8}")
+_LIST_OPTIONS = {
+    **dict.fromkeys(("--mean", "--std", "--border"), _NUMBER_WORD),
+    **dict.fromkeys(("--size", "--sizes"), _SIZE_WORD),
+    **dict.fromkeys(("--stride", "--strides", "--offset", "--offsets", "--crop", "--resize"), _WHOLE_NUMBER),
+}
 
 
 def with_lists_joined(arguments: Sequence[str]) -> list[str]:
@@ -66,6 +71,17 @@ def _shape(text: str, layout: Format | None) -> list[tuple[str, int]]:
     if axes.startswith("HW") and extents[0] != extents[1] and any(sign in text for sign in _TIMES):
         raise ArgumentError(f"--size {text} may have the width or the height first; {advice}")
     return list(zip(axes, extents, strict=True))
+
+
+def read_integers(option: str, text: str | None, example: str, count: int = 0) -> list[int] | None:
+    """Each may be a product, such as 2048*1088. A pair may be written as 640x480."""
+    if text is None:
+        return None
+    bare = _WRAPPING.sub("", text).strip(",; ")
+    words = _SEPARATORS.split(re.sub(f"[{_TIMES}]", ",", bare) if count == 2 else bare)
+    if not all(map(_WHOLE_NUMBER.fullmatch, words)) or count not in (0, len(words)):
+        raise ArgumentError(f"cannot read {option} {text!r}; write it as in {option} {example}")
+    return [math.prod(map(int, word.replace("_", "").split("*"))) for word in words]
 
 
 def read_numbers(option: str, text: str | None) -> tuple[float, ...] | None:

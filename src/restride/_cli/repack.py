@@ -8,6 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from restride._cli import options
+
 
 class Scheme(StrEnum):
     gptq = "gptq"
@@ -32,7 +34,7 @@ def repack(
             "--stored-15", help="The zero point that a stored 15 stands for in gptq, where loaders disagree."
         ),
     ] = None,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only errors and warnings.")] = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Repack a 4-bit checkpoint between gptq, gptq_v2 and awq, without loss.
 

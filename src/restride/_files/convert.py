@@ -12,12 +12,12 @@ from typing import NamedTuple
 from restride._dtypes import DTYPES, UINT8
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._files import pictures
-from restride._files.kinds import Kind, kind_to_read, kind_to_write, opened
+from restride._files.kinds import RAW, Kind, kind_to_read, kind_to_write, opened
 from restride._files.region import Region
 from restride._files.replacing import check_room, replacing
 from restride._files.request import Request, change_for, is_current
 from restride._files.selection import only, select
-from restride._files.tensors import Header, Reader, Record, Stored, quoted
+from restride._files.tensors import Header, Reader, Record, Stored, Writer, quoted
 from restride._files.transfer import Change, convert_tensor, copy_tensor
 from restride._formats import Sizes
 
@@ -38,10 +38,18 @@ Progress = Callable[[str, int, int], None]
 """Told a tensor's name, the bytes written so far, and the bytes to write in all."""
 
 
-def convert_file(source: Path, target: Path, request: Request, progress: Progress) -> list[Job]:
-    """Returns what was done. `target` may be `source`."""
-    read = reader_for(kind_to_read(source), request.sizes)
-    kind, write = kind_to_write(target)
+def convert_file(
+    source: Path,
+    target: Path,
+    request: Request,
+    progress: Progress,
+    *,
+    read: Reader | None = None,
+    write: Writer | None = None,
+) -> list[Job]:
+    """Returns what was done. `target` may be `source`. `read` and `write` override what the extensions say."""
+    read = read or reader_for(kind_to_read(source), request.sizes)
+    kind, write = (RAW, write) if write else kind_to_write(target)
     with replacing(target) as file, opened(source, read) as (tensors, metadata):
         with concerning(repr(str(source))):
             jobs = {job.result.name: job for job in _jobs(tensors, request, kind)}

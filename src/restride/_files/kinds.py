@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from restride._errors import FileError
 from restride._files import npy, npz, pictures, raw, safetensors
@@ -43,6 +43,12 @@ KINDS = {
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 
 
+def is_raw(path: Path) -> bool:
+    """For frames, whose files are named in many ways: .yuv, .nv12, .rgba."""
+    suffix = path.suffix.lower()
+    return KINDS.get(suffix, RAW) is RAW and suffix not in _PICKLES
+
+
 def kind_to_read(path: Path) -> Kind:
     suffix = path.suffix.lower()
     if suffix in KINDS:
@@ -61,15 +67,26 @@ def kind_to_write(path: Path) -> tuple[Kind, Writer]:
     return kind, kind.write
 
 
+def open_to_read(path: Path) -> IO[bytes]:
+    with _reading(path):
+        # Opening a pipe would wait for its other end.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FileError(f"cannot read {str(path)!r}: it is a folder, a pipe or a device; name a file")
+        return path.open("rb")
+
+
 @contextmanager
 def opened(path: Path, read: Reader) -> Iterator[Contents]:
     """A file's tensors, whose data can be read until the block ends."""
-    with ExitStack() as stack:
-        try:
-            # Opening a pipe would wait for its other end.
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise FileError(f"cannot read {str(path)!r}: it is a folder, a pipe or a device; name a file")
-            contents = read(stack.enter_context(path.open("rb")))
-        except OSError as error:
-            raise FileError(f"cannot read {str(path)!r}: {reason(error)}") from None
+    with open_to_read(path) as file:
+        with _reading(path):
+            contents = read(file)
         yield contents
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot read {str(path)!r}: {reason(error)}") from None
