@@ -4,11 +4,12 @@ import argparse
 import fnmatch
 import json
 import os
-import statistics
+import tempfile
 from pathlib import Path
 
 import restride as rs
-from benchmarks import cases, devices, frames, transfers, weights
+from benchmarks import calls, cases, devices, frames, transfers, weights
+from benchmarks.report import ratios, summaries, with_best_peer
 
 LISTED = ("large", "small", "ttc")
 OTHERS = {
@@ -16,6 +17,7 @@ OTHERS = {
     "crossing": transfers.crossing,
     "weights": weights.weights,
     "frames": frames.frames,
+    "calls": calls.calls,
 }
 MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_opencl}
 
@@ -31,10 +33,14 @@ def parse_arguments():
         default=devices.PEERS,
         help="default: all that are installed",
     )
-    parser.add_argument("--match", default="*", metavar="GLOB", help="only the cases with such a name")
+    parser.add_argument(
+        "--match", nargs="+", default=["*"], metavar="GLOB", help="only the cases with such a name"
+    )
     parser.add_argument(
         "--seeds", nargs=2, type=int, default=(0, 24), metavar=("FIRST", "COUNT"), help="for random"
     )
+    parser.add_argument("--scale", type=int, default=1, help="multiply each case's first extent by this")
+    parser.add_argument("--tune", default="none", help="the level; the cache starts empty in any case")
     parser.add_argument("--json", type=Path, help="also write the seconds to this file")
     return parser.parse_args()
 
@@ -49,17 +55,13 @@ def measure(group, arguments):
         if group == "random"
         else cases.listed_cases(group)
     ):
-        if fnmatch.fnmatch(case.name, arguments.match):
-            yield case.name, MEASURE[arguments.device](case, arguments.peers, {})
-
-
-def ratios(seconds):
-    """Fractions of copy speed; with no copy, of restride's."""
-    return {
-        name: seconds.get("copy", seconds["restride"]) / time
-        for name, time in seconds.items()
-        if name != "copy"
-    }
+        if any(fnmatch.fnmatch(case.name, pattern) for pattern in arguments.match):
+            yield (
+                case.name,
+                MEASURE[arguments.device](
+                    case.scaled(arguments.scale), arguments.peers, {"tune": arguments.tune}
+                ),
+            )
 
 
 def print_row(name, microseconds, values):
@@ -84,15 +86,13 @@ def main():
         for name, seconds in measure(group, arguments):
             rows[name] = seconds
             print_row(name, f"{seconds['restride'] * 1e6:,.1f} us", ratios(seconds))
-        table = [ratios(seconds) for seconds in rows.values()]
-        columns = {peer: [row[peer] for row in table if peer in row] for row in table for peer in row}
-        for name, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
-            print_row(name, "", {peer: summary(values) for peer, values in columns.items()})
-    if arguments.json:
-        arguments.json.write_text(
-            json.dumps({"device": device.name, "hardware": hardware, "seconds": results}, indent=1)
-        )
+        for name, values in summaries([with_best_peer(ratios(seconds)) for seconds in rows.values()]).items():
+            print_row(name, "", values)
+        if arguments.json:
+            run = {"device": device.name, "hardware": hardware, "seconds": results}
+            arguments.json.write_text(json.dumps(run, indent=1))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as os.environ["RESTRIDE_CACHE_DIR"]:
+        main()

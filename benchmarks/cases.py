@@ -8,7 +8,7 @@ import json
 import math
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes
@@ -65,6 +65,10 @@ class Case:
     def whole_shape(self):
         margins = self.margins or [(0, 0)] * len(self.src_shape)
         return tuple(extent + sum(margin) for extent, margin in zip(self.src_shape, margins, strict=True))
+
+    def scaled(self, factor):
+        first = self.src[0]
+        return replace(self, sizes=self.sizes | {first: self.sizes[first] * factor})
 
     def sliced(self, whole):
         pairs = zip(self.src_shape, self.margins, strict=False)

@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.backends import need, open_backend, unavailable
+from tests.support.processes import in_new_process
 
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
 
@@ -64,3 +66,19 @@ def cuda_torch(cuda):
 @pytest.fixture
 def cupy(cuda):
     return need("cupy", "cuda-peers")
+
+
+@pytest.fixture
+def oclgrind_log(tmp_path):
+    """Runs a function under Oclgrind, which exits 0 whatever it finds, and returns what it found."""
+    need("pyopencl", "oclgrind")
+    if not shutil.which("oclgrind"):
+        unavailable("oclgrind", "it is not installed")
+
+    def run(function, *arguments):
+        log = tmp_path / "oclgrind.log"
+        under = ["oclgrind", "--data-races", "--uniform-writes", "--log", str(log)]
+        in_new_process(function, *arguments, under=under)
+        return log.read_text()
+
+    return run

@@ -42,7 +42,7 @@ class Pixels(NamedTuple):
 
     @property
     def planes(self) -> range:
-        return range(1 + max(component.plane for component in self.components))
+        return range(1 + max([component.plane for component in self.components]))
 
     def in_plane(self, plane: int) -> list[Component]:
         return [component for component in self.components if component.plane == plane]

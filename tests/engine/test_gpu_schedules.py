@@ -3,15 +3,12 @@
 On CUDA: compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
 """
 
-import shutil
-
 import numpy as np
 import pytest
 
-from tests.support.backends import OpenCl, need, unavailable
+from tests.support.backends import OpenCl
 from tests.support.cases import random_case, schedules
 from tests.support.gpu_schedules import SAMPLES, check_images, check_sample
-from tests.support.processes import in_new_process
 
 KINDS = ["default", "small tiles", "gather"]
 
@@ -37,22 +34,6 @@ def test_on_cuda(cuda, name, kind):
 def test_random_cases_on_cuda(cuda, seed, kind):
     with schedules(kind, seed):
         random_case(seed).check(cuda, cuda)
-
-
-@pytest.fixture
-def oclgrind_log(tmp_path):
-    """Runs a function under Oclgrind, which exits 0 whatever it finds, and returns what it found."""
-    need("pyopencl", "oclgrind")
-    if not shutil.which("oclgrind"):
-        unavailable("oclgrind", "it is not installed")
-
-    def run(function, *arguments):
-        log = tmp_path / "oclgrind.log"
-        under = ["oclgrind", "--data-races", "--uniform-writes", "--log", str(log)]
-        in_new_process(function, *arguments, under=under)
-        return log.read_text()
-
-    return run
 
 
 def simulator():

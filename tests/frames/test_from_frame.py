@@ -1,5 +1,6 @@
 import dataclasses
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,8 +8,9 @@ import pytest
 import restride as rs
 from tests.frames import reference
 from tests.frames.reference import FORMATS, Picture, random_options, random_picture
+from tests.frames.test_to_frame import check_random_drawing
 from tests.support import internals, oracle
-from tests.support.backends import Placed
+from tests.support.backends import Cpu, OpenCl, Placed
 from tests.support.cases import random_layout, schedules
 from tests.support.seeds import for_seeds
 from tests.support.tensors import as_texture, poisoned, raw
@@ -217,3 +219,29 @@ def test_luma_needs_no_matrix_but_colour_does(cpu):
     assert_close(rs.from_frame(picture.on(cpu), "CHW", channels="y"), picture.parts["Y"][None])
     with pytest.raises(rs.ArgumentError, match="does not say its matrix and range"):
         rs.from_frame(picture.on(cpu), "CHW")
+
+
+def read_and_draw_under_the_simulator():
+    simulator, cpu = OpenCl("opencl"), Cpu("cpu")
+    for seed, kind in enumerate(["default", "small tiles", "gather"] * 2):
+        check_random_frame(simulator, cpu, seed, kind)
+        check_random_drawing(simulator, cpu, seed, kind)
+    test_rows_of_whole_words(simulator, cpu, "NCHW", "float16", {})
+
+
+def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind_log):
+    assert oclgrind_log(read_and_draw_under_the_simulator) == ""
+
+
+def test_no_frame_is_allocated_on_the_way():
+    frame, out = (
+        rs.Frame(bytes(1920 * 1620), "nv12", 1920, 1080, matrix="bt709", range="full"),
+        poisoned(3, 1080, 1920),
+    )
+    rs.from_frame(frame, "CHW", out=out)
+    tracemalloc.start()
+    try:
+        rs.from_frame(frame, "CHW", out=out)
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+    finally:
+        tracemalloc.stop()

@@ -14,7 +14,7 @@ from restride._render.dialects import CUDA
 from restride._render.llvm import render_llvm
 from restride._runtime.cuda import target_for
 from restride._runtime.cuda_driver import compile_cubin
-from tests.engine.test_gpu_schedules import KINDS, oclgrind_log, simulator  # noqa: F401
+from tests.engine.test_gpu_schedules import KINDS, simulator
 from tests.engine.test_other_targets import (  # noqa: F401
     ELF_CUDA,
     _nvrtc,
@@ -69,7 +69,7 @@ def run_on_the_simulator():
                 case.check(backend, backend)
 
 
-def test_oclgrind_finds_nothing(oclgrind_log):  # noqa: F811
+def test_oclgrind_finds_nothing(oclgrind_log):
     assert oclgrind_log(run_on_the_simulator) == ""
 
 

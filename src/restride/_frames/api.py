@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 from restride._api import convert, permute
@@ -12,7 +13,7 @@ from restride._errors import ArgumentError, ArgumentTypeError
 from restride._formats import Format, as_format, read_sizes
 from restride._frames import colour
 from restride._frames.batch import PICTURES, Batch, Member, Reading
-from restride._frames.frame import Frame
+from restride._frames.frame import Form, Frame
 from restride._frames.geometry import LETTERBOX, STRETCH, Box, placed, read_crop, read_size
 from restride._frames.routes import FromFrames, ToFrames
 from restride._pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST, Pixels
@@ -78,17 +79,12 @@ def from_frame(
     borders = _read_border(border, len(names))
     stream = stream_or_queue(stream, device)
 
-    readings: dict[object, Reading] = {}
-
     def batch_of(frames: Sequence[Frame]) -> Batch:
-        members = []
-        for frame, box in zip(frames, crops, strict=True):
-            alike = (frame._pixels, frame.width, frame.strides, frame.matrix, frame.range, box)
-            if alike not in readings:
-                readings[alike] = _sampling(
-                    frame, names, box, placed(box, result_size, fit), interpolation, borders
-                )
-            members.append(Member.of(frame, readings[alike], stream, is_written=False))
+        readings = (
+            _sampling(frame._form, names, box, result_size, fit, interpolation, borders)
+            for frame, box in zip(frames, crops, strict=True)
+        )
+        members = [Member.of(*pair, stream, is_written=False) for pair in zip(frames, readings, strict=True)]
         return Batch(members, names, result_size)
 
     target = None if out is None else view_of_out(out, stream)
@@ -153,7 +149,7 @@ def to_frame(
             raise ArgumentError(
                 f"sizes says that {axis} is {given[axis]}, but the frame and channels make it {shown[axis]}"
             )
-    members = [Member.of(each, _drawing(each, names), stream, is_written=True) for each in frames]
+    members = [Member.of(each, _drawing(each._form, names), stream, is_written=True) for each in frames]
     batch, source = Batch(members, names, (shown["W"], shown["H"])), library_of(x).view(x, stream)
 
     near = near_device(stream, None, source)
@@ -189,9 +185,17 @@ def _copied_to(device: Device, array: Any, stream: Any) -> Any:
     return permute(array, range(rank), device=str(device), stream=_stream_on(device, stream, view))
 
 
+@lru_cache(maxsize=256)
 def _sampling(
-    frame: Frame, channels: str, crop: Box, picture: Box, interpolation: str, borders: Sequence[float]
+    frame: Form,
+    channels: str,
+    crop: Box,
+    size: tuple[int, int],
+    fit: str,
+    interpolation: str,
+    borders: tuple[float, ...],
 ) -> Reading:
+    picture = placed(crop, size, fit)
     pixels = _components(frame, channels).only("YUVRGB" + "A" * ("A" in channels))
     pairs = ((crop.width, picture.width), (crop.height, picture.height))
     if all(whole == part for whole, part in pairs):
@@ -216,7 +220,8 @@ def _sampling(
     return Reading(pixels, interpolation, values)
 
 
-def _drawing(frame: Frame, channels: str) -> Reading:
+@lru_cache(maxsize=64)
+def _drawing(frame: Form, channels: str) -> Reading:
     pixels = _components(frame, channels)
     values = {
         "width": frame.width,
@@ -226,18 +231,18 @@ def _drawing(frame: Frame, channels: str) -> Reading:
     return Reading(pixels, COPY, values | _plane_numbers(frame))
 
 
-def _components(frame: Frame, channels: str) -> Pixels:
+def _components(frame: Form, channels: str) -> Pixels:
     if channels != LUMA:
-        return frame._pixels
-    if LUMA not in frame._pixels.names:
+        return frame.pixels
+    if LUMA not in frame.pixels.names:
         raise ArgumentError(f'a {frame.pixel_format} frame has no luma plane; use channels="gray"')
-    return frame._pixels.only(LUMA)
+    return frame.pixels.only(LUMA)
 
 
-def _plane_numbers(frame: Frame) -> dict[str, float]:
+def _plane_numbers(frame: Form) -> dict[str, float]:
     values: dict[str, float] = {}
-    for index, plane in enumerate(frame._planes):
-        values |= {f"stride{index}": plane.stride, f"row_bytes{index}": plane.row_bytes}
+    for index, (stride, row_bytes) in enumerate(frame.planes):
+        values |= {f"stride{index}": stride, f"row_bytes{index}": row_bytes}
     return values
 
 
@@ -265,7 +270,9 @@ def _check_choice(name: str, given: object, choices: tuple[str, str]) -> None:
         raise ArgumentError(f'{name} is {given!r}; choose "{choices[0]}" or "{choices[1]}"')
 
 
-def _read_border(given: Any, count: int) -> list[float]:
+def _read_border(given: Any, count: int) -> tuple[float, ...]:
+    if type(given) is int and 0 <= given <= 255:
+        return (given,) * count
     values = (
         list(given) if hasattr(given, "__len__") and getattr(given, "shape", None) != () else [given] * count
     )
@@ -275,4 +282,4 @@ def _read_border(given: Any, count: int) -> list[float]:
         raise ArgumentError(
             f"border is {given!r}, but must be one number from 0 to 255, or one for each channel"
         )
-    return [float(value) for value in values]
+    return tuple(map(float, values))

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from restride._arrays import Device, Library, View, library_of
 from restride._dtypes import FLOAT32
 from restride._errors import ArgumentError, DeviceError
 from restride._formats import Format
-from restride._frames.frame import Frame
+from restride._frames.frame import Frame, Plane
 from restride._overlap import check_apart
 from restride._pixels import Pixels
-from restride._placement import ArraySpec, Placement
+from restride._placement import ArraySpec, AxisPlacement, Digit, Placement
 from restride._plan import view_of_out
 from restride._runtime.gpu import Gpu, Location, Queue
 
 PICTURES = Format("NCHW", FLOAT32)
 
 
-class Reading(NamedTuple):
-    """All that frames must share to go through one launch."""
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """All that frames must share to go through one launch. Alike frames get the same object from a cache."""
 
     pixels: Pixels
     filter: str
@@ -38,8 +41,8 @@ class Member(NamedTuple):
             view_of_out(each, stream) if is_written else library_of(each).view(each, stream)
             for each in frame._arrays
         ]
-        for view, spec in zip(views, frame._specs, strict=True):
-            if view.library.spec(view) != spec:
+        for view, spec, signature in zip(views, frame._specs, frame._signatures, strict=True):
+            if view.signature != signature and view.library.spec(view) != spec:
                 raise ArgumentError(
                     "an array has changed its shape since its Frame was made; make the Frame anew"
                 )
@@ -51,7 +54,7 @@ class Member(NamedTuple):
         """From its first byte."""
         plane = self.frame._planes[index]
         view = self.views[plane.array]
-        return view._replace(address=view.address + plane.offset)
+        return View(view.array, view.library, None, view.address + plane.offset, view.memory)
 
     def location(self, index: int) -> Location:
         plane = self.frame._planes[index]
@@ -59,8 +62,14 @@ class Member(NamedTuple):
         return Location(view.address + plane.offset, view.memory)
 
     def check_apart_from(self, tensor: View, placement: Placement) -> None:
-        for index in self.reading.pixels.planes:
-            check_apart(self.plane(index), self.frame._planes[index].placement, tensor, placement)
+        for index, plane in enumerate(self.frame._planes):
+            check_apart(self.plane(index), _placement_of(plane), tensor, placement)
+
+
+@lru_cache(maxsize=64)
+def _placement_of(plane: Plane) -> Placement:
+    digits = {"x": Digit(1, plane.row_bytes, 1), "y": Digit(1, plane.rows, plane.stride)}
+    return Placement({axis: AxisPlacement((digit,)) for axis, digit in digits.items()}, 1)
 
 
 class Batch(NamedTuple):

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from restride._arguments import read_integer
-from restride._arrays import library_of
+from restride._arrays import View, library_of
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._frames.colour import read_matrix, read_range
 from restride._pixels import PIXEL_FORMATS, Pixels, pixel_format_name, planar_420
-from restride._placement import ArraySpec, AxisPlacement, Digit, Placement
+from restride._placement import ArraySpec
 
 MAX_SIDE = (1 << 15) - 1
 """Keeps the exact coordinates of a resize within 31 bits."""
@@ -29,11 +29,18 @@ class Plane(NamedTuple):
     rows: int
     row_bytes: int
 
-    @property
-    def placement(self) -> Placement:
-        """From its first byte."""
-        digits = {"x": Digit(1, self.row_bytes, 1), "y": Digit(1, self.rows, self.stride)}
-        return Placement({axis: AxisPlacement((digit,)) for axis, digit in digits.items()}, 1)
+
+class Form(NamedTuple):
+    """A frame apart from where its bytes are."""
+
+    pixel_format: str
+    pixels: Pixels
+    width: int
+    height: int
+    planes: tuple[tuple[int, int], ...]
+    """The stride of each, and the bytes in its rows."""
+    matrix: str | None
+    range: str | None
 
 
 class Frame:
@@ -130,7 +137,9 @@ class Frame:
 
     def _locate_planes(self) -> None:
         pixels, (strides, offsets) = self._pixels, self._given
-        self._specs = specs = [self._spec_of(array) for array in self._arrays]
+        views = [library_of(array).view(array, None) for array in self._arrays]
+        self._signatures = [view.signature for view in views]
+        self._specs = specs = list(map(self._spec_of, views))
         homes = [plane if len(specs) > 1 else 0 for plane in pixels.planes]
         if strides is not None or offsets is not None:
             for spec in specs:
@@ -149,8 +158,7 @@ class Frame:
             self._planes.append(Plane(home, start, stride, rows, row_bytes))
             self._check_fits(plane, specs[home])
 
-    def _spec_of(self, array: Any) -> ArraySpec:
-        view = library_of(array).view(array, None)
+    def _spec_of(self, view: View) -> ArraySpec:
         spec = view.library.spec(view)
         if view.library.image(view):
             raise ArgumentTypeError(
@@ -230,12 +238,17 @@ class Frame:
                 f"of {plane.row_bytes} bytes of {described}; pass a contiguous buffer, or a list of planes"
             )
 
+    @property
+    def _form(self) -> Form:
+        planes = tuple((plane.stride, plane.row_bytes) for plane in self._planes)
+        return Form(self._name, self._pixels, self._width, self._height, planes, self._matrix, self._range)
+
     def _with_arrays(self, replace: Callable[[Any], Any]) -> Self:
         """The same frame in contiguous copies of its arrays."""
         frame = copy.copy(self)
         frame._arrays = tuple(map(replace, self._arrays))
         frame._specs = [ArraySpec.dense(spec.shape, spec.dtype) for spec in self._specs]
-        frame._planes = []
+        frame._signatures, frame._planes = [None] * len(self._arrays), []
         for plane in self._planes:
             old, new = self._specs[plane.array], frame._specs[plane.array]
             if not old.is_dense:

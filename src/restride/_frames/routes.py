@@ -6,13 +6,14 @@ import itertools
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from restride._arrays import View
 from restride._dtypes import FLOAT32
 from restride._errors import ArgumentError
 from restride._formats import Format
 from restride._frames.batch import Batch, Member
-from restride._ir import LATE
+from restride._ir import LATE, LateValues
 from restride._lower.frames.planes import ROWS_PER_FRAME, WORDS_PER_ROW, plane_name
 from restride._lower.frames.sampler import ACROSS, DOWN
 from restride._lower.surfaces import Surfaces
@@ -35,6 +36,15 @@ _NOWHERE = Location(0)
 Launch = cpu.CpuLaunch | gpu.GpuLaunch
 
 
+class _Step(NamedTuple):
+    """One launch, with all its arguments but where the frames and the tensor are."""
+
+    launch: Launch
+    chunk: Chunk
+    members: slice
+    numbers: LateValues
+
+
 class _FrameRoute(Route):
     """Each launch takes some of the frames. Which, and how it reads them, may change from call to call."""
 
@@ -43,6 +53,18 @@ class _FrameRoute(Route):
         self._surfaces = Surfaces(source.image, target.image)
         self._chunks: dict[range, tuple[Chunk, Hashable]] = {}
         self._launches: dict[Hashable, Launch] = {}
+        self._latest: tuple[object, list[_Step]] = None, []
+
+    def _steps_for(self, batch: Batch) -> list[_Step]:
+        """All are made before the first is run, so that a refusal leaves the destination untouched."""
+        kinds = [_kind(member) for member in batch.members]
+        known, steps = self._latest
+        if kinds != known:
+            self._latest = _, steps = kinds, list(self._steps(batch))
+        return steps
+
+    def _steps(self, batch: Batch) -> Iterator[_Step]:
+        raise NotImplementedError
 
     def _launch(self, frames: range, key: Sampling | Drawing) -> tuple[Launch, Chunk]:
         """`frames` counts as the destination stores N."""
@@ -65,28 +87,19 @@ class _FrameRoute(Route):
         has_offsets = any(offset for _, offset in chunk.operand_offsets)
         return launch.shifted(dict(chunk.operand_offsets)) if has_offsets else launch, chunk
 
-    def _run(
-        self,
-        launch: Launch,
-        queue: Queue | None,
-        ends: tuple[Location, Location],
-        members: Sequence[Member],
-        numbers: Mapping[str, float],
-    ) -> None:
-        first, planes = members[0], members[0].reading.pixels.planes
-        late: dict[str, float | bytes] = {
-            LATE + name.removeprefix(LATE): value for name, value in numbers.items()
-        }
-        memories = {plane_name(plane): first.location(plane) for plane in planes}
-        for plane, start in zip(planes, memories.values(), strict=True):
-            starts = (member.location(plane).address - start.address for member in members)
-            late[f"{LATE}starts{plane}"] = struct.pack(f"{len(members)}q", *starts)
-        if isinstance(launch, cpu.CpuLaunch):
-            late |= {f"{name}_address": memory.address for name, memory in memories.items()}
-            launch.call_with(ends[0].address, ends[1].address, late)
+    def _run(self, step: _Step, batch: Batch, queue: Queue | None, src: Location, dst: Location) -> None:
+        first, *others = batch.members[step.members]
+        memories = {plane_name(plane): first.location(plane) for plane in first.reading.pixels.planes}
+        late: dict[str, float | bytes] = {}
+        for plane, (name, start) in enumerate(memories.items()):
+            late[f"{name}_address"] = start.address
+            starts = (member.location(plane).address - start.address for member in others)
+            late[f"{LATE}starts{plane}"] = struct.pack(f"{len(others) + 1}q", 0, *starts)
+        if isinstance(step.launch, cpu.CpuLaunch):
+            step.launch.call_with(src.address, dst.address, step.numbers, late)
         else:
             assert queue is not None
-            launch.call_with(queue, *ends, late, memories)
+            step.launch.call_with(queue, src, dst, step.numbers, late, memories)
 
 
 class FromFrames(_FrameRoute):
@@ -96,46 +109,43 @@ class FromFrames(_FrameRoute):
         batch: Batch = source.array
         for member in batch.members:
             member.check_apart_from(target, self._work.target.in_bytes)
-        lead, steps = self._work.target.axes["W"].lead if "W" in self._work.target.axes else 0, []
-        # All is compiled first, so that a refusal leaves the destination untouched.
+        for step in self._steps_for(batch):
+            self._run(step, batch, queue, _NOWHERE, location(target) + step.chunk.dst_offset)
+
+    def _steps(self, batch: Batch) -> Iterator[_Step]:
+        lead = _lead(self._work)
         for members, stored in self._groups(batch.members):
-            pixels, filter_, numbers = members[0].reading
-            width = _CPU_WIDTH if not self._gpu else _GPU_WIDTH if filter_ == COPY else _GPU_RESIZING_WIDTH
+            reading = batch.members[members.start].reading
+            numbers, copies = reading.numbers, reading.filter == COPY
+            width = _CPU_WIDTH if not self._gpu else _GPU_WIDTH if copies else _GPU_RESIZING_WIDTH
             left = int(numbers["left"]) + lead
             key = Sampling(
-                pixels,
+                reading.pixels,
                 batch.channels,
-                filter_,
-                starts_odd=filter_ == COPY and (numbers["start_width"] - left) % 2 == 1,
-                has_short_rows=any(numbers[f"row_bytes{plane}"] < 4 for plane in pixels.planes),
-                frames=next(room for room in (1, 8, _MAX_FRAMES) if room >= len(members)),
+                reading.filter,
+                starts_odd=copies and (numbers["start_width"] - left) % 2 == 1,
+                has_short_rows=any(numbers[f"row_bytes{plane}"] < 4 for plane in reading.pixels.planes),
+                frames=next(room for room in (1, 8, _MAX_FRAMES) if room >= members.stop - members.start),
                 width=width,
             )
-            numbers = {
-                **numbers,
-                "left": left,
-                "columns": batch.size[0] + lead - left,
-                **WORDS_PER_ROW.arguments(-(-(batch.size[0] + lead) // width)),
-                **ROWS_PER_FRAME.arguments(batch.size[1]),
-                **ACROSS.arguments(2 * int(numbers["width"])),
-                **DOWN.arguments(2 * int(numbers["height"])),
-            }
-            steps.append((*self._launch(stored, key), members, numbers))
-        for launch, chunk, members, numbers in steps:
-            self._run(launch, queue, (_NOWHERE, location(target) + chunk.dst_offset), members, numbers)
+            arguments = _late({**numbers, "left": left, "columns": batch.size[0] + lead - left})
+            arguments |= WORDS_PER_ROW.arguments(-(-(batch.size[0] + lead) // width))
+            arguments |= ROWS_PER_FRAME.arguments(batch.size[1])
+            arguments |= ACROSS.arguments(2 * int(numbers["width"])) | DOWN.arguments(
+                2 * int(numbers["height"])
+            )
+            yield _Step(*self._launch(stored, key), members, LateValues(arguments))
 
-    def _groups(self, members: Sequence[Member]) -> Iterator[tuple[Sequence[Member], range]]:
+    def _groups(self, members: Sequence[Member]) -> Iterator[tuple[slice, range]]:
         """Neighbours that are read alike, from the same OpenCL objects, with the indices of N that they fill."""
         axis = self._work.target.axes.get("N")
         if axis is None:
-            yield members, range(1)
+            yield slice(0, 1), range(1)
             return
         image = self._surfaces.dst_image
         word = (image.channel.texel_bytes if image else 1) * self._work.target.per_byte
         step, first = granule(self._work, "N", word), 0
-        for _, alike in itertools.groupby(
-            members, lambda each: (each.reading, [id(view.memory) for view in each.views])
-        ):
+        for _, alike in itertools.groupby(members, _kind):
             stop = first + len(list(alike))
             while first < stop:
                 last = min(stop, first + _MAX_FRAMES)
@@ -147,7 +157,7 @@ class FromFrames(_FrameRoute):
                         f"strides, at most {_MAX_FRAMES}, and on OpenCL in one buffer; convert to NCHW first"
                     )
                 yield (
-                    members[first:last],
+                    slice(first, last),
                     range(
                         first and first + axis.lead, last + axis.lead if last < len(members) else axis.stored
                     ),
@@ -163,24 +173,38 @@ class ToFrames(_FrameRoute):
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:
         batch: Batch = target.array
+        for member in batch.members:
+            member.check_apart_from(source, self._work.source.in_bytes)
+        for step in self._steps_for(batch):
+            self._run(step, batch, queue, location(source) + step.chunk.src_offset, _NOWHERE)
+
+    def _steps(self, batch: Batch) -> Iterator[_Step]:
         blocks = 1 if self._gpu else cpu.target_of(jit.host_processor()).vector_bytes // FLOAT32.size
         width, height = batch.size
         words = WORDS_PER_ROW.arguments(-(-width // (2 * blocks))) | ROWS_PER_FRAME.arguments(-(-height // 2))
-        steps = []
-        for index, member in enumerate(batch.members):
-            member.check_apart_from(source, self._work.source.in_bytes)
-            steps.append(
-                self._launch(range(index, index + 1), Drawing(member.reading.pixels, batch.channels, blocks))
+        for index, (_, _, reading) in enumerate(batch.members):
+            launch, chunk = self._launch(
+                range(index, index + 1), Drawing(reading.pixels, batch.channels, blocks)
             )
-        for (launch, chunk), member in zip(steps, batch.members, strict=True):
-            ends = location(source) + chunk.src_offset, _NOWHERE
-            self._run(launch, queue, ends, [member], {**member.reading.numbers, **words})
+            yield _Step(launch, chunk, slice(index, index + 1), LateValues(_late(reading.numbers) | words))
+
+
+def _kind(member: Member) -> tuple[object, ...]:
+    """Equal for frames that can share a launch. On OpenCL, they must also be in the same objects."""
+    return member.reading, *[id(view.memory) for view in member.views]
+
+
+def _late(numbers: Mapping[str, float]) -> dict[str, float]:
+    return {LATE + name: value for name, value in numbers.items()}
+
+
+def _lead(work: Work) -> int:
+    return work.target.axes["W"].lead if "W" in work.target.axes else 0
 
 
 def _sampled(work: Work, key: Sampling) -> Work:
     """Words start where the destination's padding does, so that the blocks of the two nest."""
-    lead = work.target.axes["W"].lead if "W" in work.target.axes else 0
-    words = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (lead, 0)}, strides={"W": key.word})
+    words = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (_lead(work), 0)}, strides={"W": key.word})
     source = own_placement(words, work.sizes)
     return replace(work, rule=replace(work.rule, sampling=key), inputs={**work.inputs, SRC: source})
 

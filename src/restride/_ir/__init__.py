@@ -33,6 +33,7 @@ from restride._ir.statements import (
     For,
     If,
     Kernel,
+    LateValues,
     Let,
     Statement,
     Store,
@@ -42,7 +43,7 @@ from restride._ir.statements import (
 
 __all__ = [
     "BOOL", "F32", "F64", "I32", "I64", "LATE", "U8", "U16", "U32", "U64",
-    "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "Let", "Memory",
+    "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "LateValues", "Let", "Memory",
     "Statement", "Store", "Type", "Variable", "While",
     "all_of", "const", "intrinsic", "maximum", "minimum", "select", "shuffle", "uint", "vector",
 ]  # fmt: skip

@@ -108,17 +108,38 @@ class Kernel:
         )
         return block + bytes(-len(block) % 8)
 
-    def completed(self, block: bytes, late: Mapping[str, float | bytes]) -> bytes:
-        whole = bytearray(block)
-        for field, start in self._late_fields:
-            packed = _pack_field(field, late[field.name])
-            whole[start : start + len(packed)] = packed
-        return bytes(whole)
-
     @lazy
-    def _late_fields(self) -> list[tuple[Field, int]]:
+    def late_fields(self) -> list[tuple[Field, int]]:
+        """Each with its offset in the block."""
         starts = itertools.accumulate((field.size for field in self.fields), initial=0)
         return [pair for pair in zip(self.fields, starts, strict=False) if pair[0].name.startswith(LATE)]
+
+
+class LateValues:
+    """Those late arguments that seldom change, and so are packed only once."""
+
+    def __init__(self, values: Mapping[str, float]) -> None:
+        self._values = values
+        self._packed: dict[tuple[int, bytes], tuple[bytes, list[tuple[Field, int]]]] = {}
+
+    def complete(self, kernel: Kernel, block: bytes, others: Mapping[str, float | bytes]) -> bytes:
+        """A block from `Kernel.pack`, with these values and all other late ones."""
+        key = id(kernel), block
+        if key not in self._packed:
+            ours = [pair for pair in kernel.late_fields if pair[0].name in self._values]
+            self._packed[key] = (
+                _patched(block, ours, self._values),
+                [pair for pair in kernel.late_fields if pair not in ours],
+            )
+        return _patched(*self._packed[key], others)
+
+
+def _patched(block: bytes, fields: list[tuple[Field, int]], values: Mapping[str, float | bytes]) -> bytes:
+    whole = bytearray(block)
+    for field, start in fields:
+        packed = _pack_field(field, values[field.name])
+        whole[start : start + len(packed)] = packed
+    return bytes(whole)
 
 
 def _pack_field(field: Field, value: float | bytes) -> bytes:

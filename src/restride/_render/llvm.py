@@ -302,11 +302,9 @@ class _Function:
 
     def _effect(self, name: str, args: Sequence[Expr]) -> None:
         match name:
-            case "prefetch" | "prefetch_to_write":
-                write, locality = (0, 2) if name == "prefetch" else (1, 3)
-                self._call(
-                    "llvm.prefetch.p0i8", self._at(args[0], ir.U8), f"i32 {write}", f"i32 {locality}", "i32 1"
-                )
+            case "prefetch":
+                # For reading, into the second level: lines that wait in the first push out those in use.
+                self._call("llvm.prefetch.p0i8", self._at(args[0], ir.U8), "i32 0", "i32 2", "i32 1")
             case "call":
                 signature = f"void ({', '.join(_spell(arg.type) for arg in args[1:])})"
                 function = self._define(f"inttoptr {self._typed(args[0])} to {signature}*")

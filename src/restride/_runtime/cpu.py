@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride._ir import Kernel
+from restride._ir import Kernel, LateValues
 from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
 from restride._lower.cpu.schedule import CpuOptions, CpuTarget, cpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
@@ -23,6 +23,8 @@ from restride._work import Work
 _BYTES_PER_THREAD = 192 << 10
 """Below this share of bytes read and written, waking another thread costs more than it saves."""
 _SMALLEST_CHUNK_BYTES = 64 << 10
+_SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
+"""On these Xeons a core's streaming stores reach little more than half the speed of its loads."""
 
 
 class Compiled(NamedTuple):
@@ -34,7 +36,8 @@ class Compiled(NamedTuple):
 def target_of(processor: jit.Processor) -> CpuTarget:
     has_halves = processor.has("f16c") or processor.triple.startswith(("aarch64", "arm64"))
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
-    return CpuTarget(vector_bytes, frozenset([DIVISION, *[HALF_TO_FLOAT, FLOAT_TO_HALF] * has_halves]))
+    native = frozenset([DIVISION, *[HALF_TO_FLOAT, FLOAT_TO_HALF] * has_halves])
+    return CpuTarget(vector_bytes, native, streams_quickly=processor.name not in _SLOW_AT_STREAMING)
 
 
 @lru_cache(maxsize=512)
@@ -115,7 +118,10 @@ class CpuLaunch:
     def __call__(self, src: int, dst: int) -> None:
         self._run(self._job, src, dst, self.useful_threads)
 
-    def call_with(self, src: int, dst: int, late: Mapping[str, float | bytes]) -> None:
+    def call_with(self, src: int, dst: int, numbers: LateValues, late: Mapping[str, float | bytes]) -> None:
         self._run(
-            self._header + self._compiled.kernel.completed(self._block, late), src, dst, self.useful_threads
+            self._header + numbers.complete(self._compiled.kernel, self._block, late),
+            src,
+            dst,
+            self.useful_threads,
         )

@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 from restride._errors import DeviceError
-from restride._ir import LATE, Kernel
+from restride._ir import LATE, Kernel, LateValues
 from restride._lower.gpu.schedule import GpuOptions, GpuTarget, gpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
 from restride._lower.surfaces import WORD_BYTES, Surfaces
@@ -268,11 +268,12 @@ class GpuLaunch:
         queue: Queue,
         src: Location,
         dst: Location,
+        numbers: LateValues,
         late: Mapping[str, float | bytes],
         memories: Mapping[str, Location],
     ) -> None:
         (binary, groups, block, _), src, dst = self._at_words(src, dst)
-        block = binary.kernel.completed(block, late)
+        block = numbers.complete(binary.kernel, block, late)
         queue.launch(self.device.bind(binary, groups, block, {**self._memories, **memories}), src, dst)
 
     def _at_words(self, src: Location, dst: Location) -> tuple[_Prepared, Location, Location]:

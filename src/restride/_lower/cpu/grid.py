@@ -19,7 +19,7 @@ from typing import NamedTuple
 from restride._ir import I64, Builder, Expr, Memory, const, select
 from restride._lazy import lazy
 from restride._lower.tiling import Extents, by_stride, tile_loops
-from restride._nest import DST, SRC, Bound, Loop, Nest, Tracks, reach
+from restride._nest import DST, Bound, Loop, Nest, Tracks, reach
 
 _MAX_THRESHOLDS = 4
 _NEVER = (1 << 63) - 1
@@ -191,8 +191,10 @@ class TileFinder:
         }
 
     @contextmanager
-    def each_tile(self, code: Builder, tables: Expr, first: Expr, last: Expr) -> Iterator[tuple[Tile, Expr]]:
-        """Each tile in a range, with the source offset of the one that follows it."""
+    def each_tile(
+        self, code: Builder, tables: Expr, first: Expr, last: Expr
+    ) -> Iterator[tuple[Tile, dict[str, Expr]]]:
+        """Each tile in a range, with the origin of the one that follows it."""
         table, vector = Memory.at(tables + code.field("grid", I64)), I64.times(self.width)
         loops = (2 + _MAX_THRESHOLDS) * vector.size
         shapes = code.let(code.field("grid_rank", I64) * vector.size + loops)
@@ -227,4 +229,5 @@ class TileFinder:
                 joins_previous=code.let((along > 0) & (number > first)),
                 joins_next=code.let((along + 1 < joined) & (number + 1 < last)),
             )
-            yield tile, code.get(current).lane(self.tracks.index(SRC))
+            following = code.get(current)
+            yield tile, {track: following.lane(lane) for lane, track in enumerate(self.tracks)}

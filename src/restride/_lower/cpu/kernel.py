@@ -80,6 +80,8 @@ class TileKernel:
     finder: TileFinder
     entry: Type
     """The type of the tables' entries."""
+    flushes: bool
+    """If not, merge stores straight into the destination."""
 
     @property
     def has_padding(self) -> bool:
@@ -90,11 +92,14 @@ class TileKernel:
         return self.rule.src_granule > 1
 
     @property
-    def prefetches(self) -> int:
+    def prefetched(self) -> tuple[str, ...]:
+        """The arrays of which the next tile is asked for while this one is merged."""
+        return (SRC,) * (not self.rule.sampling) + (DST,) * (not self.flushes)
+
+    def prefetch_columns(self, track: str) -> Columns:
         """Lines of the next tile that each merge step asks for, with some to spare for ragged rows."""
-        if self.rule.sampling:
-            return 0
-        return math.ceil(self.write.rows * self.lanes * self.rule.element_bytes[0] * 9 / (8 * LINE_BYTES))
+        touched = self.write.rows * self.lanes * self.rule.element_bytes[track == DST]
+        return tuple(("prefetch", track, line) for line in range(math.ceil(touched * 9 / (8 * LINE_BYTES))))
 
     @property
     def split_columns(self) -> Columns:
@@ -108,7 +113,7 @@ class TileKernel:
             OUT,
             *self.rule.tracks,
             *patterns,
-            *(("prefetch", line) for line in range(self.prefetches)),
+            *(column for track in self.prefetched for column in self.prefetch_columns(track)),
         )
 
     @property
@@ -155,24 +160,30 @@ class _Writer:
     def kernel(self) -> Kernel:
         code = self.code
         first, last = intrinsic("first", I64), intrinsic("last", I64)
-        streams = code.field("streams", I64).differs(0)
         with self.key.finder.each_tile(code, self.tables, first, last) as (tile, following):
             shape = self._record(tile.shape, SHAPE_COLUMNS)
-            out = code.let(select(streams, self.scratch, self.dst + tile.origin[DST]))
+            out = code.let(self.scratch if self.key.flushes else self.dst + tile.origin[DST])
             if self.key.has_padding:
                 self._fill(shape, out)
-            source = self._source(shape, tile)
+            source, rule = self._source(shape, tile), self.key.rule
+            arrays = {SRC: (self.src, rule.src_packing.shift), DST: (self.dst, rule.dst_packing.shift)}
+            ahead = {
+                track: code.let(start + (following[track] >> shift))
+                for track, (start, shift) in arrays.items()
+                if track in self.key.prefetched
+            }
             with code.loop(0, code.let(shape["strips"])) as strip:
                 if self.key.read:
                     with self._strip(shape, SPLIT, strip, self.key.split_columns, source) as step:
                         self._split(self.key.read, *step)
                 rows = self._stage if self.key.read else source
-                ahead = code.let(self.src + (following >> self.key.rule.src_packing.shift))
                 with self._strip(shape, MERGE, strip, self.key.merge_columns, rows) as (step, start):
-                    for line in range(self.key.prefetches):
-                        code.effect("prefetch", ahead + step["prefetch", line])
+                    for track, address in ahead.items():
+                        for column in self.key.prefetch_columns(track):
+                            code.effect("prefetch", address + step[column])
                     self._merge(step, start, out, tile)
-            (self._draw if self.key.rule.drawing else self._flush)(shape, tile)
+            if self.key.flushes:
+                (self._draw if self.key.rule.drawing else self._flush)(shape, tile)
         code.effect("store_fence")
         return code.finish("tiles")
 

@@ -31,6 +31,7 @@ from restride._work import Work
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
 _MAX_PERIOD = 1 << 12
+_LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
 
@@ -38,13 +39,15 @@ _RUN_BYTES = 4 << 10
 class CpuTarget(NamedTuple):
     vector_bytes: int
     native: Native
+    streams_quickly: bool = True
+    """If not, plain stores into prefetched lines are faster, unless those are scattered."""
 
 
 @dataclass(frozen=True)
 class CpuOptions(Options):
     tile_bytes: int = knob(64 << 10, 32 << 10, 128 << 10, 16 << 10, 256 << 10)
     """Of the wider side."""
-    dst_weight: float = knob(1, 0.25, 4)
+    dst_weight: float = knob(0.25, 1, 4)
     """How much longer the destination's runs should be than the source's."""
     stream_from: int = knob(16 << 20, 0, 1 << 62)
     """With this many bytes read and written, the result would not stay in the cache anyway."""
@@ -177,10 +180,10 @@ def _assemble(
         adjacent_operands=adjacent,
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
+        flushes=_flushes(grid, rule, target, options),
     )
     per_byte = rule.dst_packing.per_byte
-    streams = rule.dst_granule > 1 or nest.positions * sum(rule.element_bytes) >= options.stream_from
-    tables = Tables(key, streams=streams)
+    tables = Tables(key)
     offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
     lengths = set().union(*tables.run_lengths) if rule.drawing else ()
@@ -198,10 +201,21 @@ def _assemble(
     arguments = key.finder.arguments(
         grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths, per_byte)
     )
-    arguments |= {"streams": streams, "stage": stage, "unpacked": unpacked}
+    arguments |= {"stage": stage, "unpacked": unpacked}
     return Schedule(
-        key, arguments, grid.tiles, _summary(grid, choice, streams=streams), {"tables": bytes(tables)}
+        key, arguments, grid.tiles, _summary(grid, choice, streams=key.flushes), {"tables": bytes(tables)}
     )
+
+
+def _flushes(grid: Grid, rule: Rule, target: CpuTarget, options: CpuOptions) -> bool:
+    if rule.dst_granule > 1 or not options.stream_from:
+        return True
+    if grid.nest.positions * sum(rule.element_bytes) < options.stream_from:
+        return False
+    run = run_elements(grid.nest.loops, grid.extents, DST) * rule.dst.size
+    spread = reach(tile_loops(grid.nest, grid.extents), DST)[1] / (math.prod(grid.extents) * rule.dst.size)
+    is_scattered = run < _LONG_RUN_BYTES and spread > _WIDE_SPREAD
+    return target.streams_quickly or is_scattered
 
 
 def _whole_lines(count: int) -> int:

@@ -34,8 +34,8 @@ Table = Mapping[Hashable, ArrayLike]
 
 
 class Tables:
-    def __init__(self, key: TileKernel, *, streams: bool) -> None:
-        self._key, self._streams = key, streams
+    def __init__(self, key: TileKernel) -> None:
+        self._key = key
         self._data = bytearray()
         self.stage_bytes = 0
         self.run_lengths: list[set[int]] = []
@@ -53,7 +53,7 @@ class Tables:
         self.run_lengths.append(set(runs["length"].tolist()))
         self.run_starts.update(runs[DST].tolist())
         tables = {FILLS: self._add(SPAN_COLUMNS, fills), UNPACK: range(0), SPLIT: range(0), MERGE: range(0)}
-        tables[RUNS] = self._add(SPAN_COLUMNS, runs) if self._streams else range(0)
+        tables[RUNS] = self._add(SPAN_COLUMNS, runs) if self._key.flushes else range(0)
 
         blocks = len(tile.blocks)
         per_strip = self._blocks_per_strip(tile)
@@ -89,7 +89,7 @@ class Tables:
 
     @property
     def _out(self) -> str:
-        return OUT if self._streams else DST
+        return OUT if self._key.flushes else DST
 
     @property
     def _row_bytes(self) -> int:
@@ -148,12 +148,16 @@ class Tables:
             steps["rows"] = self._add_patterns(key.row_columns, _from_first(rows) | flags)[group]
         if key.lane_columns:
             steps["lanes"] = self._add_patterns(key.lane_columns, _from_first(lanes))[block]
-        if not key.prefetches:
-            return steps
-        lines = _source_lines(_of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift)
-        slots = len(group) * key.prefetches
-        spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
-        return steps | {("prefetch", line): column for line, column in enumerate(spread.T)}
+        for track in key.prefetched:
+            if track == DST:
+                offsets = np.add.outer(tile.rows[DST], tile.lanes[DST]).ravel() >> key.rule.dst_packing.shift
+            else:
+                offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
+            lines, columns = _lines(offsets), key.prefetch_columns(track)
+            slots = len(group) * len(columns)
+            spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
+            steps |= dict(zip(columns, spread.T, strict=True))
+        return steps
 
     def _merge_order(self, tile: Arrangement, per_strip: int) -> tuple[Indices, Indices]:
         """The group and the block of each step, ordered so that a line of the tile is written all at once."""
@@ -175,7 +179,7 @@ class Tables:
             covered[offsets // size + 1] = True
             starts, stops = np.flatnonzero(covered[1:] != covered[:-1]).reshape(-1, 2).T
             return {
-                OUT: starts * size if self._streams else dst_of[starts],
+                OUT: starts * size if self._key.flushes else dst_of[starts],
                 DST: dst_of[starts],
                 "length": (stops - starts) * size,
             }
@@ -209,7 +213,7 @@ def _source_runs(tile: Arrangement, size: int) -> Table:
     return {SRC: staged[firsts], RAW: raw[firsts], "length": raw[lasts] + size - raw[firsts]}
 
 
-def _source_lines(offsets: Indices) -> Indices:
+def _lines(offsets: Indices) -> Indices:
     """Some of the offsets, in order, that touch every line that all do, however the tile is aligned."""
     offsets = np.sort(offsets)
     starts_run = np.diff(offsets, prepend=offsets[0] - 2 * LINE_BYTES) > LINE_BYTES

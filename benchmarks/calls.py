@@ -1,0 +1,63 @@
+"""What a call costs besides its kernel: Python's share, compiling, and importing."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+
+import restride as rs
+from benchmarks.timing import wall_clock
+
+_IMPORT = """
+import time
+start = time.perf_counter()
+import numpy
+middle = time.perf_counter()
+import restride
+print(middle - start, time.perf_counter() - middle)
+"""
+
+_FIRST_CALLS = """
+import time, numpy, restride as rs
+start = time.perf_counter()
+x = rs.permute(rs.permute(numpy.zeros((8, 64, 56, 56), "float32"), range(4), device="{device}"), range(4))
+started = time.perf_counter()
+rs.convert(x, "NCHW", "NHWC8c", dtype="float16")
+print(started - start, time.perf_counter() - started)
+"""
+
+
+def _in_new_processes(code, *, keeps_cache=False):
+    """The median of each number that some code prints."""
+    runs = []
+    with tempfile.TemporaryDirectory() as folder:
+        for run in range(3):
+            environment = os.environ | {"RESTRIDE_CACHE_DIR": f"{folder}/{0 if keeps_cache else run}"}
+            output = subprocess.run(
+                [sys.executable, "-c", code], env=environment, capture_output=True, check=True
+            )
+            runs.append(map(float, output.stdout.split()))
+    return map(statistics.median, zip(*runs, strict=True))
+
+
+def calls(device):
+    """`start` is the first two calls of a process: loading the engine, LLVM and any driver, and two kernels."""
+    if device == "cpu":
+        import einops
+
+        x = np.zeros((1, 4, 4, 4), np.float32)
+        plan = rs.plan(x, "NCHW", "NHWC")
+        theirs = wall_clock(lambda: np.ascontiguousarray(einops.rearrange(x, "n c h w -> n h w c")))
+        yield (
+            "tiny, convert",
+            {"restride": wall_clock(lambda: rs.convert(x, "NCHW", "NHWC")), "einops": theirs},
+        )
+        yield "tiny, plan", {"restride": wall_clock(lambda: plan(x)), "einops": theirs}
+        yield "import", dict(zip(("numpy", "restride"), _in_new_processes(_IMPORT), strict=True))
+    for cache, keeps_cache in (("empty", False), ("warm", True)):
+        start, first = _in_new_processes(_FIRST_CALLS.format(device=device), keeps_cache=keeps_cache)
+        yield f"start, {cache} cache", {"restride": start}
+        yield f"new kernel, {cache} cache", {"restride": first}
