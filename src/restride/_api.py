@@ -18,7 +18,7 @@ from restride._integrations.arguments import Options, snapshot
 from restride._integrations.recipe import Recipe
 from restride._notation import Layout, Piece
 from restride._plan import Plan, view_of_out
-from restride._plan_cache import cached_plan, stream_or_queue
+from restride._plan_cache import cached_plan, remember, repeated, stream_or_queue
 from restride._planning import make_plan
 
 Rounding = Literal["nearest", "toward_zero"]
@@ -62,6 +62,11 @@ def convert(
     Returns:
         `out`, or a new array of x's library if that has arrays on the device.
     """
+    call = None
+    if type(x) is np.ndarray and stream is device is mean is std is None:
+        call = (src, dst, dtype, rounding, saturate, tune, x.shape, out is None)
+        if (result := repeated(call, sizes, x, out)) is not None:
+            return result
     options = {
         "dtype": dtype, "sizes": sizes, "mean": mean, "std": std,
         "rounding": rounding, "saturate": saturate, "tune": tune,
@@ -73,7 +78,10 @@ def convert(
     source = library.view(x, stream)
     target = None if out is None else view_of_out(out, stream)
     known = cached_plan(source, target, src, dst, stream, {**options, "device": device}, library)
-    return known._run(source, target, out, stream)
+    result = known._run(source, target, out, stream)
+    if call:
+        remember(call, sizes, known, source, target)
+    return result
 
 
 def plan(

@@ -200,7 +200,7 @@ def host_array(view: View) -> Any:
 def _copied(name: str, values: Any, block: Sequence[tuple[str, int]]) -> GivenOperand:
     dtype = as_dtype(values.dtype)
     spec = OperandSpec(name, ArraySpec.dense(values.shape, dtype), tuple(block), is_on_host=True)
-    return GivenOperand(spec, values.astype(dtype.to_numpy(), copy=False).tobytes())
+    return GivenOperand(spec, np.ascontiguousarray(values, dtype.to_numpy()).tobytes())
 
 
 def _as_float32(values: Any) -> Any:

@@ -127,10 +127,17 @@ class Plan:
             self._out.check("out", target)
             self._known_out.add(target.signature)
         result = self._run(source, target, out, stream)
-        if self._shortcuts[out is None] is None and source.array is x and not self._device_operands:
-            conversion, route, *_ = self._into_out if target else self._into_new
-            self._shortcuts[out is None] = shortcut_for(conversion, route, source, target)
+        if source.array is x and not self._device_operands:
+            self._shortcut(source, target)
         return result
+
+    def _shortcut(self, source: View, target: View | None) -> Shortcut:
+        """Made for the first arrays that pass the checks."""
+        shortcut = self._shortcuts[target is None]
+        if shortcut is None:
+            conversion, route, *_ = self._into_out if target else self._into_new
+            shortcut = self._shortcuts[target is None] = shortcut_for(conversion, route, source, target)
+        return shortcut
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe.reduce(self)

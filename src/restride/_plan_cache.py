@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import array
+import contextlib
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,11 +14,15 @@ from restride._formats import Format
 from restride._plan import Plan
 from restride._planning import RouteMaker, make_plan
 from restride._routes import choose_route
+from restride._routes.direct import OnCpu
 from restride._runtime import tuned
+from restride._shortcuts import Shortcut
 
+_Value = TypeVar("_Value")
 _MAX_PLANS = 256
 _MAX_KEYED_VALUES = 4096
 _plans: dict[Hashable, Plan] = {}
+_shortcuts: dict[Hashable, Shortcut] = {}
 
 
 def cached_plan(
@@ -55,10 +60,34 @@ def cached_plan(
         # Each call brings its own stream, which the cache must not keep alive.
         plan._stream = None
         if key is not None and plan._is_reusable:
-            _plans[key] = plan
-            for oldest in list(_plans)[:-_MAX_PLANS]:
-                _plans.pop(oldest, None)
+            _keep(_plans, key, plan)
     return plan
+
+
+def repeated(call: Hashable, sizes: Any, x: Any, out: Any) -> Any:
+    """The result, if `remember` has been told of a call like this one, and else None."""
+    try:
+        shortcut = _shortcuts.get((tuned.generation, call, sizes and tuple(sizes.items())))
+    except (TypeError, AttributeError):
+        return None
+    return shortcut and shortcut(x, out)
+
+
+def remember(call: Hashable, sizes: Any, plan: Plan, source: View, target: View | None) -> None:
+    if plan._is_reusable and type(plan._into_out.route) is OnCpu:
+        with contextlib.suppress(TypeError):
+            _keep(
+                _shortcuts,
+                (tuned.generation, call, sizes and tuple(sizes.items())),
+                plan._shortcut(source, target),
+            )
+
+
+def _keep(cache: dict[Hashable, _Value], key: Hashable, value: _Value) -> None:
+    cache[key] = value
+    if len(cache) > _MAX_PLANS:
+        for oldest in list(cache)[:-_MAX_PLANS]:
+            cache.pop(oldest, None)
 
 
 def stream_or_queue(stream: Any, device: Any) -> Any:

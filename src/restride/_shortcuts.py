@@ -17,6 +17,7 @@ from restride._conversion import Conversion
 from restride._lower.surfaces import WORD_BYTES
 from restride._routes import Route
 from restride._routes.direct import OnCpu, OnGpu
+from restride._runtime.cpu import CpuLaunch
 from restride._runtime.host import address_of
 
 Shortcut = Callable[[Any, Any], Any]
@@ -41,34 +42,31 @@ def shortcut_for(conversion: Conversion, route: Route, source: View, target: Vie
 
 
 def _numpy(
-    conversion: Conversion,
-    launch: Callable[[int, int], None],
-    source: View,
-    target: View | None,
-    overlapping: range,
+    conversion: Conversion, launch: CpuLaunch, source: View, target: View | None, overlapping: range
 ) -> Shortcut:
     """`overlapping` holds the distances from x to out at which they may share bytes."""
     x_signature, out_signature = source.signature, target and target.signature
-    empty = numpy_arrays.maker_of(conversion.result)
+    empty, run = numpy_arrays.maker_of(conversion.result), launch.on_arrays()
 
-    def shortcut(x: Any, out: Any) -> Any:
+    def into_new(x: Any, out: None) -> Any:
         if type(x) is not np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
             return None
-        if not out_signature:
-            out = empty()
-        elif (
-            type(out) is not np.ndarray
-            or (out.shape, out.strides, out.dtype) != out_signature
-            or not out.flags.writeable
-        ):
+        result = empty()
+        run(x, result)
+        return result
+
+    def into_out(x: Any, out: Any) -> Any:
+        if not type(x) is type(out) is np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
+            return None
+        if (out.shape, out.strides, out.dtype) != out_signature or not out.flags.writeable:
             return None
         src, dst = address_of(x), address_of(out)
-        if out_signature and dst - src in overlapping:
+        if dst - src in overlapping:
             return None
         launch(src, dst)
         return out
 
-    return shortcut
+    return into_out if target else into_new
 
 
 def _pytorch_on_cuda(

@@ -259,5 +259,6 @@ def schedules(kind, seed=0):
         mock.patch.object(cpu, "default_schedule", on_cpu),
         mock.patch.object(gpu, "default_schedule", on_gpu),
         mock.patch.dict(_plan_cache._plans, clear=True),
+        mock.patch.dict(_plan_cache._shortcuts, clear=True),
     ):
         yield

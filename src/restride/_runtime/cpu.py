@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from restride._work import Work
 
 _BYTES_PER_THREAD = 192 << 10
 """Below this share of bytes read and written, waking another thread costs more than it saves."""
-_SMALLEST_CHUNK_BYTES = 64 << 10
+_LONG_CHUNK_BYTES = 2 << 20
+"""Within a chunk, tiles prefetch for one another and hand on the lines that they share."""
 _SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
 """On these Xeons a core's streaming stores reach little more than half the speed of its loads."""
 
@@ -104,9 +105,9 @@ class CpuLaunch:
         self.useful_threads = max(
             1, min(schedule.max_threads or schedule.units, schedule.units, traffic // _BYTES_PER_THREAD)
         )
-        smallest_chunk = max(1, schedule.units * _SMALLEST_CHUNK_BYTES // traffic)
+        long_chunk = max(1, schedule.units * _LONG_CHUNK_BYTES // traffic)
         self._header = struct.pack(
-            "3q", compiled.library.addresses[compiled.kernel.name], schedule.units, smallest_chunk
+            "3q", compiled.library.addresses[compiled.kernel.name], schedule.units, long_chunk
         )
         self._block = compiled.kernel.pack({**schedule.arguments, **operands, **addresses})
         self._job = self._header + self._block
@@ -117,6 +118,12 @@ class CpuLaunch:
 
     def __call__(self, src: int, dst: int) -> None:
         self._run(self._job, src, dst, self.useful_threads)
+
+    def on_arrays(self) -> Callable[[Any, Any], None]:
+        """The launch as a function of two NumPy arrays."""
+        if self.useful_threads == 1:
+            return shared_pool().on_arrays(self._job, self)
+        return lambda source, target: self(address_of(source), address_of(target))
 
     def call_with(self, src: int, dst: int, numbers: LateValues, late: Mapping[str, float | bytes]) -> None:
         self._run(

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from restride._errors import OutOfMemoryError
 
 _LINE_BYTES = 64
-_DATA_FIELD = object.__basicsize__
+DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
 def address_of(array: NDArray[Any]) -> int:
     """`array.ctypes.data` in a tenth of the time: NumPy's ABI has it as the first field after the header."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return _pointer_at(id(array) + DATA_FIELD).value
 
 
 def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:

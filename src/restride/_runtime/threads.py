@@ -7,19 +7,22 @@ import ctypes
 import os
 import struct
 import threading
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from restride._errors import ArgumentError
 from restride._lower.cpu import pool
 from restride._lower.cpu.scratch import SCRATCH_BYTES
 from restride._render.llvm import PARAMETERS, render_llvm
 from restride._runtime import jit
-from restride._runtime.host import address_of, aligned_bytes
+from restride._runtime.host import DATA_FIELD, address_of, aligned_bytes
 
 MAX_THREADS = 256
 
 _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
 """ctypes releases the GIL around such a call."""
+_ArrayFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
 def allowed_threads() -> int:
@@ -47,9 +50,12 @@ class _Scratch(threading.local):
 class Pool:
     def __init__(self) -> None:
         processor = jit.host_processor()
-        source = render_llvm([pool.build_run(), pool.build_work()], x86=processor.is_x86)
-        self._library = jit.load(jit.cached_object(source, processor), ["run", "work"])
+        source = render_llvm(
+            [pool.build_run(), pool.build_run_alone(DATA_FIELD), pool.build_work()], x86=processor.is_x86
+        )
+        self._library = jit.load(jit.cached_object(source, processor), ["run", "run_alone", "work"])
         self._run, self._work = (_Function(self._library.addresses[name]) for name in ("run", "work"))
+        self._run_alone = _ArrayFunction(self._library.addresses["run_alone"])
         self._memory = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES)
         self._address = address_of(self._memory)
         self._scratch = _Scratch()
@@ -62,6 +68,17 @@ class Pool:
     def run(self, job: bytes, src: int, dst: int, useful_threads: int) -> None:
         helpers = self._muster(useful_threads) if useful_threads > 1 else 0
         self._run(job, src, dst, self._scratch.address, self._address, helpers)
+
+    def on_arrays(self, job: bytes, owner: object) -> Callable[[Any, Any], None]:
+        """A job for one thread, as a function of two NumPy arrays: the quickest call that ctypes can make."""
+        run, scratch = self._run_alone, self._scratch
+
+        def call(source: Any, target: Any) -> None:
+            run(job, source, target, scratch.address)
+
+        # The job holds bare addresses of what its owner keeps alive.
+        call.__dict__["owner"] = owner
+        return call
 
     def _reset(self) -> None:
         """A forked child has none of its parent's threads."""

@@ -82,6 +82,7 @@ class TileKernel:
     """The type of the tables' entries."""
     flushes: bool
     """If not, merge stores straight into the destination."""
+    prefetches: bool
 
     @property
     def has_padding(self) -> bool:
@@ -94,7 +95,8 @@ class TileKernel:
     @property
     def prefetched(self) -> tuple[str, ...]:
         """The arrays of which the next tile is asked for while this one is merged."""
-        return (SRC,) * (not self.rule.sampling) + (DST,) * (not self.flushes)
+        wanted = {SRC: not self.rule.sampling, DST: not self.flushes}
+        return tuple(track for track in wanted if self.prefetches and wanted[track])
 
     def prefetch_columns(self, track: str) -> Columns:
         """Lines of the next tile that each merge step asks for, with some to spare for ragged rows."""

@@ -1,24 +1,38 @@
 """The code that shares a job among threads.
 
 Handing work to a Python thread takes longer than many whole conversions, so workers stay in compiled code.
-The caller posts the job, marks some workers ASSIGNED and starts on it too; all take chunks from one counter.
+The caller posts the job, marks some workers ASSIGNED and starts on it too. Each thread takes chunks from
+a share of its own, which is the same in every call and so may still be in its cache, and then from the others'.
 When the chunks run out, the caller withdraws from workers that never got going and waits for the rest.
 A worker spins briefly after a job, in case another follows, and then sleeps on its lock.
 """
 
 from __future__ import annotations
 
-from restride._ir import BOOL, I32, I64, Builder, Expr, Kernel, Memory, const, intrinsic, maximum, minimum
+from restride._ir import (
+    BOOL,
+    I32,
+    I64,
+    Builder,
+    Expr,
+    Kernel,
+    Memory,
+    const,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+)
 
 # A job: these three words, then the kernel's block of arguments.
-_KERNEL, _UNITS, _SMALLEST_CHUNK, _ARGUMENTS = 0, 8, 16, 24
+_KERNEL, _UNITS, _LONG_CHUNK, _ARGUMENTS = 0, 8, 16, 24
 
 # The pool. Words that different threads write lie on different cache lines.
 ACQUIRE_LOCK, RELEASE_LOCK, _BUSY = 0, 8, 16
-_JOB, _SRC, _DST, _CHUNK = 128, 136, 144, 152
-_NEXT_UNIT = 256
-WORKERS, WORKER_BYTES = 384, 128
-_STATE, LOCK = 0, 8
+_JOB, _SRC, _DST, _CHUNK, _PAST_THREADS = 128, 136, 144, 152, 160
+# A record for each thread: the caller's, and then the workers'.
+_CALLER, WORKERS, WORKER_BYTES = 256, 512, 256
+_STATE, LOCK, _NEXT_UNIT, _PAST_UNITS = 0, 8, 128, 136
 
 _IDLE, _ASLEEP, _ASSIGNED, _WORKING = range(4)
 _SPINS_BEFORE_SLEEP = 4096
@@ -38,27 +52,42 @@ def build_run() -> Kernel:
         # If another thread has the pool, the cores are busy already.
         code.set(shares, _replace(pool + _BUSY, 0, 1))
     with code.when(code.get(shares)):
+        threads = helpers + 1
+        share, past_threads = (units + helpers) // threads, pool + WORKERS + helpers * WORKER_BYTES
         chunk = maximum(
-            units // ((helpers + 1) * _CHUNKS_PER_THREAD), Memory.at(job).load(_SMALLEST_CHUNK, I64)
+            share // _CHUNKS_PER_THREAD, minimum(Memory.at(job).load(_LONG_CHUNK, I64), share + 1 >> 1)
         )
         for offset, value in (
             (_JOB, job),
             (_SRC, src),
             (_DST, dst),
             (_CHUNK, chunk),
-            (_NEXT_UNIT, const(0, I64)),
+            (_PAST_THREADS, past_threads),
         ):
             code.store(Memory.at(pool), offset, value)
-        workers = (pool + WORKERS, pool + WORKERS + helpers * WORKER_BYTES, WORKER_BYTES)
+        with code.loop(0, threads) as thread:
+            record = Memory.at(pool + _CALLER + thread * WORKER_BYTES)
+            code.store(record, _NEXT_UNIT, units * thread // threads)
+            code.store(record, _PAST_UNITS, units * (thread + 1) // threads)
+        workers = (pool + WORKERS, past_threads, WORKER_BYTES)
         with code.loop(*workers) as worker, code.when(_exchange(worker + _STATE, _ASSIGNED).equals(_ASLEEP)):
             code.effect("call", Memory.at(pool).load(RELEASE_LOCK, I64), Memory.at(worker).load(LOCK, I64))
-        _take_chunks(code, pool, scratch)
+        _take_chunks(code, pool, pool + _CALLER, scratch)
         with code.loop(*workers) as worker:
             _wait_for(code, worker)
         code.let(_exchange(pool + _BUSY, 0))
     with code.otherwise():
         _call_kernel(code, job, src, dst, scratch, const(0, I64), units)
     return code.finish("run")
+
+
+def build_run_alone(data_field: int) -> Kernel:
+    """run_alone(job, src, dst, scratch, _, _), where src and dst are objects that hold their data's address."""
+    code = Builder()
+    job, src, dst, scratch, _, _ = _parameters()
+    src, dst = (Memory.at(array).load(data_field, I64) for array in (src, dst))
+    _call_kernel(code, job, src, dst, scratch, const(0, I64), Memory.at(job).load(_UNITS, I64))
+    return code.finish("run_alone")
 
 
 def build_work() -> Kernel:
@@ -70,7 +99,7 @@ def build_work() -> Kernel:
         code.effect("pause")
         code.set(spins, code.get(spins) + 1)
         with code.when(_read(state).equals(_ASSIGNED)), code.when(_replace(state, _ASSIGNED, _WORKING)):
-            _take_chunks(code, pool, scratch)
+            _take_chunks(code, pool, worker, scratch)
             code.let(_exchange(state, _IDLE))
             code.set(spins, const(0, I64))
         with code.when(code.get(spins) > _SPINS_BEFORE_SLEEP), code.when(_replace(state, _IDLE, _ASLEEP)):
@@ -80,16 +109,22 @@ def build_work() -> Kernel:
     return code.finish("work")
 
 
-def _take_chunks(code: Builder, pool: Expr, scratch: Expr) -> None:
-    job, src, dst, chunk = (
-        code.let(Memory.at(pool).load(offset, I64)) for offset in (_JOB, _SRC, _DST, _CHUNK)
+def _take_chunks(code: Builder, pool: Expr, own: Expr, scratch: Expr) -> None:
+    job, src, dst, chunk, past = (
+        code.let(Memory.at(pool).load(offset, I64)) for offset in (_JOB, _SRC, _DST, _CHUNK, _PAST_THREADS)
     )
-    units, more = code.let(Memory.at(job).load(_UNITS, I64)), code.variable(const(1, BOOL))
-    with code.repeat_while(more):
-        first = code.let(intrinsic("atomic_add", I64, pool + _NEXT_UNIT, chunk))
-        code.set(more, first + chunk < units)
-        with code.when(first < units):
-            _call_kernel(code, job, src, dst, scratch, first, minimum(first + chunk, units))
+    length = code.let(past - pool - _CALLER)
+    with code.loop(own, own + length, WORKER_BYTES) as turn:
+        record = code.let(select(turn < past, turn, turn - length))
+        stop = code.let(Memory.at(record).load(_PAST_UNITS, I64))
+        with (
+            code.when(_read(record + _NEXT_UNIT) < stop),
+            code.repeat_while(more := code.variable(const(1, BOOL))),
+        ):
+            first = code.let(intrinsic("atomic_add", I64, record + _NEXT_UNIT, chunk))
+            code.set(more, first + chunk < stop)
+            with code.when(first < stop):
+                _call_kernel(code, job, src, dst, scratch, first, minimum(first + chunk, stop))
 
 
 def _call_kernel(

@@ -31,6 +31,8 @@ from restride._work import Work
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
 _MAX_PERIOD = 1 << 12
+_PREFETCH_FROM_BYTES = 4 << 20
+"""Less may well be in the cores' own caches."""
 _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
@@ -102,6 +104,9 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
 
 def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
     capacity = options.tile_bytes // max(rule.src.size, rule.dst.size)
+    if min(rule.src_packing.per_byte, rule.dst_packing.per_byte) > 1:
+        # The tile passes through scratch memory twice, and both copies should fit the first-level cache.
+        capacity //= 4
     phases = [lookup.counter for lookup in nest.lookups]
     start = tuple(
         extent
@@ -181,6 +186,7 @@ def _assemble(
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=_flushes(grid, rule, target, options),
+        prefetches=nest.positions * sum(rule.element_bytes) >= _PREFETCH_FROM_BYTES,
     )
     per_byte = rule.dst_packing.per_byte
     tables = Tables(key)

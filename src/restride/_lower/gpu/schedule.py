@@ -178,8 +178,12 @@ def _fetch_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound]) -
     return arguments
 
 
-def _widths(words: int, rows: int, *, is_image: bool) -> list[int]:
+def _widths(tile: Geometry, words: int, rows: int, *, is_image: bool) -> list[int]:
     """How many of a run's words may be stored side by side. A warp takes whole lines, or a patch of an image."""
+    if not tile.words_are_regular and tile.run_places[-1] > 32 and tile.per_word >= 8:
+        # Neighbouring words read the table of their pattern a whole word apart, and so from few banks.
+        width = max(64 // tile.per_word, 32 // rows, 4)
+        return [min(width, words)]
     narrower = [width for width in ((8,) if is_image else (16, 8)) if width < words and rows > 1]
     return narrower if is_image and narrower else [words, *narrower]
 
@@ -199,7 +203,7 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
         unit=pattern.unit,
         per_byte=rule.src_packing.per_byte,
         swizzles=LINE_BY_LINE if rule.sampling else SWIZZLES,
-        widths=_widths(words, row_count, is_image=bool(key.channels[1])),
+        widths=_widths(tile, words, row_count, is_image=bool(key.channels[1])),
     )
 
     arguments = row_walk.arguments(rows, key.tracks) | run_walk.arguments(
