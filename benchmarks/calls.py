@@ -9,7 +9,7 @@ import tempfile
 import numpy as np
 
 import restride as rs
-from benchmarks.timing import wall_clock
+from benchmarks.timing import turn_about
 
 _IMPORT = """
 import time
@@ -50,12 +50,9 @@ def calls(device):
 
         x = np.zeros((1, 4, 4, 4), np.float32)
         plan = rs.plan(x, "NCHW", "NHWC")
-        theirs = wall_clock(lambda: np.ascontiguousarray(einops.rearrange(x, "n c h w -> n h w c")))
-        yield (
-            "tiny, convert",
-            {"restride": wall_clock(lambda: rs.convert(x, "NCHW", "NHWC")), "einops": theirs},
-        )
-        yield "tiny, plan", {"restride": wall_clock(lambda: plan(x)), "einops": theirs}
+        theirs = {"einops": lambda: np.ascontiguousarray(einops.rearrange(x, "n c h w -> n h w c"))}
+        yield "tiny, convert", turn_about({"restride": lambda: rs.convert(x, "NCHW", "NHWC"), **theirs})
+        yield "tiny, plan", turn_about({"restride": lambda: plan(x), **theirs})
         yield "import", dict(zip(("numpy", "restride"), _in_new_processes(_IMPORT), strict=True))
     for cache, keeps_cache in (("empty", False), ("warm", True)):
         start, first = _in_new_processes(_FIRST_CALLS.format(device=device), keeps_cache=keeps_cache)

@@ -29,6 +29,12 @@ def wall_clock(call, finish=lambda result: None):
     return statistics.median(seconds(count) for _ in range(rounds))
 
 
+def turn_about(calls):
+    """The seconds of several short calls, timed in turns so that all meet the same disturbances."""
+    rounds = [{name: wall_clock(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    return {name: min(each[name] for each in rounds) for name in calls}
+
+
 def graph_replay(call, repeats=10):
     """On CUDA, with no Python between the kernels."""
     import torch

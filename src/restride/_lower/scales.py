@@ -48,6 +48,8 @@ MIDDLE_CODE = 8
 
 _RUN = 16
 """How many neighbouring weights are read at once."""
+_PREFETCH_BYTES = 4 << 10
+"""Each group ends in a long chain of steps, past which a CPU cannot look for loads by itself."""
 _LEFT = "left"
 """The track that counts the weights from a group's first to the end of its row."""
 _TRACKS = (SRC, DST, _LEFT)
@@ -242,6 +244,7 @@ class _Writer:
         """The bits and the indices of a run: as one vector on a CPU, and one by one from whole words on a GPU."""
         dtype, indices = self.key.dtype, [const(index, self.key.index_type) for index in range(_RUN)]
         if not self.key.threads:
+            self.code.effect("prefetch", intrinsic(SRC, I64) + offset.to(I64) + _PREFETCH_BYTES)
             return [(self._comparable(self.src.load(offset, uint(dtype.bits).times(_RUN))), vector(indices))]
         words = [
             self.code.let(self.src.load(offset + within, word_type(WORD_BYTES)))

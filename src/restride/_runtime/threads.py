@@ -25,13 +25,13 @@ _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
 _ArrayFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
-def allowed_threads() -> int:
+def allowed_threads(affinity: set[int] | None = None) -> int:
     """The cores that this thread may run on, or as many as the environment asks for."""
     if asked := os.environ.get("RESTRIDE_NUM_THREADS", "").strip():
         if not asked.isdecimal() or int(asked) < 1:
             raise ArgumentError(f"RESTRIDE_NUM_THREADS is {asked!r}, but must be a whole number from 1 up")
         return min(int(asked), MAX_THREADS)
-    cores = min(len(_affinity()), MAX_THREADS)
+    cores = min(len(affinity or _affinity()), MAX_THREADS)
     # OpenMP takes a list, with a number for each level of nesting.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(asked) or cores, cores) if asked.isdecimal() else cores
@@ -96,11 +96,12 @@ class Pool:
 
     def _muster(self, useful_threads: int) -> int:
         """Have workers ready for a job, and say how many it may use."""
-        wanted = min(useful_threads, allowed_threads()) - 1
-        if len(self._workers) < wanted or self._cores != _affinity():
+        cores = _affinity()
+        wanted = min(useful_threads, allowed_threads(cores)) - 1
+        if len(self._workers) < wanted or self._cores != cores:
             # If the system gives no more threads, those that there are do the work.
             with self._hiring, contextlib.suppress(RuntimeError, OSError):
-                self._cores = _affinity()
+                self._cores = cores
                 for worker in self._workers if hasattr(os, "sched_setaffinity") else ():
                     os.sched_setaffinity(worker.native_id or 0, self._cores)
                 while len(self._workers) < wanted:

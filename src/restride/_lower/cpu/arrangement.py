@@ -186,7 +186,10 @@ def _choices(
     reads += [Read(rows) for rows in (16, 8, 4, 2, 1) if rows <= min(src_cell, reach) and rows < 2 * near][:2]
 
     shortest = int(_segments(np.diff(np.sort(rows[OUT])) == rule.dst.size)[1].min())
-    writes = [Write(dst_stride, is_dense=True)] * (1 <= dst_stride <= dst_cell)
+    long_records = [
+        rows for rows in (4, 8, 16) if dst_cell < rows <= shortest and rows >= vector_bytes // CELL_BYTES
+    ]
+    writes = [Write(dst_stride, is_dense=True)] * (1 <= dst_stride <= dst_cell or dst_stride in long_records)
     writes += [Write(rows, is_dense=False) for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)][
         :1
     ]
@@ -197,6 +200,8 @@ def _choices(
             is_plain = write == Write(1, is_dense=True)
             narrowest = max(src_cell if read else 1, 1 if is_plain else dst_cell)
             most = 2 * widest if is_plain and not read else widest
+            if write.rows > dst_cell:
+                most = min(most, vector_bytes // rule.dst.size)
             yield from (
                 Choice(levels, count, read, write)
                 for count in (128, 64, 32, 16, 8, 4, 2)
@@ -291,7 +296,12 @@ def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: 
     per_row = 0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * len(gathered)
     stores = 1.2 * lanes
     if write.is_dense:
-        stores = dst_registers if write.rows == 1 else write.network * lanes * rule.dst.size / CELL_BYTES
+        cells = write.network * lanes * rule.dst.size / CELL_BYTES
+        stores = (
+            write.rows * dst_registers
+            if write.rows == 1 or write.rows * rule.dst.size > CELL_BYTES
+            else cells
+        )
     merge = (
         2
         + write.rows * per_row

@@ -92,6 +92,9 @@ class Write(NamedTuple):
             return
         lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
         cell = CELL_BYTES // size
+        if self.rows > cell:
+            _store_long_records(code, memory, rows)
+            return
         per_cell = cell // self.network
         vectors = _interleave([*rows, *[rows[0]] * (self.network - self.rows)])
         if self.rows < self.network:
@@ -115,6 +118,17 @@ class Write(NamedTuple):
                     )
 
 
+def _store_long_records(code: Builder, memory: Memory, rows: Sequence[Expr]) -> None:
+    """Dense records of several cells. Here cells do change vectors, so that every store is a whole one."""
+    lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
+    cell = CELL_BYTES // size
+    networks = [_interleave(rows[first : first + cell]) for first in range(0, len(rows), cell)]
+    in_order, cells = [each for parts in zip(*networks, strict=True) for each in parts], lanes // cell
+    for first in range(0, len(in_order), cells):
+        for index, whole in enumerate(_interleave(in_order[first : first + cells], cell, within=lanes)):
+            code.store(memory, (index * len(rows) + first) * CELL_BYTES, whole)
+
+
 def power_of_two_above(count: int) -> int:
     """The smallest power of two that is not below `count`."""
     return 1 << (count - 1).bit_length()
@@ -124,17 +138,19 @@ def part(whole: Expr, start: int, lanes: int) -> Expr:
     return shuffle(whole, whole, range(start, start + lanes))
 
 
-def _interleave(rows: Sequence[Expr], unit: int = 1) -> list[Expr]:
-    """Within each cell, the results end to end hold unit 0 of every row, then unit 1 of every row, and so on."""
+def _interleave(rows: Sequence[Expr], unit: int = 1, within: int = 0) -> list[Expr]:
+    """Within each cell, or so many lanes, the results end to end hold unit 0 of every row, then unit 1, and so on."""
     vectors, half = list(rows), len(rows) // 2
     for _ in range(half.bit_length()):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [_zip_halves(first, second, upper, unit) for first, second in pairs for upper in (0, 1)]
+        vectors = [
+            _zip_halves(first, second, upper, unit, within) for first, second in pairs for upper in (0, 1)
+        ]
     return vectors
 
 
-def _zip_halves(first: Expr, second: Expr, upper: int, unit: int) -> Expr:
-    lanes, cell = first.type.lanes, CELL_BYTES * 8 // first.type.bits
+def _zip_halves(first: Expr, second: Expr, upper: int, unit: int, within: int) -> Expr:
+    lanes, cell = first.type.lanes, within or CELL_BYTES * 8 // first.type.bits
     order = [
         which + start + lane
         for half_start in range(upper * cell // 2, lanes, cell)
