@@ -34,6 +34,8 @@ def convert_one_shape(device, seed, calls=CALLS_PER_SHAPE):
 def in_a_forked_child(seed):
     if not (child := os.fork()):
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
             convert_one_shape("cpu", seed, calls=1)
             os._exit(0)
         finally:
@@ -67,6 +69,9 @@ def memory(device):
 def soak(device, shapes):
     """The memory after each round."""
     levels, per_round = [], shapes // ROUNDS
+    # A child that is forked while another thread imports a module hangs if it needs that module.
+    convert_one_shape(device, shapes)
+    convert_one_shape("cpu", shapes)
     with ThreadPoolExecutor(THREADS) as threads:
         for first in range(0, shapes, per_round):
             work = [
