@@ -42,3 +42,10 @@ def test_staged_in_many_chunks(cpu, gpu, uploads):
     with across_a_bus(gpu) as device, small_chunks(256):
         count = 4 if gpu.compiles_slowly else 20
         check_seeds(count, "small tiles", *((cpu, device) if uploads else (device, cpu)))
+
+
+def test_chunks_keep_the_halves_of_a_complex_fill_together(cpu, gpu):
+    seed = 741442074
+    assert random_case(seed).dst.dtype == "complex128"
+    with across_a_bus(gpu) as device, small_chunks(256), schedules("small tiles", seed):
+        random_case(seed).check(cpu, device)

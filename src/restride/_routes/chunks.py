@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from restride._nest import SRC
 from restride._placement import AxisPlacement, Digit, Placement
+from restride._rule import FILL
 from restride._work import Work
 
 _SHORT_BLOCK = 256
@@ -82,6 +83,9 @@ def granule(work: Work, name: str, word: int) -> int:
     """Cuts fall on whole blocks of the destination and, to keep the chunks alike, of the source and the scales."""
     axis = work.target.axes[name]
     outer = axis.digits[-1]
+    if FILL in work.inputs and name in work.inputs[FILL].axes:
+        # The two halves of one element, which are filled together.
+        return axis.stored
     if any(stride % word for _, stride in work.target.dimensions if abs(stride) > abs(outer.stride)):
         return axis.stored
     blocks = {

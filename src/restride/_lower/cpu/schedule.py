@@ -104,9 +104,11 @@ def _tile_schedule(nest: Nest, rule: Rule, target: CpuTarget, options: CpuOption
 
 def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
     capacity = options.tile_bytes // max(rule.src.size, rule.dst.size)
-    if min(rule.src_packing.per_byte, rule.dst_packing.per_byte) > 1:
-        # The tile passes through scratch memory twice, and both copies should fit the first-level cache.
+    # A tile that is made in scratch memory should fit the first-level cache, with its output if that is there too.
+    if rule.sampling:
         capacity //= 4
+    elif min(rule.src_packing.per_byte, rule.dst_packing.per_byte) > 1:
+        capacity //= 8
     phases = [lookup.counter for lookup in nest.lookups]
     start = tuple(
         extent
