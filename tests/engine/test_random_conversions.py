@@ -1,7 +1,9 @@
 """Random layouts, extents, strides, dtypes and rules against the oracle."""
 
+import numpy as np
 import pytest
 
+import restride as rs
 from tests.support.cases import random_case, schedules
 from tests.support.internals import across_a_bus, older_x86, small_chunks
 from tests.support.seeds import for_seeds
@@ -49,3 +51,9 @@ def test_chunks_keep_the_halves_of_a_complex_fill_together(cpu, gpu):
     assert random_case(seed).dst.dtype == "complex128"
     with across_a_bus(gpu) as device, small_chunks(256), schedules("small tiles", seed):
         random_case(seed).check(cpu, device)
+
+
+def test_each_half_of_complex_padding_gets_its_own_fill_within_a_long_record():
+    x = np.arange(6 * 40).astype("complex128").reshape(6, 40)
+    expected = np.pad(x, ((0, 2), (0, 0)), constant_values=1 + 2j).reshape(2, 4, 40).transpose(0, 2, 1)
+    np.testing.assert_array_equal(rs.convert(x, "CW", rs.Format("CW4c", fill=1 + 2j)), expected)

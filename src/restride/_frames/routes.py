@@ -28,8 +28,8 @@ from restride._runtime import cpu, gpu, jit
 from restride._runtime.gpu import Location, Queue
 from restride._work import Work
 
-_MAX_FRAMES = 64
-"""In one launch. Their places travel with its arguments."""
+_MAX_FRAMES, _MAX_OPENCL_FRAMES = 64, 16
+"""In one launch. Their places travel with its arguments, for which OpenCL may have only 1 KiB."""
 _CPU_WIDTH, _GPU_WIDTH, _GPU_RESIZING_WIDTH = 64, 8, 4
 _NOWHERE = Location(0)
 
@@ -50,6 +50,7 @@ class _FrameRoute(Route):
 
     def __init__(self, work: Work, operands: Operands, source: End, target: End) -> None:
         self._work, self._operands, self._gpu = work, operands, source.device
+        self._max_frames = _MAX_OPENCL_FRAMES if self._gpu and self._gpu.kind == "opencl" else _MAX_FRAMES
         self._surfaces = Surfaces(source.image, target.image)
         self._chunks: dict[range, tuple[Chunk, Hashable]] = {}
         self._launches: dict[Hashable, Launch] = {}
@@ -125,7 +126,9 @@ class FromFrames(_FrameRoute):
                 reading.filter,
                 starts_odd=copies and (numbers["start_width"] - left) % 2 == 1,
                 has_short_rows=any(numbers[f"row_bytes{plane}"] < 4 for plane in reading.pixels.planes),
-                frames=next(room for room in (1, 8, _MAX_FRAMES) if room >= members.stop - members.start),
+                frames=next(
+                    room for room in (1, 8, self._max_frames) if room >= members.stop - members.start
+                ),
                 width=width,
             )
             arguments = _late({**numbers, "left": left, "columns": batch.size[0] + lead - left})
@@ -148,13 +151,13 @@ class FromFrames(_FrameRoute):
         for _, alike in itertools.groupby(members, _kind):
             stop = first + len(list(alike))
             while first < stop:
-                last = min(stop, first + _MAX_FRAMES)
+                last = min(stop, first + self._max_frames)
                 if last < len(members):
                     last -= (last + axis.lead) % step
                 if last <= first:
                     raise ArgumentError(
                         f"this layout interleaves frames {step} at a time, so those must be alike in format, size and "
-                        f"strides, at most {_MAX_FRAMES}, and on OpenCL in one buffer; convert to NCHW first"
+                        f"strides, at most {self._max_frames}, and on OpenCL in one buffer; convert to NCHW first"
                     )
                 yield (
                     slice(first, last),

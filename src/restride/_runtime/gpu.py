@@ -30,6 +30,10 @@ Wait = Callable[[], object]
 Scheduler = Callable[[Surfaces, GpuTarget], Schedule]
 
 
+class TooManyArgumentsError(DeviceError):
+    """A kernel's arguments take more bytes than its device passes."""
+
+
 class Location(NamedTuple):
     """A byte of device memory: a CUDA address, or an offset into an OpenCL object."""
 
@@ -144,7 +148,14 @@ class Gpu(ABC):
         target = self.target
         while True:
             schedule = scheduler(surfaces, target)
-            binary = self.compile(schedule.key)
+            try:
+                binary = self.compile(schedule.key)
+            except TooManyArgumentsError:
+                if not target.shared_bytes:
+                    raise
+                # With no shared memory the schedule is a gather, which has far fewer.
+                target = target._replace(shared_bytes=0)
+                continue
             allowed = self.threads_allowed(binary)
             if binary.kernel.threads <= allowed:
                 return schedule, binary

@@ -21,7 +21,17 @@ from restride._render.c import render_c
 from restride._render.dialects import OPENCL
 from restride._rule import Rule
 from restride._runtime import disk
-from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, forked_error, parameters
+from restride._runtime.gpu import (
+    Binary,
+    Gpu,
+    Location,
+    Queue,
+    Slot,
+    TooManyArgumentsError,
+    Wait,
+    forked_error,
+    parameters,
+)
 from restride._runtime.host import address_of, array_at
 from restride._runtime.opencl_limits import CHANNEL_TYPES, Limits
 
@@ -182,7 +192,7 @@ class OpenCl(Gpu):
         source = render_c(kernel, OPENCL)
         needed = sum(field.size for field in kernel.fields) + 8 + _PARAMETER_BYTES * len(parameters(kernel))
         if needed > self.limits.max_parameter_bytes:
-            raise DeviceError(
+            raise TooManyArgumentsError(
                 f"this conversion has so many dimensions that its kernel needs {needed} bytes of arguments, "
                 f"but {self.limits.name} takes {self.limits.max_parameter_bytes}; convert on the CPU instead"
             )

@@ -25,6 +25,7 @@ from restride._lower.cpu.kernel import (
     TileKernel,
 )
 from restride._nest import DST, SRC
+from restride._rule import FILL
 
 _STRIP_BYTES = 8 << 10
 _SPAN_COST_IN_BYTES = 200
@@ -129,6 +130,8 @@ class Tables:
             valid, tile.groups, np.take_along_axis(tile.groups, valid.argmax(axis=1)[:, None], axis=1)
         )
         rows = {track: tile.rows[track][loaded] for track in (SRC, *key.rule.tracks)}
+        if FILL in rows:
+            rows[FILL] = tile.rows[FILL][tile.groups]
         lanes = {track: tile.lanes[track][tile.blocks] for track in (SRC, *key.rule.tracks)}
         rows[OUT], lanes[OUT] = tile.rows[self._out][tile.groups], tile.lanes[self._out][tile.blocks]
         if key.read:
