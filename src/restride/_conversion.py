@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from restride._arguments import MAX_BYTES
+from restride._arithmetic import ceil_div
 from restride._dtypes import FLOAT32, UINT8, DType, unsigned
 from restride._errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from restride._formats import Format, Sizes, check_holds_codes
@@ -227,7 +228,7 @@ def _operand(spec: OperandSpec) -> Operand:
 
 def _operand_placement(spec: OperandSpec, sizes: Mapping[str, int]) -> Placement:
     shape, strides, dtype, _ = spec.array
-    expected = tuple(-(-sizes.get(axis, 1) // extent) for axis, extent in spec.block)
+    expected = tuple(ceil_div(sizes.get(axis, 1), extent) for axis, extent in spec.block)
     if shape != expected:
         raise ArgumentError(_shape_problem(spec, expected, sizes))
     axes = {

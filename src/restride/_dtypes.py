@@ -60,6 +60,17 @@ class DType:
         return (1 << self.bits - self.mantissa_bits - 2) - 1
 
     @property
+    def largest_code(self) -> int:
+        """The bits of a float type's largest finite value. The next are infinity, or NaN in a type that has none."""
+        all_ones = (1 << self.bits - 1) - 1
+        return all_ones - (1 << self.mantissa_bits if self.has_infinity else 1)
+
+    @property
+    def largest_float(self) -> float:
+        exponent, fraction = divmod(self.largest_code, 1 << self.mantissa_bits)
+        return math.ldexp(1 + fraction / (1 << self.mantissa_bits), exponent - self.exponent_bias)
+
+    @property
     def needs_ml_dtypes(self) -> bool:
         return self.name == "bfloat16" or self.name.startswith("float8_") or self.bits < 8
 

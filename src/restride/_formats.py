@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from restride._arguments import by_axis, read_integer, read_positive
+from restride._arithmetic import ceil_div, round_up
 from restride._dtypes import UNPACKED, DType, Packing, as_dtype
 from restride._errors import ArgumentError, ArgumentTypeError, FormatError
 from restride._format_text import options_from_text, options_to_text
@@ -219,7 +220,7 @@ class Format:
     def _nbytes(self, sizes: Sizes) -> int:
         dimensions = self._dimensions(sizes)
         span = dimensions[0].extent * dimensions[0].stride if dimensions else self._element.size
-        return -(-span // self._packing.per_byte)
+        return ceil_div(span, self._packing.per_byte)
 
     def offset(self, index: Sizes, sizes: Sizes) -> int:
         """How many elements lie before the one at a logical index."""
@@ -275,7 +276,7 @@ class Format:
         return self._pad.get(axis, (0, 0))
 
     def _extent(self, piece: Piece, sizes: Sizes) -> int:
-        return piece.size or -(-(sizes[piece.axis] + sum(self._sides(piece.axis))) // piece.step)
+        return piece.size or ceil_div(sizes[piece.axis] + sum(self._sides(piece.axis)), piece.step)
 
     def _dimensions(self, sizes: Sizes, element_size: int | None = None) -> tuple[Dimension, ...]:
         """The pieces, slowest first, as they lie in memory that the format itself lays out."""
@@ -294,11 +295,11 @@ class Format:
             if self._strides[axis] * per_byte < spanned:
                 raise ArgumentError(
                     f"the stride of {axis} is {self._strides[axis]} bytes, but one step of {axis} "
-                    f"spans {-(-spanned // per_byte)}; strides count bytes, not elements"
+                    f"spans {ceil_div(spanned, per_byte)}; strides count bytes, not elements"
                 )
             return self._strides[axis] * per_byte
         multiple = math.lcm(self._align[axis] * per_byte, element_size) if axis in self._align else 1
-        return -(-spanned // multiple) * multiple
+        return round_up(spanned, multiple)
 
     def _shape_in_elements(self, sizes: Sizes) -> tuple[int, ...]:
         extents = [self._extent(piece, sizes) for piece in self._layout.pieces]

@@ -30,6 +30,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._arithmetic import ceil_div
 from restride._placement import AxisPlacement, Digit, Placement
 
 SRC, DST = "src", "dst"
@@ -217,7 +218,7 @@ def _add_axis(
         nest = replace(nest, valid=(*nest.valid, bound)).shifted({bound.track: -written.lead})
 
     loops = (
-        Loop(-(-end // step), Tracks({name: _stride_at(digits, step) for name, digits in tracks.items()}))
+        Loop(ceil_div(end, step), Tracks({name: _stride_at(digits, step) for name, digits in tracks.items()}))
         for step, end in itertools.pairwise([*steps, stored])
     )
     return replace(nest, loops=(*nest.loops, *loops))

@@ -231,7 +231,7 @@ def _is_zero_or_not_finite(scales: Any) -> Any:
     """By their bits, since NumPy is slow with narrow floats."""
     dtype = as_dtype(scales.dtype)
     magnitudes = scales.view(f"u{dtype.size}") & (1 << dtype.bits - 1) - 1
-    return (magnitudes == 0) | (magnitudes >= 2 * dtype.exponent_bias + 1 << dtype.mantissa_bits)
+    return (magnitudes == 0) | (magnitudes > dtype.largest_code)
 
 
 def _refuse_any(name: str, values: Any, is_wrong: Any, expected: str) -> None:

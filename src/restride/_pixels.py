@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._errors import ArgumentError
 
 LUMA, GRAY = "Y", "L"
@@ -34,7 +35,7 @@ class Pixels(NamedTuple):
 
     @property
     def sample_bytes(self) -> int:
-        return -(-self.bits // 8)
+        return ceil_div(self.bits, 8)
 
     @property
     def names(self) -> str:

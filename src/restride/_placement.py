@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._dtypes import UINT8, DType
 from restride._errors import ArgumentError
 from restride._formats import Dimension, Format, Sizes
@@ -90,7 +91,7 @@ class Placement:
         if self.per_byte == 1:
             return self
         within = [pair for pair in self.dimensions if pair[1] % self.per_byte]
-        run = Digit(1, -(-_span(within, 1).stop // self.per_byte), 1)
+        run = Digit(1, ceil_div(_span(within, 1).stop, self.per_byte), 1)
         whole = (Digit(1, *pair) for pair in self.dimensions if pair[1] % self.per_byte == 0)
         digits = (run, *(digit._replace(stride=digit.stride // self.per_byte) for digit in whole))
         return Placement({"bytes": AxisPlacement(digits)}, 1)

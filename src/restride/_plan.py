@@ -32,14 +32,13 @@ class Expected(NamedTuple):
     image: Image | None = None
     is_open_to_host: bool = True
 
-    def check(self, name: str, view: View) -> None:
+    @classmethod
+    def of(cls, view: View, device: Device) -> Expected:
         library = view.library
-        given = Expected(
-            library.spec(view),
-            library.device(view, self.device),
-            library.image(view),
-            library.is_open_to_host(view),
-        )
+        return cls(library.spec(view), device, library.image(view), library.is_open_to_host(view))
+
+    def check(self, name: str, view: View) -> None:
+        given = Expected.of(view, view.library.device(view, self.device))
         if given._essentials() != self._essentials():
             error = ArgumentError if given.spec.dtype == self.spec.dtype else ArgumentTypeError
             raise error(
@@ -54,10 +53,8 @@ class Expected(NamedTuple):
         return shape, moving, elements, *self[1:]
 
     def __str__(self) -> str:
-        spec, kind = (
-            self.spec,
-            "an image" if self.image else "an array" if self.is_open_to_host else "a device-only array",
-        )
+        spec = self.spec
+        kind = "an image" if self.image else "an array" if self.is_open_to_host else "a device-only array"
         return f"{kind} of {spec.dtype} with shape {spec.shape} and strides {spec.strides} on {self.device or 'cpu'}"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from restride._arrays import Device, Library, View, default_library
 from restride._conversion import Conversion, Request, describe
@@ -12,7 +12,7 @@ from restride._formats import RGBA, Format, as_format, read_sizes
 from restride._operands import Operands
 from restride._placement import ArraySpec
 from restride._plan import Expected, Plan, Variant
-from restride._routes import End, Route, choose_route
+from restride._routes import End, OperandValues, Route, choose_route
 from restride._routes.route import location
 from restride._rule import DIVIDE, DST_SCALE, FILL, INVERSE_STD, MEAN, STD
 from restride._runtime.devices import Wanted, device_of_queue, read_device
@@ -22,7 +22,7 @@ from restride._tuning.conversions import tune as tune_launch
 from restride._tuning.search import read_level
 from restride._work import Work
 
-RouteMaker = Callable[[Work, Mapping[str, bytes | Location], End, End], Route]
+RouteMaker = Callable[[Work, OperandValues, End, End], Route]
 
 _ROUNDINGS = ("nearest", "toward_zero")
 
@@ -112,20 +112,9 @@ def make_plan(
             image=target.library.image(target)
         )
     return Plan(
-        x=Expected(
-            source.library.spec(source),
-            source_device,
-            source.library.image(source),
-            source_end.is_open_to_host,
-        ),
+        x=Expected.of(source, source_device),
         library=library,
-        out=target
-        and Expected(
-            target.library.spec(target),
-            target_device,
-            target.library.image(target),
-            target.library.is_open_to_host(target),
-        ),
+        out=target and Expected.of(target, target_device),
         target_device=target_device,
         into_out=into_out,
         with_new_result=with_new_result,

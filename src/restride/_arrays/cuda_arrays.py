@@ -15,7 +15,7 @@ from restride._runtime.cuda import Cuda, CudaQueue
 from restride._runtime.cuda_memory import Allocation
 from restride._runtime.gpu import Gpu, Queue
 
-_LEGACY_STREAM, _NO_SYNCHRONISATION = 1, -1
+_NO_SYNCHRONISATION = -1
 
 
 class DeviceArray:
@@ -99,7 +99,7 @@ class DeviceArray:
                 "a DeviceArray exports only its own memory; use restride.convert to copy or move it"
             )
         if stream != _NO_SYNCHRONISATION:
-            with self._device.queue(stream or _LEGACY_STREAM) as queue:
+            with self._device.queue(stream) as queue:
                 queue.wait_for(self._stream)
                 if isinstance(self._owner, Allocation) and not queue.is_on(self._stream):
                     self._owner.has_unknown_users = True
@@ -139,6 +139,9 @@ class DeviceArrays(Library):
         if zeroed:
             queue.clear(memory.address, spec.nbytes)
         return self.view(DeviceArray(spec, memory.address, queue.device, queue.stream, memory), None)
+
+    def window(self, array: DeviceArray, spec: ArraySpec, offset: int) -> DeviceArray:
+        return DeviceArray(spec, array._address + offset, array._device, array._stream, array._owner)
 
     def stream(self, view: View | None, device: Gpu) -> object:
         return view and view.array._stream

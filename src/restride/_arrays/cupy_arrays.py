@@ -51,6 +51,9 @@ class CuPy(Library):
         self.join(view, queue, is_callers_stream=True, is_written=True)
         return view
 
+    def window(self, array: Any, spec: ArraySpec, offset: int) -> Any:
+        return cupy.ndarray(spec.shape, spec.dtype.to_numpy(), array.data + offset, spec.strides)
+
     def stream(self, view: View | None, device: Gpu) -> int:
         return int(cupy.cuda.get_current_stream(device.index).ptr)
 

@@ -50,6 +50,10 @@ class NumPy(Library):
             array = aligned_bytes(spec.nbytes, zeroed=zeroed).view(spec.dtype.to_numpy()).reshape(spec.shape)
         return View(array, self, None, address_of(array))
 
+    def window(self, array: NDArray[Any], spec: ArraySpec, offset: int) -> NDArray[Any]:
+        memory = np.asarray(array).reshape(-1).view(np.uint8)
+        return np.ndarray(spec.shape, spec.dtype.to_numpy(), memory, offset, spec.strides)
+
 
 def maker_of(spec: ArraySpec) -> Callable[[], Any]:
     """`empty`, with all that can be worked out beforehand."""

@@ -153,6 +153,13 @@ class PyOpenCl(Library):
         queue.when_queued.append(array.add_event)
         return View(array, self, None, 0, memory)
 
+    def window(self, array: Any, spec: ArraySpec, offset: int) -> Any:
+        # With one list of events between them, work on either array waits for work on the other.
+        return cl_array.Array(
+            array.queue or array.context, spec.shape, spec.dtype.to_numpy(),
+            data=array.base_data, offset=array.offset + offset, strides=spec.strides, events=array.events,
+        )  # fmt: skip
+
     def stream(self, view: View | None, device: Gpu) -> object:
         queue = view and getattr(view.array, "queue", None)
         return queue if isinstance(device, OpenCl) and queue and queue.device == device.device else None

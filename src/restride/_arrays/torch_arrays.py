@@ -90,6 +90,13 @@ class PyTorch(Library):
             tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
         return View(tensor, self, None, tensor.data_ptr())
 
+    def window(self, array: torch.Tensor, spec: ArraySpec, offset: int) -> torch.Tensor:
+        size, start = spec.dtype.size, array.storage_offset() * array.element_size() + offset
+        window = torch.empty(0, dtype=getattr(torch, spec.dtype.name), device=array.device)
+        return window.set_(
+            array.untyped_storage(), start // size, spec.shape, [step // size for step in spec.strides]
+        )
+
     def written(self, array: torch.Tensor) -> None:
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)

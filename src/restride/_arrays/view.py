@@ -75,6 +75,10 @@ class Library:
         """Memory for a result: on the queue's device, or with no queue on the host."""
         raise NotImplementedError
 
+    def window(self, array: Any, spec: ArraySpec, offset: int) -> Any:
+        """Another array over some of a dense array's bytes."""
+        raise NotImplementedError
+
     def finished(self, view: View) -> Any:
         """What to hand back for memory from `empty`, once the work on it is queued."""
         return view.array

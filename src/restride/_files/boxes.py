@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from restride._arithmetic import ceil_div, round_down, round_up
 from restride._files.region import Runs
 from restride._formats import Format, Sizes
 
@@ -69,7 +70,7 @@ def _box_extents(source: _Side, result: _Side, max_bytes: int) -> dict[str, int]
     extents: dict[str, int] = {}
     while (taken := nbytes(extents)) > max_bytes:
         halvings = [
-            extents | {axis: -(-extents.get(axis, result.stored[axis]) // (2 * granule)) * granule}
+            extents | {axis: ceil_div(extents.get(axis, result.stored[axis]), 2 * granule) * granule}
             for axis, granule in granules.items()
         ]
         smaller = [halved for halved in halvings if nbytes(halved) < taken]
@@ -107,7 +108,7 @@ class _Side:
 
     def first_cut(self, axis: str, extent: int) -> int:
         """The start of the first box that holds more than padding."""
-        return self.lead(axis) // extent * extent
+        return round_down(self.lead(axis), extent)
 
     def granule(self, axis: str) -> int:
         """Cuts fall on whole blocks and whole bytes."""
@@ -124,8 +125,8 @@ class _Side:
     def whole_granules(self, axis: str, indices: range) -> range:
         """The padded indices that must be read to get these logical ones."""
         granule, lead = self.granule(axis), self.lead(axis)
-        stop = -(-(indices.stop + lead) // granule) * granule
-        return range((indices.start + lead) // granule * granule, min(stop, self.stored[axis]))
+        stop = round_up(indices.stop + lead, granule)
+        return range(round_down(indices.start + lead, granule), min(stop, self.stored[axis]))
 
     def part(self, window: Mapping[str, range], indices: Mapping[str, range]) -> tuple[Format, Runs]:
         """The format of a window of padded indices that holds these logical ones, and where its bytes lie."""
@@ -149,7 +150,7 @@ class _Side:
             return Runs([(0, start // 8)] if nbytes else [], nbytes, nbytes)
         # All that is faster than the last cut is contiguous.
         slower, (cut, _) = pairs[: cuts[-1]], pairs[cuts[-1]]
-        return Runs(_offsets(slower, start), -(-cut.extent * cut.stride_bits // 8), nbytes)
+        return Runs(_offsets(slower, start), ceil_div(cut.extent * cut.stride_bits, 8), nbytes)
 
 
 def with_layout(fmt: Format, layout: str, **changes: Any) -> Format:

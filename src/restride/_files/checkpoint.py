@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from restride._errors import ArgumentError, ArgumentTypeError, FileError
+from restride._errors import ArgumentError, ArgumentTypeError
 from restride._files import safetensors
 from restride._files.convert import Progress
 from restride._files.kinds import opened
@@ -102,19 +102,21 @@ class _Checkpoint:
             layer for layer, _, key in parts if layer and key in (QWEIGHT, QZEROS, G_IDX)
         )
         if not self.layers:
-            raise self._refusal(f"none of its tensors is a layer's {QWEIGHT}")
+            raise self._folder.refusal(f"none of its tensors is a layer's {QWEIGHT}")
 
     def _locate(self) -> dict[str, str]:
         shard_of: dict[str, str] = {}
         for shard, contents in self._shards.items():
             for tensor in contents.tensors:
                 if shard_of.setdefault(tensor.name, shard) != shard:
-                    raise self._refusal(
+                    raise self._folder.refusal(
                         f"{quoted(tensor.name)} is in both {shard_of[tensor.name]!r} and {shard!r}"
                     )
         for name, shard in self._folder.index.shard_of.items() if self._folder.index else ():
             if shard_of.get(name) != shard:
-                raise self._refusal(f"{quoted(name)} is missing from {shard!r}, where the index has it")
+                raise self._folder.refusal(
+                    f"{quoted(name)} is missing from {shard!r}, where the index has it"
+                )
         return shard_of
 
     def plan(self, progress: Progress) -> tuple[dict[str, _Shard], dict[str, dict[str, Any]]]:
@@ -126,7 +128,7 @@ class _Checkpoint:
             if module in self.layers and key in self.src.keys:
                 continue
             if key == SCALES and self.src.name == "awq" != self._dst.name:
-                raise self._refusal(
+                raise self._folder.refusal(
                     f"{quoted(name)} has no qweight; if it scales an activation, only awq's loaders would apply it"
                 )
             if key == "weight" and len(tensor.shape) == 2 and module not in self.layers:
@@ -174,7 +176,7 @@ class _Checkpoint:
             raise type(error)(f"{name}.{error}") from None
         expected = self._quantization.group_size(layer.k, self._dst.name)
         if layer.order is None and expected not in (None, layer.group):
-            raise self._refusal(
+            raise self._folder.refusal(
                 f"{name}.{SCALES} has groups of {layer.group}, but the configuration says {expected}"
             )
         return layer
@@ -186,9 +188,6 @@ class _Checkpoint:
             )
         with tensor.open() as region:
             return region.read(0, tensor.nbytes).view(tensor.dtype.to_numpy()).reshape(tensor.shape)
-
-    def _refusal(self, problem: str) -> FileError:
-        return FileError(f"cannot repack {str(self._folder.path)!r}: {problem}")
 
 
 def _index_file(folder: ModelFolder, shards: Mapping[str, _Shard], total: int) -> dict[str, dict[str, Any]]:

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from restride._api import permute
 from restride._arguments import MAX_BYTES
 from restride._errors import ArgumentError
 from restride._files.convert import Job, Progress, concerning, convert_file
@@ -20,12 +18,13 @@ from restride._files.region import Region, length_of, scratch_region
 from restride._files.replacing import check_room
 from restride._files.request import Request, stand_in
 from restride._files.tensors import Contents, Header, Record, Regions, Stored, name_after
-from restride._frames.api import from_frame, to_frame
+from restride._files.transfer import host_bytes, placed_on
+from restride._frames.api import CHANNEL_NAMES, from_frame, to_frame
 from restride._frames.batch import PICTURES
 from restride._frames.frame import Frame
 from restride._frames.geometry import read_crop, read_size
 
-_CHANNEL_COUNTS = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "y": 1}
+_CHANNEL_COUNTS = {name: len(letters) for name, letters in CHANNEL_NAMES.items()}
 _USUAL_CHANNELS = {1: "gray", 3: "rgb", 4: "rgba"}
 
 
@@ -116,8 +115,8 @@ def _read(file: IO[bytes], *, raw: RawFrames, request: Request) -> Contents:
     def decoded() -> Iterator[Region]:
         with scratch_region(header.nbytes) as pictures:
             for place, index in enumerate(indices):
-                data = _on(request.device, Region(file, index * step, least).read(0, least))
-                picture = _bytes_of(from_frame(raw.over(data), PICTURES, **arguments))
+                data = placed_on(request.device, Region(file, index * step, least).read(0, least))
+                picture = host_bytes(from_frame(raw.over(data), PICTURES, **arguments))
                 pictures.write(place * picture.size, picture)
             pictures.file.flush()
             yield pictures
@@ -177,8 +176,8 @@ def _write(
         nbytes = header.nbytes // max(count, 1)
         for index in range(count):
             picture, data = (
-                _on(device, pictures.read(index * nbytes, nbytes)),
-                _on(device, np.zeros(least, np.uint8)),
+                placed_on(device, pictures.read(index * nbytes, nbytes)),
+                placed_on(device, np.zeros(least, np.uint8)),
             )
             if channels == "y":
                 # Luma alone would leave the chroma at 0, which is green. Any gray makes it neutral.
@@ -186,15 +185,5 @@ def _write(
                     picture, PICTURES, replace(raw, matrix="bt601", range="full").over(data), channels="gray"
                 )
             to_frame(picture, PICTURES, raw.over(data), channels=channels)
-            Region(file, index * step, step).write(0, _bytes_of(data))
+            Region(file, index * step, step).write(0, host_bytes(data))
     file.truncate(count * step)
-
-
-def _on(device: str, data: NDArray[np.uint8]) -> Any:
-    return data if device == "cpu" else permute(data, [0], device=device)
-
-
-def _bytes_of(array: Any) -> NDArray[np.uint8]:
-    if not isinstance(array, np.ndarray):
-        array = permute(array, range(len(array.shape)), device="cpu")
-    return np.asarray(array).reshape(-1).view(np.uint8)

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from restride._errors import FileError
 from restride._files import npy, npz, pictures, raw, safetensors
-from restride._files.region import reason
+from restride._files.region import reason, unreadable
+from restride._files.replacing import unwritable
 from restride._files.tensors import Contents, Reader, Writer
 
 
@@ -56,14 +56,14 @@ def kind_to_read(path: Path) -> Kind:
     problem = f"the extension must be one of {' '.join(KINDS)}"
     if suffix in _PICKLES:
         problem = "pickles are never loaded; save the tensors as .safetensors"
-    raise FileError(f"cannot read {str(path)!r}: {problem}")
+    raise unreadable(path, problem)
 
 
 def kind_to_write(path: Path) -> tuple[Kind, Writer]:
     kind = KINDS.get(path.suffix.lower())
     if kind is None or kind.write is None:
         choices = " ".join(suffix for suffix, kind in KINDS.items() if kind.write)
-        raise FileError(f"cannot write {str(path)!r}: the extension must be one of {choices}")
+        raise unwritable(path, f"the extension must be one of {choices}")
     return kind, kind.write
 
 
@@ -71,7 +71,7 @@ def open_to_read(path: Path) -> IO[bytes]:
     with _reading(path):
         # Opening a pipe would wait for its other end.
         if not stat.S_ISREG(path.stat().st_mode):
-            raise FileError(f"cannot read {str(path)!r}: it is a folder, a pipe or a device; name a file")
+            raise unreadable(path, "it is a folder, a pipe or a device; name a file")
         return path.open("rb")
 
 
@@ -89,4 +89,4 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FileError(f"cannot read {str(path)!r}: {reason(error)}") from None
+        raise unreadable(path, reason(error)) from None

@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from restride._errors import FileError
-from restride._files.region import reason
+from restride._files.region import reason, unreadable
 from restride._files.replacing import unwritable
 from restride._files.tensors import quoted
 
@@ -37,7 +37,7 @@ class Index(NamedTuple):
 class ModelFolder:
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
-            raise _unreadable(path, "it is not a folder; name the one that holds config.json and the shards")
+            raise unreadable(path, "it is not a folder; name the one that holds config.json and the shards")
         self.path, self._real = path, path.resolve()
         self.index = self._read_index()
         self.shards = (
@@ -47,11 +47,14 @@ class ModelFolder:
     def file(self, name: str) -> Path:
         path = self.path / name
         if not self._holds(path):
-            raise _unreadable(path, "it is a link that leads out of the folder; copy the file in")
+            raise unreadable(path, "it is a link that leads out of the folder; copy the file in")
         return path
 
     def contains(self, path: Path) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self._real)
+
+    def refusal(self, problem: str) -> FileError:
+        return FileError(f"cannot repack {str(self.path)!r}: {problem}")
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if there is no such file."""
@@ -61,11 +64,11 @@ class ModelFolder:
         try:
             contents = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_JSON_BYTES else None
         except OSError as error:
-            raise _unreadable(path, reason(error)) from None
+            raise unreadable(path, reason(error)) from None
         except (ValueError, RecursionError):
             contents = None
         if not isinstance(contents, dict):
-            raise _unreadable(path, "it does not hold a JSON object")
+            raise unreadable(path, "it does not hold a JSON object")
         return contents
 
     def other_files(self) -> tuple[list[str], list[str]]:
@@ -99,10 +102,10 @@ class ModelFolder:
         name = self._choose("model", _SHARD + _INDEX)
         contents = self.read_json(name) or {}
         if not isinstance(contents.get("weight_map"), dict):
-            raise _unreadable(self.path / name, "it has no weight_map")
+            raise unreadable(self.path / name, "it has no weight_map")
         for shard in contents["weight_map"].values():
             if not _is_shard_name(shard):
-                raise _unreadable(
+                raise unreadable(
                     self.path / name,
                     f"it names the shard {quoted(shard)}, but a shard is a {_SHARD} file beside the index",
                 )
@@ -114,7 +117,7 @@ class ModelFolder:
             return usual_stem + suffix
         if len(names) != 1:
             problem = f"it has {len(names)} {suffix} files, and nothing says which of them are the model"
-            raise _unreadable(
+            raise unreadable(
                 self.path, problem if names else f"it has no {suffix} file; pickles are never loaded"
             )
         return names[0]
@@ -128,10 +131,6 @@ def _is_shard_name(name: object) -> bool:
         and name.isprintable()
         and PureWindowsPath(name).name == name
     )
-
-
-def _unreadable(path: Path, problem: str) -> FileError:
-    return FileError(f"cannot read {str(path)!r}: {problem}")
 
 
 def check_vacant(path: Path) -> None:

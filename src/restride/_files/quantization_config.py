@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from restride._errors import FileError
 from restride._files.model_folder import CONFIG, ModelFolder
 from restride._files.tensors import quoted
 
@@ -61,33 +60,31 @@ class Quantization(NamedTuple):
 def read_quantization(folder: ModelFolder) -> Quantization:
     config = folder.read_json(CONFIG)
     if config is None:
-        raise _refusal(folder, f"it has no {CONFIG}")
+        raise folder.refusal(f"it has no {CONFIG}")
     own_files = {"gptq": folder.read_json(GPTQ_FILE), "awq": folder.read_json(AWQ_FILE)}
     accounts = [{"quant_method": method} | account for method, account in own_files.items() if account]
     has_own_file = bool(accounts)
     if isinstance(config.get(SECTION), dict):
         accounts.append(config[SECTION])
     if not accounts:
-        raise _refusal(folder, f"its {CONFIG} has no {SECTION}, so it is not quantised with gptq or awq")
+        raise folder.refusal(f"its {CONFIG} has no {SECTION}, so it is not quantised with gptq or awq")
 
     settings = {_OLD_NAMES.get(key, key): value for account in accounts for key, value in account.items()}
     scheme = _scheme(folder, settings, accounts)
     if settings.get("bits") != 4:
-        raise _refusal(
-            folder, f"its {SECTION} has bits {quoted(settings.get('bits'))}, and only 4 can be repacked"
+        raise folder.refusal(
+            f"its {SECTION} has bits {quoted(settings.get('bits'))}, and only 4 can be repacked"
         )
     group_size = settings.get("group_size")
     if type(group_size) is not int or group_size == 0 or group_size < -1:
-        raise _refusal(
-            folder, f"its {SECTION} has group_size {quoted(group_size)}; expected -1, or 1 or more"
-        )
+        raise folder.refusal(f"its {SECTION} has group_size {quoted(group_size)}; expected -1, or 1 or more")
     return Quantization(config, settings, scheme, has_own_file)
 
 
 def _scheme(folder: ModelFolder, settings: Mapping[str, Any], accounts: list[dict[str, Any]]) -> str:
     method = str(settings.get("quant_method")).lower()
     if method not in _METHODS.values():
-        raise _refusal(folder, f"its quant_method is {quoted(method)}, and only gptq and awq can be repacked")
+        raise folder.refusal(f"its quant_method is {quoted(method)}, and only gptq and awq can be repacked")
     keys = (*_FORMAT_KEYS, "version") if method == "awq" else _FORMAT_KEYS
     formats = {str(account[key]).lower() for account in accounts for key in keys if account.get(key)}
     if settings.get("is_marlin_format"):
@@ -96,12 +93,11 @@ def _scheme(folder: ModelFolder, settings: Mapping[str, Any], accounts: list[dic
         formats = {"llm-awq"}
     known = {"gemm"} if method == "awq" else {"gptq", "gptq_v2"}
     if unknown := formats - known:
-        raise _refusal(
-            folder,
+        raise folder.refusal(
             f"its {method} format is {quoted(min(unknown))}, and only {' or '.join(sorted(known))} can be read",
         )
     if len(formats) > 1:
-        raise _refusal(folder, "its configuration says both gptq and gptq_v2, whose zero points differ by 1")
+        raise folder.refusal("its configuration says both gptq and gptq_v2, whose zero points differ by 1")
     return "gptq_v2" if "gptq_v2" in formats else method
 
 
@@ -119,7 +115,3 @@ def _as_gptq(survey: Survey) -> dict[str, Any]:
         within_blocks = {_BLOCK.sub("", name, 1) for name in survey.quantised if _BLOCK.match(name)}
         settings["modules_in_block_to_quantize"] = [sorted(within_blocks)]
     return settings
-
-
-def _refusal(folder: ModelFolder, problem: str) -> FileError:
-    return FileError(f"cannot repack {str(folder.path)!r}: {problem}")

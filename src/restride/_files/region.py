@@ -100,8 +100,9 @@ def length_of(file: IO[bytes]) -> int:
     return length
 
 
-def unreadable(file: IO[bytes], problem: str) -> FileError:
-    return FileError(f"cannot read {str(getattr(file, 'name', 'the file'))!r}: {problem}")
+def unreadable(file: IO[bytes] | Path, problem: str) -> FileError:
+    name = file if isinstance(file, Path) else getattr(file, "name", "the file")
+    return FileError(f"cannot read {str(name)!r}: {problem}")
 
 
 def reason(error: BaseException) -> str:

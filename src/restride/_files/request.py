@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from restride._api import Rounding, plan
 from restride._arguments import MAX_BYTES
+from restride._arithmetic import ceil_div
 from restride._dtypes import UINT8, DType, unsigned
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._files.tensors import Header, Record, Stored
@@ -179,4 +180,4 @@ def _least_bytes(src: Format, sizes: Sizes) -> int:
     if not src._is_flat or 0 in sizes.values():
         return src.nbytes(sizes)
     last = src.offset({axis: sizes[axis] - 1 for axis in src.axes}, sizes)
-    return -(-(last + 1) * src._element.bits // 8)
+    return ceil_div((last + 1) * src._element.bits, 8)

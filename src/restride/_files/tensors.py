@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, TypeGuard
 
 from restride._arguments import MAX_BYTES
+from restride._arithmetic import ceil_div
 from restride._dtypes import UINT8, DType
 from restride._files.region import Region
 from restride._formats import Format, Sizes
@@ -40,7 +41,7 @@ class Header:
 
     @property
     def nbytes(self) -> int:
-        return -(-math.prod(self.shape) * self.dtype.bits // 8)
+        return ceil_div(math.prod(self.shape) * self.dtype.bits, 8)
 
 
 @dataclass(frozen=True, kw_only=True)

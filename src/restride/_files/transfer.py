@@ -96,12 +96,18 @@ def _convert_box(x: Any, box: Box, change: Change) -> NDArray[np.uint8]:
         return values[box.indices[CHANNELS].start : box.indices[CHANNELS].stop] or values[:1]
 
     # Left to itself, the engine would convert on whichever side makes fewer bytes cross the bus.
-    if change.device != "cpu":
-        x = permute(x, [0], device=change.device)
     result = convert(
-        x, box.src, box.dst, sizes=box.sizes, mean=in_box(change.mean), std=in_box(change.std),
-        rounding=change.rounding, saturate=change.saturate,
+        placed_on(change.device, x), box.src, box.dst, sizes=box.sizes, mean=in_box(change.mean),
+        std=in_box(change.std), rounding=change.rounding, saturate=change.saturate,
     )  # fmt: skip
-    if change.device != "cpu":
-        result = permute(result, range(len(result.shape)), device="cpu")
-    return np.asarray(result).reshape(-1).view(np.uint8)
+    return host_bytes(result)
+
+
+def placed_on(device: str, buffer: NDArray[Any]) -> Any:
+    return buffer if device == "cpu" else permute(buffer, [0], device=device)
+
+
+def host_bytes(array: Any) -> NDArray[np.uint8]:
+    if not isinstance(array, np.ndarray):
+        array = permute(array, range(len(array.shape)), device="cpu")
+    return np.asarray(array).reshape(-1).view(np.uint8)

@@ -21,9 +21,10 @@ from restride._plan import view_of_out
 from restride._plan_cache import cached_plan, stream_or_queue
 from restride._planning import choose_devices, near_device
 from restride._runtime.devices import read_device
+from restride._runtime.opencl import OpenCl
 
 Channels = Literal["rgb", "bgr", "rgba", "bgra", "gray", "y"]
-_CHANNELS = {
+CHANNEL_NAMES = {
     "rgb": "RGB",
     "bgr": "BGR",
     "rgba": "RGBA",
@@ -174,8 +175,8 @@ def to_frame(
 
 def _stream_on(device: Device, stream: Any, view: View) -> Any:
     """An OpenCL device's name does not say which of its contexts is meant, but a queue does."""
-    if stream is None and device and device.kind == "opencl":
-        return view.library.stream(view, device) or getattr(device, "default_queue")  # noqa: B009
+    if stream is None and isinstance(device, OpenCl):
+        return view.library.stream(view, device) or device.default_queue
     return stream
 
 
@@ -260,7 +261,7 @@ def _read_frames(given: Any) -> list[Frame]:
 
 
 def _read_channels(given: object) -> str:
-    if (names := _CHANNELS.get(str(given).strip().lower())) is None:
+    if (names := CHANNEL_NAMES.get(str(given).strip().lower())) is None:
         raise ArgumentError(f'channels is {given!r}; choose "rgb", "bgr", "rgba", "bgra", "gray" or "y"')
     return names
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from restride._arguments import read_integer
+from restride._arithmetic import ceil_div
 from restride._arrays import View, library_of
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._frames.colour import read_matrix, read_range
@@ -198,7 +199,7 @@ class Frame:
                 self._check_rows(plane, spec, unit.step if unit.x_shift == first.x_shift else first.step)
                 strides.append(spec.strides[0] if spec.shape[0] > 1 else packed)
             elif plane:
-                in_proportion = -(-strides[0] * unit.step // (pixels.components[0].step << unit.x_shift))
+                in_proportion = ceil_div(strides[0] * unit.step, pixels.components[0].step << unit.x_shift)
                 strides.append(max(in_proportion, packed) if strides[0] > 0 else in_proportion)
             else:
                 strides.append(packed)

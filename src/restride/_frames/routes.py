@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._arrays import View
 from restride._dtypes import FLOAT32
 from restride._errors import ArgumentError
@@ -20,7 +21,7 @@ from restride._lower.surfaces import Surfaces
 from restride._nest import SRC
 from restride._pixels import COPY, Drawing, Sampling, channel_slots
 from restride._placement import Placement, own_placement
-from restride._routes import End, Operands, Route
+from restride._routes import End, OperandValues, Route
 from restride._routes.chunks import Chunk, granule, shape_of, window
 from restride._routes.route import location, on_host
 from restride._rule import FILL, Operand
@@ -48,7 +49,7 @@ class _Step(NamedTuple):
 class _FrameRoute(Route):
     """Each launch takes some of the frames. Which, and how it reads them, may change from call to call."""
 
-    def __init__(self, work: Work, operands: Operands, source: End, target: End) -> None:
+    def __init__(self, work: Work, operands: OperandValues, source: End, target: End) -> None:
         self._work, self._operands, self._gpu = work, operands, source.device
         self._max_frames = _MAX_OPENCL_FRAMES if self._gpu and self._gpu.kind == "opencl" else _MAX_FRAMES
         self._surfaces = Surfaces(source.image, target.image)
@@ -132,7 +133,7 @@ class FromFrames(_FrameRoute):
                 width=width,
             )
             arguments = _late({**numbers, "left": left, "columns": batch.size[0] + lead - left})
-            arguments |= WORDS_PER_ROW.arguments(-(-(batch.size[0] + lead) // width))
+            arguments |= WORDS_PER_ROW.arguments(ceil_div(batch.size[0] + lead, width))
             arguments |= ROWS_PER_FRAME.arguments(batch.size[1])
             arguments |= ACROSS.arguments(2 * int(numbers["width"])) | DOWN.arguments(
                 2 * int(numbers["height"])
@@ -171,7 +172,7 @@ class FromFrames(_FrameRoute):
 class ToFrames(_FrameRoute):
     summary = "one pass into the frames"
 
-    def __init__(self, work: Work, operands: Operands, source: End, target: End) -> None:
+    def __init__(self, work: Work, operands: OperandValues, source: End, target: End) -> None:
         super().__init__(work, {**operands, FILL: FLOAT32.encode(255)}, source, target)
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:
@@ -184,7 +185,9 @@ class ToFrames(_FrameRoute):
     def _steps(self, batch: Batch) -> Iterator[_Step]:
         blocks = 1 if self._gpu else cpu.target_of(jit.host_processor()).vector_bytes // FLOAT32.size
         width, height = batch.size
-        words = WORDS_PER_ROW.arguments(-(-width // (2 * blocks))) | ROWS_PER_FRAME.arguments(-(-height // 2))
+        words = WORDS_PER_ROW.arguments(ceil_div(width, 2 * blocks)) | ROWS_PER_FRAME.arguments(
+            ceil_div(height, 2)
+        )
         for index, (_, _, reading) in enumerate(batch.members):
             launch, chunk = self._launch(
                 range(index, index + 1), Drawing(reading.pixels, batch.channels, blocks)

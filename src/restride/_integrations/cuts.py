@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from restride._arithmetic import round_down
 from restride._dtypes import UINT8
 from restride._formats import Format, Sizes
 from restride._notation import Piece
@@ -94,7 +95,7 @@ def cuts_near(
             return [0, extent]
         first, period = fitting, common
     wanted = map(source.index_at, itertools.accumulate(chunks[:-1]))
-    nearest = {first + (index - first + period // 2) // period * period for index in wanted}
+    nearest = {first + round_down(index - first + period // 2, period) for index in wanted}
     return [0, *sorted(index for index in nearest if 0 < index < extent), extent]
 
 

@@ -14,6 +14,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from restride import _api
+from restride._arithmetic import ceil_div
 from restride._conversion import CHANNELS, describe
 from restride._dtypes import as_dtype
 from restride._errors import ArgumentError
@@ -133,7 +134,7 @@ def _format_within(fmt: Format, box: Mapping[str, range], sizes: Sizes) -> Forma
     }:
         fmt = Format(fmt, pad=pad)
     blocks = tuple(
-        slice(box[axis].start // block, -(-box[axis].stop // block)) if axis in box else slice(None)
+        slice(box[axis].start // block, ceil_div(box[axis].stop, block)) if axis in box else slice(None)
         for axis, block in (fmt.quant.block if fmt.quant else {}).items()
     )
     return with_scales(fmt, lambda values: values[blocks] if np.ndim(values) else values)

@@ -61,7 +61,7 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
     else:
         number = to_float(number, F32, Rounding.TO_ODD)
     if saturate:
-        largest = _largest_value(dtype)
+        largest = dtype.largest_float
         number = select(number > largest, largest, select(number < -largest, -largest, number))
     if dtype.bits >= 32:
         return number.view(uint(dtype.bits))
@@ -166,17 +166,6 @@ def _clamp_integer(number: Expr, dtype: DType) -> Expr:
     return number
 
 
-def _largest_code(dtype: DType) -> int:
-    """The code of the largest finite value. The next code is infinity, or NaN in a type that has none."""
-    all_ones = (1 << dtype.bits - 1) - 1
-    return all_ones - (1 << dtype.mantissa_bits if dtype.has_infinity else 1)
-
-
-def _largest_value(dtype: DType) -> float:
-    exponent, fraction = divmod(_largest_code(dtype), 1 << dtype.mantissa_bits)
-    return (1 + fraction / (1 << dtype.mantissa_bits)) * 2.0 ** (exponent - dtype.exponent_bias)
-
-
 def _smallest_subnormal(dtype: DType) -> float:
     return 2.0 ** (1 - dtype.exponent_bias - dtype.mantissa_bits)
 
@@ -188,7 +177,7 @@ def _decode_small_float(code: Expr, dtype: DType) -> Expr:
     normal = widened + (_F32_BIAS - dtype.exponent_bias << 23)
     subnormal = (magnitude.to(F32) * _smallest_subnormal(dtype)).view(I32)
     finite = select(magnitude < 1 << dtype.mantissa_bits, subnormal, normal)
-    bits = select(magnitude > _largest_code(dtype), widened | _F32_INFINITY, finite)
+    bits = select(magnitude > dtype.largest_code, widened | _F32_INFINITY, finite)
     return (bits.view(U32) | (code & sign_bit) << 32 - dtype.bits).view(F32)
 
 
@@ -216,7 +205,7 @@ def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool) -> Exp
         subnormal = (magnitude.view(F32) + quantum * 2.0**23).view(I32) & 0x7FFFFF
     code = select(magnitude.view(F32) < smallest_normal, subnormal, normal)
 
-    largest, sign_bit = _largest_code(dtype), 1 << dtype.bits - 1
+    largest, sign_bit = dtype.largest_code, 1 << dtype.bits - 1
     code = minimum(code, largest if toward_zero else largest + 1)
     if toward_zero:
         code = select(magnitude.equals(_F32_INFINITY), largest + 1, code)

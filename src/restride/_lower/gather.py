@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._ir import I32, I64, U8, Builder, Expr, Kernel, Type, const, intrinsic, minimum, select
 from restride._lower import indexing
 from restride._lower.bits import elements_from, join_bits, split_bits, word_of, word_type
@@ -192,7 +193,7 @@ def gather_schedule(
         threads=threads,
         driver_chooses=driver_chooses,
     )
-    run_words = -(-run_length // kernel.per_word)
+    run_words = ceil_div(run_length, kernel.per_word)
     words = (
         nest.positions // run_length * run_words if kernel.is_ragged else nest.positions // kernel.per_word
     )
@@ -202,7 +203,7 @@ def gather_schedule(
     for walk, lookup in zip(kernel.lookups, nest.lookups, strict=True):
         arguments |= walk.arguments(lookup)
     return Schedule(
-        kernel, arguments, -(-words // (threads * _WORDS_PER_THREAD or 1)), "gather, an element at a time"
+        kernel, arguments, ceil_div(words, threads * _WORDS_PER_THREAD or 1), "gather, an element at a time"
     )
 
 

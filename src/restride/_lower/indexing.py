@@ -11,6 +11,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._ir import I32, I64, U32, Builder, Expr, Type, all_of, intrinsic, uint
 from restride._lower.body import Position
 from restride._nest import Bound, Loop, Nest, Tracks
@@ -41,7 +42,7 @@ class Divisor(NamedTuple):
 
     def arguments(self, divisor: int) -> Arguments:
         shift = 0 if self.is_small else (divisor - 1).bit_length()
-        reciprocal = -(-(1 << 31 + shift) // divisor)
+        reciprocal = ceil_div(1 << 31 + shift, divisor)
         return {self.name: divisor, f"{self.name}_reciprocal": reciprocal, f"{self.name}_shift": shift}
 
 
@@ -114,6 +115,9 @@ def within_bounds(code: Builder, position: Position, tracks: Iterable[str]) -> E
 
 
 def index_type(nest: Nest, tracks: Iterable[str], *others: int) -> Type:
+    return index_type_up_to(*(abs(value) for track in tracks for value in nest.reach(track)), *others)
+
+
+def index_type_up_to(*extremes: int) -> Type:
     """32 bits where they are enough, as they are faster."""
-    extremes = [abs(value) for track in tracks for value in nest.reach(track)]
-    return I32 if max(*extremes, *others, 0) < (1 << 31) - (1 << 20) else I64
+    return I32 if max(extremes, default=0) < (1 << 31) - (1 << 20) else I64

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div, round_up
 from restride._dtypes import DTYPES, FLOAT32, UINT8, DType
 from restride._ir import (
     F32,
@@ -54,7 +55,6 @@ _LEFT = "left"
 """The track that counts the weights from a group's first to the end of its row."""
 _TRACKS = (SRC, DST, _LEFT)
 _GROUPS = indexing.Walk("groups", 2)
-_LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
 
 
 class Fit(Enum):
@@ -88,7 +88,7 @@ class Search(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return -(-self.weight.shape[1] // self.group)
+        return ceil_div(self.weight.shape[1], self.group)
 
     @property
     def scales(self) -> ArraySpec:
@@ -108,7 +108,7 @@ class Search(NamedTuple):
 
     @property
     def companions_offset(self) -> int:
-        return self.scales_offset + -(-self.scales.nbytes // WORD_BYTES) * WORD_BYTES
+        return self.scales_offset + round_up(self.scales.nbytes, WORD_BYTES)
 
     @property
     def nbytes(self) -> int:
@@ -176,7 +176,7 @@ class _Writer:
             scale = divide(peak, const(127, F32), key.native)
         else:
             scale = peak * select(self._is_peak_negative(group, above, below), const(1 / 8, F32), -1 / 8)
-        scale = select(peak <= _LARGEST_FLOAT32, scale, _nan())
+        scale = select(peak <= FLOAT32.largest_float, scale, _nan())
         stored = encode(scale, key.scale_dtype, key.native, toward_zero=False, saturate=False)
         rounded = decode(stored, key.scale_dtype, key.native)
 
@@ -300,7 +300,7 @@ def scales_schedule(
         loops.reverse()
 
     reach = rows * abs(row_stride) + (columns + search.group) * max(abs(stride), 1)
-    index_type = I32 if max(reach, search.nbytes) < (1 << 31) - (1 << 20) else I64
+    index_type = indexing.index_type_up_to(reach, search.nbytes)
     reads = (
         _reads(search, misalignment) if threads else Reads.RUNS if stride == dtype.size else Reads.ELEMENTS
     )
@@ -317,7 +317,7 @@ def scales_schedule(
         **_GROUPS.arguments(loops, _TRACKS),
         **indexing.origin_arguments(Tracks({SRC: misalignment or 0, _LEFT: columns}), _TRACKS),
     }
-    return Schedule(kernel, arguments, -(-count // (threads or 1)), f"scales, from {reads.value}")
+    return Schedule(kernel, arguments, ceil_div(count, threads or 1), f"scales, from {reads.value}")
 
 
 def _reads(search: Search, misalignment: int | None) -> Reads:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from restride._routes.crossing import Download, Upload
 from restride._routes.direct import Mapped, OnCpu, OnGpu
-from restride._routes.route import End, Operands, Route
+from restride._routes.route import End, OperandValues, Route
 from restride._work import Work
 
-__all__ = ["End", "Operands", "Route", "choose_route"]
+__all__ = ["End", "OperandValues", "Route", "choose_route"]
 
 
-def choose_route(work: Work, operands: Operands, source: End, target: End) -> Route:
+def choose_route(work: Work, operands: OperandValues, source: End, target: End) -> Route:
     gpu = source.device or target.device
     if not work.target.span:
         return Route()

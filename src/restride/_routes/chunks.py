@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._nest import SRC
 from restride._placement import AxisPlacement, Digit, Placement
 from restride._rule import FILL
@@ -129,6 +130,6 @@ def _part_of_axis(axis: AxisPlacement, stored: range, per_byte: int) -> tuple[Ax
     skipped = stored.start // outer.step
     skipped -= skipped % (per_byte // math.gcd(per_byte, outer.stride))
     lead = stored.start - skipped * outer.step
-    blocks = -(-(lead + len(stored)) // outer.step) if stored else 0
+    blocks = ceil_div(lead + len(stored), outer.step) if stored else 0
     part = AxisPlacement((*inner, Digit(outer.step, blocks, outer.stride)), lead)
     return part, skipped * outer.stride // per_byte

@@ -25,7 +25,7 @@ from restride._lower.surfaces import Surfaces
 from restride._nest import SRC
 from restride._placement import AxisPlacement, Placement
 from restride._routes.chunks import Chunk, compacted, cut_into_chunks
-from restride._routes.route import End, Operands, Route, location, on_host
+from restride._routes.route import End, OperandValues, Route, location, on_host
 from restride._rule import Rule
 from restride._runtime import cpu
 from restride._runtime.gpu import RING_SLOT_BYTES, Gpu, GpuLaunch, Location, Queue, Slot, Wait
@@ -64,7 +64,7 @@ class _Step(NamedTuple):
 class _Crossing(Route):
     uploads: bool
 
-    def __init__(self, gpu: Gpu, work: Work, operands: Operands, on_device: End) -> None:
+    def __init__(self, gpu: Gpu, work: Work, operands: OperandValues, on_device: End) -> None:
         self._gpu, self._operands, self._on_device = gpu, operands, on_device
         host, device = (work.source, work.target) if self.uploads else (work.target, work.source)
         self._host_span = host.in_bytes.span

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from restride._arrays import View
 from restride._lower.surfaces import Surfaces
-from restride._routes.route import End, Operands, Route, location, on_host
+from restride._routes.route import End, OperandValues, Route, location, on_host
 from restride._runtime import cpu
 from restride._runtime.gpu import Gpu, Queue
 from restride._runtime.gpu import prepare as prepare_on_gpu
@@ -13,7 +13,7 @@ from restride._work import Work
 
 
 class OnCpu(Route):
-    def __init__(self, work: Work, operands: Operands) -> None:
+    def __init__(self, work: Work, operands: OperandValues) -> None:
         self.launch = cpu.prepare(work, on_host(operands))
         self.launches = [self.launch]
         self.summary = "one pass on the CPU"
@@ -23,7 +23,7 @@ class OnCpu(Route):
 
 
 class OnGpu(Route):
-    def __init__(self, gpu: Gpu, work: Work, operands: Operands, source: End, target: End) -> None:
+    def __init__(self, gpu: Gpu, work: Work, operands: OperandValues, source: End, target: End) -> None:
         self.launch = prepare_on_gpu(gpu, work, Surfaces(source.image, target.image), operands)
         self.launch.prepare(source.misalignment, target.misalignment)
         self.launches = [self.launch]
@@ -37,7 +37,7 @@ class OnGpu(Route):
 class Mapped(OnCpu):
     """For a device that shares the host's memory, where mapping its array costs nothing."""
 
-    def __init__(self, work: Work, operands: Operands, *, writes_device: bool) -> None:
+    def __init__(self, work: Work, operands: OperandValues, *, writes_device: bool) -> None:
         super().__init__(work, operands)
         self._writes_device = writes_device
         self._span = (work.target if writes_device else work.source).in_bytes.span

@@ -10,7 +10,7 @@ from restride._lower.surfaces import Image
 from restride._runtime.cpu import CpuLaunch
 from restride._runtime.gpu import GpuLaunch, Location, Queue
 
-Operands = Mapping[str, bytes | Location]
+OperandValues = Mapping[str, bytes | Location]
 """The values of each operand on the host, or where they lie on the device."""
 
 
@@ -39,5 +39,5 @@ def location(view: View) -> Location:
     return Location(view.address, view.memory)
 
 
-def on_host(operands: Operands) -> dict[str, bytes]:
+def on_host(operands: OperandValues) -> dict[str, bytes]:
     return {name: value for name, value in operands.items() if isinstance(value, bytes)}

@@ -13,6 +13,8 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from restride._arithmetic import ceil_div
+
 KERNELS, TUNING = "kernels", "tuning"
 LIMITS = {KERNELS: 256 << 20, TUNING: 16 << 20}
 _SHELVES = 64
@@ -149,4 +151,4 @@ def _with_status(paths: Iterable[Path]) -> Iterator[tuple[os.stat_result, Path]]
 
 
 def _footprint(status: os.stat_result) -> int:
-    return max(-(-status.st_size // _BLOCK_BYTES), 1) * _BLOCK_BYTES
+    return max(ceil_div(status.st_size, _BLOCK_BYTES), 1) * _BLOCK_BYTES

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._errors import OutOfMemoryError
+from restride._lower.cpu.kernel import LINE_BYTES
 
-_LINE_BYTES = 64
 DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -23,10 +23,10 @@ def address_of(array: NDArray[Any]) -> int:
 def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:
     """New memory that starts on a cache line, which NumPy's own arrays do not."""
     try:
-        memory = (np.zeros if zeroed else np.empty)(count + _LINE_BYTES, np.uint8)
+        memory = (np.zeros if zeroed else np.empty)(count + LINE_BYTES, np.uint8)
     except MemoryError:
         raise OutOfMemoryError(f"cannot allocate {count:,} bytes of host memory") from None
-    start = -address_of(memory) % _LINE_BYTES
+    start = -address_of(memory) % LINE_BYTES
     return memory[start : start + count]
 
 
@@ -46,7 +46,7 @@ def array_at(
 ) -> NDArray[Any]:
     """A NumPy array over memory that `owner` keeps alive. NumPy itself does not touch the memory."""
     # NumPy takes a null address for no memory at all, even where there are no elements.
-    data = (address or _LINE_BYTES, not writable)
+    data = (address or LINE_BYTES, not writable)
     return np.asarray(
         _Described(
             {"version": 3, "data": data, "shape": shape, "strides": strides, "typestr": typestr}, owner

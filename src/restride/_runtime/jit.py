@@ -97,11 +97,6 @@ def _parse(source: str, processor: Processor) -> Any:
     return module
 
 
-def to_assembly(source: str, processor: Processor) -> str:
-    with _compiling:
-        return str(_target_machine(processor).emit_assembly(_parse(source, processor)))
-
-
 def to_object(source: str, processor: Processor) -> bytes:
     with _compiling:
         return bytes(_target_machine(processor).emit_object(_parse(source, processor)))

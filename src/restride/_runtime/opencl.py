@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from restride._arithmetic import round_down
 from restride._errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
 from restride._lower.gpu.schedule import GpuTarget
@@ -113,10 +114,22 @@ def _callers_device(context: Any, device: Any) -> OpenCl:
     return OpenCl(context, device)
 
 
+class _Function:
+    """A built kernel, with an OpenCL kernel object for each way of passing it shared virtual memory.
+
+    So an argument only ever holds one kind of memory. A driver may remember an SVM pointer after a buffer has
+    taken its place, and refuse to launch once that pointer is freed.
+    """
+
+    def __init__(self, cl: Any, program: Any, name: str) -> None:
+        self.taking = cache(lambda svm_arguments: cl.Kernel(program, name))
+        self.plain = self.taking(())
+        self.lock = threading.Lock()
+        """A kernel's arguments are state that all threads share."""
+
+
 class _BoundKernel(NamedTuple):
-    kernel: Any
-    lock: threading.Lock
-    """A kernel's arguments are state that all threads share."""
+    function: _Function
     global_size: tuple[int]
     local_size: tuple[int] | None
     memories: list[Location]
@@ -169,13 +182,13 @@ class OpenCl(Gpu):
 
     def threads_allowed(self, binary: Binary) -> int:
         """The most, up to what the kernel asks for, that fill whole waves."""
-        (kernel, _), info = binary.function, self.cl.kernel_work_group_info
+        kernel, info = binary.function.plain, self.cl.kernel_work_group_info
         limit, multiple = (
             int(kernel.get_work_group_info(name, self.device))
             for name in (info.WORK_GROUP_SIZE, info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE)
         )
         allowed = min(limit, binary.kernel.threads)
-        return allowed // multiple * multiple or allowed
+        return round_down(allowed, multiple) or allowed
 
     @cached_property
     def identity(self) -> str:
@@ -203,8 +216,7 @@ class OpenCl(Gpu):
         ]
         with as_our_errors(), warnings.catch_warnings():
             warnings.simplefilter("ignore", self.cl.CompilerWarning)
-            program = self._build(source, options)
-            return Binary(kernel, source, (self.cl.Kernel(program, kernel.name), threading.Lock()))
+            return Binary(kernel, source, _Function(self.cl, self._build(source, options), kernel.name))
 
     def _build(self, source: str, options: list[str]) -> Any:
         cl, name = (
@@ -230,15 +242,8 @@ class OpenCl(Gpu):
     ) -> _BoundKernel:
         threads = binary.kernel.threads
         others = [memories[name] for name in parameters(binary.kernel)[2:]]
-        kernel, lock = binary.function
-        return _BoundKernel(
-            kernel,
-            lock,
-            (groups * threads,),
-            None if binary.kernel.driver_chooses else (threads,),
-            others,
-            block,
-        )
+        local_size = None if binary.kernel.driver_chooses else (threads,)
+        return _BoundKernel(binary.function, (groups * threads,), local_size, others, block)
 
     def store(self, data: bytes) -> Location:
         flags = self.cl.mem_flags.READ_ONLY | self.cl.mem_flags.COPY_HOST_PTR
@@ -311,10 +316,12 @@ class OpenClQueue(Queue):
         arguments: list[Any] = []
         for offset, memory in (src, dst, *bound.memories):
             arguments += [memory, offset.to_bytes(8, "little", signed=True)]
-        with bound.lock:
+        svm = tuple(index for index, each in enumerate(arguments) if isinstance(each, self._cl.SVMPointer))
+        with bound.function.lock:
+            kernel = bound.function.taking(svm)
             for index, argument in enumerate([*arguments, bound.block]):
-                bound.kernel.set_arg(index, argument)
-            self.run(bound.kernel, bound.global_size, bound.local_size)
+                kernel.set_arg(index, argument)
+            self.run(kernel, bound.global_size, bound.local_size)
 
     def run(self, kernel: Any, global_size: tuple[int, ...], local_size: tuple[int, ...] | None) -> None:
         self.events = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div
 from restride._formats import Format, Sizes
 from restride._placement import own_placement
 
@@ -36,11 +37,11 @@ def simplified(digits: Digits, sizes: Sizes) -> Digits:
     """One spelling for all digits that send each element to the same offset, whatever padding they have."""
     merged: list[Digit] = []
     for axis, step, stored, stride in sorted(digits):
-        extent = min(stored, -(-sizes[axis] // step))
+        extent = min(stored, ceil_div(sizes[axis], step))
         if extent <= 1:
             continue
         if merged and merged[-1].axis == axis and merged[-1].extent * merged[-1].stride == stride:
             axis, step, faster, stride = merged.pop()
-            extent = min(extent * faster, -(-sizes[axis] // step))
+            extent = min(extent * faster, ceil_div(sizes[axis], step))
         merged.append(Digit(axis, step, extent, stride))
     return tuple(merged)

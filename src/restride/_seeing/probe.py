@@ -100,9 +100,7 @@ class Allowance:
 def _finite_range(dtype: DType) -> tuple[float, float]:
     if dtype.is_integer:
         return float(dtype.lowest), float(dtype.highest)
-    spare_codes, exponent = (1, dtype.exponent_bias) if dtype.has_infinity else (2, dtype.exponent_bias + 1)
-    largest = math.ldexp(2 - spare_codes / (1 << dtype.mantissa_bits), exponent)
-    return -largest, largest
+    return -dtype.largest_float, dtype.largest_float
 
 
 def _step(dtype: DType, values: NDArray[np.float64]) -> NDArray[np.float64]:

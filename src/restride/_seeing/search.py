@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div, round_up
 from restride._formats import Format
 from restride._seeing.digits import Digit, Digits
 from restride._seeing.probe import Elements, Probe
@@ -102,7 +103,7 @@ class Search:
 
     def _unplaced(self, guess: Guess) -> dict[str, int]:
         placed = {digit.axis for digit in guess.outer}
-        extents = {axis: -(-size // guess.block_of(axis)) for axis, size in self._sizes.items()}
+        extents = {axis: ceil_div(size, guess.block_of(axis)) for axis, size in self._sizes.items()}
         return {axis: extent for axis, extent in extents.items() if extent > 1 and axis not in placed}
 
     def _strides(self, guess: Guess, axis: str, repeats: int) -> dict[int, tuple[str, str, int] | None]:
@@ -113,7 +114,7 @@ class Search:
         bits = self._probe.elements.dtype.bits
         for alignment in _ALIGNMENTS:
             multiple = max(alignment * 8 // bits, 1)
-            strides.setdefault(-(-guess.span // multiple) * multiple, ("align", axis, alignment))
+            strides.setdefault(round_up(guess.span, multiple), ("align", axis, alignment))
         pitch, rest = divmod(self._probe.capacity, repeats)
         if not rest and pitch > guess.span and pitch * bits % 8 == 0:
             strides.setdefault(pitch, ("strides", axis, pitch * bits // 8))

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from restride._arithmetic import round_down
+from restride._lower.cpu.kernel import LINE_BYTES
 from restride._lower.cpu.schedule import CpuOptions, cpu_schedule
 from restride._lower.gpu.schedule import GpuOptions, gpu_schedule
 from restride._lower.options import Options
@@ -22,7 +24,6 @@ from restride._tuning.search import EFFORTS, Trial, Winner, search
 from restride._work import Work
 
 _Options = TypeVar("_Options", bound=Options)
-_LINE_BYTES = 64
 
 
 def tune(launch: cpu.CpuLaunch | GpuLaunch, level: str) -> bool:
@@ -140,7 +141,7 @@ def _room(placement: Placement, image: Image | None = None, misalignment: int = 
     if image:
         return image.spec.nbytes, misalignment
     span = placement.in_bytes.span
-    start = -(span.start // _LINE_BYTES * _LINE_BYTES) + misalignment
+    start = -(round_down(span.start, LINE_BYTES)) + misalignment
     return start + max(span.stop, 1), start
 
 

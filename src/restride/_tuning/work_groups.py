@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from restride._arguments import read_positive
+from restride._arithmetic import round_up
 from restride._errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._runtime import disk, tuned
 from restride._runtime.devices import device_of_queue
@@ -172,7 +173,7 @@ class _Limits(NamedTuple):
 
 
 def _rounded_up(size: Size, local: Size | None) -> Size:
-    return tuple(-(-whole // side) * side for whole, side in zip(size, local, strict=True)) if local else size
+    return tuple(round_up(whole, side) for whole, side in zip(size, local, strict=True)) if local else size
 
 
 def _read_candidates(given: Any, rank: int) -> list[Size | None]:

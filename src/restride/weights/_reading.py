@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from restride._api import convert
+from restride._arithmetic import ceil_div
 from restride._dtypes import FLOAT16, UINT8, DType
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._formats import Format
@@ -79,7 +80,7 @@ def _measure(qweight: Tensor, scales: Tensor, qzeros: Tensor | None, scheme: Sch
             f"needs (groups, {sizes['N']})"
         )
     k = _checked_k(QWEIGHT, sizes["K"], k)
-    return Layer(n, k, -(-k // groups), qweight.dense(), fmt, scheme.scales, scales, MIDDLE_CODE)
+    return Layer(n, k, ceil_div(k, groups), qweight.dense(), fmt, scheme.scales, scales, MIDDLE_CODE)
 
 
 def _measure_padded(qweight: Tensor, scales: Tensor, scheme: Scheme, k: int | None) -> Layer:
@@ -89,7 +90,7 @@ def _measure_padded(qweight: Tensor, scales: Tensor, scheme: Scheme, k: int | No
     span = f"from {(groups - 1) * group + 1} to {groups * group}"
     if k is None:
         raise ArgumentError(f"qweight of {scheme.name} pads K to whole groups, so give k; it is {span}")
-    if -(-k // group) != groups:
+    if ceil_div(k, group) != groups:
         raise ArgumentError(
             f"qweight has shape {qweight.shape}, so with 4 bits k is {span}, not {k}; is it of another bit width?"
         )

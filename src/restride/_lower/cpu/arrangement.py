@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._arithmetic import ceil_div
 from restride._lower.cpu.grid import Shape
 from restride._lower.cpu.kernel import OUT
 from restride._lower.cpu.transposes import CELL_BYTES, Read, Write
@@ -220,7 +221,7 @@ def _chop(continues: NDArray[np.bool_], width: int) -> Indices | None:
     starts, lengths = _segments(continues)
     if lengths.min() < width:
         return None
-    counts = -(-lengths // width)
+    counts = ceil_div(lengths, width)
     within = (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)) * width
     firsts = np.repeat(starts, counts) + np.minimum(within, np.repeat(lengths - width, counts))
     pieces: Indices = np.add.outer(firsts, np.arange(width))

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from restride._arithmetic import round_up
 from restride._ir import I32, I64
 from restride._lower.casts import Native
 from restride._lower.cpu.arrangement import (
@@ -199,9 +200,9 @@ def _assemble(
         return None
 
     # Scratch memory holds the output, then the rows that split makes, then any unpacked source.
-    stage = _whole_lines(reach(largest, OUT)[1] + LINE_BYTES)
+    stage = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
     below, above = (abs(end) + rule.src_granule for end in reach(largest, SRC)) if key.unpacks else (0, 0)
-    unpacked = _whole_lines(stage + tables.stage_bytes + below)
+    unpacked = round_up(stage + tables.stage_bytes + below, LINE_BYTES)
     if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
         return None
 
@@ -224,10 +225,6 @@ def _flushes(grid: Grid, rule: Rule, target: CpuTarget, options: CpuOptions) -> 
     spread = reach(tile_loops(grid.nest, grid.extents), DST)[1] / (math.prod(grid.extents) * rule.dst.size)
     is_scattered = run < _LONG_RUN_BYTES and spread > _WIDE_SPREAD
     return target.streams_quickly or is_scattered
-
-
-def _whole_lines(count: int) -> int:
-    return -(-count // LINE_BYTES) * LINE_BYTES
 
 
 def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:

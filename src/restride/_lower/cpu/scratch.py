@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from restride._arithmetic import ceil_div
 from restride._lower.cpu.kernel import LINE_BYTES, OUT, RAW
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Loop, Nest, Tracks
@@ -49,7 +50,7 @@ def _runs_side_by_side(
         if in_run and not continues:
             in_run = False
             if span >= LINE_BYTES or not keeps_order:
-                span = (-(-(span + room) // LINE_BYTES) | 1) * LINE_BYTES
+                span = (ceil_div(span + room, LINE_BYTES) | 1) * LINE_BYTES
             else:
                 span += size * room // LINE_BYTES
         strides[level] = stride if in_run else span

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from restride._arithmetic import ceil_div
 from restride._lower.cpu.arrangement import Arrangement, Indices
 from restride._lower.cpu.kernel import (
     FILLS,
@@ -64,7 +65,7 @@ class Tables:
                 tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
             if self._key.read:
                 tables[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
-        shape: dict[Hashable, int] = {"strips": -(-blocks // per_strip)}
+        shape: dict[Hashable, int] = {"strips": ceil_div(blocks, per_strip)}
         for name, table in tables.items():
             shape |= {(name, "start"): table.start, (name, "stop"): table.stop}
             shape[name, "strip"] = len(table) // max(blocks, 1) * per_strip
@@ -103,7 +104,7 @@ class Tables:
         staged = self._staged_bytes_per_block(tile)
         if not staged:
             return max(len(tile.blocks), 1)
-        per_line = -(-LINE_BYTES // (self._key.lanes * self._key.rule.dst.size))
+        per_line = ceil_div(LINE_BYTES, self._key.lanes * self._key.rule.dst.size)
         count = max(_STRIP_BYTES // staged // per_line, 1) * per_line
         self.stage_bytes = max(self.stage_bytes, count * staged)
         return count

@@ -19,6 +19,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from restride._arithmetic import power_of_two_from
 from restride._ir import Builder, Expr, Memory, Type, shuffle, uint, vector
 
 CELL_BYTES = 16
@@ -37,7 +38,7 @@ class Read(NamedTuple):
 
     @property
     def network(self) -> int:
-        return power_of_two_above(abs(self.stride or self.rows))
+        return power_of_two_from(abs(self.stride or self.rows))
 
     def load_rows(self, memory: Memory, row_type: Type, offset_of: LaneOffset) -> list[Expr]:
         cell = CELL_BYTES * 8 // row_type.bits
@@ -84,7 +85,7 @@ class Write(NamedTuple):
 
     @property
     def network(self) -> int:
-        return power_of_two_above(self.rows)
+        return power_of_two_from(self.rows)
 
     def store_rows(self, code: Builder, memory: Memory, rows: Sequence[Expr], offset_of: LaneOffset) -> None:
         if self.rows == 1 and self.is_dense:
@@ -127,11 +128,6 @@ def _store_long_records(code: Builder, memory: Memory, rows: Sequence[Expr]) -> 
     for first in range(0, len(in_order), cells):
         for index, whole in enumerate(_interleave(in_order[first : first + cells], cell, within=lanes)):
             code.store(memory, (index * len(rows) + first) * CELL_BYTES, whole)
-
-
-def power_of_two_above(count: int) -> int:
-    """The smallest power of two that is not below `count`."""
-    return 1 << (count - 1).bit_length()
 
 
 def part(whole: Expr, start: int, lanes: int) -> Expr:

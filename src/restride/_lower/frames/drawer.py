@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from restride._arithmetic import power_of_two_from
 from restride._dtypes import DTYPES, UINT8
 from restride._ir import F32, I32, I64, U8, Builder, Expr, Type, const, select, shuffle, vector
 from restride._lower.bits import split_bits
@@ -91,7 +92,7 @@ class Drawer:
         for (plane, dy), samples in by_row:
             parts = [sample.stored for sample in sorted(samples, key=lambda sample: sample.offset)]
             count, lanes = len(parts), self._key.blocks
-            joined = vector([*parts, *parts[:1] * ((1 << (count - 1).bit_length()) - count)])
+            joined = vector([*parts, *parts[:1] * (power_of_two_from(count) - count)])
             row = shuffle(
                 joined, joined, (part * lanes + lane for lane in range(lanes) for part in range(count))
             )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._arithmetic import round_up
 from restride._lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED
 from restride._lower.surfaces import WORD_BYTES
 from restride._nest import Loop
@@ -48,7 +49,7 @@ def best_spread(
     row_places = list(itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1))
     costs = {}
     for side_by_side in widths:
-        slots = -(-words // side_by_side) * side_by_side * row_count
+        slots = round_up(words, side_by_side) * row_count
         warps = np.linspace(0, (slots - 1) // _WARP, _SAMPLED_WARPS).astype(np.int64)
         slot = np.minimum(np.add.outer(warps * _WARP, np.arange(_WARP)), slots - 1)
         rest, word = np.divmod(slot, side_by_side)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from restride._arithmetic import ceil_div, round_down
 from restride._ir import I32, I64, U32, Builder, Expr, Kernel, Type, const, intrinsic
 from restride._lower import indexing
 from restride._lower.bits import word_of
@@ -85,7 +86,7 @@ def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) 
     per_word = dst_word // rule.dst.size
     words = [elements[first : first + per_word] for first in range(0, len(elements), per_word)]
     whole = list(range(0, dst_word, rule.dst.size))
-    if any([each[DST] - word[0][DST] // dst_word * dst_word for each in word] != whole for word in words):
+    if any([each[DST] - round_down(word[0][DST], dst_word) for each in word] != whole for word in words):
         return None
 
     def inputs(position: Tracks) -> Tracks | None:
@@ -110,7 +111,9 @@ def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) 
         | indexing.origin_arguments(nest.origin, tracks)
         | surfaces.arguments()
     )
-    return Schedule(key, arguments, -(-cells // threads), f"{cells} cells of {len(words)} words in registers")
+    return Schedule(
+        key, arguments, ceil_div(cells, threads), f"{cells} cells of {len(words)} words in registers"
+    )
 
 
 def _positions(loops: list[Loop]) -> list[Tracks]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from restride._arithmetic import ceil_div, round_up
 from restride._lazy import lazy
 from restride._lower.gpu.shared import STAGE
 from restride._lower.gpu.store import MAX_PERIOD
@@ -50,7 +51,7 @@ class Geometry:
             for level, loop in enumerate(nest.loops)
         ]
         self.grid = [
-            Loop(-(-loop.extent // extent), loop.steps * extent)
+            Loop(ceil_div(loop.extent, extent), loop.steps * extent)
             for loop, extent in zip(counted, extents, strict=True)
             if extent < loop.extent
         ]
@@ -70,7 +71,7 @@ class Geometry:
         ):
             return None
         level = [level for level, extent in enumerate(self.extents) if extent > 1][len(self.run) - 1]
-        steps = -(-(self.dst_sector - self.rule.dst.size) // self.run[-1].steps[DST])
+        steps = ceil_div(self.dst_sector - self.rule.dst.size, self.run[-1].steps[DST])
         if self.extents[level] == self.nest.loops[level].extent or 3 * steps > self.extents[level]:
             return None
         return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
@@ -95,8 +96,8 @@ class Geometry:
 
         starts = (loop.steps[SRC] for loop in (*self.grid, *(tile[level] for level in moving)))
         alignment = math.gcd(self.src_word, self.nest.origin[SRC] - self.run_lead, *starts)
-        self.stage_bytes = -(-self.run_bytes // alignment) * alignment + self.src_word - alignment
-        self.words_per_row = -(-self.stage_bytes // self.src_word)
+        self.stage_bytes = round_up(self.run_bytes, alignment) + self.src_word - alignment
+        self.words_per_row = ceil_div(self.stage_bytes, self.src_word)
         for level in moving:
             strides[level] = self.stage_bytes + (tile[level].steps[SRC] - self.stage_bytes) % self.src_word
             self.stage_bytes = strides[level] * fetched[level].extent
@@ -110,7 +111,7 @@ class Geometry:
     def _without_padding(self, loop: Loop) -> Loop:
         for bound in self.nest.valid:
             if bound.track in loop.steps:
-                reachable = -(-(bound.limit - self.nest.origin[bound.track]) // loop.steps[bound.track])
+                reachable = ceil_div(bound.limit - self.nest.origin[bound.track], loop.steps[bound.track])
                 return Loop(max(1, min(loop.extent, reachable)), loop.steps)
         return loop
 

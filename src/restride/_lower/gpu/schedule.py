@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from restride._arithmetic import ceil_div, round_down, round_up
 from restride._lower import indexing
 from restride._lower.casts import COPY_TO_SHARED
 from restride._lower.gather import elements_are_aligned, gather_schedule, placed
@@ -146,12 +147,12 @@ def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:
     span, word = work.source.in_bytes.span, tile.src_word // work.source.per_byte
     start, stop = (end + (surfaces.misalignments or (0, 0))[0] for end in (span.start, span.stop))
     if surfaces.src_image or work.rule.sampling:
-        start, stop = start // word * word, -(-stop // word) * word
+        start, stop = round_down(start, word), round_up(stop, word)
     return {
         "first_byte": start,
         "past_bytes": stop,
-        "first_word": -(-start // word) * word,
-        "past_words": stop // word * word,
+        "first_word": round_up(start, word),
+        "past_words": round_down(stop, word),
     }
 
 
@@ -211,7 +212,7 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
     )
     arguments |= WORDS_SIDE_BY_SIDE.arguments(spread.side_by_side) | ROWS.arguments(row_count)
     arguments |= {
-        "store_slots": -(-words // spread.side_by_side) * spread.side_by_side * row_count,
+        "store_slots": round_up(words, spread.side_by_side) * row_count,
         "run_length": tile.run_length,
         "run_share": tile.run_share,
         "swizzle": spread.swizzle,
@@ -222,7 +223,7 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
         place = tile.run_place(bound, tile.run) if tile.ends_run(bound) else tile.run_length
         arguments |= {
             f"run_place_{bound.track}": place,
-            f"run_span_{bound.track}": -(-tile.run_length // place),
+            f"run_span_{bound.track}": ceil_div(tile.run_length, place),
         }
     if not pattern.are_regular:
         arguments |= PERIOD.arguments(tile.run_places[-1])

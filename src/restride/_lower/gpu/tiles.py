@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from restride._arithmetic import ceil_div, round_down
 from restride._lower.casts import Native
 from restride._lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._lower.gpu.shared import BANK_BYTES
@@ -66,7 +67,7 @@ class Room(NamedTuple):
         others = len(nest.valid) + len(rule.tracks)
         notes = (options.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
         stage_bytes = min(options.threads * turns * src_word, target.shared_bytes - notes)
-        return cls(options.threads, words, turns, stage_bytes // BANK_BYTES * BANK_BYTES)
+        return cls(options.threads, words, turns, round_down(stage_bytes, BANK_BYTES))
 
     def holds(self, tile: Geometry) -> bool:
         return (
@@ -120,8 +121,8 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
             boundary = _LINE_BYTES if length * elements * element_bytes >= 3 * _LINE_BYTES else SECTOR_BYTES
             granule = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
             granule = math.gcd(granule, 1 << length.bit_length() - 1)
-            count = -(-whole // (length // granule * granule))
-            grown[level] = max(grown[level], min(-(-whole // (count * granule)) * granule, whole))
+            count = ceil_div(whole, round_down(length, granule))
+            grown[level] = max(grown[level], min(ceil_div(whole, count * granule) * granule, whole))
             break
         grown[level], length, elements = whole, length // whole, elements * whole
     return tuple(grown)
