@@ -50,7 +50,7 @@ class Grid:
     @classmethod
     def over(cls, nest: Nest, extents: Extents, order: str) -> Grid:
         """Tiles run along the destination first, and then in the order of a track."""
-        counts = [_tile_count(loop.extent, extent) for loop, extent in zip(nest.loops, extents, strict=True)]
+        counts = [tile_count(loop.extent, extent) for loop, extent in zip(nest.loops, extents, strict=True)]
         extents = tuple(
             loop.extent if count == 1 else extent
             for loop, extent, count in zip(nest.loops, extents, counts, strict=True)
@@ -64,7 +64,7 @@ class Grid:
     def loops(self) -> tuple[Loop, ...]:
         def across(level: int) -> Loop:
             loop, extent = self.nest.loops[level], self.extents[level]
-            return Loop(_tile_count(loop.extent, extent), loop.steps * extent + {f"cut{level}": 1})
+            return Loop(tile_count(loop.extent, extent), loop.steps * extent + {f"cut{level}": 1})
 
         return tuple(map(across, self.levels))
 
@@ -102,7 +102,7 @@ class Grid:
 
     def _last_extent(self, level: int) -> int:
         whole, extent = self.nest.loops[level].extent, self.extents[level]
-        return whole - (_tile_count(whole, extent) - 1) * extent
+        return whole - (tile_count(whole, extent) - 1) * extent
 
     def _bound_counter(self, bound: Bound) -> Counter:
         """A tile covers an interval of the counter, so just one start can straddle each end of the bound."""
@@ -133,7 +133,7 @@ class Grid:
         return start
 
 
-def _tile_count(whole: int, extent: int) -> int:
+def tile_count(whole: int, extent: int) -> int:
     return (whole + extent // 2) // extent
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from restride._arithmetic import round_up
+from restride._arithmetic import ceil_div, round_up
 from restride._ir import I32, I64
 from restride._lower.casts import Native
 from restride._lower.cpu.arrangement import (
@@ -17,7 +17,7 @@ from restride._lower.cpu.arrangement import (
     ranked_choices,
     rows_and_lanes,
 )
-from restride._lower.cpu.grid import Grid, Shape, TileFinder
+from restride._lower.cpu.grid import Grid, Shape, TileFinder, tile_count
 from restride._lower.cpu.kernel import LINE_BYTES, OUT, RAW, TileKernel
 from restride._lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._lower.cpu.tables import Tables
@@ -32,6 +32,7 @@ from restride._work import Work
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
 _MAX_PERIOD = 1 << 12
+_FEW_TILES = 8
 _PREFETCH_FROM_BYTES = 4 << 20
 """Less may well be in the cores' own caches."""
 _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
@@ -143,7 +144,18 @@ def _tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None
         ]
         return elements <= capacity and (min(runs) <= _RUN_BYTES or elements <= capacity // 4)
 
-    return in_intervals(grow_tile(nest, rule, fits, dst_weight=options.dst_weight, start=start))
+    grown = grow_tile(nest, rule, fits, dst_weight=options.dst_weight, start=start)
+    if rule.src_granule == rule.dst_granule == 1:
+        grown = tuple(_evened(loop.extent, extent) for loop, extent in zip(nest.loops, grown, strict=True))
+    return in_intervals(grown)
+
+
+def _evened(whole: int, extent: int) -> int:
+    """A tile prefetches the next as if that had its own shape, so a loop with few tiles is cut into equal ones."""
+    count = tile_count(whole, extent)
+    if count > _FEW_TILES:
+        return extent
+    return min(round_up(ceil_div(whole, count), max(extent // 8, 1)), whole)
 
 
 def _share_of_data(nest: Nest, shape: Shape) -> float:

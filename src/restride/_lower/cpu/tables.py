@@ -28,7 +28,7 @@ from restride._lower.cpu.kernel import (
 from restride._nest import DST, SRC
 from restride._rule import FILL
 
-_STRIP_BYTES = 8 << 10
+_STRIP_BYTES = 2 << 10
 _SPAN_COST_IN_BYTES = 200
 """Filling this many more bytes takes about as long as starting another span."""
 
