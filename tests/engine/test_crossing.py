@@ -158,6 +158,17 @@ def test_an_image_in_chunks(opencl, dtype):
     assert min(crossing_of(upload)[1], crossing_of(download)[1]) >= 4
 
 
+@pytest.mark.parametrize(("src", "dst"), [("NHW", "NWH"), ("NHW4h", "NHW"), ("NHW", "WNH8w")])
+def test_a_large_tensor_comes_back_in_the_hosts_order(device, src, dst):
+    """With equal extents, so that the shapes alone do not tell the two orders apart."""
+    x = counting(12, 12, 12)
+    stored = device.put(rs.convert(x, "NHW", src, dtype="float16"))
+    with small_chunks(256):
+        plan = rs.plan(stored, src, dst, dtype="float32", device="cpu")
+    assert crossing_of(plan)[1] > 4
+    oracle.assert_same(plan(stored), rs.convert(x, "NHW", dst))
+
+
 def test_between_cuda_and_opencl_is_refused(cuda, opencl):
     for source, target in ((cuda, opencl), (opencl, cuda)):
         x = source.put(counting(2, 3))

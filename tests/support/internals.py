@@ -110,7 +110,9 @@ def across_a_bus(backend):
 
 def small_chunks(nbytes):
     """Make new plans cross to a device in chunks so small that a small tensor goes round the ring."""
-    return mock.patch.multiple(crossing, _SMALLEST_CHUNK_BYTES=nbytes, _FEWEST_CHUNKS=11)
+    return mock.patch.multiple(
+        crossing, _SMALLEST_CHUNK_BYTES=nbytes, _FEWEST_CHUNKS=11, _REORDER_FROM_BYTES=4 * nbytes
+    )
 
 
 @contextlib.contextmanager

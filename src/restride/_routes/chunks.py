@@ -48,11 +48,21 @@ def shape_of(work: Work) -> Hashable:
     return *work.sizes.values(), *(axis for placement in placements for axis in placement.axes.values())
 
 
-def compacted(placement: Placement) -> Placement:
-    """The same digits in the same order, with no gaps between them. Those that repeat an element still do."""
+def compacted(placement: Placement, like: Placement | None = None) -> Placement:
+    """The same digits with no gaps between them, in their own order or as they would lie in another placement.
+
+    Those that repeat an element still do.
+    """
+
+    def distance(name: str, digit: Digit) -> int:
+        if like is None:
+            return abs(digit.stride)
+        within = next(each for each in reversed(like.axes[name].digits) if each.step <= digit.step)
+        return abs(within.stride) * digit.step // within.step
+
     digits = [(name, digit) for name, axis in placement.axes.items() for digit in axis.digits]
     strides, stride = {}, placement.element_size
-    for name, digit in sorted(digits, key=lambda pair: abs(pair[1].stride)):
+    for name, digit in sorted(digits, key=lambda pair: distance(*pair)):
         strides[name, digit] = stride if digit.stride else 0
         stride *= digit.extent if digit.stride else 1
     axes = {

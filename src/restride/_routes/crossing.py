@@ -5,8 +5,9 @@ The tensor goes chunk by chunk, and each chunk travels in whichever of the two f
     host array <-- CPU pass --> pinned slot <-- copy --> device scratch <-- GPU pass --> device array
 
 One of the passes converts, and the other only packs or unpacks the chunk. That one is left out where the
-chunk is one piece of its array and the bus can reach it there. While a chunk travels, the CPU works on the
-next in another slot of the ring.
+chunk is one piece of its array and the bus can reach it there. A large tensor comes to the host in the
+host array's order, which leaves the transposing to the GPU. While a chunk travels, the CPU works on the next in another
+slot of the ring.
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ from restride._work import Work
 
 _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES = 4, 1 << 20
 """A tensor that would fit one slot is still cut, so that converting and copying overlap."""
+_REORDER_FROM_BYTES = 16 << 20
+"""For less, a second kernel costs more than it saves."""
 
 
 class _Shape(NamedTuple):
@@ -206,12 +209,20 @@ def _cut(work: Work, texel_bytes: int, *, uploads: bool, carries_source: bool) -
     wanted = min(RING_SLOT_BYTES, max(carried(work) // _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES))
     elements = math.prod(axis.stored for axis in work.target.axes.values()) * wanted // max(carried(work), 1)
     host, word = work.source if uploads else work.target, texel_bytes * work.target.per_byte
+    is_reordered = (
+        carries_source
+        and not uploads
+        and carried(work) >= _REORDER_FROM_BYTES
+        and work.source.per_byte == work.target.per_byte == 1
+    )
     # Padding and blocks make chunks larger than their share; halve until they fit.
     for halvings in range(12):
         chunks = list(cut_into_chunks(work, host, elements >> halvings, word))
         parts = dict.fromkeys(chunk.work for chunk in chunks)
         if all(carried(part) <= RING_SLOT_BYTES for part in parts):
-            shapes = {part: _shape(part, carries_source=carries_source) for part in parts}
+            shapes = {
+                part: _shape(part, carries_source=carries_source, is_reordered=is_reordered) for part in parts
+            }
             return [(shapes[chunk.work], chunk) for chunk in chunks]
     raise DeviceError(
         f"one block of this layout is more than the {RING_SLOT_BYTES >> 20} MiB that can cross to a device at once"
@@ -222,9 +233,9 @@ def _wire_bytes(placement: Placement) -> int:
     return len(compacted(placement).in_bytes.span)
 
 
-def _shape(work: Work, *, carries_source: bool) -> _Shape:
-    whole = work.source if carries_source else work.target
-    wire = compacted(whole)
+def _shape(work: Work, *, carries_source: bool, is_reordered: bool) -> _Shape:
+    whole, other = (work.source, work.target) if carries_source else (work.target, work.source)
+    wire = compacted(whole, other if is_reordered else None)
     if carries_source:
         convert, move = (
             replace(work, inputs={**work.inputs, SRC: wire}),
@@ -232,7 +243,12 @@ def _shape(work: Work, *, carries_source: bool) -> _Shape:
         )
     else:
         convert, move = replace(work, target=wire), _move(wire, whole, work.rule.dst_packing)
-    return _Shape(convert, move, len(wire.in_bytes.span), wire.dimensions == whole.dimensions)
+    is_one_piece = all(
+        here == there or here.extent == 1
+        for name, axis in whole.axes.items()
+        for here, there in zip(axis.digits, wire.axes[name].digits, strict=True)
+    )
+    return _Shape(convert, move, len(wire.in_bytes.span), is_one_piece)
 
 
 def _move(source: Placement, target: Placement, packing: Packing) -> Work:

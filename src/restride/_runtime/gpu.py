@@ -22,7 +22,7 @@ from restride._rule import Rule
 from restride._runtime import tuned
 from restride._work import Work
 
-RING_SLOTS, RING_SLOT_BYTES = 4, 8 << 20
+RING_SLOTS, RING_SLOT_BYTES = 4, 16 << 20
 _MAX_KERNELS = 1024
 
 Wait = Callable[[], object]
