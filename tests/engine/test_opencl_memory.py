@@ -224,3 +224,16 @@ def test_svm_allocations_and_arrays_made_of_them(cl, device):
     rs.convert(x[1:], "NCHW", PACKED, out=out)
     back = rs.convert(out, PACKED, "NCHW", sizes=sizes_of(X[1:]), device="cpu", stream=queue)
     oracle.assert_same(back, X[1:])
+
+
+def test_a_kernel_takes_buffers_once_the_svm_that_it_took_is_freed(cl, opencl):
+    need_svm(cl, opencl, "coarse")
+    queue = opencl.queue
+    x, out = (
+        cl.SVMAllocation(queue.context, like.nbytes, 0, cl.svm_mem_flags.READ_WRITE)
+        for like in (X, packed(X))
+    )
+    rs.opencl.wait(rs.convert(x, PLAIN, PACKED, sizes=sizes_of(X), out=out, stream=queue))
+    x.release()
+    out.release()
+    oracle.assert_same(rs.convert(opencl.put(X), PLAIN, PACKED).get(), packed(X))

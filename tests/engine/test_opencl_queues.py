@@ -46,8 +46,6 @@ def written_late(cl, opencl):
     finally:
         block_ended.set()
         keeper.join()
-        # OpenCL does not settle whether a buffer may be released while a command on it is still held back.
-        other.finish()
 
 
 def is_pending(cl, result):

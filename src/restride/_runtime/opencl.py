@@ -117,8 +117,8 @@ def _callers_device(context: Any, device: Any) -> OpenCl:
 class _Function:
     """A built kernel, with an OpenCL kernel object for each way of passing it shared virtual memory.
 
-    So an argument only ever holds one kind of memory. A driver may remember an SVM pointer after a buffer has
-    taken its place, and refuse to launch once that pointer is freed.
+    So an argument only ever holds one kind of memory. NVIDIA's driver remembers an SVM pointer after a buffer
+    has taken its place, and refuses to launch once that pointer is freed.
     """
 
     def __init__(self, cl: Any, program: Any, name: str) -> None:
