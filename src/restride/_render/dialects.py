@@ -61,7 +61,7 @@ CUDA = Dialect(
         "barrier": "__syncthreads()",
         "multiply_high": "__umulhi({0}, {1})",
         "copy_to_shared": (
-            'asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" '
+            'asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" '
             ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
         ),
         "wait_for_copies": 'asm volatile("cp.async.wait_all;" ::: "memory")',

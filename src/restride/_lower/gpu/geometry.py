@@ -205,6 +205,12 @@ class Geometry:
         return self.dst_word // self.rule.dst.size
 
     @property
+    def words_per_run(self) -> int:
+        """The most whole words that a tile stores of one run, unless it is the first of tiles that overlap."""
+        owned = round_up(self.run_share, self.dst_sector // self.rule.dst.size)
+        return max(min(owned, self.run_length) // self.per_word, 1)
+
+    @property
     def words_are_regular(self) -> bool:
         nested = all(self.per_word % place == 0 or place % self.per_word == 0 for place in self.run_places)
         return len(self.run) < 2 or (self.words_are_whole and nested)

@@ -10,7 +10,7 @@ from restride._arithmetic import ceil_div, round_down, round_up
 from restride._lower import indexing
 from restride._lower.casts import COPY_TO_SHARED
 from restride._lower.gather import elements_are_aligned, gather_schedule, placed
-from restride._lower.gpu.banks import LINE_BY_LINE, SWIZZLES, best_spread
+from restride._lower.gpu.banks import best_spread
 from restride._lower.gpu.cells import cell_schedule
 from restride._lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._lower.gpu.geometry import Geometry
@@ -179,40 +179,19 @@ def _fetch_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound]) -
     return arguments
 
 
-def _widths(tile: Geometry, words: int, rows: int, *, is_image: bool) -> list[int]:
-    """How many of a run's words may be stored side by side. A warp takes whole lines, or a patch of an image."""
-    if not tile.words_are_regular and tile.run_places[-1] > 32 and tile.per_word >= 8:
-        # Neighbouring words read the table of their pattern a whole word apart, and so from few banks.
-        width = max(64 // tile.per_word, 32 // rows, 4)
-        return [min(width, words)]
-    narrower = [width for width in ((8,) if is_image else (16, 8)) if width < words and rows > 1]
-    return narrower if is_image and narrower else [words, *narrower]
-
-
 def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]) -> Arguments:
-    rule, (row_walk, run_walk, pattern) = key.rule, key.storing
-    per_word = tile.per_word
-    words = max(tile.run_length // per_word, 1)
+    row_walk, run_walk, pattern = key.storing
     row_count = math.prod(loop.extent for loop in rows)
-    spread = best_spread(
-        rows,
-        tile.run,
-        tile.run_places,
-        words=words,
-        per_word=per_word,
-        read_bytes=rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte,
-        unit=pattern.unit,
-        per_byte=rule.src_packing.per_byte,
-        swizzles=LINE_BY_LINE if rule.sampling else SWIZZLES,
-        widths=_widths(tile, words, row_count, is_image=bool(key.channels[1])),
-    )
+    spread = best_spread(tile, rows, pattern, is_image=bool(key.channels[1]))
 
     arguments = row_walk.arguments(rows, key.tracks) | run_walk.arguments(
         tile.run, key.tracks, tile.run_places
     )
     arguments |= WORDS_SIDE_BY_SIDE.arguments(spread.side_by_side) | ROWS.arguments(row_count)
     arguments |= {
-        "store_slots": round_up(words, spread.side_by_side) * row_count,
+        "store_slots": round_up(tile.words_per_run, spread.side_by_side) * row_count,
+        "first_store_slots": round_up(tile.run_length // tile.per_word, spread.side_by_side) * row_count,
+        "row_stride": spread.row_stride,
         "run_length": tile.run_length,
         "run_share": tile.run_share,
         "swizzle": spread.swizzle,
@@ -228,7 +207,7 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
     if not pattern.are_regular:
         arguments |= PERIOD.arguments(tile.run_places[-1])
         arguments |= {f"period_{track}": tile.run[-1].steps[track] for track in key.tracks}
-    for bit in (1 << power for power in range(per_word.bit_length() - 1)):
+    for bit in (1 << power for power in range(tile.per_word.bit_length() - 1)):
         arguments |= {f"word{bit}_{track}": _within_word(tile, bit)[track] for track in pattern.varying}
     if pattern.depth > 1:
         arguments |= {f"layer_{track}": tile.store_rows[0].steps[track] for track in key.tracks}

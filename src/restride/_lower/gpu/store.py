@@ -64,7 +64,7 @@ class Storer:
         self._tracks = (STAGE, *valid, *body.rule.tracks)
         self._size, self._packing = body.rule.dst.size, body.rule.dst_packing
         self._per_word = dst.word // self._size
-        self._notes, self._tile_notes = Notes(code, stage.threads), Notes(code, 1)
+        self._notes, self._slots = Notes(code, stage.threads), Notes(code, 1)
         self._safe_offsets: dict[tuple[Expr, ...], Expr] = {}
         self._tables: dict[str, Table] = {}
         self.row_count = self._small(ROWS.name)
@@ -75,8 +75,11 @@ class Storer:
     def locate(self, tile: Position, number: Expr) -> None:
         """Note which elements of one row's run are this tile's to store."""
         code, index_type = self._code, self._stage.index_type
+        taken = number
+        if not self._key.words.are_whole:
+            _, taken = ROWS.divmod(code, number * self._small("row_stride"))
         row = self._key.rows.advance(
-            code, {track: tile[track] for track in (DST, *self._tracks, *self._exists)}, number
+            code, {track: tile[track] for track in (DST, *self._tracks, *self._exists)}, taken
         )
         end = self._small("run_length")
         for track in self._exists:
@@ -99,11 +102,15 @@ class Storer:
         end = minimum(end, aligned(self._small("run_share"), overlap))
         self._notes.write(number, notes | {"first_word": first_word, "end": end})
         with code.when(number.equals(0)):
-            has_edges = is_first | (tile[ALONG_RUN] >= code.field("edges_from", index_type))
-            slots = select(has_edges, self.row_count * self._edge_slots, 0)
-            self._tile_notes.write(
-                number, {"edge_slots": slots, "has_heads": (is_first | overlap.equals(0)).to(I32)}
-            )
+            has_heads = is_first | overlap.equals(0)
+            has_tails = tile[ALONG_RUN] >= code.field("edges_from", index_type)
+            edges = self.row_count * self._edge_slots
+            slots = {
+                "words": select(is_first, self._small("first_store_slots"), self._small("store_slots")),
+                "first_edge": select(has_heads, 0, edges),
+                "past_edges": select(has_tails, edges * 2, edges),
+            }
+            self._slots.write(number, slots)
 
     def tabulate(self) -> None:
         if self._key.words.are_regular:
@@ -121,27 +128,27 @@ class Storer:
 
     @property
     def _edge_slots(self) -> int:
-        """A row's two partial words, in the smallest pieces that can be stored."""
-        return 2 * self._per_word // self._packing.per_byte
+        """A partial word, in the smallest pieces that can be stored. All rows' heads come before their tails."""
+        return self._per_word // self._packing.per_byte
 
     def store(self) -> None:
         """Narrow reads are many, so they have a second loop, without swizzling, for tiles that need none."""
         code, stage, words = self._code, self._stage, self._key.words
+        slots = {"words": self._small("store_slots")} if words.are_whole else self._slots.read(const(0, I32))
         if self._per_word // words.unit // words.depth <= 2:
-            self._store_words(stage.swizzled)
+            self._store_words(slots["words"], stage.swizzled)
         else:
             with code.when(self._small("swizzle").equals(UNSWIZZLED)):
-                self._store_words(lambda byte: byte)
+                self._store_words(slots["words"], lambda byte: byte)
             with code.otherwise():
-                self._store_words(stage.swizzled)
+                self._store_words(slots["words"], stage.swizzled)
         if not words.are_whole:
-            tile = self._tile_notes.read(const(0, I32))
-            with code.loop(stage.thread, tile["edge_slots"], stage.threads) as slot:
-                self._store_edge(slot, tile["has_heads"])
+            with code.loop(slots["first_edge"] + stage.thread, slots["past_edges"], stage.threads) as slot:
+                self._store_edge(slot)
 
-    def _store_words(self, place: Place) -> None:
+    def _store_words(self, slots: Expr, place: Place) -> None:
         code, stage = self._code, self._stage
-        with code.loop(stage.thread, self._small("store_slots"), stage.threads) as slot:
+        with code.loop(stage.thread, slots, stage.threads) as slot:
             rest, word = WORDS_SIDE_BY_SIDE.divmod(code, slot)
             column, number = ROWS.divmod(code, rest)
             row = self._notes.read(number)
@@ -171,15 +178,16 @@ class Storer:
             ]
             self._write(self._deeper(row[DST], DST, layer), first, values)
 
-    def _store_edge(self, slot: Expr, has_heads: Expr) -> None:
+    def _store_edge(self, slot: Expr) -> None:
         """Neighbouring threads take the neighbouring elements of a partial word, so that it is one request."""
         per_word, per_byte = self._per_word, self._packing.per_byte
-        row = self._notes.read(slot >> self._edge_slots.bit_length() - 1)
+        number = slot >> self._edge_slots.bit_length() - 1
+        is_head = number < self.row_count
+        row = self._notes.read(select(is_head, number, number - self.row_count))
         index, end = (slot & self._edge_slots - 1) * per_byte, row["end"]
         past_words = row["first_word"] + (maximum(end - row["first_word"], 0) & -per_word)
-        is_head = index < per_word
-        first = index + select(is_head, 0, past_words - per_word)
-        with self._code.when(first < select(is_head, minimum(row["first_word"], end) * has_heads, end)):
+        first = index + select(is_head, 0, past_words)
+        with self._code.when(first < select(is_head, minimum(row["first_word"], end), end)):
             values = []
             for offset in range(per_byte):
                 position = self._positions(row, minimum(first + offset, end - 1) if offset else first, 1)[0]

@@ -24,6 +24,7 @@ _MAX_TILE_ELEMENTS = 1 << 15
 _RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
 _LINE_BYTES = 128
 _IMAGE_ROWS = 8
+_TILES_IN_CACHE = 400
 
 
 class GpuTarget(NamedTuple):
@@ -38,7 +39,7 @@ class GpuOptions(Options):
     """Which tile to take, counting from the one that looks best."""
     words: int = knob(0, 8, 4, 2)
     """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
-    order: int = knob(0, 1, 2, 3)
+    order: int = knob(0, 1, 2, 3, 4)
     """In which tiles run; see `grid_order`."""
     threads: int = knob(256, 128, 512, 64)
     max_depth: int = knob(4, 2)
@@ -151,8 +152,12 @@ def _cost(tile: Geometry) -> float:
     fetched = 0.28 * fullness * tile.run_bytes / rule.src_packing.per_byte
     src_row = 7 + fetched + 6 * src_sectors + 17 * src_lines
     dst_row = 1 + 1.6 * dst_lines
-    if not tile.overlap:
-        dst_row += 60 * dst_sectors + (0 if tile.words_are_whole else 0.7 * WORD_BYTES / rule.dst.size)
+    # Tiles that overlap cut sectors and words only at the two ends of what they cover together.
+    along = tile.overlap[0] if tile.overlap else None
+    sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
+    dst_row += (
+        60 * dst_sectors + (0 if tile.words_are_whole else 0.7 * WORD_BYTES / rule.dst.size)
+    ) / sharers
     per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row
     reads = 0.17 / math.prod(tile.read_together(4))
     if not tile.words_are_regular:
@@ -161,15 +166,23 @@ def _cost(tile: Geometry) -> float:
 
 
 def grid_order(tile: Geometry, order: int) -> list[Loop]:
-    """Neighbours in the destination run side by side, so that memory that they share is written at one time.
+    """Tiles that share memory should run at about one time, while the cache has it.
 
-    Next come, for order 1, neighbours in the source; for 2, all in the source's order; for 3, the destination's.
-    By default it is 2 where the source's rows share sectors, which the cache must then still have, and else 3.
+    Order 3 is the destination's. In 1, neighbours in the source come second, and in 4 first. In 2, all but the
+    first loop are in the source's order. The default is 3, unless it would part tiles that share source lines.
     """
     along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
-    order = order or (2 if tile.src_alignment % (SECTOR_BYTES * tile.rule.src_packing.per_byte) else 3)
-    between = {1: along_src[:1], 2: along_src, 3: []}[order]
-    return [tile.grid[level] for level in dict.fromkeys([*along_dst[:1], *between, *along_dst])]
+    firsts = {1: along_dst[:1] + along_src[:1], 2: along_dst[:1] + along_src, 3: [], 4: along_src[:1]}
+    orders = {number: list(dict.fromkeys(first + along_dst)) for number, first in firsts.items()}
+
+    def apart(number: int, level: int) -> int:
+        """How many tiles run from one to its neighbour along a loop."""
+        return math.prod(tile.grid[faster].extent for faster in orders[number][: orders[number].index(level)])
+
+    shares_lines = tile.grid and tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte)
+    if not order and shares_lines and apart(3, along_src[0]) > _TILES_IN_CACHE:
+        order = 4 if apart(1, along_src[0]) > max(_TILES_IN_CACHE, apart(4, along_dst[0])) else 1
+    return [tile.grid[level] for level in orders[order or 3]]
 
 
 def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
