@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 
@@ -53,6 +54,21 @@ def cuda():
 @pytest.fixture
 def opencl():
     return open_backend("opencl")
+
+
+@pytest.fixture
+def _affordable_kernels(request):
+    """PoCL takes seconds over each tiled kernel of 4-bit codes or of frames, so at the lowest effort it gathers.
+
+    Some random conversions still run tiles there, and each scheme and pixel format runs its own under Oclgrind.
+    """
+    from tests.support.cases import schedules  # only now, so that pytest rewrites its assertions
+
+    names = [name for name in ("backend", "gpu", "opencl") if name in request.fixturenames]
+    is_lowest_effort = os.environ.get("RESTRIDE_TEST_EFFORT", "1") == "1"
+    gathers = is_lowest_effort and any(request.getfixturevalue(name).compiles_slowly for name in names)
+    with schedules("gather") if gathers else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

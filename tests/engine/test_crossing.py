@@ -164,7 +164,7 @@ def test_a_large_tensor_comes_back_in_the_hosts_order(device, src, dst):
     x = counting(12, 12, 12)
     stored = device.put(rs.convert(x, "NHW", src, dtype="float16"))
     with small_chunks(256):
-        plan = rs.plan(stored, src, dst, dtype="float32", device="cpu")
+        plan = rs.plan(stored, src, dst, sizes={"H": 12}, dtype="float32", device="cpu")
     assert crossing_of(plan)[1] > 4
     oracle.assert_same(plan(stored), rs.convert(x, "NHW", dst))
 

@@ -9,6 +9,7 @@ import restride as rs
 from tests.frames import reference
 from tests.frames.reference import FORMATS, Picture, random_options, random_picture
 from tests.frames.test_to_frame import check_random_drawing
+from tests.frames.test_to_frame import test_every_pixel_format as draw_pixel_format
 from tests.support import internals, oracle
 from tests.support.backends import Cpu, OpenCl, Placed
 from tests.support.cases import random_layout, schedules
@@ -49,7 +50,7 @@ def check_random_frame(backend, cpu, seed, kind):
 
 @pytest.mark.parametrize("kind", ["default", "small tiles", "gather"])
 def test_random_frames_match_the_reference_with_the_same_bits_everywhere(backend, cpu, kind):
-    count = {"cpu": 20, "cuda": 12, "opencl": 4}[backend.name]
+    count = 3 if backend.compiles_slowly else 16
     for_seeds(
         count, f"frames {kind} {backend.name}", lambda seed: check_random_frame(backend, cpu, seed, kind)
     )
@@ -58,6 +59,7 @@ def test_random_frames_match_the_reference_with_the_same_bits_everywhere(backend
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("size", [None, (45, 20)])
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_every_pixel_format(backend, cpu, name, size):
     picture = Picture.random(0, name, 71, 13, matrix="bt709", slack=(3, 2, 1))
     result = backend.get(rs.from_frame(picture.on(backend), "CHW", size=size))
@@ -148,6 +150,7 @@ def test_unlike_frames_cannot_share_a_block(cpu):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint4"])
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_the_result_may_be_quantised(backend, cpu, dtype):
     picture = Picture.random(0, "nv12", 38, 6)
     fmt = rs.Format("NHWC", dtype, quant=rs.Quant(np.float32([0.2, 0.3, 0.4]), 3, {"C": 1}))
@@ -227,6 +230,9 @@ def read_and_draw_under_the_simulator():
         check_random_frame(simulator, cpu, seed, kind)
         check_random_drawing(simulator, cpu, seed, kind)
     test_rows_of_whole_words(simulator, cpu, "NCHW", "float16", {})
+    for name in FORMATS:
+        test_every_pixel_format(simulator, cpu, name, None)
+        draw_pixel_format(simulator, name)
 
 
 def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind_log):

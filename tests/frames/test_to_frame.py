@@ -62,7 +62,7 @@ def check_random_drawing(backend, cpu, seed, kind):
 
 @pytest.mark.parametrize("kind", ["default", "small tiles", "gather"])
 def test_random_tensors_match_the_reference_with_the_same_bits_everywhere(backend, cpu, kind):
-    count = {"cpu": 12, "cuda": 10, "opencl": 3}[backend.name]
+    count = (4 if kind == "gather" else 1) if backend.compiles_slowly else 12
     for_seeds(
         count, f"drawing {kind} {backend.name}", lambda seed: check_random_drawing(backend, cpu, seed, kind)
     )
@@ -70,6 +70,7 @@ def test_random_tensors_match_the_reference_with_the_same_bits_everywhere(backen
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_every_pixel_format(backend, name):
     picture = Picture.random(0, name, 71, 5, matrix="bt709", slack=(3, 2, 1))
     pixels = np.random.default_rng(0).uniform(-20, 280, (3, 5, 71)).astype(np.float32)
@@ -85,6 +86,7 @@ def test_values_are_rounded_and_clamped_and_alpha_is_opaque():
     assert memory.tolist() == [[[2, 2, 0, 255], [0, 255, 0, 255], [254, 0, 255, 255]]]
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_a_round_trip_through_a_normalised_tensor_keeps_every_byte(backend):
     picture, rules = (
         Picture.random(0, "rgb24", 40, 9),
@@ -104,6 +106,7 @@ def test_a_batch_goes_into_a_list_of_frames_from_a_quantised_tensor(backend):
     np.testing.assert_array_equal([memory.read() for memory in memories], codes.astype(int) + 128)
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_the_tensor_may_be_an_image(opencl):
     picture = Picture.random(0, "rgba", 9, 7)
     image = rs.from_frame(picture.on(opencl), "mnn.image", channels="rgba", dtype="float16")
@@ -112,6 +115,7 @@ def test_the_tensor_may_be_an_image(opencl):
     np.testing.assert_array_equal(memory.read(), picture.lay_out()[0])
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_tensor_and_frame_may_be_on_different_devices(gpu, cpu):
     picture = Picture.random(0, "nv12", 10, 6, slack=(2, 2))
     x = np.random.default_rng(0).uniform(0, 255, (3, 6, 10)).astype(np.float16)
@@ -120,6 +124,7 @@ def test_tensor_and_frame_may_be_on_different_devices(gpu, cpu):
     np.testing.assert_array_equal(drawn(cpu, picture, x, "CHW", x_backend=gpu), expected)
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_androids_interleaved_chroma_is_read_and_written(backend):
     picture = Picture.random(0, "nv21", 37, 7, slack=(3, 2))
     data, strides, (luma, chroma) = picture.lay_out()

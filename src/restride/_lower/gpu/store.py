@@ -104,11 +104,11 @@ class Storer:
         with code.when(number.equals(0)):
             has_heads = is_first | overlap.equals(0)
             has_tails = tile[ALONG_RUN] >= code.field("edges_from", index_type)
-            edges = self.row_count * self._edge_slots
+            skipped = select(has_heads, 0, self.row_count)
             slots = {
                 "words": select(is_first, self._small("first_store_slots"), self._small("store_slots")),
-                "first_edge": select(has_heads, 0, edges),
-                "past_edges": select(has_tails, edges * 2, edges),
+                "edges": (select(has_tails, self.row_count * 2, self.row_count) - skipped) * self._edge_slots,
+                "skipped_edges": skipped,
             }
             self._slots.write(number, slots)
 
@@ -143,8 +143,8 @@ class Storer:
             with code.otherwise():
                 self._store_words(slots["words"], stage.swizzled)
         if not words.are_whole:
-            with code.loop(slots["first_edge"] + stage.thread, slots["past_edges"], stage.threads) as slot:
-                self._store_edge(slot)
+            with code.loop(stage.thread, slots["edges"], stage.threads) as slot:
+                self._store_edge(slot, slots["skipped_edges"])
 
     def _store_words(self, slots: Expr, place: Place) -> None:
         code, stage = self._code, self._stage
@@ -178,10 +178,10 @@ class Storer:
             ]
             self._write(self._deeper(row[DST], DST, layer), first, values)
 
-    def _store_edge(self, slot: Expr) -> None:
+    def _store_edge(self, slot: Expr, skipped: Expr) -> None:
         """Neighbouring threads take the neighbouring elements of a partial word, so that it is one request."""
         per_word, per_byte = self._per_word, self._packing.per_byte
-        number = slot >> self._edge_slots.bit_length() - 1
+        number = skipped + (slot >> self._edge_slots.bit_length() - 1)
         is_head = number < self.row_count
         row = self._notes.read(select(is_head, number, number - self.row_count))
         index, end = (slot & self._edge_slots - 1) * per_byte, row["end"]
