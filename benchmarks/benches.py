@@ -22,7 +22,7 @@ class _Cpu:
 
         return torch.from_numpy(array)
 
-    def copy(self, nbytes):
+    def copy_clock(self, nbytes):
         return host_copy(nbytes, cpu_threads())
 
     def kernel(self, call):
@@ -50,11 +50,11 @@ class _Cuda(_Cpu):
     def as_tensor(self, array):
         return array
 
-    def copy(self, nbytes):
+    def copy_clock(self, nbytes):
         half = nbytes // 2 // _MIB * _MIB or nbytes // 2
         origin = self._torch.randint(256, (half,), dtype=self._torch.uint8, device="cuda")
         into = self._torch.empty_like(origin)
-        return graph_replay(lambda: into.copy_(origin)) * nbytes / (2 * half)
+        return lambda: graph_replay(lambda: into.copy_(origin)) * nbytes / (2 * half)
 
     def kernel(self, call):
         return graph_replay(call)
@@ -75,8 +75,8 @@ class _OpenCl:
     def as_tensor(self, array):
         raise NotImplementedError("PyTorch has no OpenCL")
 
-    def copy(self, nbytes):
-        return opencl_copy(profiling_queue(), nbytes)
+    def copy_clock(self, nbytes):
+        return lambda: opencl_copy(profiling_queue(), nbytes)
 
     def plan(self, plan, x, out):
         return opencl_seconds(plan, x, out)

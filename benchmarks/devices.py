@@ -9,7 +9,7 @@ import restride as rs
 from benchmarks import peers
 from benchmarks.cases import numpy_dtype
 from benchmarks.onednn import onednn_peer
-from benchmarks.timing import aligned_empty, graph_replay, host_copy, opencl_events, wall_clock
+from benchmarks.timing import aligned_empty, graph_replay, host_copy, in_turns, opencl_events, wall_clock
 
 PEERS = ("numpy", "torch", "torch.compile", "jax", "onednn")
 _MIB = 1 << 20
@@ -39,17 +39,15 @@ def _expected(case, x):
     return expected
 
 
-def _time_jax(case, whole, expected, platform, count):
+def _jax_clock(case, whole, expected, platform, count):
     import jax
 
     jax.config.update("jax_enable_x64", True)
     first = jax.device_put(whole, jax.devices(platform)[0])
     call = peers.jax_peer(case, [first, *(first.copy() for _ in range(count - 1))])
     check("jax", call()[0], expected)
-    return (
-        wall_clock(call if count > 1 else lambda: jax.block_until_ready(call()), jax.block_until_ready)
-        / count
-    )
+    timed = call if count > 1 else lambda: jax.block_until_ready(call())
+    return lambda: wall_clock(timed, jax.block_until_ready) / count
 
 
 def on_cpu(case, chosen, options):
@@ -65,16 +63,18 @@ def on_cpu(case, chosen, options):
         "torch.compile": lambda: peers.torch_compile_peer(case, peers.as_tensor(x), peers.as_tensor(out)),
         "onednn": lambda: onednn_peer(case, x, out),
     }
-    seconds = {"copy": host_copy(case.nbytes, cpu_threads())}
+    clocks = {"copy": host_copy(case.nbytes, cpu_threads())}
     for name in ("restride", *chosen):
         with _if_installed():
             if name == "jax":
-                seconds[name] = _time_jax(case, whole, expected, "cpu", 1)
+                clocks[name] = _jax_clock(case, whole, expected, "cpu", 1)
                 continue
+            call = makers[name]()
             out.view(np.uint8)[...] = 0xA5
-            seconds[name] = wall_clock(makers[name]())
+            call()
             check(name, out, expected)
-    return seconds
+            clocks[name] = functools.partial(wall_clock, call)
+    return in_turns(clocks)
 
 
 def on_cuda(case, chosen, options):
@@ -104,7 +104,9 @@ def on_cuda(case, chosen, options):
         with _if_installed():
             if name == "jax":
                 on_host = expected.view(-1).view(torch.uint8).cpu().numpy()
-                seconds[name] = _time_jax(case, whole, on_host, "gpu", _JAX_SOURCES_ON_GPU if is_large else 1)
+                seconds[name] = _jax_clock(
+                    case, whole, on_host, "gpu", _JAX_SOURCES_ON_GPU if is_large else 1
+                )()
             elif name in makers:
                 out.view(torch.uint8).fill_(0xA5)
                 seconds[name] = clock(makers[name]())

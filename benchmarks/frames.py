@@ -65,7 +65,7 @@ def frames(device):
         )
         expected = rs.from_frame(on_host, "NCHW", dtype="float16", **options)
         out = bench.put(np.zeros_like(expected))
-        seconds = {"copy": bench.copy(host.nbytes + expected.nbytes)}
+        seconds = {"copy": bench.copy_clock(host.nbytes + expected.nbytes)()}
         seconds["restride"] = clock(lambda: rs.from_frame(batch, "NCHW", out=out, **options))  # noqa: B023
         check("restride", bench.get(out), expected)
         with contextlib.suppress(ImportError):

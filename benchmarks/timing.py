@@ -5,12 +5,14 @@ import os
 import statistics
 import threading
 import time
+from functools import partial
 
 import numpy as np
 
 _ROUNDS = 7
 _SHORTEST_ROUND = 0.005
 _LONGEST_TOTAL = 1.5
+_FAR_BEHIND = 3
 
 
 def wall_clock(call, finish=lambda result: None):
@@ -30,9 +32,20 @@ def wall_clock(call, finish=lambda result: None):
 
 
 def turn_about(calls):
-    """The seconds of several short calls, timed in turns so that all meet the same disturbances."""
-    rounds = [{name: wall_clock(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
-    return {name: min(each[name] for each in rounds) for name in calls}
+    """The seconds of several short calls."""
+    return in_turns({name: partial(wall_clock, call) for name, call in calls.items()}, _ROUNDS)
+
+
+def in_turns(clocks, turns=3):
+    """The best reading of each clock. They take turns, so that all meet the same disturbances.
+
+    One that takes several times as long as restride is read only once.
+    """
+    seconds = {name: clock() for name, clock in clocks.items()}
+    close = [name for name in clocks if seconds[name] < _FAR_BEHIND * seconds["restride"]]
+    for name in close * (turns - 1):
+        seconds[name] = min(seconds[name], clocks[name]())
+    return seconds
 
 
 def graph_replay(call, repeats=10):
@@ -76,9 +89,13 @@ def aligned_empty(shape, dtype):
 
 
 def host_copy(nbytes, threads):
-    """A copy that reads and writes `nbytes` in all: the faster of one thread and `threads`."""
+    """A clock for a copy that reads and writes `nbytes` in all: the faster of one thread and `threads`."""
     source, target = aligned_empty(nbytes // 2, np.uint8), aligned_empty(nbytes // 2, np.uint8)
     source[:], target[:] = 1, 2
+    return partial(_time_copy, source, target, threads)
+
+
+def _time_copy(source, target, threads):
     alone = wall_clock(lambda: np.copyto(target, source))
     if threads == 1:
         return alone

@@ -9,7 +9,7 @@ import numpy as np
 import restride as rs
 from benchmarks.benches import BENCHES
 from benchmarks.devices import check
-from benchmarks.timing import wall_clock
+from benchmarks.timing import in_turns, wall_clock
 
 SHAPE = (14336, 8192)
 GROUP = 128
@@ -99,7 +99,8 @@ def _if_installed():
 def _one_pass(bench, layer, source, src, dst, expected, peer, operands=()):
     x, out = bench.put(source), bench.put(np.zeros_like(expected))
     plan = rs.plan(x, src, dst, sizes=layer.sizes, out=out)
-    seconds = {"copy": bench.copy(source.nbytes + expected.nbytes), "restride": bench.plan(plan, x, out)}
+    copy = bench.copy_clock(source.nbytes + expected.nbytes)
+    seconds = in_turns({"copy": copy, "restride": lambda: bench.plan(plan, x, out)})
     check("restride", bench.get(out), expected)
     with _if_installed():
         into, *tensors = map(bench.as_tensor, (out, x, *operands))
@@ -122,7 +123,7 @@ def _whole_repack(bench, layer):
 
     tensors = {key: bench.put(values) for key, values in layer.gptq.items()}
     seconds = {
-        "copy": bench.copy(2 * sum(values.nbytes for values in layer.gptq.values())),
+        "copy": bench.copy_clock(2 * sum(values.nbytes for values in layer.gptq.values()))(),
         "restride": checked("restride", lambda: rs.weights.repack(tensors, "gptq", "awq")),
     }
     with _if_installed():

@@ -8,7 +8,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from restride._errors import ArgumentError
@@ -25,15 +25,27 @@ _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
 _ArrayFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(
+    ("getenv", ctypes.CDLL("ucrtbase" if os.name == "nt" else None))
+)
+"""Every call asks, and `os.environ` takes microseconds to find that a name is missing."""
+
+
 def allowed_threads(affinity: set[int] | None = None) -> int:
     """The cores that this thread may run on, or as many as the environment asks for."""
-    if asked := os.environ.get("RESTRIDE_NUM_THREADS", "").strip():
+    cores = len(affinity or _affinity())
+    return _threads_for(cores, _getenv(b"RESTRIDE_NUM_THREADS"), _getenv(b"OMP_NUM_THREADS"))
+
+
+@lru_cache(maxsize=16)
+def _threads_for(cores: int, ours: bytes | None, openmps: bytes | None) -> int:
+    if asked := os.fsdecode(ours or b"").strip():
         if not asked.isdecimal() or int(asked) < 1:
             raise ArgumentError(f"RESTRIDE_NUM_THREADS is {asked!r}, but must be a whole number from 1 up")
         return min(int(asked), MAX_THREADS)
-    cores = min(len(affinity or _affinity()), MAX_THREADS)
+    cores = min(cores, MAX_THREADS)
     # OpenMP takes a list, with a number for each level of nesting.
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    asked = os.fsdecode(openmps or b"").partition(",")[0].strip()
     return min(int(asked) or cores, cores) if asked.isdecimal() else cores
 
 

@@ -25,6 +25,8 @@ from restride._rule import Rule
 Indices = NDArray[np.int64]
 
 _MAX_ROWS = 1 << 13
+_BLOCK_BYTES = (16, 32, 64)
+"""Layouts have so few strides like these that each may have a kernel of its own."""
 
 
 class Points:
@@ -184,6 +186,8 @@ def _choices(
     reads: list[Read | None] = [None] * (src_stride == 1)
     if src_stride not in (0, 1) and abs(src_stride) < src_cell:
         reads.append(Read(min(abs(src_stride), reach), src_stride))
+    if src_stride * rule.src.size in _BLOCK_BYTES and near == src_cell:
+        reads.append(Read(src_cell, src_stride, fills_cell=True))
     reads += [Read(rows) for rows in (16, 8, 4, 2, 1) if rows <= min(src_cell, reach) and rows < 2 * near][:2]
 
     shortest = int(_segments(np.diff(np.sort(rows[OUT])) == rule.dst.size)[1].min())

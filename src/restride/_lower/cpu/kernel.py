@@ -6,8 +6,8 @@ A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one ro
             or samples a frame into it;
     split   transposes records of the source into rows, unless rows lie in the source as they are;
     merge   loads a group of rows, applies the rule, interleaves them and stores the records;
-    flush   streams the tile, which merge left in scratch memory, to the destination in whole lines,
-            packing elements that share bytes, or draws it into a frame.
+    flush   takes a tile that merge left in scratch memory to the destination: to stream it in whole lines,
+            to pack elements that share bytes, or to draw it into a frame.
 
 The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
 extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
@@ -80,9 +80,14 @@ class TileKernel:
     finder: TileFinder
     entry: Type
     """The type of the tables' entries."""
-    flushes: bool
-    """If not, merge stores straight into the destination."""
+    streams: bool
+    """The destination is written past the cache."""
     prefetches: bool
+
+    @property
+    def flushes(self) -> bool:
+        """If not, merge stores straight into the destination."""
+        return self.streams or self.rule.dst_granule > 1
 
     @property
     def has_padding(self) -> bool:
@@ -95,7 +100,7 @@ class TileKernel:
     @property
     def prefetched(self) -> tuple[str, ...]:
         """The arrays of which the next tile is asked for while this one is merged."""
-        wanted = {SRC: not self.rule.sampling, DST: not self.flushes}
+        wanted = {SRC: not self.rule.sampling, DST: not (self.streams or self.rule.drawing)}
         return tuple(track for track in wanted if self.prefetches and wanted[track])
 
     def prefetch_columns(self, track: str) -> Columns:
@@ -317,6 +322,9 @@ class _Writer:
             if packing.per_byte > 1:
                 with code.loop(run["length"], end - begin << packing.shift) as spare:
                     code.store(staged(begin), spare, const(0, U8))
+            if not self.key.streams:
+                copy(begin, end)
+                return
             rounded_up = minimum(begin + (LINE_BYTES - 1) & -LINE_BYTES, end)
             first_line = code.let(select(tile.joins_previous, begin & -LINE_BYTES, rounded_up))
             past_lines = code.let(first_line + (end - first_line & -LINE_BYTES))
@@ -350,4 +358,4 @@ class _Writer:
                 with code.otherwise():
                     with_widths(widths[1:])
 
-        with_widths([width for width in (32, 16, 8, 4, 2, 1) if width <= self.key.vector_bytes])
+        with_widths([width for width in (64, 32, 16, 8, 4, 2, 1) if width <= self.key.vector_bytes])

@@ -200,7 +200,7 @@ def _assemble(
         adjacent_operands=adjacent,
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
-        flushes=_flushes(grid, rule, target, options),
+        streams=_streams(grid, rule, target, options),
         prefetches=nest.positions * sum(rule.element_bytes) >= _PREFETCH_FROM_BYTES,
     )
     per_byte = rule.dst_packing.per_byte
@@ -224,13 +224,13 @@ def _assemble(
     )
     arguments |= {"stage": stage, "unpacked": unpacked}
     return Schedule(
-        key, arguments, grid.tiles, _summary(grid, choice, streams=key.flushes), {"tables": bytes(tables)}
+        key, arguments, grid.tiles, _summary(grid, choice, streams=key.streams), {"tables": bytes(tables)}
     )
 
 
-def _flushes(grid: Grid, rule: Rule, target: CpuTarget, options: CpuOptions) -> bool:
-    if rule.dst_granule > 1 or not options.stream_from:
-        return True
+def _streams(grid: Grid, rule: Rule, target: CpuTarget, options: CpuOptions) -> bool:
+    if rule.drawing or not options.stream_from:
+        return not rule.drawing
     if grid.nest.positions * sum(rule.element_bytes) < options.stream_from:
         return False
     run = run_elements(grid.nest.loops, grid.extents, DST) * rule.dst.size

@@ -34,11 +34,12 @@ class Read(NamedTuple):
     rows: int
     """The elements in a record. A power of two, unless there is a stride."""
     stride: int | None = None
-    """The elements from one record to the next, if that is regular and short enough to share loads."""
+    """The elements from one record to the next, if the kernel knows that. Short records then share loads."""
+    fills_cell: bool = False
 
     @property
     def network(self) -> int:
-        return power_of_two_from(abs(self.stride or self.rows))
+        return self.rows if self.fills_cell else power_of_two_from(abs(self.stride or self.rows))
 
     def load_rows(self, memory: Memory, row_type: Type, offset_of: LaneOffset) -> list[Expr]:
         cell = CELL_BYTES * 8 // row_type.bits
