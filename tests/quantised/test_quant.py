@@ -29,6 +29,18 @@ def test_codes_follow_a_true_division_near_ties(backend):
     oracle.assert_same(backend.convert(x, "RC", quantised("RC", "int8", scales, 3, {"R": 1})), expected)
 
 
+@pytest.mark.parametrize("wanted", ["int8", "int32"])
+def test_every_float16_scale_divides_exactly(backend, wanted):
+    """A CPU multiplies by their inverses. Quotients of 2**23 and more show each of their bits in an int32."""
+    scales = np.arange(1, 0x7C00, dtype=np.uint16).view(np.float16)
+    scales[::3] *= -1
+    large = np.random.default_rng(0).uniform(2**23, 2**30, (len(scales), 16)) * scales[:, None]
+    special = np.tile([0, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-45, 1e-38], (len(scales), 1))
+    x = np.hstack([near_ties(scales, [-128, -7, -1, 0, 2, 11, 62, 122]), large, special]).astype(np.float32)
+    expected = oracle.convert_values(x, wanted, quantise=(scales[:, None].astype(np.float32), 3))
+    oracle.assert_same(backend.convert(x, "RC", quantised("RC", wanted, scales, 3, {"R": 1})), expected)
+
+
 @pytest.mark.parametrize("wanted", ["int32", "float8_e5m2"])
 def test_the_portable_division_equals_the_native_one(backend, wanted):
     """Quotients of 2**23 and more are whole, so an int32 shows each of their bits."""

@@ -17,7 +17,7 @@ from restride._runtime.cuda_driver import compile_cubin
 from restride._runtime.opencl_limits import CHANNEL_TYPES, Limits
 from tests.support.backends import OpenCl
 
-_X86_LEVELS = {"baseline": ("x86-64", []), "avx2": ("haswell", ["avx2", "f16c"])}
+_X86_LEVELS = {"baseline": ("x86-64", []), "avx2": ("haswell", ["avx2", "f16c", "fma"])}
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ Native = AbstractSet[str]
 HALF_TO_FLOAT, FLOAT_TO_HALF, FLOAT_TO_BFLOAT = "half_to_float", "float_to_half", "float_to_bfloat"
 ROUND_TO_SHORT = "round_to_short"
 """To the nearest int16, clamped; NaN gives 0."""
-DIVISION, COPY_TO_SHARED = "division", "copy_to_shared"
+DIVISION, MULTIPLY_ADD, COPY_TO_SHARED = "division", "multiply_add", "copy_to_shared"
 
 _MANTISSA = {32: 23, 64: 52}
 ROUNDS_TO_WHOLE = {bits: 1.5 * 2.0**mantissa for bits, mantissa in _MANTISSA.items()}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from restride._dtypes import DTYPES, DType
+from restride._dtypes import DTYPES, FLOAT16, DType
 from restride._ir import F32, I32, U32, U64, Expr, Type, const, intrinsic, maximum, minimum, select, uint
-from restride._lower.casts import DIVISION, ROUND_TO_SHORT, ROUNDS_TO_WHOLE, Native, to_integer
-from restride._rule import DIVIDE, TIES_UP, Rule
+from restride._lower.casts import DIVISION, MULTIPLY_ADD, ROUND_TO_SHORT, ROUNDS_TO_WHOLE, Native, to_integer
+from restride._rule import DIVIDE, DST_SCALE, TIES_UP, Rule
 
 _JUST_BELOW_HALF = 0.5 - 2.0**-25
 """Adding a whole half would carry this very number up to 1."""
@@ -22,7 +22,11 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
             shifted = product + select(product < 0.0, const(-_JUST_BELOW_HALF, F32), _JUST_BELOW_HALF)
         return to_integer(shifted, dtype, toward_zero=True)
 
-    quotient = divide(value, scale, native)
+    is_shared = scale.type.lanes < value.type.lanes
+    if is_shared and MULTIPLY_ADD in native and rule.operand(DST_SCALE).dtype == FLOAT16:
+        quotient = _divide_by_half(value, scale)
+    else:
+        quotient = divide(value, scale, native)
     if dtype.bits > 16:
         return _add_wide(quotient, zero_point, dtype, toward_zero=rule.toward_zero)
     zero_point = zero_point.to(I32)
@@ -50,6 +54,22 @@ def divide(value: Expr, scale: Expr, native: Native) -> Expr:
     magnitude = select(exponent < 255, exponent << 23 | rounded & 0x7FFFFF, 255 << 23).view(U32)
     exact = (magnitude | (value.view(U32) ^ scale.view(U32)) & 1 << 31).view(F32)
     return select(_is_ordinary(value) & _is_ordinary(scale) & (exponent > 0), exact, value / scale)
+
+
+def _divide_by_half(value: Expr, scale: Expr) -> Expr:
+    """As `divide`, in less time than a vector division takes, for a scale that was a float16.
+
+    One correction of a product by its remainder is exact for every such divisor. The correction is NaN
+    only where the product is an infinity, a zero or a NaN, and right as it is.
+    """
+
+    def multiply_add(*terms: Expr) -> Expr:
+        return intrinsic(MULTIPLY_ADD, value.type, *(term.spread(value.type.lanes) for term in terms))
+
+    inverse = const(1, F32) / scale
+    product = value * inverse
+    corrected = multiply_add(multiply_add(product, 0.0 - scale, value), inverse, product)
+    return select(corrected.differs(corrected), product, corrected)
 
 
 def _mantissa_and_exponent(number: Expr) -> tuple[Expr, Expr]:

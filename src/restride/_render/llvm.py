@@ -286,6 +286,10 @@ class _Function:
             case "float_to_half":
                 half = self._define(f"fptrunc {self._typed(args[0])} to {halves}")
                 return self._define(f"bitcast {halves} {half} to {type_}")
+            case "multiply_add":
+                function = f"llvm.fma.v{expr.type.lanes}f32"
+                self._declarations.add(f"declare {type_} @{function}({type_}, {type_}, {type_})")
+                return self._define(f"call {type_} @{function}({', '.join(map(self._typed, args))})")
             case "atomic_load":
                 return self._define(f"load atomic i64, {self._at(args[0], I64)} seq_cst, align 8")
             case "atomic_add" | "atomic_xchg":

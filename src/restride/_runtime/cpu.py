@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._ir import Kernel, LateValues
-from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
+from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT, MULTIPLY_ADD
 from restride._lower.cpu.schedule import CpuOptions, CpuTarget, cpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
 from restride._render.llvm import render_llvm, with_addresses
@@ -35,9 +35,12 @@ class Compiled(NamedTuple):
 
 
 def target_of(processor: jit.Processor) -> CpuTarget:
-    has_halves = processor.has("f16c") or processor.triple.startswith(("aarch64", "arm64"))
+    is_arm64 = processor.triple.startswith(("aarch64", "arm64"))
+    extensions = {HALF_TO_FLOAT: "f16c", FLOAT_TO_HALF: "f16c", MULTIPLY_ADD: "fma"}
+    native = frozenset(
+        [DIVISION, *(name for name in extensions if is_arm64 or processor.has(extensions[name]))]
+    )
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
-    native = frozenset([DIVISION, *[HALF_TO_FLOAT, FLOAT_TO_HALF] * has_halves])
     return CpuTarget(vector_bytes, native, streams_quickly=processor.name not in _SLOW_AT_STREAMING)
 
 
