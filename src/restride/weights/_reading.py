@@ -12,12 +12,10 @@ from restride._api import convert
 from restride._arithmetic import ceil_div
 from restride._dtypes import FLOAT16, UINT8, DType
 from restride._errors import ArgumentError, ArgumentTypeError
-from restride._formats import Format
 from restride._lower.scales import MIDDLE_CODE
 from restride._placement import ArraySpec
-from restride._quant import Quant
 from restride.weights._layer import Layer, first_place, split_records
-from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme
+from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme, kept_format
 from restride.weights._tensor import Tensor
 
 _AMBIGUOUS = 16
@@ -124,9 +122,9 @@ def _with_groups(layer: Layer, g_idx: Any, scheme: Scheme) -> Layer:
 
 
 def _zero_points(qzeros: Tensor, layer: Layer, scheme: Scheme, stored_15: int | None) -> Tensor:
-    src = scheme.zero_points_format(Quant(1, -scheme.zero_offset) if scheme.zero_offset else None)
+    src = scheme.zero_points_format(as_meant=True)
     zero_points = Tensor(
-        convert(qzeros.dense().array, src, Format(layer.axes, UINT8), sizes=layer.group_sizes)
+        convert(qzeros.dense().array, src, kept_format(layer.axes, UINT8), sizes=layer.group_sizes)
     )
     if not scheme.zero_offset or stored_15 == _AMBIGUOUS:
         return zero_points

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from restride._dtypes import DTYPES, FLOAT16, UINT8, DType
@@ -14,6 +15,12 @@ from restride._rule import DIVIDE, TIES_AWAY, TIES_UP
 
 QWEIGHT, QZEROS, SCALES, G_IDX, BLOCKS = "qweight", "qzeros", "scales", "g_idx", "blocks"
 INT32 = DTYPES["int32"]
+
+
+@lru_cache(maxsize=256)
+def kept_format(layout: str, dtype: DType, *, fill: int | None = None, zero_point: int = 0) -> Format:
+    """Making its formats anew would take much of a call's time on a GPU."""
+    return Format(layout, dtype, fill=fill, quant=Quant(1, zero_point) if zero_point else None)
 
 
 class Records(NamedTuple):
@@ -56,11 +63,13 @@ class Scheme(NamedTuple):
         return FLOAT16.size + self.group // self.code_dtype.per_byte
 
     def codes_format(self, group: int, quant: Quant | None = None) -> Format:
-        return Format(self.codes.format(group=group), self.code_dtype, fill=0, quant=quant)
+        plain = kept_format(self.codes.format(group=group), self.code_dtype, fill=0)
+        return plain if quant is None else Format(plain, quant=quant)
 
-    def zero_points_format(self, quant: Quant | None = None) -> Format:
+    def zero_points_format(self, *, as_meant: bool = False) -> Format:
+        """As they are stored, or with a quant that gives back what they stand for."""
         assert self.zero_points
-        return Format(self.zero_points, self.code_dtype, quant=quant)
+        return kept_format(self.zero_points, self.code_dtype, zero_point=-self.zero_offset if as_meant else 0)
 
     def specs(self, n: int, k: int, group: int, groups: int, scale_dtype: DType) -> dict[str, ArraySpec]:
         """The tensors of one weight."""

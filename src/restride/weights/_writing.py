@@ -9,10 +9,9 @@ import numpy as np
 from restride._api import convert
 from restride._dtypes import FLOAT16, UINT8
 from restride._errors import ArgumentError
-from restride._formats import Format
 from restride._quant import Quant
 from restride.weights._layer import Layer, first_place, split_records
-from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme
+from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme, kept_format
 from restride.weights._tensor import Tensor
 
 _CODES_PER_WORD = 8
@@ -108,5 +107,5 @@ def write_layer(layer: Layer, scheme: Scheme, quant: Quant | None = None) -> dic
 
 def _write_zero_points(layer: Layer, scheme: Scheme, qzeros: Tensor) -> None:
     values = layer.zero_points.array if isinstance(layer.zero_points, Tensor) else layer.zero_points_on_host()
-    src = Format(layer.axes, UINT8, quant=Quant(1, scheme.zero_offset) if scheme.zero_offset else None)
+    src = kept_format(layer.axes, UINT8, zero_point=scheme.zero_offset)
     convert(values, src, scheme.zero_points_format(), sizes=layer.group_sizes, out=qzeros.array)
