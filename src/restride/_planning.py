@@ -9,6 +9,7 @@ from restride._conversion import Conversion, Request, describe
 from restride._dtypes import UINT8, DType, as_dtype
 from restride._errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._formats import RGBA, Format, as_format, read_sizes
+from restride._lower.cpu.transposes import LINE_BYTES
 from restride._operands import Operands
 from restride._placement import ArraySpec
 from restride._plan import Expected, Plan, Variant
@@ -193,7 +194,7 @@ def _check_one_gpu(gpu: Device, target_device: Device, operands: Operands) -> No
 
 def _end(view: View, device: Device) -> End:
     if device is None:
-        return End(None)
+        return End(None, misalignment=view.address % LINE_BYTES)
     return End(
         device,
         view.library.image(view),

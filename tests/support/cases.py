@@ -238,7 +238,10 @@ def _random_rules(draw, rng, channels):
 
 @contextlib.contextmanager
 def schedules(kind, seed=0):
-    """Make plans use the default schedules, the gather, or tiles so small that a small tensor has many."""
+    """Make plans use the default schedules, the gather, or tiles so small that a small tensor has many.
+
+    With "large", the CPU also treats every tensor as one that would not stay in the cache.
+    """
     draw = random.Random(seed)
     cpu_options = CpuOptions(
         tile_bytes=draw.choice([256, 1024, 4096]), stream_from=draw.choice([0, 0, 1 << 30])
@@ -249,6 +252,12 @@ def schedules(kind, seed=0):
         "small tiles": (
             lambda work, target: cpu_schedule(work, target, cpu_options),
             lambda work, surfaces, target: gpu_schedule(work, surfaces, target, gpu_options),
+        ),
+        "large": (
+            lambda work, target: cpu_schedule(
+                work, target, CpuOptions(cpu_options.tile_bytes, stream_from=0)
+            ),
+            gpu.default_schedule,
         ),
         "gather": (
             lambda work, target: gather_schedule(work, target.native),

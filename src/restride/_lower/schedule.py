@@ -28,5 +28,7 @@ class Schedule:
     """Memory that the kernel reads, by name."""
     max_threads: int = 0
     """On a CPU, if fewer than all."""
+    dst_alignment: int = 1
+    """On a CPU, what must divide the destination's address."""
     runs: tuple[int, int] = (0, 0)
     """On a GPU, the length of a tile's runs in the source and in the destination."""

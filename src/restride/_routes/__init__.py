@@ -15,7 +15,7 @@ def choose_route(work: Work, operands: OperandValues, source: End, target: End) 
     if not work.target.span:
         return Route()
     if gpu is None:
-        return OnCpu(work, operands)
+        return OnCpu(work, operands, target)
     if source.device and target.device:
         return OnGpu(gpu, work, operands, source, target)
     on_device = source if source.device else target
@@ -24,5 +24,5 @@ def choose_route(work: Work, operands: OperandValues, source: End, target: End) 
         and on_device.is_open_to_host
         and all(isinstance(value, bytes) for value in operands.values())
     ):
-        return Mapped(work, operands, writes_device=on_device is target)
+        return Mapped(work, operands, target)
     return (Download if source.device else Upload)(gpu, work, operands, on_device)

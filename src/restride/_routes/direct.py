@@ -13,8 +13,8 @@ from restride._work import Work
 
 
 class OnCpu(Route):
-    def __init__(self, work: Work, operands: OperandValues) -> None:
-        self.launch = cpu.prepare(work, on_host(operands))
+    def __init__(self, work: Work, operands: OperandValues, target: End) -> None:
+        self.launch = cpu.prepare(work, on_host(operands), dst_is_aligned=target.misalignment == 0)
         self.launches = [self.launch]
         self.summary = "one pass on the CPU"
 
@@ -37,10 +37,10 @@ class OnGpu(Route):
 class Mapped(OnCpu):
     """For a device that shares the host's memory, where mapping its array costs nothing."""
 
-    def __init__(self, work: Work, operands: OperandValues, *, writes_device: bool) -> None:
-        super().__init__(work, operands)
-        self._writes_device = writes_device
-        self._span = (work.target if writes_device else work.source).in_bytes.span
+    def __init__(self, work: Work, operands: OperandValues, target: End) -> None:
+        super().__init__(work, operands, target)
+        self._writes_device = target.device is not None
+        self._span = (work.target if self._writes_device else work.source).in_bytes.span
         self.summary = "one pass on the CPU, with the device's memory mapped"
 
     def __call__(self, queue: Queue | None, source: View, target: View) -> None:

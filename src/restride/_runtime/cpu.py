@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._ir import Kernel, LateValues
+from restride._lazy import lazy
 from restride._lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT, MULTIPLY_ADD
 from restride._lower.cpu.schedule import CpuOptions, CpuTarget, cpu_schedule
 from restride._lower.schedule import KernelKey, Schedule
@@ -69,14 +70,16 @@ def identity() -> str:
     return f"cpu: {jit.host_processor().name}, {allowed_threads()} threads"
 
 
-def prepare(work: Work, operands: Mapping[str, bytes]) -> CpuLaunch:
-    target, known = target_of(jit.host_processor()), tuned.nearest(identity(), *tuned.identity(work))
+def prepare(work: Work, operands: Mapping[str, bytes], *, dst_is_aligned: bool = False) -> CpuLaunch:
+    """The launch takes any destination, but is built for one that starts on a line, or for one that may not."""
+    target = target_of(jit.host_processor())._replace(dst_is_aligned=dst_is_aligned)
+    known = tuned.nearest(identity(), *tuned.identity(work))
     if known and known.options:
         schedule = _tuned_schedule(work, target, CpuOptions.from_changes(known.options))
     else:
         schedule = default_schedule(work, target)
     launch = CpuLaunch(schedule, work.traffic, operands)
-    launch.work = work
+    launch.work, launch.target = work, target
     return launch
 
 
@@ -85,6 +88,7 @@ class CpuLaunch:
 
     work: Work | None = None
     """If it is a conversion, which can be tuned."""
+    target: CpuTarget
 
     def __init__(
         self, schedule: Schedule, traffic: int, operands: Mapping[str, bytes], offsets: Mapping[str, int] = {}
@@ -120,11 +124,17 @@ class CpuLaunch:
         return CpuLaunch(self.schedule, self._traffic, self.operands, offsets)
 
     def __call__(self, src: int, dst: int) -> None:
-        self._run(self._job, src, dst, self.useful_threads)
+        launch = self._for_any_dst if dst % self.schedule.dst_alignment else self
+        self._run(launch._job, src, dst, launch.useful_threads)
+
+    @lazy
+    def _for_any_dst(self) -> CpuLaunch:
+        assert self.work
+        return prepare(self.work, self.operands)
 
     def on_arrays(self) -> Callable[[Any, Any], None]:
         """The launch as a function of two NumPy arrays."""
-        if self.useful_threads == 1:
+        if self.useful_threads == self.schedule.dst_alignment == 1:
             return shared_pool().on_arrays(self._job, self)
         return lambda source, target: self(address_of(source), address_of(target))
 

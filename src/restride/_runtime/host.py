@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._errors import OutOfMemoryError
-from restride._lower.cpu.kernel import LINE_BYTES
+from restride._lower.cpu.transposes import LINE_BYTES
 
 DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address

@@ -9,14 +9,14 @@ from functools import partial
 from typing import TypeVar
 
 from restride._arithmetic import round_down
-from restride._lower.cpu.kernel import LINE_BYTES
 from restride._lower.cpu.schedule import CpuOptions, cpu_schedule
+from restride._lower.cpu.transposes import LINE_BYTES
 from restride._lower.gpu.schedule import GpuOptions, gpu_schedule
 from restride._lower.options import Options
 from restride._lower.schedule import Schedule
 from restride._lower.surfaces import Image
 from restride._placement import Placement
-from restride._runtime import cpu, jit, tuned
+from restride._runtime import cpu, tuned
 from restride._runtime.gpu import GpuLaunch, Queue
 from restride._runtime.host import address_of
 from restride._tuning.benches import Bytes, DeviceMemory, host_seconds, random_bytes
@@ -60,7 +60,6 @@ def _key(launch: cpu.CpuLaunch | GpuLaunch, work: Work) -> tuple[str, str, tuple
 
 
 def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuOptions]:
-    target = cpu.target_of(jit.host_processor())
     (src_bytes, src_start), (dst_bytes, dst_start) = _room(work.source), _room(work.target)
     source, result = random_bytes(src_bytes), random_bytes(dst_bytes)
     ends = address_of(source) + src_start, address_of(result) + dst_start
@@ -75,7 +74,13 @@ def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuOptions]
 
     options = CpuOptions.all()
     return _search(
-        next(options), options, partial(cpu_schedule, work, target), runner, output, host_seconds, level
+        next(options),
+        options,
+        partial(cpu_schedule, work, launch.target),
+        runner,
+        output,
+        host_seconds,
+        level,
     )
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from restride._arithmetic import ceil_div
 from restride._lower.cpu.grid import Shape
 from restride._lower.cpu.kernel import OUT
-from restride._lower.cpu.transposes import CELL_BYTES, Read, Write
+from restride._lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write
 from restride._lower.tiling import by_stride
 from restride._nest import SRC, Nest
 from restride._rule import Rule
@@ -135,7 +135,7 @@ def arrange(rows: Points, lanes: Points, choice: Choice, rule: Rule) -> Arrangem
 
 
 def ranked_choices(
-    nest: Nest, shape: Shape, rule: Rule, tracks: Sequence[str], vector_bytes: int
+    nest: Nest, shape: Shape, rule: Rule, tracks: Sequence[str], vector_bytes: int, *, in_lines: bool
 ) -> list[Choice]:
     """The choices that a shape allows, cheapest first."""
     costs = {}
@@ -143,7 +143,7 @@ def ranked_choices(
         rows, lanes = rows_and_lanes(nest, shape, levels, tracks)
         if len(rows) > _MAX_ROWS:
             continue
-        for choice in _choices(rows, lanes, levels, rule, vector_bytes):
+        for choice in _choices(rows, lanes, levels, rule, vector_bytes, in_lines=in_lines):
             if arrangement := arrange(rows, lanes, choice, rule):
                 costs[choice] = _cycles(arrangement, choice, rule, vector_bytes)
     return sorted(costs, key=costs.__getitem__)
@@ -170,7 +170,7 @@ def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
 
 
 def _choices(
-    rows: Points, lanes: Points, levels: tuple[int, ...], rule: Rule, vector_bytes: int
+    rows: Points, lanes: Points, levels: tuple[int, ...], rule: Rule, vector_bytes: int, *, in_lines: bool
 ) -> Iterator[Choice]:
     src_cell, dst_cell = CELL_BYTES // rule.src.size, CELL_BYTES // rule.dst.size
     src_stride, dst_stride = (
@@ -198,6 +198,9 @@ def _choices(
     writes += [Write(rows, is_dense=False) for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)][
         :1
     ]
+
+    if in_lines:
+        writes = [Write(LINE_BYTES // rule.dst.size, is_dense=False, is_line=True)]
 
     widest = vector_bytes // min(rule.src.size, rule.dst.size)
     for read in reads:
@@ -299,7 +302,7 @@ def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: 
     )
     arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.computes + len(adjacent))
     per_row = 0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * len(gathered)
-    stores = 1.2 * lanes
+    stores = write.rows if write.is_line else 1.2 * lanes
     if write.is_dense:
         cells = write.network * lanes * rule.dst.size / CELL_BYTES
         stores = (

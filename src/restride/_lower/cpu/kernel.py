@@ -9,6 +9,8 @@ A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one ro
     flush   takes a tile that merge left in scratch memory to the destination: to stream it in whole lines,
             to pack elements that share bytes, or to draw it into a frame.
 
+Where each record is a whole line of the destination, merge streams it from the registers, and nothing is flushed.
+
 The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
 extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
 back over its neighbour: no load or store is masked, and none strays.
@@ -40,13 +42,12 @@ from restride._lower.bits import pack_lanes, unpack_lanes
 from restride._lower.body import Body
 from restride._lower.casts import Native
 from restride._lower.cpu.grid import Tile, TileFinder
-from restride._lower.cpu.transposes import Read, Write, part
+from restride._lower.cpu.transposes import LINE_BYTES, Read, Write, part
 from restride._lower.frames.drawer import Drawer
 from restride._lower.frames.sampler import Sampler
 from restride._nest import DST, SRC
 from restride._rule import FILL, Rule
 
-LINE_BYTES = 64
 OUT = "out"
 """The track on which merge stores: into scratch memory if the tile is flushed, else into the destination."""
 RAW = "raw"
@@ -87,7 +88,7 @@ class TileKernel:
     @property
     def flushes(self) -> bool:
         """If not, merge stores straight into the destination."""
-        return self.streams or self.rule.dst_granule > 1
+        return (self.streams and not self.write.is_line) or self.rule.dst_granule > 1
 
     @property
     def has_padding(self) -> bool:

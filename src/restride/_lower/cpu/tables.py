@@ -12,7 +12,6 @@ from restride._arithmetic import ceil_div
 from restride._lower.cpu.arrangement import Arrangement, Indices
 from restride._lower.cpu.kernel import (
     FILLS,
-    LINE_BYTES,
     MERGE,
     OUT,
     RAW,
@@ -25,6 +24,7 @@ from restride._lower.cpu.kernel import (
     Columns,
     TileKernel,
 )
+from restride._lower.cpu.transposes import LINE_BYTES
 from restride._nest import DST, SRC
 from restride._rule import FILL
 

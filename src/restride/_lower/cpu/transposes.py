@@ -22,7 +22,7 @@ from typing import NamedTuple
 from restride._arithmetic import power_of_two_from
 from restride._ir import Builder, Expr, Memory, Type, shuffle, uint, vector
 
-CELL_BYTES = 16
+CELL_BYTES, LINE_BYTES = 16, 64
 
 LaneOffset = Callable[[int], Expr]
 """Where the record of each lane lies, in bytes from the first."""
@@ -83,6 +83,8 @@ class Write(NamedTuple):
     """The elements in a record. A power of two, unless the records are dense."""
     is_dense: bool
     """Each record starts where the one before ends."""
+    is_line: bool = False
+    """Each record is a whole line of the destination, and is streamed there."""
 
     @property
     def network(self) -> int:
@@ -95,7 +97,10 @@ class Write(NamedTuple):
         lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
         cell = CELL_BYTES // size
         if self.rows > cell:
-            _store_long_records(code, memory, rows)
+            for offset, whole in _long_records(rows):
+                lane, within = divmod(offset, self.rows * size)
+                place = offset if self.is_dense else offset_of(lane) + within
+                code.store(memory, place, whole, streaming=self.is_line)
             return
         per_cell = cell // self.network
         vectors = _interleave([*rows, *[rows[0]] * (self.network - self.rows)])
@@ -120,15 +125,19 @@ class Write(NamedTuple):
                     )
 
 
-def _store_long_records(code: Builder, memory: Memory, rows: Sequence[Expr]) -> None:
-    """Dense records of several cells. Here cells do change vectors, so that every store is a whole one."""
+def _long_records(rows: Sequence[Expr]) -> list[tuple[int, Expr]]:
+    """Records of several cells as whole vectors, for which cells do change vectors, and where those would lie."""
     lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
     cell = CELL_BYTES // size
     networks = [_interleave(rows[first : first + cell]) for first in range(0, len(rows), cell)]
     in_order, cells = [each for parts in zip(*networks, strict=True) for each in parts], lanes // cell
-    for first in range(0, len(in_order), cells):
-        for index, whole in enumerate(_interleave(in_order[first : first + cells], cell, within=lanes)):
-            code.store(memory, (index * len(rows) + first) * CELL_BYTES, whole)
+    vectors = {
+        (index * len(rows) + first) * CELL_BYTES: whole
+        for first in range(0, len(in_order), cells)
+        for index, whole in enumerate(_interleave(in_order[first : first + cells], cell, within=lanes))
+    }
+    # Vectors that are less than a line are stored in order, so that few lines are open at once.
+    return sorted(vectors.items()) if cells * CELL_BYTES < LINE_BYTES else list(vectors.items())
 
 
 def part(whole: Expr, start: int, lanes: int) -> Expr:

@@ -1,0 +1,83 @@
+"""Large transposes on the CPU, which stream whole lines from registers where the destination allows."""
+
+import contextlib
+import math
+import random
+
+import numpy as np
+import pytest
+
+import restride as rs
+from tests.support import oracle
+from tests.support.backends import Placed
+from tests.support.cases import schedules
+from tests.support.internals import older_x86
+from tests.support.seeds import for_seeds
+from tests.support.tensors import counting, poisoned
+
+DTYPES = ["uint8", "float16", "float32", "float64"]
+
+
+def out_like(cpu, expected, lead=0):
+    """Its memory starts on a page."""
+    return Placed(cpu, poisoned(*expected.shape, dtype=expected.dtype.name), lead=lead, at_end=False)
+
+
+def check_transpose(cpu, seed):
+    """Whether the plan made whole lines. Now and then the destination is a little too long for that."""
+    draw = random.Random(seed)
+    given, wanted = draw.choice(DTYPES), draw.choice(DTYPES)
+    per_line = 64 // np.dtype(wanted).itemsize
+    innermost = draw.choice([[per_line * draw.randint(1, 5)], [draw.randint(1, 3) * per_line // 4, 4]])
+    innermost[0] += draw.random() < 0.15
+    shape = [*innermost, *(draw.randint(2, 5) for _ in range(draw.randint(0, 1))), draw.randint(17, 150)]
+    values = oracle.random_values(np.random.default_rng(seed), [math.prod(shape)], given).reshape(shape)
+    x = values[:: draw.choice([1, -1]), ..., draw.randint(0, 1) :]
+    src = "ABCD"[: x.ndim - 1] + "N"
+    dst = src[len(innermost) :][::-1] + src[: len(innermost)]
+    rules = {"mean": 3, "std": 2} if draw.random() < 0.3 else {}
+    expected = oracle.convert_values(x.transpose([src.index(axis) for axis in dst]), wanted, **rules)
+
+    source, out = cpu.put(x), out_like(cpu, expected)
+    with schedules("large", seed):
+        plan = rs.plan(source, src, dst, out=out.array, **rules)
+    plan(source, out=out.array)
+    oracle.assert_same(out.read(), expected)
+    return "whole lines" in plan.explain()
+
+
+@pytest.mark.parametrize("level", [None, "baseline", "avx2"])
+def test_random_transposes(cpu, level):
+    made_lines = []
+    with older_x86(level) if level else contextlib.nullcontext():
+        for_seeds(
+            8 if level else 20, f"lines {level}", lambda seed: made_lines.append(check_transpose(cpu, seed))
+        )
+    assert any(made_lines)
+
+
+@pytest.mark.parametrize("planned", [0, 16])
+def test_a_plan_takes_an_out_that_starts_anywhere_in_a_line(cpu, planned):
+    x = counting(48, 300)
+    with schedules("large"):
+        plan = rs.plan(x, "HW", "WH", out=out_like(cpu, x.T, planned).array)
+        assert ("whole lines" in plan.explain()) == (planned == 0)
+        for lead in (0, 16, 32, 4, 1, 0):
+            out = out_like(cpu, x.T, lead)
+            plan(x, out=out.array)
+            oracle.assert_same(out.read(), x.T)
+
+
+def test_a_small_new_result_need_not_start_on_a_line():
+    x = counting(32, 20)
+    with schedules("large"):
+        plan = rs.plan(x, "HW", "WH")
+        for result in [plan(x) for _ in range(8)]:
+            oracle.assert_same(result, x.T)
+    assert "whole lines" in plan.explain()
+
+
+def test_a_large_result_is_made_in_whole_lines_by_default():
+    x = counting(2048, 1100)
+    assert "whole lines" in rs.plan(x, "HW", "WH").explain()
+    oracle.assert_same(rs.convert(x, "HW", "WH"), x.T)
