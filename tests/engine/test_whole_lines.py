@@ -69,7 +69,7 @@ def test_a_plan_takes_an_out_that_starts_anywhere_in_a_line(cpu, planned):
 
 
 def test_a_small_new_result_need_not_start_on_a_line():
-    x = counting(32, 20)
+    x = counting(32, 48)
     with schedules("large"):
         plan = rs.plan(x, "HW", "WH")
         for result in [plan(x) for _ in range(8)]:

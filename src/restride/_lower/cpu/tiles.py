@@ -111,7 +111,11 @@ def line_tile_extents(nest: Nest, rule: Rule, usual: Extents, options: CpuOption
     if not (is_plain and _is_large(nest, rule, options) and _has_short_runs(nest, rule, usual)):
         return None
     line = _one_line(nest, rule.dst.size)
-    if line is None or nest.loops[by_stride(nest.loops, SRC)[0]].steps[DST] < LINE_BYTES:
+    if line is None:
+        return None
+    # Vectors that overlap at the end of the source's fastest loop would stream many lines twice.
+    (lanes, steps), per_line = nest.loops[by_stride(nest.loops, SRC)[0]], math.prod(line)
+    if steps[DST] < LINE_BYTES or (lanes % per_line and lanes < 2 * per_line):
         return None
 
     def fits(extents: Extents) -> bool:

@@ -130,9 +130,9 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
 
 
 def _cost(tile: Geometry) -> float:
-    """What all tiles cost beyond the bytes that they must move, counted in bytes.
+    """What all tiles cost beyond the bytes that they must move, in arbitrary units.
 
-    The weights are fitted to timings of some thousands of tiles on NVIDIA's H100 and H200.
+    The weights are fitted to timings of some thousands of tiles on an H100.
     """
     rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
     fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
@@ -149,19 +149,15 @@ def _cost(tile: Geometry) -> float:
         )
         for boundary in (SECTOR_BYTES, _LINE_BYTES)
     )
-    fetched = 0.28 * fullness * tile.run_bytes / rule.src_packing.per_byte
-    src_row = 7 + fetched + 6 * src_sectors + 17 * src_lines
-    dst_row = 1 + 1.6 * dst_lines
-    # Tiles that overlap cut sectors and words only at the two ends of what they cover together.
+    fetched = 0.07 * fullness * tile.run_bytes / rule.src_packing.per_byte
+    src_row = 1.5 + fetched + 7 * src_sectors + 0.6 * src_lines
+    # Tiles that overlap cut sectors only at the two ends of what they cover together.
     along = tile.overlap[0] if tile.overlap else None
     sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
-    dst_row += (
-        60 * dst_sectors + (0 if tile.words_are_whole else 0.7 * WORD_BYTES / rule.dst.size)
-    ) / sharers
-    per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row
-    reads = 0.17 / math.prod(tile.read_together(4))
-    if not tile.words_are_regular:
-        per_tile, reads = per_tile + 2 * tile.run_places[-1], reads + 0.05
+    dst_row = 1.1 + 1.3 * dst_lines + 42 * dst_sectors / sharers
+    table = 0 if tile.words_are_regular else 2.6 * tile.run_places[-1]
+    per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
+    reads = 0.16 / math.prod(tile.read_together(4))
     return tiles * per_tile + tile.nest.positions * reads
 
 
