@@ -23,7 +23,7 @@ OLD = b"what was there before"
 
 # Every thread reserves address space, so a cap on it means the same only with the same threads.
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(Path(rs.__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join([str(Path(rs.__file__).parents[1]), *filter(None, sys.path)]),
     "RESTRIDE_NUM_THREADS": "2",
     "OPENBLAS_NUM_THREADS": "1",
 }

@@ -168,7 +168,8 @@ def test_tensors_that_cannot_be_repacked(refusal, changes, message):
     [
         ("config.json", None, "no config.json"),
         ("config.json", b"{}", "no quantization_config"),
-        ("config.json", b"[", "JSON object"),
+        ("config.json", b"[]", "JSON object"),
+        ("config.json", b'{\n"a": 1,}', "line 2 column"),
         (INDEX, b"{}", "no weight_map"),
         (INDEX, b'{"weight_map": {"lost": "%s"}}' % SHARD.encode(), "'lost' is missing"),
         (INDEX, None, "3 .safetensors files"),

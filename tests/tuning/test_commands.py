@@ -87,9 +87,11 @@ def test_the_sample_of_version_1_opens_whole_and_is_used(restride, monkeypatch):
     ("change", "complaint"),
     [
         (lambda text: text[:-9], "truncated"),
+        (lambda text: text.replace('"version": 1', '"version": "1"'), "no whole number"),
+        (lambda text: text.replace('"version": 1', '"version": 1,'), "line 3"),
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", "does not hold restride's tuning results"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version '2'"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2,"),
         (lambda text: text.replace('"results"', '"other"'), "no list of results"),
         (lambda text: text.replace('"heavy"', "7"), "number 3 is damaged"),
         (lambda text: text + " " * exchange.MAX_BYTES, "16 MiB"),

@@ -65,6 +65,8 @@ class ModelFolder:
             contents = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_JSON_BYTES else None
         except OSError as error:
             raise unreadable(path, reason(error)) from None
+        except json.JSONDecodeError as error:
+            raise unreadable(path, f"it is not JSON: {error}") from None
         except (ValueError, RecursionError):
             contents = None
         if not isinstance(contents, dict):

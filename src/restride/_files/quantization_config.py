@@ -73,7 +73,7 @@ def read_quantization(folder: ModelFolder) -> Quantization:
     scheme = _scheme(folder, settings, accounts)
     if settings.get("bits") != 4:
         raise folder.refusal(
-            f"its {SECTION} has bits {quoted(settings.get('bits'))}, and only 4 can be repacked"
+            f"its {SECTION} has bits {quoted(settings.get('bits'))}, but only the number 4 can be repacked"
         )
     group_size = settings.get("group_size")
     if type(group_size) is not int or group_size == 0 or group_size < -1:

@@ -23,14 +23,17 @@ def from_bytes(contents: bytes) -> list[Result]:
         raise FileError(f"it is more than the {MAX_BYTES >> 20} MiB that a file of tuning results may have")
     try:
         document = json.loads(contents)
+    except json.JSONDecodeError as error:
+        raise FileError(f"it is not JSON, or it is truncated: {error}") from None
     except (ValueError, RecursionError):
-        raise FileError("it is not JSON, or it is truncated") from None
+        raise FileError("it is not JSON") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileError("it does not hold restride's tuning results; `restride cache export` writes those")
-    if document.get("version") != VERSION:
-        raise FileError(
-            f"it has version {str(document.get('version'))[:20]!r}, but this restride reads {VERSION}; upgrade it"
-        )
+    version = document.get("version")
+    if not isinstance(version, int):
+        raise FileError("its version is missing, or is no whole number")
+    if version != VERSION:
+        raise FileError(f"it has version {str(version)[:20]}, but this restride reads {VERSION}; upgrade it")
     records = document.get("results")
     if not isinstance(records, list):
         raise FileError("it has no list of results")
