@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -162,23 +163,36 @@ def _cost(tile: Geometry) -> float:
 
 
 def grid_order(tile: Geometry, order: int) -> list[Loop]:
-    """Tiles that share memory should run at about one time, while the cache has it.
+    """Order 3 is the destination's. In 1, neighbours in the source come second, and in 4 first.
 
-    Order 3 is the destination's. In 1, neighbours in the source come second, and in 4 first. In 2, all but the
-    first loop are in the source's order. The default is 3, unless it would part tiles that share source lines.
+    In 2, all but the first loop are in the source's order.
     """
     along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
     firsts = {1: along_dst[:1] + along_src[:1], 2: along_dst[:1] + along_src, 3: [], 4: along_src[:1]}
     orders = {number: list(dict.fromkeys(first + along_dst)) for number, first in firsts.items()}
+    return [tile.grid[level] for level in orders[order or _default_order(tile, orders)]]
 
-    def apart(number: int, level: int) -> int:
-        """How many tiles run from one to its neighbour along a loop."""
-        return math.prod(tile.grid[faster].extent for faster in orders[number][: orders[number].index(level)])
 
-    shares_lines = tile.grid and tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte)
-    if not order and shares_lines and apart(3, along_src[0]) > _TILES_IN_CACHE:
-        order = 4 if apart(1, along_src[0]) > max(_TILES_IN_CACHE, apart(4, along_dst[0])) else 1
-    return [tile.grid[level] for level in orders[order or 3]]
+def _default_order(tile: Geometry, orders: Mapping[int, list[int]]) -> int:
+    """Tiles that share lines of the source should run at about one time, while the cache has them."""
+    if not tile.grid or tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
+        return 3
+    fastest = {SRC: orders[4][0], DST: orders[3][0]}
+
+    def neighbours_apart(order: int, track: str) -> int:
+        levels = orders[order]
+        return math.prod(tile.grid[level].extent for level in levels[: levels.index(fastest[track])])
+
+    if neighbours_apart(3, SRC) <= _TILES_IN_CACHE:
+        return 3
+    if neighbours_apart(1, SRC) > max(_TILES_IN_CACHE, neighbours_apart(4, DST)):
+        return 4
+    # The side with the shorter runs has more ends to share.
+    runs = {
+        track: tile.grid[level].extent * abs(tile.grid[level].steps[track])
+        for track, level in fastest.items()
+    }
+    return 2 if tile.overlap and runs[SRC] < runs[DST] else 1
 
 
 def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
