@@ -81,14 +81,11 @@ class TileKernel:
     finder: TileFinder
     entry: Type
     """The type of the tables' entries."""
+    flushes: bool
+    """If not, merge stores straight into the destination."""
     streams: bool
     """The destination is written past the cache."""
     prefetches: bool
-
-    @property
-    def flushes(self) -> bool:
-        """If not, merge stores straight into the destination."""
-        return (self.streams and not self.write.is_line) or self.rule.dst_granule > 1
 
     @property
     def has_padding(self) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from restride._arithmetic import round_up
 from restride._ir import I32, I64
 from restride._lower.cpu.arrangement import (
@@ -32,6 +34,8 @@ from restride._work import Work
 __all__ = ["CpuOptions", "CpuTarget", "cpu_schedule"]
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
+_CACHE_SETS, _CACHE_WAYS = 64, 8
+"""Of the first level."""
 _PREFETCH_FROM_BYTES = 4 << 20
 """Less may well be in the cores' own caches."""
 
@@ -111,6 +115,8 @@ def _assemble(
         for points in (tile.rows, tile.lanes)
         for track in points.tracks
     )
+    streams = should_stream(grid, rule, target, options)
+    needs_scratch = streams or rule.dst_granule > 1 or any(map(_crowds_the_cache, arranged.values()))
     key = TileKernel(
         rule,
         target.native,
@@ -122,7 +128,8 @@ def _assemble(
         adjacent_operands=adjacent,
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
-        streams=choice.write.is_line or should_stream(grid, rule, target, options),
+        flushes=needs_scratch and not choice.write.is_line,
+        streams=streams or choice.write.is_line,
         prefetches=nest.positions * sum(rule.element_bytes) >= _PREFETCH_FROM_BYTES,
     )
     per_byte = rule.dst_packing.per_byte
@@ -153,6 +160,12 @@ def _assemble(
         {"tables": bytes(tables)},
         dst_alignment=LINE_BYTES if choice.write.is_line else 1,
     )
+
+
+def _crowds_the_cache(tile: Arrangement) -> bool:
+    """Whether a vector's records fall into so few sets that their lines are gone before the next step fills them."""
+    lines = np.unique(tile.lanes[DST][tile.blocks[:1]] // LINE_BYTES)
+    return bool(np.bincount(lines % _CACHE_SETS, minlength=1).max() >= _CACHE_WAYS)
 
 
 def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:
