@@ -47,8 +47,8 @@ from restride._placement import ArraySpec
 MIDDLE_CODE = 8
 """The zero point of symmetric 4-bit codes."""
 
-_RUN = 16
-"""How many neighbouring weights are read at once."""
+_GPU_RUN, _CPU_RUN_BITS = 16, 256
+"""How many neighbouring weights are compared at once. Wider vectors take longer to reduce than they save."""
 _PREFETCH_BYTES = 4 << 10
 """Each group ends in a long chain of steps, past which a CPU cannot look for loads by itself."""
 _LEFT = "left"
@@ -145,6 +145,7 @@ class _Writer:
         self.key, self.code = key, Builder()
         self.src, self.dst = self.code.memory(SRC, "input"), self.code.memory(DST, "output")
         self.compared = FLOAT32 if key.dtype.bits > 32 else key.dtype
+        self.run = _GPU_RUN if key.threads else _CPU_RUN_BITS // self.compared.bits
         self.sign = 1 << self.compared.bits - 1
 
     def kernel(self) -> Kernel:
@@ -229,9 +230,9 @@ class _Writer:
                 code.set(so_far, maximum(value, code.get(so_far)))
 
         if self.key.reads is Reads.RUNS:
-            in_runs = code.let(group.length & -_RUN)
-            by_lane = [code.variable(floor.spread(1 if self.key.threads else _RUN)) for floor in floors]
-            with code.loop(0, in_runs, _RUN) as first:
+            in_runs = code.let(group.length & -self.run)
+            by_lane = [code.variable(floor.spread(1 if self.key.threads else self.run)) for floor in floors]
+            with code.loop(0, in_runs, self.run) as first:
                 for bits, index in self._run(group.start + first * self.key.dtype.size):
                     take(by_lane, bits, first + index)
             floors = [_largest_lane(code.get(each)) for each in by_lane]
@@ -242,13 +243,15 @@ class _Writer:
 
     def _run(self, offset: Expr) -> list[tuple[Expr, Expr]]:
         """The bits and the indices of a run: as one vector on a CPU, and one by one from whole words on a GPU."""
-        dtype, indices = self.key.dtype, [const(index, self.key.index_type) for index in range(_RUN)]
+        dtype, indices = self.key.dtype, [const(index, self.key.index_type) for index in range(self.run)]
         if not self.key.threads:
             self.code.effect("prefetch", intrinsic(SRC, I64) + offset.to(I64) + _PREFETCH_BYTES)
-            return [(self._comparable(self.src.load(offset, uint(dtype.bits).times(_RUN))), vector(indices))]
+            return [
+                (self._comparable(self.src.load(offset, uint(dtype.bits).times(self.run))), vector(indices))
+            ]
         words = [
             self.code.let(self.src.load(offset + within, word_type(WORD_BYTES)))
-            for within in range(0, _RUN * dtype.size, WORD_BYTES)
+            for within in range(0, self.run * dtype.size, WORD_BYTES)
         ]
         weights = [self._comparable(stored) for word in words for stored in split_bits(word, dtype.bits)]
         return list(zip(weights, indices, strict=True))
