@@ -211,9 +211,10 @@ class Cuda(Gpu):
             return Slot(int(checked(cu.cuMemHostAlloc(nbytes, 0))), None)
 
     def is_pinned(self, array: Any, span: range) -> bool:
-        attribute = self.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
-        first, last = (self.cu.cuPointerGetAttribute(attribute, address) for address in (span[0], span[-1]))
-        return not first[0] and first == last
+        # Asked for one attribute, the driver fails on pageable memory, and compute-sanitizer reports that.
+        wanted = [self.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID]
+        first, last = (checked(self.cu.cuPointerGetAttributes(1, wanted, span[end]))[0] for end in (0, -1))
+        return bool(first == last != 0)
 
 
 class CudaQueue(Queue):
