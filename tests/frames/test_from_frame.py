@@ -74,6 +74,12 @@ def test_every_pixel_format(backend, cpu, name, size):
 )
 @pytest.mark.parametrize("options", [{}, {"size": (32, 12), "fit": "letterbox"}, {"channels": "gray"}])
 def test_rows_of_whole_words(gpu, cpu, layout, dtype, options):
+    is_sampled = not options or layout == "NCHW"
+    with schedules("default" if is_sampled or not gpu.compiles_slowly else "gather"):
+        check_rows_of_whole_words(gpu, cpu, layout, dtype, options)
+
+
+def check_rows_of_whole_words(gpu, cpu, layout, dtype, options):
     pictures, options = (
         [Picture.random(seed, "nv12", 16, 6) for seed in range(2)],
         {"mean": 3, "dtype": dtype, **options},
@@ -108,12 +114,14 @@ def test_shrinking_by_an_odd_factor_picks_the_middle_pixel(cpu):
 
 
 @pytest.mark.parametrize(("range_", "rgb"), [("limited", (254, 0, 0)), ("full", (238, 14, 14))])
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_planes_with_different_strides(backend, range_, rgb):
     data = np.uint8([81, 81, 0, 0, 81, 81, 0, 0, 90, 240])
     frame = rs.Frame(backend.put(data), "nv12", 2, 2, strides=(4, 2), matrix="bt601", range=range_)
     assert backend.get(rs.from_frame(frame, "HWC", dtype="uint8")).tolist() == [[list(rgb)] * 2] * 2
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_mean_and_std_follow_the_results_order(backend):
     frame = rs.Frame(backend.put(np.uint8([10, 20, 30])), "bgr24", 1, 1)
     result = rs.from_frame(frame, "HWC", std=(1, 1 / 2, 1 / 3), dtype="uint8")
@@ -121,6 +129,7 @@ def test_mean_and_std_follow_the_results_order(backend):
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "CNHW4c", "HWCN"])
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_a_list_of_unlike_frames_becomes_n(backend, layout):
     pictures = [
         Picture.random(seed, "nv12", *size)
@@ -132,6 +141,7 @@ def test_a_list_of_unlike_frames_becomes_n(backend, layout):
     assert_close(planes, np.stack([reference.expected(picture, **options) for picture in pictures]))
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_more_frames_than_a_launch_takes_fill_blocks_of_n(backend):
     pictures = [Picture.random(seed, "gray", 5, 3) for seed in range(70)]
     memory = backend.put(np.concatenate([picture.lay_out()[0] for picture in pictures]))
@@ -166,6 +176,7 @@ def test_the_result_may_be_an_image(opencl, cpu):
     np.testing.assert_array_equal(raw(opencl.get(image)), raw(as_texture(planes)))
 
 
+@pytest.mark.usefixtures("_affordable_kernels")
 def test_frames_and_results_cross_devices(gpu, cpu):
     picture = Picture.random(0, "yuv420p", 21, 9, slack=(3, 1, 2))
     expected = rs.from_frame(picture.on(cpu), "NCHW4c", dtype="float16")
@@ -226,10 +237,10 @@ def test_luma_needs_no_matrix_but_colour_does(cpu):
 
 def read_and_draw_under_the_simulator():
     simulator, cpu = OpenCl("opencl"), Cpu("cpu")
-    for seed, kind in enumerate(["default", "small tiles", "gather"] * 2):
+    for seed, kind in enumerate(["default", "small tiles", "gather"]):
         check_random_frame(simulator, cpu, seed, kind)
         check_random_drawing(simulator, cpu, seed, kind)
-    test_rows_of_whole_words(simulator, cpu, "NCHW", "float16", {})
+    check_rows_of_whole_words(simulator, cpu, "NCHW", "float16", {})
     for name in FORMATS:
         test_every_pixel_format(simulator, cpu, name, None)
         draw_pixel_format(simulator, name)

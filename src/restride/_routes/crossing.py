@@ -6,8 +6,8 @@ The tensor goes chunk by chunk, and each chunk travels in whichever of the two f
 
 One of the passes converts, and the other only packs or unpacks the chunk. That one is left out where the
 chunk is one piece of its array and the bus can reach it there. A large tensor comes to the host in the
-host array's order, which leaves the transposing to the GPU. While a chunk travels, the CPU works on the next in another
-slot of the ring.
+host array's order, which leaves the transposing to the GPU. While a chunk travels, the CPU works on the
+next in another slot of the ring.
 """
 
 from __future__ import annotations
