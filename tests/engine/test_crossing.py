@@ -169,6 +169,16 @@ def test_a_large_tensor_comes_back_in_the_hosts_order(device, src, dst):
     oracle.assert_same(plan(stored), rs.convert(x, "NHW", dst))
 
 
+@pytest.mark.parametrize("src", ["NCHW", "NCHW2n"])
+def test_a_large_tensor_may_lose_an_axis_of_one_on_its_way_back(device, src):
+    x = counting(1, 12, 12, 12)
+    stored = device.put(rs.convert(x, "NCHW", src, dtype="float16"))
+    with small_chunks(256):
+        plan = rs.plan(stored, src, "HWC", sizes={"N": 1}, dtype="float64", device="cpu")
+    assert "converted on the CPU" in plan.explain()
+    oracle.assert_same(plan(stored), x[0].transpose(1, 2, 0).astype("float64"))
+
+
 def test_between_cuda_and_opencl_is_refused(cuda, opencl):
     for source, target in ((cuda, opencl), (opencl, cuda)):
         x = source.put(counting(2, 3))

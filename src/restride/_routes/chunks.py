@@ -55,7 +55,7 @@ def compacted(placement: Placement, like: Placement | None = None) -> Placement:
     """
 
     def distance(name: str, digit: Digit) -> int:
-        if like is None:
+        if like is None or name not in like.axes:
             return abs(digit.stride)
         within = next(each for each in reversed(like.axes[name].digits) if each.step <= digit.step)
         return abs(within.stride) * digit.step // within.step

@@ -234,8 +234,8 @@ def _wire_bytes(placement: Placement) -> int:
 
 
 def _shape(work: Work, *, carries_source: bool, is_reordered: bool) -> _Shape:
-    whole, other = (work.source, work.target) if carries_source else (work.target, work.source)
-    wire = compacted(whole, other if is_reordered else None)
+    whole = work.source if carries_source else work.target
+    wire = compacted(whole, work.target if is_reordered else None)
     if carries_source:
         convert, move = (
             replace(work, inputs={**work.inputs, SRC: wire}),
