@@ -146,7 +146,7 @@ def _room(placement: Placement, image: Image | None = None, misalignment: int = 
     if image:
         return image.spec.nbytes, misalignment
     span = placement.in_bytes.span
-    start = -(round_down(span.start, LINE_BYTES)) + misalignment
+    start = misalignment - round_down(span.start, LINE_BYTES)
     return start + max(span.stop, 1), start
 
 
