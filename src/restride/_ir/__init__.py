@@ -15,6 +15,7 @@ from restride._ir.expressions import (
     Type,
     all_of,
     const,
+    instructions,
     intrinsic,
     maximum,
     minimum,
@@ -45,5 +46,5 @@ __all__ = [
     "BOOL", "F32", "F64", "I32", "I64", "LATE", "U8", "U16", "U32", "U64",
     "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "LateValues", "Let", "Memory",
     "Statement", "Store", "Type", "Variable", "While",
-    "all_of", "const", "intrinsic", "maximum", "minimum", "select", "shuffle", "uint", "vector",
+    "all_of", "const", "instructions", "intrinsic", "maximum", "minimum", "select", "shuffle", "uint", "vector",
 ]  # fmt: skip

@@ -216,6 +216,19 @@ def intrinsic(name: str, type_: Type, *args: Expr) -> Expr:
     return Expr("intrinsic", type_, args, name)
 
 
+def instructions(value: Expr, register_bytes: int) -> int:
+    """Roughly how many it takes to compute a value: one for each register that each vector on the way fills."""
+    seen, waiting = set(), [value]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.args
+    vectors = (node for node in seen if node.type.lanes > 1 and node.op not in ("const", "view", "spread"))
+    return sum(
+        len(node.args) if node.op == "vector" else -(-node.type.size // register_bytes) for node in vectors
+    )
+
+
 def _unify(left: Expr | float, right: Expr | float) -> tuple[Expr, Expr]:
     if not isinstance(left, Expr):
         assert isinstance(right, Expr), "one side must bring a type"

@@ -6,15 +6,15 @@ themselves: which lanes can share a vector, which rows a record, and how many st
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._arithmetic import ceil_div
+from restride._arithmetic import ceil_div, round_up
 from restride._lower.cpu.grid import Shape
 from restride._lower.cpu.kernel import OUT
 from restride._lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write
@@ -25,6 +25,8 @@ from restride._rule import Rule
 Indices = NDArray[np.int64]
 
 _MAX_ROWS = 1 << 13
+_MAX_LANE_LOOPS = 8
+"""So many of the fastest loops fill any vector, and to try more would make planning slow."""
 _BLOCK_BYTES = (16, 32, 64)
 """Layouts have so few strides like these that each may have a kernel of its own."""
 
@@ -77,6 +79,11 @@ class Points:
         return len(self.valid)
 
 
+class Stretches(NamedTuple):
+    starts: Indices
+    lengths: Indices
+
+
 class Choice(NamedTuple):
     lane_levels: tuple[int, ...]
     lanes: int
@@ -109,29 +116,35 @@ def operands_in_lanes(rule: Rule, strides: Mapping[str, set[int]]) -> tuple[tupl
     return tuple(operand.name for operand in moving if operand.name not in adjacent), adjacent
 
 
-def rows_and_lanes(
-    nest: Nest, shape: Shape, lane_levels: Sequence[int], tracks: Sequence[str]
-) -> tuple[Points, Points]:
-    row_levels = [
-        level for level, extent in enumerate(shape.extents) if extent > 1 and level not in lane_levels
-    ]
-    return Points(nest, shape, row_levels, tracks, are_rows=True), Points(
-        nest, shape, lane_levels, tracks, are_rows=False
-    )
+class Arranger:
+    """One shape of tile as rows of lanes. Choices have much in common, so each part is worked out once."""
 
+    def __init__(
+        self, nest: Nest, shape: Shape, lane_levels: Sequence[int], tracks: Sequence[str], rule: Rule
+    ) -> None:
+        row_levels = [
+            level for level, extent in enumerate(shape.extents) if extent > 1 and level not in lane_levels
+        ]
+        self.rows = Points(nest, shape, row_levels, tracks, are_rows=True)
+        self.lanes = Points(nest, shape, lane_levels, tracks, are_rows=False)
+        self._rule = rule
+        self._stretches = cache(partial(_even_stretches, self.lanes))
+        self._groups = cache(partial(_groups, self.rows, rule.dst.size))
+        self._windows = cache(partial(_windows, self.rows, rule.src.size))
 
-def arrange(rows: Points, lanes: Points, choice: Choice, rule: Rule) -> Arrangement | None:
-    """None if this shape of tile does not allow the choice."""
-    if not (rows.valid.any() and lanes.valid.any()):
-        empty = np.zeros(0, np.int64)
-        return Arrangement(
-            rows, lanes, empty.reshape(0, choice.lanes), empty.reshape(0, choice.write.rows), empty
-        )
-    blocks, groups = _blocks(lanes, choice, rule), _groups(rows, choice.write, rule)
-    windows = _windows(rows, choice.read, rule)
-    if blocks is None or groups is None or windows is None:
-        return None
-    return Arrangement(rows, lanes, blocks, groups, windows)
+    def arrange(self, choice: Choice) -> Arrangement | None:
+        """None if this shape of tile does not allow the choice."""
+        rows, lanes, rule, empty = self.rows, self.lanes, self._rule, np.zeros(0, np.int64)
+        _, count, read, write = choice
+        if not (rows.valid.any() and lanes.valid.any()):
+            return Arrangement(rows, lanes, empty.reshape(0, count), empty.reshape(0, write.rows), empty)
+        src_stride = (read.stride or 0 if read else 1) * rule.src.size
+        out_stride = write.is_dense * write.rows * rule.dst.size
+        blocks = _blocks(lanes, self._stretches(src_stride, out_stride), count)
+        if blocks is None or (groups := self._groups(write.rows)) is None:
+            return None
+        windows = self._windows(read.rows) if read else empty
+        return None if windows is None else Arrangement(rows, lanes, blocks, groups, windows)
 
 
 def ranked_choices(
@@ -140,11 +153,11 @@ def ranked_choices(
     """The choices that a shape allows, cheapest first."""
     costs = {}
     for levels in _lane_levels(nest, shape):
-        rows, lanes = rows_and_lanes(nest, shape, levels, tracks)
-        if len(rows) > _MAX_ROWS:
+        tile = Arranger(nest, shape, levels, tracks, rule)
+        if len(tile.rows) > _MAX_ROWS:
             continue
-        for choice in _choices(rows, lanes, levels, rule, vector_bytes, in_lines=in_lines):
-            if arrangement := arrange(rows, lanes, choice, rule):
+        for choice in _choices(tile.rows, tile.lanes, levels, rule, vector_bytes, in_lines=in_lines):
+            if arrangement := tile.arrange(choice):
                 costs[choice] = _cycles(arrangement, choice, rule, vector_bytes)
     return sorted(costs, key=costs.__getitem__)
 
@@ -155,7 +168,7 @@ def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
     found: dict[tuple[int, ...], None] = {}
     for track in (SRC, OUT):
         order = [level for level in by_stride(nest.loops, track) if shape.extents[level] > 1]
-        for stop in range(1, len(order) + 1):
+        for stop in range(1, min(len(order), _MAX_LANE_LOOPS) + 1):
             for start in range(stop):
                 levels = order[start:stop]
                 # A partner may bring another counter, and with it partners of its own.
@@ -190,7 +203,7 @@ def _choices(
         reads.append(Read(src_cell, src_stride, fills_cell=True))
     reads += [Read(rows) for rows in (16, 8, 4, 2, 1) if rows <= min(src_cell, reach) and rows < 2 * near][:2]
 
-    shortest = int(_segments(np.diff(np.sort(rows[OUT])) == rule.dst.size)[1].min())
+    shortest = int(_stretches(np.diff(np.sort(rows[OUT])) == rule.dst.size).lengths.min())
     long_records = [
         rows for rows in (4, 8, 16) if dst_cell < rows <= shortest and rows >= vector_bytes // CELL_BYTES
     ]
@@ -217,15 +230,15 @@ def _choices(
             )
 
 
-def _segments(continues: NDArray[np.bool_]) -> tuple[Indices, Indices]:
-    """The starts and lengths of the stretches in which each item continues the one before."""
-    starts = np.flatnonzero(np.concatenate([[True], ~continues]))
-    return starts, np.diff(starts, append=len(continues) + 1)
+def _stretches(continues: NDArray[np.bool_]) -> Stretches:
+    """In a stretch, each item continues the one before."""
+    ends = np.flatnonzero(np.concatenate([[True], ~continues, [True]]))
+    return Stretches(ends[:-1], ends[1:] - ends[:-1])
 
 
-def _chop(continues: NDArray[np.bool_], width: int) -> Indices | None:
+def _chop(stretches: Stretches, width: int) -> Indices | None:
     """Each stretch in pieces of `width`, the last moved back to fit. None if a stretch is too short."""
-    starts, lengths = _segments(continues)
+    starts, lengths = stretches
     if lengths.min() < width:
         return None
     counts = ceil_div(lengths, width)
@@ -235,25 +248,25 @@ def _chop(continues: NDArray[np.bool_], width: int) -> Indices | None:
     return pieces
 
 
-def _blocks(lanes: Points, choice: Choice, rule: Rule) -> Indices | None:
+def _even_stretches(lanes: Points, src_stride: int, out_stride: int) -> Stretches | None:
+    """Of the lanes with data, in which neighbours are so many bytes apart. A stride of 0 allows any distance."""
+    strides = {SRC: src_stride, OUT: out_stride}
+    conditions = [np.diff(lanes[track][lanes.valid]) == stride for track, stride in strides.items() if stride]
+    return _stretches(np.logical_and.reduce(conditions)) if conditions else None
+
+
+def _blocks(lanes: Points, stretches: Stretches | None, count: int) -> Indices | None:
     valid = np.flatnonzero(lanes.valid)
-    src_stride = choice.read.stride if choice.read else 1
-    strides = {
-        SRC: src_stride and src_stride * rule.src.size,
-        OUT: choice.write.is_dense and choice.write.rows * rule.dst.size,
-    }
-    conditions = [np.diff(lanes[track][valid]) == stride for track, stride in strides.items() if stride]
-    if not conditions:
+    if stretches is None:
         # Lanes that are loaded and stored one by one may as well repeat.
-        repeated: Indices = np.pad(valid, (0, -len(valid) % choice.lanes), mode="edge")
-        return repeated.reshape(-1, choice.lanes)
-    pieces = _chop(np.logical_and.reduce(conditions), choice.lanes)
+        return valid.take(np.arange(round_up(len(valid), count)), mode="clip").reshape(-1, count)
+    pieces = _chop(stretches, count)
     return None if pieces is None else valid[pieces]
 
 
-def _groups(rows: Points, write: Write, rule: Rule) -> Indices | None:
+def _groups(rows: Points, size: int, count: int) -> Indices | None:
     order = np.argsort(rows[OUT], kind="stable")
-    pieces = _chop(np.diff(rows[OUT][order]) == rule.dst.size, write.rows)
+    pieces = _chop(_stretches(np.diff(rows[OUT][order]) == size), count)
     if pieces is None:
         return None
     groups = order[pieces]
@@ -261,18 +274,17 @@ def _groups(rows: Points, write: Write, rule: Rule) -> Indices | None:
     return with_data
 
 
-def _windows(rows: Points, read: Read | None, rule: Rule) -> Indices | None:
-    if read is None:
-        return np.zeros(0, np.int64)
-    offsets, width = np.sort(rows[SRC][rows.valid]).tolist(), read.rows * rule.src.size
-    latest = offsets[-1] + rule.src.size - width
+def _windows(rows: Points, size: int, count: int) -> Indices | None:
+    offsets, width = np.sort(rows[SRC][rows.valid]), count * size
+    latest = offsets[-1] + size - width
     if latest < offsets[0]:
         return None
-    starts, index = [], 0
-    while index < len(offsets):
-        starts.append(min(offsets[index], latest))
-        index = bisect.bisect_left(offsets, starts[-1] + width, index)
-    return np.array(starts)
+    first_beyond = np.searchsorted(offsets, offsets + width).tolist()
+    firsts = [0]
+    while (beyond := first_beyond[firsts[-1]]) < len(offsets):
+        firsts.append(beyond)
+    starts: Indices = np.minimum(offsets[firsts], latest)
+    return starts
 
 
 def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: int) -> float:

@@ -9,7 +9,7 @@ A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one ro
     flush   takes a tile that merge left in scratch memory to the destination: to stream it in whole lines,
             to pack elements that share bytes, or to draw it into a frame.
 
-Where each record is a whole line of the destination, merge streams it from the registers, and nothing is flushed.
+Where each record is a whole line of the destination, merge streams it there, and nothing is flushed.
 
 The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
 extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
@@ -18,12 +18,14 @@ back over its neighbour: no load or store is masked, and none strays.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from restride._arithmetic import round_up
 from restride._ir import (
     I64,
     U8,
@@ -33,6 +35,7 @@ from restride._ir import (
     Memory,
     Type,
     const,
+    instructions,
     intrinsic,
     minimum,
     select,
@@ -42,7 +45,7 @@ from restride._lower.bits import pack_lanes, unpack_lanes
 from restride._lower.body import Body
 from restride._lower.casts import Native
 from restride._lower.cpu.grid import Tile, TileFinder
-from restride._lower.cpu.transposes import LINE_BYTES, Read, Write, part
+from restride._lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write, part, stream_lines
 from restride._lower.frames.drawer import Drawer
 from restride._lower.frames.sampler import Sampler
 from restride._nest import DST, SRC
@@ -63,6 +66,10 @@ SHAPE_COLUMNS = (
 """What the kernel reads about each shape of tile. A strip is as much as is split before it is merged."""
 SPAN_COLUMNS = (OUT, DST, "length")
 UNPACK_COLUMNS = (SRC, RAW, "length")
+
+_MAX_UNROLLED_INSTRUCTIONS = 400
+"""Rows that would take more are made in a loop. They are then slow enough to hide it, and LLVM is done sooner."""
+_MAX_UNROLLED_PREFETCHES = 20
 
 Columns = tuple[Hashable, ...]
 
@@ -96,6 +103,11 @@ class TileKernel:
         return self.rule.src_granule > 1
 
     @property
+    def held_bytes(self) -> int:
+        """The scratch memory of a merge step: for its rows, and for the cells of whole lines."""
+        return 2 * self.write.rows * self.lanes * self.rule.dst.size
+
+    @property
     def prefetched(self) -> tuple[str, ...]:
         """The arrays of which the next tile is asked for while this one is merged."""
         wanted = {SRC: not self.rule.sampling, DST: not (self.streams or self.rule.drawing)}
@@ -104,7 +116,9 @@ class TileKernel:
     def prefetch_columns(self, track: str) -> Columns:
         """Lines of the next tile that each merge step asks for, with some to spare for ragged rows."""
         touched = self.write.rows * self.lanes * self.rule.element_bytes[track == DST]
-        return tuple(("prefetch", track, line) for line in range(math.ceil(touched * 9 / (8 * LINE_BYTES))))
+        shares = CELL_BYTES // self.rule.dst.size if self.write.is_line else 1
+        lines = round_up(math.ceil(touched * 9 / (8 * LINE_BYTES)), shares)
+        return tuple((f"{track} ahead", line) for line in range(lines))
 
     @property
     def split_columns(self) -> Columns:
@@ -124,19 +138,18 @@ class TileKernel:
     @property
     def row_columns(self) -> Columns:
         """Where the rows of a group lie from its first, and whether each holds data."""
-        rows = range(self.write.rows)
-        offsets = [(track, row) for track in (SRC, *self.rule.tracks) for row in rows[1:]]
-        return (*offsets, *(("valid", row) for row in rows if self.has_padding and len(rows) > 1))
+        names = (SRC, *self.rule.tracks, *["valid"] * self.has_padding) if self.write.rows > 1 else ()
+        return tuple(itertools.product(names, range(self.write.rows)))
 
     @property
     def lane_columns(self) -> Columns:
         """Where the lanes of a vector lie from its first."""
         tracks = (*self.gathered_operands, *(() if self.write.is_dense else (OUT,)))
-        return tuple((track, lane) for track in tracks for lane in range(1, self.lanes))
+        return tuple(itertools.product(tracks, range(self.lanes)))
 
     @property
     def split_lane_columns(self) -> Columns:
-        return tuple((SRC, lane) for lane in range(1, self.lanes))
+        return tuple((SRC, lane) for lane in range(self.lanes))
 
     def build(self) -> Kernel:
         return _Writer(self).kernel()
@@ -153,6 +166,12 @@ class _Record:
         if column not in self._offsets:
             return const(0, I64)
         return self._memory.load(self._offsets[column], self._entry).to(I64)
+
+    def item(self, name: str, index: Expr | int) -> Expr:
+        """The column (name, index), of a series that starts at 0."""
+        if isinstance(index, int) or (name, 0) not in self._offsets:
+            return self[name, index]
+        return self._memory.load(index * self._entry.size + self._offsets[name, 0], self._entry).to(I64)
 
 
 class _Writer:
@@ -183,14 +202,15 @@ class _Writer:
                         self._split(self.key.read, *step)
                 rows = self._stage if self.key.read else source
                 with self._strip(shape, MERGE, strip, self.key.merge_columns, rows) as (step, start):
-                    for track, address in ahead.items():
-                        for column in self.key.prefetch_columns(track):
-                            code.effect("prefetch", address + step[column])
-                    self._merge(step, start, out, tile)
+                    self._merge(step, start, out, tile, partial(self._prefetch, step, ahead))
             if self.key.flushes:
                 (self._draw if self.key.rule.drawing else self._flush)(shape, tile)
         code.effect("store_fence")
         return code.finish("tiles")
+
+    @property
+    def _held(self) -> Expr:
+        return self.scratch + self.code.field("held", I64)
 
     @property
     def _stage(self) -> Expr:
@@ -265,12 +285,23 @@ class _Writer:
         pattern = self._record(step["lanes"], self.key.split_lane_columns)
         row_type = self.body.src_type.times(self.key.lanes)
         stage = Memory.at(self._stage + step["stage"])
-        for index, row in enumerate(
-            read.load_rows(Memory.at(start), row_type, lambda lane: pattern[SRC, lane])
-        ):
+        for index, row in enumerate(read.load_rows(Memory.at(start), row_type, partial(pattern.item, SRC))):
             self.code.store(stage, index * row_type.size, row)
 
-    def _merge(self, step: _Record, start: Expr, out: Expr, tile: Tile) -> None:
+    def _prefetch(self, step: _Record, ahead: Mapping[str, Expr], share: Expr | int, shares: int) -> None:
+        """Ask for one of so many shares of a step's lines."""
+        for track, address in ahead.items():
+            count = len(self.key.prefetch_columns(track)) // shares
+            if count <= _MAX_UNROLLED_PREFETCHES:
+                for index in range(count):
+                    self.code.effect("prefetch", address + step.item(f"{track} ahead", share * count + index))
+                continue
+            with self.code.loop(0, const(count, I64)) as line:
+                self.code.effect("prefetch", address + step.item(f"{track} ahead", line + share * count))
+
+    def _merge(
+        self, step: _Record, start: Expr, out: Expr, tile: Tile, prefetch: Callable[[Expr | int, int], None]
+    ) -> None:
         key, lanes = self.key, self.key.lanes
         rows, pattern = (
             self._record(step["rows"], key.row_columns),
@@ -278,18 +309,41 @@ class _Writer:
         )
         firsts = {track: tile.origin[track] + step[track] for track in key.rule.tracks}
 
-        def row(index: int) -> Expr:
-            position = {track: first + rows[track, index] for track, first in firsts.items()}
+        def row(index: Expr | int) -> Expr:
+            position = {track: first + rows.item(track, index) for track, first in firsts.items()}
             for track in key.gathered_operands:
                 position[track] = vector([position[track] + pattern[track, lane] for lane in range(lanes)])
             valid = None
-            if ("valid", index) in key.row_columns:
-                valid = rows["valid", index].to(self.body.dst_type).spread(lanes).differs(0)
-            stored = Memory.at(start).load(rows[SRC, index], self.body.src_type.times(lanes))
-            return self.code.let(self.body(stored, position, valid))
+            if ("valid", 0) in key.row_columns:
+                valid = rows.item("valid", index).to(self.body.dst_type).spread(lanes).differs(0)
+            stored = Memory.at(start).load(rows.item(SRC, index), self.body.src_type.times(lanes))
+            return self.body(stored, position, valid)
 
-        values = [row(index) for index in range(key.write.rows)]
-        key.write.store_rows(self.code, Memory.at(out + step[OUT]), values, lambda lane: pattern[OUT, lane])
+        target, offset_of = Memory.at(out + step[OUT]), partial(pattern.item, OUT)
+        if key.write.is_line:
+            held = Memory.at(self._held + key.held_bytes // 2)
+            row_type = self.body.dst_type.times(lanes)
+            stream_lines(
+                self.code,
+                target,
+                partial(self._rows, row),
+                offset_of,
+                row_type=row_type,
+                held=held,
+                meanwhile=prefetch,
+            )
+        else:
+            prefetch(0, 1)
+            key.write.store_rows(self.code, target, self._rows(row, 0, key.write.rows), offset_of)
+
+    def _rows(self, row: Callable[[Expr | int], Expr], first: Expr | int, count: int) -> list[Expr]:
+        code, sample = self.code, row(first)
+        if count == 1 or count * instructions(sample, self.key.vector_bytes) <= _MAX_UNROLLED_INSTRUCTIONS:
+            return [code.let(row(first + index)) for index in range(count)]
+        held, size = Memory.at(self._held), sample.type.size
+        with code.loop(0, const(count, I64)) as index:
+            code.store(held, index * size, row(index + first))
+        return [code.let(held.load(index * size, sample.type)) for index in range(count)]
 
     def _fill(self, shape: _Record, out: Expr) -> None:
         size = self.key.rule.dst.size

@@ -11,11 +11,10 @@ from restride._arithmetic import round_up
 from restride._ir import I32, I64
 from restride._lower.cpu.arrangement import (
     Arrangement,
+    Arranger,
     Choice,
-    arrange,
     operands_in_lanes,
     ranked_choices,
-    rows_and_lanes,
 )
 from restride._lower.cpu.grid import Grid, Shape, TileFinder
 from restride._lower.cpu.kernel import OUT, RAW, TileKernel
@@ -75,7 +74,7 @@ def _tile_schedule(
     for choice in choices[options.choice :] + choices[: options.choice]:
         arranged = {}
         for shape in distinct:
-            if arrangement := arrange(*rows_and_lanes(nest, shape, choice.lane_levels, tracks), choice, rule):
+            if arrangement := Arranger(nest, shape, choice.lane_levels, tracks, rule).arrange(choice):
                 arranged[shape] = arrangement
             else:
                 break
@@ -140,8 +139,9 @@ def _assemble(
     if math.gcd(*starts, *lengths) % rule.dst_granule:
         return None
 
-    # Scratch memory holds the output, then the rows that split makes, then any unpacked source.
-    stage = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
+    # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
+    held = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
+    stage = round_up(held + key.held_bytes, LINE_BYTES)
     below, above = (abs(end) + rule.src_granule for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, LINE_BYTES)
     if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
@@ -151,7 +151,7 @@ def _assemble(
     arguments = key.finder.arguments(
         grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths, per_byte)
     )
-    arguments |= {"stage": stage, "unpacked": unpacked}
+    arguments |= {"held": held, "stage": stage, "unpacked": unpacked}
     return Schedule(
         key,
         arguments,

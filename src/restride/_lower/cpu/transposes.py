@@ -20,11 +20,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from restride._arithmetic import power_of_two_from
-from restride._ir import Builder, Expr, Memory, Type, shuffle, uint, vector
+from restride._ir import I64, Builder, Expr, Memory, Type, const, shuffle, uint, vector
 
 CELL_BYTES, LINE_BYTES = 16, 64
 
-LaneOffset = Callable[[int], Expr]
+LaneOffset = Callable[[Expr | int], Expr]
 """Where the record of each lane lies, in bytes from the first."""
 
 
@@ -99,8 +99,7 @@ class Write(NamedTuple):
         if self.rows > cell:
             for offset, whole in _long_records(rows):
                 lane, within = divmod(offset, self.rows * size)
-                place = offset if self.is_dense else offset_of(lane) + within
-                code.store(memory, place, whole, streaming=self.is_line)
+                code.store(memory, offset if self.is_dense else offset_of(lane) + within, whole)
             return
         per_cell = cell // self.network
         vectors = _interleave([*rows, *[rows[0]] * (self.network - self.rows)])
@@ -123,6 +122,36 @@ class Write(NamedTuple):
                     code.store(
                         memory, offset_of(lane + index), records.view(uint(self.rows * size * 8)).lane(index)
                     )
+
+
+def stream_lines(
+    code: Builder,
+    memory: Memory,
+    rows_from: Callable[[Expr, int], list[Expr]],
+    offset_of: LaneOffset,
+    *,
+    row_type: Type,
+    held: Memory,
+    meanwhile: Callable[[Expr, int], None],
+) -> None:
+    """Stores records that are whole lines, past the cache. `rows_from` makes so many rows, from a first one.
+
+    Their rows may be more than the registers hold, so each cell's worth is transposed apart and waits in `held`.
+    The lines then leave in several rounds, before each of which `meanwhile` is told its number and their count.
+    """
+    size = row_type.bits // 8
+    cell, rows = CELL_BYTES // size, LINE_BYTES // size
+    with code.loop(0, const(rows, I64), cell) as first:
+        for index, cells in enumerate(_interleave(rows_from(first, cell))):
+            code.store(held, (first + index) * row_type.size, cells)
+    with code.loop(0, const(cell, I64)) as within:
+        meanwhile(within, cell)
+        for lane in range(0, row_type.lanes, cell):
+            line = [
+                held.load((within + row) * row_type.size + lane * size, row_type.times(cell))
+                for row in range(0, rows, cell)
+            ]
+            code.store(memory, offset_of(within + lane), vector(line), streaming=True)
 
 
 def _long_records(rows: Sequence[Expr]) -> list[tuple[int, Expr]]:
