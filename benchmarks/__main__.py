@@ -5,10 +5,12 @@ import fnmatch
 import json
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import restride as rs
 from benchmarks import calls, cases, devices, frames, transfers, weights
+from benchmarks.growth import growth
 from benchmarks.report import ratios, summaries, with_best_peer
 
 LISTED = ("large", "small", "ttc")
@@ -24,7 +26,7 @@ MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="+", choices=[*LISTED, "random", *OTHERS])
+    parser.add_argument("groups", nargs="+", choices=[*LISTED, "random", "growth", *OTHERS])
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
         "--peers",
@@ -39,10 +41,12 @@ def parse_arguments():
     parser.add_argument(
         "--seeds", nargs=2, type=int, default=(0, 24), metavar=("FIRST", "COUNT"), help="for random"
     )
-    parser.add_argument("--scale", type=int, default=1, help="multiply each case's first extent by this")
     parser.add_argument("--tune", default="none", help="the level; the cache starts empty in any case")
     parser.add_argument("--json", type=Path, help="also write the seconds to this file")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if "growth" in arguments.groups and arguments.device != "cpu":
+        parser.error("growth is measured on the CPU")
+    return arguments
 
 
 def measure(group, arguments):
@@ -50,18 +54,14 @@ def measure(group, arguments):
         yield from OTHERS[group](arguments.device)
         return
     first, count = arguments.seeds
-    for case in (
-        map(cases.random_case, range(first, first + count))
-        if group == "random"
-        else cases.listed_cases(group)
-    ):
+    if group == "random":
+        chosen = map(cases.random_case, range(first, first + count))
+    else:
+        chosen = cases.listed_cases("large" if group == "growth" else group)
+    on_device = partial(MEASURE[arguments.device], chosen=arguments.peers, options={"tune": arguments.tune})
+    for case in chosen:
         if any(fnmatch.fnmatch(case.name, pattern) for pattern in arguments.match):
-            yield (
-                case.name,
-                MEASURE[arguments.device](
-                    case.scaled(arguments.scale), arguments.peers, {"tune": arguments.tune}
-                ),
-            )
+            yield case.name, (growth if group == "growth" else on_device)(case)
 
 
 def print_row(name, microseconds, values):
@@ -81,7 +81,7 @@ def main():
     print(f"{device.name}: {hardware}")
     results = {}
     for group in arguments.groups:
-        print(f"\n{group:<24}{'restride':>12}  speed, as a fraction of a copy's")
+        print(f"\n{group:<24}{'restride':>12}  speed, as a fraction of a copy's, or else of restride's")
         rows = results[group] = {}
         for name, seconds in measure(group, arguments):
             rows[name] = seconds

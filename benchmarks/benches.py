@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from benchmarks.devices import cpu_threads, opencl_copy, opencl_seconds, profiling_queue
+from benchmarks.devices import cpu_threads, cuda_copy, opencl_copy, opencl_seconds, profiling_queue
 from benchmarks.timing import aligned_empty, graph_replay, host_copy, wall_clock
-
-_MIB = 1 << 20
 
 
 class _Cpu:
@@ -51,10 +49,7 @@ class _Cuda(_Cpu):
         return array
 
     def copy_clock(self, nbytes):
-        half = nbytes // 2 // _MIB * _MIB or nbytes // 2
-        origin = self._torch.randint(256, (half,), dtype=self._torch.uint8, device="cuda")
-        into = self._torch.empty_like(origin)
-        return lambda: graph_replay(lambda: into.copy_(origin)) * nbytes / (2 * half)
+        return cuda_copy(nbytes)
 
     def kernel(self, call):
         return graph_replay(call)

@@ -1,14 +1,17 @@
 """What a call costs besides its kernel: Python's share, compiling, and importing."""
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 
 import numpy as np
 
 import restride as rs
+from benchmarks import cases
 from benchmarks.timing import turn_about
 
 _IMPORT = """
@@ -28,6 +31,33 @@ started = time.perf_counter()
 rs.convert(x, "NCHW", "NHWC8c", dtype="float16")
 print(started - start, time.perf_counter() - started)
 """
+
+_PLANS = """
+from benchmarks.calls import planning_times
+print(*planning_times("{device}"))
+"""
+
+_DTYPES = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "uint8", "int32")
+
+
+def planning_times(device):
+    """How long it takes to plan each listed case, some random ones, and a transpose between any two dtypes."""
+    transposes = (
+        cases.Case("", "HW", "WH", {"H": 4096, "W": 4096}, *pair)
+        for pair in itertools.product(_DTYPES, repeat=2)
+    )
+    listed = (case for group in ("small", "large", "ttc") for case in cases.listed_cases(group))
+    rs.convert(np.zeros((2, 2)), "HW", "WH", device=device)
+    for case in (*listed, *map(cases.random_case, range(24)), *transposes):
+        if device == "cpu":
+            whole = np.empty(case.whole_shape, cases.numpy_dtype(case.src_dtype))
+        else:
+            import torch
+
+            whole = torch.empty(case.whole_shape, dtype=getattr(torch, case.src_dtype), device=device)
+        start = time.perf_counter()
+        rs.plan(case.sliced(whole), case.src, case.dst, **case.options)
+        yield time.perf_counter() - start
 
 
 def _in_new_processes(code, *, keeps_cache=False):
@@ -58,3 +88,5 @@ def calls(device):
         start, first = _in_new_processes(_FIRST_CALLS.format(device=device), keeps_cache=keeps_cache)
         yield f"start, {cache} cache", {"restride": start}
         yield f"new kernel, {cache} cache", {"restride": first}
+    if device != "opencl":
+        yield "slowest new plan", {"restride": max(_in_new_processes(_PLANS.format(device=device)))}

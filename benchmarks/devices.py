@@ -30,7 +30,7 @@ def _if_installed():
     return contextlib.suppress(ImportError, NotImplementedError)
 
 
-def _expected(case, x):
+def expected_result(case, x):
     expected = np.empty(case.dst_shape, numpy_dtype(case.dst_dtype))
     try:
         peers.torch_peer(case, peers.as_tensor(x), peers.as_tensor(expected))()
@@ -53,7 +53,7 @@ def _jax_clock(case, whole, expected, platform, count):
 def on_cpu(case, chosen, options):
     whole = case.random_source()
     x = case.sliced(whole)
-    expected = _expected(case, x)
+    expected = expected_result(case, x)
     out = (np.empty if case.numpy_out else aligned_empty)(case.dst_shape, expected.dtype)
     plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
     makers = {
@@ -77,6 +77,17 @@ def on_cpu(case, chosen, options):
     return in_turns(clocks)
 
 
+def cuda_copy(nbytes, clock=graph_replay):
+    """A clock for a copy that reads and writes `nbytes` in all."""
+    import torch
+
+    # In a graph, a copy of a ragged number of bytes is a third slower.
+    half = nbytes // 2 // _MIB * _MIB if nbytes > _LONG_ENOUGH_FOR_A_GRAPH else nbytes // 2
+    origin = torch.randint(256, (half,), dtype=torch.uint8, device="cuda")
+    into = torch.empty_like(origin)
+    return lambda: clock(lambda: into.copy_(origin)) * nbytes / (2 * half)
+
+
 def on_cuda(case, chosen, options):
     import torch
 
@@ -94,12 +105,7 @@ def on_cuda(case, chosen, options):
     }
     is_large = case.nbytes > _LONG_ENOUGH_FOR_A_GRAPH
     clock = graph_replay if is_large else lambda call: wall_clock(call, lambda _: torch.cuda.synchronize())
-
-    # In a graph, a copy of a ragged number of bytes is a third slower.
-    half = case.nbytes // 2 // _MIB * _MIB if is_large else case.nbytes // 2
-    origin = torch.randint(256, (half,), dtype=torch.uint8, device="cuda")
-    into = torch.empty_like(origin)
-    seconds = {"copy": clock(lambda: into.copy_(origin)) * case.nbytes / (2 * half)}
+    seconds = {"copy": cuda_copy(case.nbytes, clock)()}
     for name in ("restride", *chosen):
         with _if_installed():
             if name == "jax":
@@ -151,5 +157,5 @@ def on_opencl(case, chosen, options):
         "copy": opencl_copy(queue, case.nbytes),
         "restride": opencl_seconds(plan, x, out),
     }
-    check("restride", out.get(), _expected(case, case.sliced(whole)))
+    check("restride", out.get(), expected_result(case, case.sliced(whole)))
     return seconds

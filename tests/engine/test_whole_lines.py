@@ -81,3 +81,19 @@ def test_a_large_result_is_made_in_whole_lines_by_default():
     x = counting(2048, 1100)
     assert "whole lines" in rs.plan(x, "HW", "WH").explain()
     oracle.assert_same(rs.convert(x, "HW", "WH"), x.T)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"), [("uint8", "uint8"), ("float64", "float8_e4m3fn"), ("int32", "bfloat16")]
+)
+@pytest.mark.parametrize("height", [128, 35], ids=["whole lines", "odd rows"])
+def test_a_kernel_of_many_rows_stays_short_enough_to_compile_quickly(cpu, given, wanted, height):
+    x = oracle.random_values(np.random.default_rng(0), [height * 256], given).reshape(height, 256)
+    expected = oracle.convert_values(x.T, wanted)
+    out = out_like(cpu, expected)
+    with schedules("large"):
+        plan = rs.plan(x, "HW", "WH", out=out.array)
+    plan(x, out=out.array)
+    oracle.assert_same(out.read(), expected)
+    assert ("whole lines" in plan.explain()) == (height == 128)
+    assert plan.source.count("\n") < 2200
