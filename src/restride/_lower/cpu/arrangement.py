@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from restride._arithmetic import ceil_div, round_up
 from restride._lower.cpu.grid import Shape
-from restride._lower.cpu.kernel import OUT
+from restride._lower.cpu.records import OUT
 from restride._lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write
 from restride._lower.tiling import by_stride
 from restride._nest import SRC, Nest

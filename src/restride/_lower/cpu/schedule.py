@@ -17,7 +17,9 @@ from restride._lower.cpu.arrangement import (
     ranked_choices,
 )
 from restride._lower.cpu.grid import Grid, Shape, TileFinder
-from restride._lower.cpu.kernel import OUT, RAW, TileKernel
+from restride._lower.cpu.kernel import TileKernel
+from restride._lower.cpu.merge import Merging
+from restride._lower.cpu.records import OUT, RAW
 from restride._lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._lower.cpu.tables import Tables
 from restride._lower.cpu.tiles import CpuOptions, CpuTarget, line_tile_extents, should_stream, tile_extents
@@ -116,20 +118,17 @@ def _assemble(
     )
     streams = should_stream(grid, rule, target, options)
     needs_scratch = streams or rule.dst_granule > 1 or any(map(_crowds_the_cache, arranged.values()))
+    streams |= choice.write.is_line
+    prefetched = _prefetched(nest, rule, streams=streams)
     key = TileKernel(
-        rule,
         target.native,
         target.vector_bytes,
-        choice.lanes,
         choice.read,
-        choice.write,
-        gathered_operands=gathered,
-        adjacent_operands=adjacent,
+        Merging(rule, choice.lanes, choice.write, gathered, adjacent, prefetched),
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,
-        streams=streams or choice.write.is_line,
-        prefetches=nest.positions * sum(rule.element_bytes) >= _PREFETCH_FROM_BYTES,
+        streams=streams,
     )
     per_byte = rule.dst_packing.per_byte
     tables = Tables(key)
@@ -141,7 +140,7 @@ def _assemble(
 
     # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
     held = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
-    stage = round_up(held + key.held_bytes, LINE_BYTES)
+    stage = round_up(held + key.merging.held_bytes, LINE_BYTES)
     below, above = (abs(end) + rule.src_granule for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, LINE_BYTES)
     if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
@@ -156,10 +155,17 @@ def _assemble(
         key,
         arguments,
         grid.tiles,
-        _summary(grid, choice, streams=key.streams),
+        _summary(grid, key),
         {"tables": bytes(tables)},
         dst_alignment=LINE_BYTES if choice.write.is_line else 1,
     )
+
+
+def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
+    if nest.positions * sum(rule.element_bytes) < _PREFETCH_FROM_BYTES:
+        return ()
+    wanted = {SRC: not rule.sampling, DST: not (streams or rule.drawing)}
+    return tuple(track for track in wanted if wanted[track])
 
 
 def _crowds_the_cache(tile: Arrangement) -> bool:
@@ -179,8 +185,12 @@ def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:
     )
 
 
-def _summary(grid: Grid, choice: Choice, *, streams: bool) -> str:
-    stages = [f"split into {choice.read.rows} rows"] if choice.read else []
-    stores = "whole lines" if choice.write.is_line else "streaming stores" if streams else "plain stores"
-    stages += [f"merge {choice.write.rows} rows of {choice.lanes} lanes", stores]
+def _summary(grid: Grid, key: TileKernel) -> str:
+    write = key.merging.write
+    stages = [f"split into {key.read.rows} rows"] if key.read else []
+    stages.append(f"merge {write.rows} rows of {key.merging.lanes} lanes")
+    if key.streams:
+        stages.append("whole lines" if write.is_line else "streaming stores")
+    else:
+        stages.append("plain stores through scratch memory" if key.flushes else "plain stores")
     return f"{grid.tiles} tiles of {' x '.join(map(str, reversed(grid.extents))) or 1}: {', '.join(stages)}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._arithmetic import ceil_div
-from restride._lower.cpu.kernel import OUT, RAW
+from restride._lower.cpu.records import OUT, RAW
 from restride._lower.cpu.transposes import LINE_BYTES
 from restride._lower.tiling import Extents, by_stride
 from restride._nest import DST, SRC, Loop, Nest, Tracks

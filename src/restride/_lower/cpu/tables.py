@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from restride._arithmetic import ceil_div
 from restride._lower.cpu.arrangement import Arrangement, Indices
-from restride._lower.cpu.kernel import (
+from restride._lower.cpu.kernel import TileKernel
+from restride._lower.cpu.records import (
     FILLS,
     MERGE,
     OUT,
@@ -22,7 +23,6 @@ from restride._lower.cpu.kernel import (
     UNPACK,
     UNPACK_COLUMNS,
     Columns,
-    TileKernel,
 )
 from restride._lower.cpu.transposes import LINE_BYTES
 from restride._nest import DST, SRC
@@ -37,7 +37,7 @@ Table = Mapping[Hashable, ArrayLike]
 
 class Tables:
     def __init__(self, key: TileKernel) -> None:
-        self._key = key
+        self._key, self._merging = key, key.merging
         self._data = bytearray()
         self.stage_bytes = 0
         self.run_lengths: list[set[int]] = []
@@ -60,7 +60,7 @@ class Tables:
         blocks = len(tile.blocks)
         per_strip = self._blocks_per_strip(tile)
         if blocks:
-            tables[MERGE] = self._add(self._key.merge_columns, self._merge_steps(tile, per_strip))
+            tables[MERGE] = self._add(self._merging.columns, self._merge_steps(tile, per_strip))
             if self._key.unpacks:
                 tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
             if self._key.read:
@@ -95,7 +95,7 @@ class Tables:
 
     @property
     def _row_bytes(self) -> int:
-        return self._key.lanes * self._key.rule.src.size
+        return self._merging.lanes * self._key.rule.src.size
 
     def _staged_bytes_per_block(self, tile: Arrangement) -> int:
         return len(tile.windows) * self._key.read.rows * self._row_bytes if self._key.read else 0
@@ -104,7 +104,7 @@ class Tables:
         staged = self._staged_bytes_per_block(tile)
         if not staged:
             return max(len(tile.blocks), 1)
-        per_line = ceil_div(LINE_BYTES, self._key.lanes * self._key.rule.dst.size)
+        per_line = ceil_div(LINE_BYTES, self._merging.lanes * self._key.rule.dst.size)
         count = max(_STRIP_BYTES // staged // per_line, 1) * per_line
         self.stage_bytes = max(self.stage_bytes, count * staged)
         return count
@@ -124,7 +124,7 @@ class Tables:
         return steps
 
     def _merge_steps(self, tile: Arrangement, per_strip: int) -> Table:
-        key = self._key
+        key, merging = self._key, self._merging
         # A row of padding loads what the group's first row of data does, which is known to be there.
         valid = tile.rows.valid[tile.groups]
         loaded = np.where(
@@ -147,17 +147,17 @@ class Tables:
         steps: dict[Hashable, ArrayLike] = {
             track: rows[track][group, 0] + lanes[track][block, 0] for track in rows
         }
-        if key.row_columns:
+        if merging.row_columns:
             flags = {("valid", row): column for row, column in enumerate(valid.T)}
-            steps["rows"] = self._add_patterns(key.row_columns, _from_first(rows) | flags)[group]
-        if key.lane_columns:
-            steps["lanes"] = self._add_patterns(key.lane_columns, _from_first(lanes))[block]
-        for track in key.prefetched:
+            steps["rows"] = self._add_patterns(merging.row_columns, _from_first(rows) | flags)[group]
+        if merging.lane_columns:
+            steps["lanes"] = self._add_patterns(merging.lane_columns, _from_first(lanes))[block]
+        for track in merging.prefetched:
             if track == DST:
                 offsets = np.add.outer(tile.rows[DST], tile.lanes[DST]).ravel() >> key.rule.dst_packing.shift
             else:
                 offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
-            lines, columns = _lines(offsets), key.prefetch_columns(track)
+            lines, columns = _lines(offsets), merging.prefetch_columns(track)
             slots = len(group) * len(columns)
             spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
             steps |= dict(zip(columns, spread.T, strict=True))
@@ -166,8 +166,8 @@ class Tables:
     def _merge_order(self, tile: Arrangement, per_strip: int) -> tuple[Indices, Indices]:
         """The group and the block of each step, ordered so that a line of the tile is written all at once."""
         group, block = np.indices((len(tile.groups), len(tile.blocks))).reshape(2, -1)
-        write = self._key.write
-        stored = write.rows * self._key.rule.dst.size * (self._key.lanes if write.is_dense else 1)
+        write = self._merging.write
+        stored = write.rows * self._key.rule.dst.size * (self._merging.lanes if write.is_dense else 1)
         order = np.lexsort((group, block, group // max(LINE_BYTES // stored, 1), block // per_strip))
         return group[order], block[order]
 

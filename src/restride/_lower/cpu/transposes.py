@@ -20,11 +20,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from restride._arithmetic import power_of_two_from
-from restride._ir import I64, Builder, Expr, Memory, Type, const, shuffle, uint, vector
+from restride._ir import Builder, Expr, Memory, Type, shuffle, uint, vector
 
 CELL_BYTES, LINE_BYTES = 16, 64
 
-LaneOffset = Callable[[Expr | int], Expr]
+LaneOffset = Callable[[int], Expr]
 """Where the record of each lane lies, in bytes from the first."""
 
 
@@ -52,7 +52,7 @@ class Read(NamedTuple):
                 for first in firsts
             ]
             vectors.append(_rearrange(vector([value for value, _ in loads]), [order for _, order in loads]))
-        return _interleave(vectors, unit=per_cell)[: self.rows]
+        return interleave(vectors, unit=per_cell)[: self.rows]
 
     def _load_cell(
         self, memory: Memory, row_type: Type, lanes: range, offset_of: LaneOffset
@@ -84,7 +84,7 @@ class Write(NamedTuple):
     is_dense: bool
     """Each record starts where the one before ends."""
     is_line: bool = False
-    """Each record is a whole line of the destination, and is streamed there."""
+    """Each record is a whole line of the destination, and merge streams it there."""
 
     @property
     def network(self) -> int:
@@ -102,7 +102,7 @@ class Write(NamedTuple):
                 code.store(memory, offset if self.is_dense else offset_of(lane) + within, whole)
             return
         per_cell = cell // self.network
-        vectors = _interleave([*rows, *[rows[0]] * (self.network - self.rows)])
+        vectors = interleave([*rows, *[rows[0]] * (self.network - self.rows)])
         if self.rows < self.network:
             kept = [lane for lane in range(cell) if lane % self.network < self.rows]
             order = [*kept, *[None] * (cell - len(kept))]
@@ -124,46 +124,16 @@ class Write(NamedTuple):
                     )
 
 
-def stream_lines(
-    code: Builder,
-    memory: Memory,
-    rows_from: Callable[[Expr, int], list[Expr]],
-    offset_of: LaneOffset,
-    *,
-    row_type: Type,
-    held: Memory,
-    meanwhile: Callable[[Expr, int], None],
-) -> None:
-    """Stores records that are whole lines, past the cache. `rows_from` makes so many rows, from a first one.
-
-    Their rows may be more than the registers hold, so each cell's worth is transposed apart and waits in `held`.
-    The lines then leave in several rounds, before each of which `meanwhile` is told its number and their count.
-    """
-    size = row_type.bits // 8
-    cell, rows = CELL_BYTES // size, LINE_BYTES // size
-    with code.loop(0, const(rows, I64), cell) as first:
-        for index, cells in enumerate(_interleave(rows_from(first, cell))):
-            code.store(held, (first + index) * row_type.size, cells)
-    with code.loop(0, const(cell, I64)) as within:
-        meanwhile(within, cell)
-        for lane in range(0, row_type.lanes, cell):
-            line = [
-                held.load((within + row) * row_type.size + lane * size, row_type.times(cell))
-                for row in range(0, rows, cell)
-            ]
-            code.store(memory, offset_of(within + lane), vector(line), streaming=True)
-
-
 def _long_records(rows: Sequence[Expr]) -> list[tuple[int, Expr]]:
     """Records of several cells as whole vectors, for which cells do change vectors, and where those would lie."""
     lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
     cell = CELL_BYTES // size
-    networks = [_interleave(rows[first : first + cell]) for first in range(0, len(rows), cell)]
+    networks = [interleave(rows[first : first + cell]) for first in range(0, len(rows), cell)]
     in_order, cells = [each for parts in zip(*networks, strict=True) for each in parts], lanes // cell
     vectors = {
         (index * len(rows) + first) * CELL_BYTES: whole
         for first in range(0, len(in_order), cells)
-        for index, whole in enumerate(_interleave(in_order[first : first + cells], cell, within=lanes))
+        for index, whole in enumerate(interleave(in_order[first : first + cells], cell, within=lanes))
     }
     # Vectors that are less than a line are stored in order, so that few lines are open at once.
     return sorted(vectors.items()) if cells * CELL_BYTES < LINE_BYTES else list(vectors.items())
@@ -173,7 +143,7 @@ def part(whole: Expr, start: int, lanes: int) -> Expr:
     return shuffle(whole, whole, range(start, start + lanes))
 
 
-def _interleave(rows: Sequence[Expr], unit: int = 1, within: int = 0) -> list[Expr]:
+def interleave(rows: Sequence[Expr], unit: int = 1, within: int = 0) -> list[Expr]:
     """Within each cell, or so many lanes, the results end to end hold unit 0 of every row, then unit 1, and so on."""
     vectors, half = list(rows), len(rows) // 2
     for _ in range(half.bit_length()):

@@ -1,4 +1,4 @@
-"""Large transposes on the CPU, which stream whole lines from registers where the destination allows."""
+"""How the CPU stores a transpose: as whole lines where the destination allows, else through scratch memory."""
 
 import contextlib
 import math
@@ -97,3 +97,11 @@ def test_a_kernel_of_many_rows_stays_short_enough_to_compile_quickly(cpu, given,
     oracle.assert_same(out.read(), expected)
     assert ("whole lines" in plan.explain()) == (height == 128)
     assert plan.source.count("\n") < 2200
+
+
+@pytest.mark.parametrize(("channels", "is_staged"), [(1024, True), (1000, False)])
+def test_records_that_would_crowd_a_set_of_the_cache_go_through_scratch_memory(channels, is_staged):
+    x = counting(2, channels, 49)
+    plan = rs.plan(x, "NCW", "NWC")
+    assert ("scratch memory" in plan.explain()) == is_staged
+    oracle.assert_same(plan(x), x.transpose(0, 2, 1))
