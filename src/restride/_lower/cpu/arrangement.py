@@ -6,6 +6,7 @@ themselves: which lanes can share a vector, which rows a record, and how many st
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._arithmetic import ceil_div, round_up
+from restride._lazy import lazy
 from restride._lower.cpu.grid import Shape
 from restride._lower.cpu.records import OUT
 from restride._lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write
@@ -91,6 +93,16 @@ class Choice(NamedTuple):
     write: Write
 
 
+class Steps(NamedTuple):
+    """What a tile's cost depends on, besides the choice."""
+
+    blocks: int
+    groups: int
+    windows: int
+    gathered_operands: int = 0
+    adjacent_operands: int = 0
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """One shape of tile under one choice."""
@@ -106,7 +118,11 @@ class Arrangement:
 
     def lane_strides(self, track: str) -> set[int]:
         """How far a track moves between neighbouring lanes of a vector."""
-        return set(np.unique(np.diff(self.lanes[track][self.blocks])).tolist())
+        return set(np.diff(self.lanes[track][self.blocks]).ravel().tolist())
+
+    def steps(self, rule: Rule) -> Steps:
+        operands = operands_in_lanes(rule, {track: self.lane_strides(track) for track in rule.tracks})
+        return Steps(len(self.blocks), len(self.groups), len(self.windows), *map(len, operands))
 
 
 def operands_in_lanes(rule: Rule, strides: Mapping[str, set[int]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -132,6 +148,17 @@ class Arranger:
         self._groups = cache(partial(_groups, self.rows, rule.dst.size))
         self._windows = cache(partial(_windows, self.rows, rule.src.size))
 
+    def fewest_steps(self, choice: Choice) -> Steps:
+        lanes, rows, offsets = self._data
+        windows = ceil_div(offsets, choice.read.rows) if choice.read else 0
+        return Steps(ceil_div(lanes, choice.lanes), ceil_div(rows, choice.write.rows), windows)
+
+    @lazy
+    def _data(self) -> tuple[int, int, int]:
+        """How many lanes and rows hold data, and at how many offsets of the source those rows lie."""
+        offsets = self.rows[SRC][self.rows.valid]
+        return int(self.lanes.valid.sum()), len(offsets), len(set(offsets.tolist()))
+
     def arrange(self, choice: Choice) -> Arrangement | None:
         """None if this shape of tile does not allow the choice."""
         rows, lanes, rule, empty = self.rows, self.lanes, self._rule, np.zeros(0, np.int64)
@@ -148,18 +175,30 @@ class Arranger:
 
 
 def ranked_choices(
-    nest: Nest, shape: Shape, rule: Rule, tracks: Sequence[str], vector_bytes: int, *, in_lines: bool
-) -> list[Choice]:
-    """The choices that a shape allows, cheapest first."""
-    costs = {}
-    for levels in _lane_levels(nest, shape):
-        tile = Arranger(nest, shape, levels, tracks, rule)
-        if len(tile.rows) > _MAX_ROWS:
-            continue
-        for choice in _choices(tile.rows, tile.lanes, levels, rule, vector_bytes, in_lines=in_lines):
-            if arrangement := tile.arrange(choice):
-                costs[choice] = _cycles(arrangement, choice, rule, vector_bytes)
-    return sorted(costs, key=costs.__getitem__)
+    nest: Nest, shape: Shape, rule: Rule, vector_bytes: int, *, in_lines: bool
+) -> Iterator[Choice]:
+    """The choices that a shape allows, cheapest first. Each is worked out only once its lowest possible cost is due."""
+    tiles = {
+        levels: Arranger(nest, shape, levels, (SRC, OUT, *rule.tracks), rule)
+        for levels in _lane_levels(nest, shape)
+    }
+    choices = [
+        choice
+        for levels, tile in tiles.items()
+        if len(tile.rows) <= _MAX_ROWS
+        for choice in _choices(tile.rows, tile.lanes, levels, rule, vector_bytes, in_lines=in_lines)
+    ]
+    queue = sorted(
+        (_cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, vector_bytes), index, False)
+        for index, choice in enumerate(choices)
+    )
+    while queue:
+        _, index, is_exact = heapq.heappop(queue)
+        choice = choices[index]
+        if is_exact:
+            yield choice
+        elif arrangement := tiles[choice.lane_levels].arrange(choice):
+            heapq.heappush(queue, (_cycles(arrangement.steps(rule), choice, rule, vector_bytes), index, True))
 
 
 def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
@@ -287,7 +326,7 @@ def _windows(rows: Points, size: int, count: int) -> Indices | None:
     return starts
 
 
-def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: int) -> float:
+def _cycles(steps: Steps, choice: Choice, rule: Rule, vector_bytes: int) -> float:
     """A rough count of the cycles that a tile takes when its data is in the cache."""
     _, lanes, read, write = choice
     src_registers, dst_registers, float_registers = (
@@ -309,11 +348,10 @@ def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: 
             + read.rows * src_registers
         )
 
-    gathered, adjacent = operands_in_lanes(
-        rule, {track: arrangement.lane_strides(track) for track in rule.tracks}
+    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.computes + steps.adjacent_operands)
+    per_row = (
+        0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * steps.gathered_operands
     )
-    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.computes + len(adjacent))
-    per_row = 0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * len(gathered)
     stores = write.rows if write.is_line else 1.2 * lanes
     if write.is_dense:
         cells = write.network * lanes * rule.dst.size / CELL_BYTES
@@ -328,4 +366,4 @@ def _cycles(arrangement: Arrangement, choice: Choice, rule: Rule, vector_bytes: 
         + network(write.network, dst_registers, rearranges=write.rows < write.network)
         + stores
     )
-    return len(arrangement.blocks) * (len(arrangement.windows) * split + len(arrangement.groups) * merge)
+    return steps.blocks * (steps.windows * split + steps.groups * merge)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import Counter
 from dataclasses import replace
-
-import numpy as np
 
 from restride._arithmetic import round_up
 from restride._ir import I32, I64
@@ -22,7 +22,7 @@ from restride._lower.cpu.merge import Merging
 from restride._lower.cpu.records import OUT, RAW
 from restride._lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._lower.cpu.tables import Tables
-from restride._lower.cpu.tiles import CpuOptions, CpuTarget, line_tile_extents, should_stream, tile_extents
+from restride._lower.cpu.tiles import CpuOptions, CpuTarget, line_tile_extents, ranked_tiles, should_stream
 from restride._lower.cpu.transposes import LINE_BYTES
 from restride._lower.gather import gather_schedule
 from restride._lower.schedule import Schedule
@@ -44,13 +44,15 @@ _PREFETCH_FROM_BYTES = 4 << 20
 def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions()) -> Schedule:
     target = target._replace(vector_bytes=min(target.vector_bytes, options.vector_bytes))
     nest, rule = widened(work.nest, work.rule)
-    schedule = None
-    if (usual := tile_extents(nest, rule, options)) is not None:
-        may_make_lines = target.dst_is_aligned and options.in_lines
-        if may_make_lines and (flat := line_tile_extents(nest, rule, usual, options)):
-            schedule = _tile_schedule(nest, rule, flat, target, options, in_lines=True)
-        schedule = schedule or _tile_schedule(nest, rule, usual, target, options, in_lines=False)
-    return replace(schedule or gather_schedule(work, target.native), max_threads=options.max_threads)
+    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, options)]
+    may_make_lines = tiles and target.dst_is_aligned and options.in_lines
+    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], options)):
+        tiles.insert(0, (flat, True))
+    tried = (
+        _tile_schedule(nest, rule, extents, target, options, in_lines=in_lines) for extents, in_lines in tiles
+    )
+    schedule = next(filter(None, tried), None) or gather_schedule(work, target.native)
+    return replace(schedule, max_threads=options.max_threads)
 
 
 def _tile_schedule(
@@ -72,8 +74,9 @@ def _tile_schedule(
         nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_granule)
     tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
     typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
-    choices = ranked_choices(nest, typical, rule, tracks, target.vector_bytes, in_lines=in_lines)
-    for choice in choices[options.choice :] + choices[: options.choice]:
+    choices = ranked_choices(nest, typical, rule, target.vector_bytes, in_lines=in_lines)
+    passed_over = list(itertools.islice(choices, options.choice))
+    for choice in itertools.chain(choices, passed_over):
         arranged = {}
         for shape in distinct:
             if arrangement := Arranger(nest, shape, choice.lane_levels, tracks, rule).arrange(choice):
@@ -170,8 +173,8 @@ def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
 
 def _crowds_the_cache(tile: Arrangement) -> bool:
     """Whether a vector's records fall into so few sets that their lines are gone before the next step fills them."""
-    lines = np.unique(tile.lanes[DST][tile.blocks[:1]] // LINE_BYTES)
-    return bool(np.bincount(lines % _CACHE_SETS, minlength=1).max() >= _CACHE_WAYS)
+    lines = set((tile.lanes[DST][tile.blocks[:1]] // LINE_BYTES).ravel().tolist())
+    return max(Counter(line % _CACHE_SETS for line in lines).values(), default=0) >= _CACHE_WAYS
 
 
 def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from restride._arithmetic import ceil_div, round_up
@@ -20,6 +21,7 @@ _FEW_TILES = 8
 _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
+_SHORT_RUN_COSTS, _TILE_BYTE_COST = (16, 8), 0.8 / (1 << 20)
 _LINE_TILE_FLATNESS = 16
 """Streaming whole lines is as fast in short runs as in long ones, and reading is not."""
 
@@ -36,7 +38,7 @@ class CpuTarget(NamedTuple):
 @dataclass(frozen=True)
 class CpuOptions(Options):
     tile_bytes: int = knob(64 << 10, 32 << 10, 128 << 10, 16 << 10, 256 << 10)
-    """Of the wider side."""
+    """Of the wider side. A large conversion may take twice as much."""
     dst_weight: float = knob(0.25, 1, 4)
     """How much longer the destination's runs should be than the source's."""
     stream_from: int = knob(16 << 20, 0, 1 << 62)
@@ -51,7 +53,31 @@ class CpuOptions(Options):
     """Whether to make whole lines in registers, where that is possible."""
 
 
-def tile_extents(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
+def ranked_tiles(nest: Nest, rule: Rule, options: CpuOptions) -> list[Extents]:
+    """Tiles to try, best first. One more doubling may finish a loop, and so join many runs into one."""
+    variants = [options]
+    if rule.src_granule == rule.dst_granule == 1 and _is_large(nest, rule, options):
+        variants = [
+            replace(options, tile_bytes=options.tile_bytes * larger, dst_weight=options.dst_weight / flatter)
+            for larger in (1, 2)
+            for flatter in (1, 4)
+        ]
+    tiles = dict.fromkeys(_grown(nest, rule, variant) for variant in variants)
+    return sorted((tile for tile in tiles if tile is not None), key=partial(_cost, nest, rule))
+
+
+def _cost(nest: Nest, rule: Rule, extents: Extents) -> float:
+    """What short runs and a crowded cache add to the time of an element, as fitted to random conversions."""
+    short_runs = sum(
+        weight * size / math.sqrt(run_elements(nest.loops, extents, track) * size)
+        for track, size, weight in zip((SRC, DST), rule.element_bytes, _SHORT_RUN_COSTS, strict=True)
+    )
+    return (
+        short_runs / sum(rule.element_bytes) + math.prod(extents) * sum(rule.element_bytes) * _TILE_BYTE_COST
+    )
+
+
+def _grown(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
     capacity = options.tile_bytes // max(rule.src.size, rule.dst.size)
     # A tile that is made in scratch memory should fit the first-level cache, with its output if that is there too.
     if rule.sampling:
