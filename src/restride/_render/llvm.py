@@ -84,7 +84,7 @@ class _Function:
     def __init__(self, kernel: Kernel, declarations: set[str], *, x86: bool) -> None:
         self._declarations, self._x86 = declarations, x86
         self._numbers = itertools.count()
-        self._known: ChainMap[Expr, str] = ChainMap()
+        self._known: ChainMap[Expr | Memory, str] = ChainMap()
         self._slots: dict[ir.Variable, str] = {}
         self._lines: list[str] = []
         self._block = "entry"
@@ -263,13 +263,15 @@ class _Function:
         start = ir.intrinsic("arguments", I64) + self._field_offsets[field.name]
         return self._value(Memory.at(start).load(0 if offset is None else offset, field.type))
 
-    def _pointer(self, memory: Memory, offset: Expr, type_: Type) -> str:
+    def _address(self, memory: Memory) -> str:
         if memory.address is not None:
-            base = self._value(memory.address)
-        else:
-            base = f"%{memory.name}" if memory.name in PARAMETERS else self._fields[f"{memory.name}_address"]
-        start = self._define(f"inttoptr i64 {base} to i8*")
-        byte = self._define(f"getelementptr i8, i8* {start}, {self._typed(offset)}")
+            return self._value(memory.address)
+        return f"%{memory.name}" if memory.name in PARAMETERS else self._fields[f"{memory.name}_address"]
+
+    def _pointer(self, memory: Memory, offset: Expr, type_: Type) -> str:
+        if memory not in self._known:
+            self._known[memory] = self._define(f"inttoptr i64 {self._address(memory)} to i8*")
+        byte = self._define(f"getelementptr i8, i8* {self._known[memory]}, {self._typed(offset)}")
         return f"{_spell(type_)}* " + self._define(f"bitcast i8* {byte} to {_spell(type_)}*")
 
     def _at(self, address: Expr, type_: Type) -> str:
