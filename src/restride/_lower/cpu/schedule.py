@@ -14,8 +14,8 @@ from restride._lower.cpu.arrangement import (
     Arranger,
     Choice,
     operands_in_lanes,
-    ranked_choices,
 )
+from restride._lower.cpu.choices import ranked_choices
 from restride._lower.cpu.grid import Grid, Shape, TileFinder
 from restride._lower.cpu.kernel import TileKernel
 from restride._lower.cpu.merge import Merging
