@@ -12,6 +12,7 @@ import numpy as np
 
 from restride._arrays import library_of
 from restride._arrays.tracking import is_lazy, is_tracked
+from restride._dtypes import as_dtype
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._formats import Format
 from restride._integrations.arguments import Options, snapshot
@@ -116,16 +117,27 @@ def plan(
 
 
 def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
-    """A contiguous copy of `x.transpose(axes)`. The other arguments are those of `convert`."""
+    """A contiguous copy of `x.transpose(axes)`, in x's dtype. The other arguments are those of `convert`."""
     try:
         order = tuple(map(operator.index, axes))
     except TypeError:
         raise ArgumentTypeError(f"axes must be a sequence of whole numbers, not {axes!r}") from None
     if type(x) is not np.ndarray and is_tracked(x):
         return _integration_for(x).permute(x, order, out=out, device=device, stream=stream)
-    source = library_of(x).view(x, stream) if not hasattr(x, "ndim") else None
-    rank = len(source.library.spec(source).shape) if source else x.ndim
-    return convert(x, *permutation(order, rank), out=out, device=device, stream=stream)
+    if out is None and _has_small_values_in_bytes(x):
+        moved = permute(x.view(np.uint8), order, device=device, stream=stream)
+        return moved.view(x.dtype) if isinstance(moved, np.ndarray) or is_lazy(moved) else moved
+    if (out is None and hasattr(x, "ndim")) or is_lazy(x):
+        return convert(x, *permutation(order, x.ndim), out=out, device=device, stream=stream)
+    source = library_of(x).view(x, stream_or_queue(stream, device))
+    spec = source.library.spec(source)
+    formats = permutation(order, len(spec.shape))
+    return convert(x, *formats, dtype=spec.dtype, out=out, device=device, stream=stream)
+
+
+def _has_small_values_in_bytes(x: Any) -> bool:
+    """Whether x has one of ml_dtypes' 4- and 2-bit types, which `convert` would pack."""
+    return (isinstance(x, np.ndarray) or is_lazy(x)) and x.dtype.kind == "V" and as_dtype(x.dtype).bits < 8
 
 
 @lru_cache(maxsize=256)

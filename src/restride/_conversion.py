@@ -94,7 +94,10 @@ def resolve(request: Request) -> tuple[Format, Format, dict[str, int]]:
     dst = _with_dtype(request.dst, _result_dtype(request, src))
     if request.out:
         _check_storage("out", dst, request.out)
-    return src, dst, _extents(request, src, dst)
+    sizes = _extents(request, src, dst)
+    if request.out and not (request.dtype or request.dst._dtype or request.has(DST_SCALE)):
+        check_says_dtype(request.out, request.dst, _default_dtype(request, src), sizes)
+    return src, dst, sizes
 
 
 @lru_cache(maxsize=512)
@@ -140,9 +143,24 @@ def _result_dtype(request: Request, src: Format) -> DType:
         )
     if given := asked or declared or (request.out and request.out.dtype):
         return given
+    return _default_dtype(request, src)
+
+
+def _default_dtype(request: Request, src: Format) -> DType:
     is_requantised = request.has(SRC_SCALE) and request.has(DST_SCALE)
     gives_floats = any(spec.name not in (DST_SCALE, DST_ZERO_POINT) for spec in request.operands)
     return FLOAT32 if gives_floats and not is_requantised else src._element
+
+
+def check_says_dtype(out: ArraySpec, dst: Format, default: DType, sizes: Sizes) -> None:
+    """Where only `out` gives the dtype, flat bytes may mean a cast to uint8, or be raw storage for the default."""
+    if out.dtype != UINT8 or len(out.shape) != 1 or default == UINT8:
+        return
+    if out.shape != Format(dst, UINT8).shape(sizes) and out.nbytes >= Format(dst, default).nbytes(sizes) > 0:
+        raise ArgumentTypeError(
+            f"out is a flat buffer of bytes, which may hold any dtype; "
+            f'give dtype="{default}", or dtype="uint8" to cast'
+        )
 
 
 def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
@@ -157,7 +175,7 @@ def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
     is_raw_float = dtype.needs_ml_dtypes and array.dtype == unsigned(dtype.bits)
     if array.dtype != dtype and not is_byte_buffer and not is_raw_float:
         raise ArgumentTypeError(
-            f"{name} has dtype {array.dtype}, but its format needs {dtype}; pass a {dtype} array, "
+            f"{name} has dtype {array.dtype}, but its format needs {dtype}; pass an array of {dtype}, "
             "or for raw storage a 1-D array of uint8"
         )
 

@@ -88,7 +88,7 @@ class DType:
         if self.is_integer:
             if not self._holds_integer(value):
                 raise FormatError(
-                    f"fill {value} is not a {self} value; give a whole number "
+                    f"fill {value} is no value of {self}; give a whole number "
                     f"from {self.lowest} to {self.highest}"
                 )
             return (int(value.real) % (1 << self.bits)).to_bytes(self.size, "little")
@@ -96,7 +96,7 @@ class DType:
             with np.errstate(over="ignore"):
                 stored = np.array(value if self.kind == "opaque" else float(value), self.to_numpy())  # type: ignore[arg-type]
         except (TypeError, ValueError, OverflowError):
-            raise FormatError(f"fill {value} is not a {self} value") from None
+            raise FormatError(f"fill {value} is no value of {self}") from None
         if self.kind == "float" and math.isfinite(value.real) and not math.isfinite(stored):
             raise FormatError(f"fill {value} is beyond the range of {self}")
         return stored.tobytes()

@@ -113,7 +113,9 @@ class Operands:
             is_outside = (zero_points < max(dst.lowest, own.lowest)) | (
                 zero_points > min(dst.highest, own.highest)
             )
-            _refuse_any("zero_point", zero_points, is_outside, f"a {dst}, from {dst.lowest} to {dst.highest}")
+            _refuse_any(
+                "zero_point", zero_points, is_outside, f"from {dst.lowest} to {dst.highest} for {dst}"
+            )
 
     def _per_channel(self, name: str, given: Any) -> GivenOperand:
         values = self._read(name, given)

@@ -141,6 +141,11 @@ def place(name: str, fmt: Format, array: ArraySpec, sizes: Sizes, *, is_source: 
     if dimensions is not None:
         return _placement(fmt, dimensions)
     if len(array.shape) != 1 and not _fills_exactly(fmt, array, sizes):
+        if fmt._packing.per_byte > 1 and array.dtype != UINT8:
+            raise ArgumentError(
+                f"{name} has {array.nbytes} bytes, but {fmt} at {spell_sizes(sizes)} takes {fmt.nbytes(sizes)}; "
+                "check the layout and sizes"
+            )
         raise _shape_error(name, fmt, array, sizes)
     if not array.is_dense:
         raise ArgumentError(f"{name} stands for a flat buffer of {fmt.layout}, so it must be contiguous")

@@ -34,3 +34,7 @@ def wait(result: Any) -> Any:
     for event in events(result):
         event.wait()
     return result
+
+
+def __dir__() -> list[str]:
+    return __all__

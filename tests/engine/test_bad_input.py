@@ -146,3 +146,27 @@ def test_a_result_too_large_to_allocate_and_the_next_call(backend):
     with pytest.raises(rs.OutOfMemoryError, match="cannot allocate"):
         rs.convert(x, "HW", rs.Format("HW", strides={"H": 1 << 52}))
     np.testing.assert_array_equal(backend.get(rs.convert(x, "HW", "WH")), counting(4, 4).T)
+
+
+@pytest.mark.parametrize("given", ["float32", "int8"])
+def test_flat_bytes_as_out_do_not_say_which_dtype_is_meant(backend, given):
+    x = np.array([[1, 2], [-3, 100]], given)
+    source, out = backend.put(x), Placed(backend, poisoned(x.nbytes, dtype="uint8"))
+    with pytest.raises(rs.ArgumentTypeError, match=f'dtype="{given}", or dtype="uint8"'):
+        rs.convert(source, "HW", "WH", out=out.array)
+    assert set(out.read().tolist()) == {POISON}
+    rs.permute(source, (1, 0), out=out.array)
+    assert out.read().tobytes() == x.T.tobytes()
+    rs.convert(source, "HW", "WH", out=out.array, dtype="uint8")
+    assert out.read()[:4].tolist() == [1, 0, 2, 100]
+
+
+def test_flat_bytes_that_can_only_mean_uint8_are_a_cast():
+    x = np.array([[1, 2], [-3, 300]], "float32")
+    assert list(rs.convert(x, "HW", "WH", out=bytearray(5))) == [1, 0, 2, 255, 0]
+    assert list(rs.convert(np.array([-3, 4], "int8"), "W", "W", out=bytearray(2))) == [0, 4]
+
+
+def test_permute_does_not_cast_into_out():
+    with pytest.raises(rs.ArgumentTypeError, match="out has dtype float16, but its format needs float32"):
+        rs.permute(np.ones((2, 2), "float32"), (1, 0), out=np.empty((2, 2), "float16"))

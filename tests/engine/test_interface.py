@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -245,3 +246,10 @@ def test_optional_packages_are_imported_only_when_needed():
 def test_every_public_name_exists():
     assert [name for name in rs.__all__ if not hasattr(rs, name)] == []
     assert set(rs.__all__) <= set(dir(rs))
+
+
+@pytest.mark.parametrize("name", ["int4", "uint2"])
+def test_permute_keeps_a_byte_for_each_small_value(name):
+    x = (np.arange(6).reshape(2, 3) % 4).astype(getattr(ml_dtypes, name))
+    for result in (rs.permute(x, (1, 0)), rs.permute(x, (1, 0), out=np.empty((3, 2), x.dtype))):
+        assert (result.dtype, result.tolist()) == (x.dtype, x.T.tolist())

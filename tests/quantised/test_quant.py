@@ -140,7 +140,7 @@ REFUSED = {
     r"scale is 0\.0, but must be finite and not 0 as a float32": lambda: quantised("RC", "int8", 1e-60),
     r"scale\[2\] is nan": lambda: quantised("RC", "int8", np.float16([1, -1, np.nan, 1]), 0, {"R": 1}),
     "scale is inf": lambda: quantised("RC", "int8", np.inf),
-    "zero_point is 16, but must be a uint4": lambda: quantised("RC", "uint4", 1, 16),
+    "zero_point is 16, but must be from 0 to 15 for uint4": lambda: quantised("RC", "uint4", 1, 16),
     "whole number": lambda: quantised("RC", "int8", 1, 0.5),
     "has no zero point": lambda: quantised("RC", "float8_e5m2", 1, 1),
     "integer or float8 dtype": lambda: quantised("RC", "float16", 1),

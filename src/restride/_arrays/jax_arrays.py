@@ -51,7 +51,7 @@ class Jax(Library):
         narrowed = jax.dtypes.canonicalize_dtype(spec.dtype.to_numpy())
         if narrowed != spec.dtype.to_numpy():
             raise ArgumentTypeError(
-                f"JAX would narrow a {spec.dtype} result to {narrowed}; set jax_enable_x64"
+                f"JAX would narrow a result of {spec.dtype} to {narrowed}; set jax_enable_x64"
             )
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from restride._api import convert, permute
 from restride._arrays import Device, View, library_of
+from restride._conversion import check_says_dtype
+from restride._dtypes import FLOAT32
 from restride._errors import ArgumentError, ArgumentTypeError
 from restride._formats import Format, as_format, read_sizes
 from restride._frames import colour
@@ -103,6 +105,8 @@ def from_frame(
         )
         sizes = plan._into_out.conversion.sizes
         sizes = {axis: sizes[axis] for axis in fmt.axes}
+        if target and not (dtype or as_format(dst).dtype):
+            check_says_dtype(target.library.spec(target), as_format(dst), FLOAT32, sizes)
         return convert(
             plan._run(source, None, None, stream), fmt, fmt, sizes=sizes, out=out, device="cpu", stream=stream
         )
