@@ -195,3 +195,9 @@ def test_refuses_with_one_line_and_writes_nothing(restride, line, message):
 def test_points_at_the_bad_character_of_a_layout(restride):
     status, _, err = restride.run("convert x.npy y.npy --from NCHW --to NC?W")
     assert (status, err.splitlines()[1:]) == (1, ["  NC?W", "    ^"])
+
+
+def test_says_how_to_save_small_values_that_take_a_byte_each(restride):
+    np.save("x.npy", np.ones((2, 2), ml_dtypes.int4))
+    line = "convert x.npy y.npy --from HW --from-dtype int4 --to WH --dtype int8"
+    assert "save these values as int8" in restride.refuses(line)

@@ -201,3 +201,21 @@ def test_resnet18_goes_to_mnn_conv_in_float16_and_back(restride):
         load_file("packed.safetensors"), original | {n: mnn_conv(half) for n, half in halves.items()}
     )
     assert_tensors(load_file("back.safetensors"), original | halves)
+
+
+def test_indices_keep_their_dtype_unless_they_are_asked_for(restride):
+    ids = np.array([[70001, 70002]])
+    np.savez("m.npz", fc=np.ones((5, 8), "float32"), ids=ids)
+    restride("convert m.npz half.npz --from OI --to IO --dtype float16")
+    assert_equal(np.load("half.npz")["fc"], np.ones((8, 5), "float16"))
+    assert_equal(np.load("half.npz")["ids"], ids.T)
+    restride("convert m.npz all.npz --from OI --to IO --dtype float32 --match '*'")
+    assert_equal(np.load("all.npz")["ids"], ids.T.astype("float32"))
+
+
+def test_each_match_must_pick_a_tensor_that_fits(restride):
+    np.savez("m.npz", fc=np.ones((5, 8)), conv=np.ones((2, 2, 3, 3)))
+    assert "tensor 'conv'" in restride.refuses(
+        "convert m.npz o.npz --from OI --to IO --match fc --match conv"
+    )
+    assert "Converted 1 tensor" in restride("convert m.npz o.npz --from OI --to IO --match '*c*'")

@@ -165,3 +165,11 @@ def test_refusals(restride, line, message):
     Image.fromarray(RGB).save("film.gif", save_all=True, append_images=[Image.fromarray(~RGB)])
     np.save("batch.npy", np.stack([RGB, RGB]))
     assert message in restride.refuses(f"convert {line}")
+
+
+def test_a_pgm_file_is_grey(restride):
+    np.save("grey.npy", np.full((2, 2, 1), 7, "uint8"))
+    np.save("colour.npy", np.full((2, 2, 3), 7, "uint8"))
+    restride("convert grey.npy a.pgm --from HWC")
+    assert "PGM takes uint8 with C = 1" in restride.refuses("convert colour.npy a.pgm --from HWC")
+    assert Path("a.pgm").read_bytes() == b"P5\n2 2\n255\n" + bytes([7] * 4)

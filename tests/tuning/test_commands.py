@@ -155,3 +155,9 @@ def test_a_mangled_file_is_refused_or_read_soundly():
 
     for_seeds(400, "exported results", check)
     assert outcomes == {"refused", "read"}
+
+
+def test_export_does_not_replace_a_file_of_tensors(restride):
+    Path("model.safetensors").write_bytes(b"weights")
+    assert "name a .json file" in restride.refuses("cache export model.safetensors")
+    assert Path("model.safetensors").read_bytes() == b"weights"

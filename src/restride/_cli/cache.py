@@ -71,10 +71,13 @@ def clear(
 def export(target: Annotated[Path, Argument(metavar="FILE", help="The JSON file to write.")]) -> None:
     """Write the tuning results to a file that can ship with an application."""
     from restride._cli.output import counted, say
-    from restride._files.replacing import replacing
+    from restride._files.kinds import KINDS
+    from restride._files.replacing import replacing, unwritable
     from restride._runtime import tuned
     from restride._tuning import exchange
 
+    if target.suffix.lower() in KINDS:
+        raise unwritable(target, "that extension is for tensors; name a .json file")
     results = tuned.stored()
     with replacing(target) as file:
         file.write(exchange.to_text(results).encode())

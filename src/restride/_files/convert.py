@@ -82,11 +82,20 @@ def _jobs(tensors: Sequence[Stored], request: Request, output: Kind) -> list[Job
         # Dropping the others must be asked for.
         tensors = chosen = [only(chosen if request.patterns else tensors, ())]
     names = {tensor.name for tensor in chosen}
+    # A checkpoint that is cast to a float type keeps its indices and packed codes, unless they are asked for.
+    casts_to_float = request.dtype is not None and request.dtype.kind == "float"
+    has_floats = any(tensor.dtype.kind == "float" for tensor in chosen)
+    spares_indices = casts_to_float and has_floats and not (request.patterns or request.mean or request.std)
     jobs = []
     for tensor in tensors:
         with concerning(f"tensor {quoted(tensor.name)}") if len(tensors) > 1 else nullcontext():
-            jobs.append(_conversion(tensor, request, output) if tensor.name in names else _copy(tensor))
+            wanted = replace(request, dtype=None) if spares_indices and _may_be_indices(tensor) else request
+            jobs.append(_conversion(tensor, wanted, output) if tensor.name in names else _copy(tensor))
     return jobs
+
+
+def _may_be_indices(tensor: Stored) -> bool:
+    return tensor.dtype.is_integer and tensor.dtype.bits >= 32
 
 
 def _conversion(tensor: Stored, request: Request, output: Kind) -> Job:

@@ -37,7 +37,8 @@ KINDS = {
     **dict.fromkeys((".tif", ".tiff"), _picture("TIFF")),
     ".webp": _picture("WEBP"),
     ".bmp": _picture("BMP"),
-    **dict.fromkeys((".ppm", ".pgm"), _picture("PPM")),
+    ".ppm": _picture("PPM"),
+    ".pgm": _picture("PGM"),
     ".gif": Kind(pictures.read, None, is_picture=True),
 }
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")

@@ -35,6 +35,7 @@ _CHANNELS: dict[str, dict[str, tuple[int, ...]]] = {
     "WEBP": {"uint8": (3, 4)},
     "BMP": {"uint8": (1, 3)},
     "PPM": {"uint8": (1, 3)},
+    "PGM": {"uint8": (1,)},
 }
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95, "subsampling": 0},
@@ -135,13 +136,16 @@ def write(
             f"{dtype} with C = {' or '.join(map(str, counts))}"
             for dtype, counts in _CHANNELS[encoding].items()
         )
-        raise FileError(f"the result is {header.dtype} with C = {channels}, but {encoding} takes {choices}")
+        advice = "; --size C=3 drops a picture's alpha" * (channels == 4 and header.dtype.name == "uint8")
+        raise FileError(
+            f"the result is {header.dtype} with C = {channels}, but {encoding} takes {choices}{advice}"
+        )
     memory = io.BytesIO()
     yield header, Region(memory, 0, header.nbytes)
     pixels = np.frombuffer(memory.getvalue(), header.dtype.to_numpy()).reshape(height, width, channels)
     try:
         image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-        image.save(file, encoding, **_SAVE_OPTIONS.get(encoding, {}))
+        image.save(file, "PPM" if encoding == "PGM" else encoding, **_SAVE_OPTIONS.get(encoding, {}))
     except (ValueError, KeyError, RuntimeError) as error:
         raise FileError(f"cannot encode {width} x {height} pixels as {encoding}: {reason(error)}") from None
 

@@ -79,6 +79,8 @@ def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Size
     dtype = dtype or src._dtype
     if dtype is None and tensor.is_raw:
         raise ArgumentError("a raw file does not say its dtype; give it, as in --from-dtype float32")
+    if dtype and dtype.bits < 8 and _is_void(tensor.dtype):
+        raise ArgumentTypeError(f"{dtype} is read only when packed; save these values as int8 or uint8")
     if dtype and not can_hold(tensor, dtype):
         raise ArgumentTypeError(f"it holds {tensor.dtype}, not {dtype}; to cast it, use --dtype")
     if tensor.dtype.kind == "opaque" and tensor.dtype.bits not in MOVABLE_BITS:

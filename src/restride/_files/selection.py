@@ -14,11 +14,16 @@ from restride._formats import Format
 
 
 def select(tensors: Sequence[Stored], request: Request) -> Sequence[Stored]:
-    """Those that match and fit. If none fits but the user singled them out, converting will say why."""
+    """Those that match and fit. If the user singled out only such as do not fit, converting will say why."""
     candidates = matching(tensors, request.patterns)
-    if fitting := [tensor for tensor in candidates if _fits(tensor, request)]:
-        return fitting
-    if request.patterns or len(candidates) == 1:
+    chosen = {tensor.name for tensor in candidates if _fits(tensor, request)}
+    for pattern in request.patterns:
+        named = {tensor.name for tensor in candidates if _matches(tensor.name, pattern)}
+        if not named & chosen:
+            chosen |= named
+    if chosen:
+        return [tensor for tensor in candidates if tensor.name in chosen]
+    if len(candidates) == 1:
         return candidates
     if request.src is None and not any(map(is_current, tensors)):
         raise ArgumentError("it records no layouts; give one with --from, as in --from OIHW")
