@@ -63,7 +63,7 @@ def test_a_strided_source_and_out_are_used_in_place(wrap):
     assert type(result) is np.ndarray
     oracle.assert_same(result, x.T)
     out = wrap(memory[:, ::2])
-    assert rs.permute(wrap(x), (1, 0), out=out) is out
+    assert rs.convert(wrap(x), "HW", "WH", out=out) is out
     oracle.assert_same(memory[:, ::2], x.T.astype("float64"))
     assert (raw(memory[:, 1::2]) == POISON).all()
 
