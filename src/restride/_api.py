@@ -127,12 +127,13 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
     if out is None and _has_small_values_in_bytes(x):
         moved = permute(x.view(np.uint8), order, device=device, stream=stream)
         return moved.view(x.dtype) if isinstance(moved, np.ndarray) or is_lazy(moved) else moved
-    if (out is None and hasattr(x, "ndim")) or is_lazy(x):
-        return convert(x, *permutation(order, x.ndim), out=out, device=device, stream=stream)
-    source = library_of(x).view(x, stream_or_queue(stream, device))
-    spec = source.library.spec(source)
-    formats = permutation(order, len(spec.shape))
-    return convert(x, *formats, dtype=spec.dtype, out=out, device=device, stream=stream)
+    if type(x) is np.ndarray or is_lazy(x) or (out is None and hasattr(x, "ndim")):
+        rank, dtype = x.ndim, None if out is None else x.dtype
+    else:
+        source = library_of(x).view(x, stream_or_queue(stream, device))
+        spec = source.library.spec(source)
+        rank, dtype = len(spec.shape), spec.dtype
+    return convert(x, *permutation(order, rank), dtype=dtype, out=out, device=device, stream=stream)
 
 
 def _has_small_values_in_bytes(x: Any) -> bool:

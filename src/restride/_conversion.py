@@ -154,7 +154,7 @@ def _default_dtype(request: Request, src: Format) -> DType:
 
 def check_says_dtype(out: ArraySpec, dst: Format, default: DType, sizes: Sizes) -> None:
     """Where only `out` gives the dtype, flat bytes may mean a cast to uint8, or be raw storage for the default."""
-    if out.dtype != UINT8 or len(out.shape) != 1 or default == UINT8:
+    if not out.is_byte_buffer or default == UINT8:
         return
     if out.shape != Format(dst, UINT8).shape(sizes) and out.nbytes >= Format(dst, default).nbytes(sizes) > 0:
         raise ArgumentTypeError(
@@ -171,9 +171,8 @@ def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
                 f"{name} has dtype {array.dtype}, but its format needs packed {dtype}; pass little-endian integers"
             )
         return
-    is_byte_buffer = array.dtype == UINT8 and len(array.shape) == 1
     is_raw_float = dtype.needs_ml_dtypes and array.dtype == unsigned(dtype.bits)
-    if array.dtype != dtype and not is_byte_buffer and not is_raw_float:
+    if array.dtype != dtype and not array.is_byte_buffer and not is_raw_float:
         raise ArgumentTypeError(
             f"{name} has dtype {array.dtype}, but its format needs {dtype}; pass an array of {dtype}, "
             "or for raw storage a 1-D array of uint8"

@@ -40,6 +40,10 @@ class ArraySpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.size
 
     @property
+    def is_byte_buffer(self) -> bool:
+        return self.dtype == UINT8 and len(self.shape) == 1
+
+    @property
     def is_dense(self) -> bool:
         wanted = ArraySpec.dense(self.shape, self.dtype).strides
         return 0 in self.shape or all(

@@ -97,16 +97,15 @@ def from_frame(
     source_device, target_device = choose_devices(source, target, wanted, near)
     options = {"dtype": dtype, "mean": mean, "std": std}
     if source_device and not target_device:
-        fmt = Format(
-            dst, dtype or as_format(dst).dtype or (target.library.spec(target).dtype if target else "float32")
-        )
+        named, out_spec = dtype or as_format(dst).dtype, target and target.library.spec(target)
+        fmt = Format(dst, named or (out_spec.dtype if out_spec else FLOAT32))
         plan = cached_plan(
             source, None, PICTURES, fmt, stream, options, library_of(frames[0]._arrays[0]), FromFrames
         )
         sizes = plan._into_out.conversion.sizes
         sizes = {axis: sizes[axis] for axis in fmt.axes}
-        if target and not (dtype or as_format(dst).dtype):
-            check_says_dtype(target.library.spec(target), as_format(dst), FLOAT32, sizes)
+        if out_spec and not named:
+            check_says_dtype(out_spec, fmt, FLOAT32, sizes)
         return convert(
             plan._run(source, None, None, stream), fmt, fmt, sizes=sizes, out=out, device="cpu", stream=stream
         )

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from restride._arithmetic import ceil_div
+
 
 class Type(NamedTuple):
     kind: Literal["bool", "int", "uint", "float"]
@@ -225,7 +227,8 @@ def instructions(value: Expr, register_bytes: int) -> int:
             waiting += node.args
     vectors = (node for node in seen if node.type.lanes > 1 and node.op not in ("const", "view", "spread"))
     return sum(
-        len(node.args) if node.op == "vector" else -(-node.type.size // register_bytes) for node in vectors
+        len(node.args) if node.op == "vector" else ceil_div(node.type.size, register_bytes)
+        for node in vectors
     )
 
 

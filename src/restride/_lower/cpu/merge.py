@@ -135,7 +135,7 @@ class Merger:
     def _rows(self, step: _Step, first: Expr | int, count: int) -> list[Expr]:
         code, sample = self.code, self._row(step, first)
         if count == 1 or count * instructions(sample, self.vector_bytes) <= _MAX_UNROLLED_INSTRUCTIONS:
-            return [code.let(self._row(step, first + index)) for index in range(count)]
+            return [code.let(self._row(step, first + index) if index else sample) for index in range(count)]
         held = Memory.at(self.held)
         with code.loop(0, const(count, I64)) as row:
             code.store(held, row * self.key.row_bytes, self._row(step, row + first))

@@ -41,8 +41,8 @@ class Record:
 
     def item(self, name: str, index: Expr | int) -> Expr:
         """The column (name, index), of a series that starts at 0."""
-        if isinstance(index, int) or (name, 0) not in self._offsets:
-            return self[name, index]
+        if (name, 0) not in self._offsets:
+            return const(0, I64)
         return self._memory.load(index * self._entry.size + self._offsets[name, 0], self._entry).to(I64)
 
 

@@ -104,7 +104,7 @@ class Tables:
         staged = self._staged_bytes_per_block(tile)
         if not staged:
             return max(len(tile.blocks), 1)
-        per_line = ceil_div(LINE_BYTES, self._merging.lanes * self._key.rule.dst.size)
+        per_line = ceil_div(LINE_BYTES, self._merging.row_bytes)
         count = max(_STRIP_BYTES // staged // per_line, 1) * per_line
         self.stage_bytes = max(self.stage_bytes, count * staged)
         return count
@@ -167,7 +167,7 @@ class Tables:
         """The group and the block of each step, ordered so that a line of the tile is written all at once."""
         group, block = np.indices((len(tile.groups), len(tile.blocks))).reshape(2, -1)
         write = self._merging.write
-        stored = write.rows * self._key.rule.dst.size * (self._merging.lanes if write.is_dense else 1)
+        stored = write.rows * (self._merging.row_bytes if write.is_dense else self._key.rule.dst.size)
         order = np.lexsort((group, block, group // max(LINE_BYTES // stored, 1), block // per_strip))
         return group[order], block[order]
 

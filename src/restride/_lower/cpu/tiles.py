@@ -50,7 +50,7 @@ class CpuOptions(Options):
     """Whether tiles run in the destination's order, and not the source's."""
     max_threads: int = knob(0, 1, 8, 4, 2)
     in_lines: int = knob(1, 0)
-    """Whether to make whole lines in registers, where that is possible."""
+    """Whether merge streams whole lines itself, where that is possible."""
 
 
 def ranked_tiles(nest: Nest, rule: Rule, options: CpuOptions) -> list[Extents]:

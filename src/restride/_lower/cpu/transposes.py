@@ -97,9 +97,9 @@ class Write(NamedTuple):
         lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
         cell = CELL_BYTES // size
         if self.rows > cell:
+            assert self.is_dense, "other records of several cells are lines"
             for offset, whole in _long_records(rows):
-                lane, within = divmod(offset, self.rows * size)
-                code.store(memory, offset if self.is_dense else offset_of(lane) + within, whole)
+                code.store(memory, offset, whole)
             return
         per_cell = cell // self.network
         vectors = interleave([*rows, *[rows[0]] * (self.network - self.rows)])
