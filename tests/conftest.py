@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.backends import need, open_backend, unavailable
+from tests.support.command import Command
 from tests.support.processes import in_new_process
 
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
@@ -27,7 +28,7 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         # PoCL compiles a kernel once more to give its binary. Tests of the cache run in processes of their own.
-        patch.setattr("restride._runtime.opencl.OpenCl._binary_of", lambda device, program: b"")
+        patch.setattr("restride._runtime.opencl.device.OpenCl._binary_of", lambda device, program: b"")
         yield
 
 
@@ -98,3 +99,12 @@ def oclgrind_log(tmp_path):
         return log.read_text()
 
     return run
+
+
+@pytest.fixture
+def restride(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "100")
+    return Command(capsys)

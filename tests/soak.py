@@ -59,7 +59,7 @@ def memory(device):
     host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // _MIB
     if device != "cuda":
         return host, 0
-    from restride._runtime.cuda import cuda_device
+    from restride._runtime.cuda.device import cuda_device
 
     gpu = cuda_device(0)
     reserved = gpu.cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT

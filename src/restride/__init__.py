@@ -11,7 +11,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from restride._errors import (
+from restride._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     DeviceError,
@@ -23,15 +23,15 @@ from restride._errors import (
 
 if TYPE_CHECKING:
     from restride._api import convert, permute, plan
-    from restride._arrays.cuda_arrays import DeviceArray
-    from restride._formats import Format
+    from restride._format.formats import Format
+    from restride._format.quant import Quant
     from restride._frames.api import from_frame, to_frame
     from restride._frames.frame import Frame
     from restride._frames.geometry import Letterbox, letterbox
-    from restride._plan import Plan
-    from restride._quant import Quant
+    from restride._inspect.identify import Match, identify
+    from restride._plan.plan import Plan
+    from restride._runtime.arrays.cuda_arrays import DeviceArray
     from restride._runtime.devices import DeviceInfo, devices
-    from restride._seeing.identify import Match, identify
 
 __version__ = "0.1.0"
 
@@ -66,19 +66,19 @@ _HOMES = {
     "convert": "_api",
     "permute": "_api",
     "plan": "_api",
-    "DeviceArray": "_arrays.cuda_arrays",
-    "Format": "_formats",
+    "DeviceArray": "_runtime.arrays.cuda_arrays",
+    "Format": "_format.formats",
     "Frame": "_frames.frame",
     "Letterbox": "_frames.geometry",
     "letterbox": "_frames.geometry",
     "from_frame": "_frames.api",
     "to_frame": "_frames.api",
-    "Plan": "_plan",
-    "Quant": "_quant",
+    "Plan": "_plan.plan",
+    "Quant": "_format.quant",
     "DeviceInfo": "_runtime.devices",
     "devices": "_runtime.devices",
-    "Match": "_seeing.identify",
-    "identify": "_seeing.identify",
+    "Match": "_inspect.identify",
+    "identify": "_inspect.identify",
 }
 
 if not TYPE_CHECKING:

@@ -10,17 +10,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from restride._arrays import library_of
-from restride._arrays.tracking import is_lazy, is_tracked
-from restride._dtypes import as_dtype
-from restride._errors import ArgumentError, ArgumentTypeError
-from restride._formats import Format
-from restride._integrations.arguments import Options, snapshot
-from restride._integrations.recipe import Recipe
-from restride._notation import Layout, Piece
-from restride._plan import Plan, view_of_out
-from restride._plan_cache import cached_plan, remember, repeated, stream_or_queue
-from restride._planning import make_plan
+from restride._base.dtypes import as_dtype
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._format.formats import Format
+from restride._format.notation import Layout, Piece
+from restride._interop.arguments import Options, snapshot
+from restride._interop.recipe import Recipe
+from restride._plan.cache import cached_plan, remember, repeated, stream_or_queue
+from restride._plan.plan import Plan, view_of_out
+from restride._plan.planning import make_plan
+from restride._runtime.arrays import library_of
+from restride._runtime.arrays.tracking import is_lazy, is_tracked
 
 Rounding = Literal["nearest", "toward_zero"]
 
@@ -152,11 +152,11 @@ def permutation(order: tuple[int, ...], rank: int) -> tuple[Format, Format]:
 def _integration_for(x: Any) -> Any:
     """The module that converts x within its library's graph, or None if x can simply be read."""
     if is_tracked(x):
-        from restride._integrations import pytorch
+        from restride._interop import pytorch
 
         return pytorch
     if is_lazy(x):
-        from restride._integrations import dask_arrays
+        from restride._interop import dask_arrays
 
         return dask_arrays
     return None

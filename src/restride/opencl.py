@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from restride._errors import ArgumentError
+from restride._base.errors import ArgumentError
 from restride._runtime.devices import read_device
-from restride._runtime.opencl import OpenCl, pyopencl
-from restride._tuning.work_groups import WorkGroup, tune_work_group
+from restride._runtime.opencl.device import OpenCl, pyopencl
+from restride._runtime.tuning.work_groups import WorkGroup, tune_work_group
 
 __all__ = ["WorkGroup", "default_queue", "events", "tune_work_group", "wait"]
 
@@ -24,7 +24,7 @@ def default_queue(device: str = "opencl") -> Any:
 def events(result: Any) -> list[Any]:
     """The events after which an Array, Buffer, Image or SVM result is complete, for use as `wait_for`."""
     pyopencl()
-    from restride._arrays.opencl_arrays import events_of
+    from restride._runtime.arrays.opencl_arrays import events_of
 
     return events_of(result)
 

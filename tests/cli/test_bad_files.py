@@ -12,10 +12,10 @@ import pytest
 from PIL import Image
 
 import restride as rs
-from restride._files import npy, npz, pictures, safetensors
-from restride._files.convert import _jobs
-from restride._files.kinds import KINDS
-from restride._files.request import Request
+from restride._cli.files import npy, npz, pictures, safetensors
+from restride._cli.files.convert import _jobs
+from restride._cli.files.kinds import KINDS
+from restride._cli.files.request import Request
 from tests.cli.samples import DATA, counting, noise, npy_bytes, safetensors_bytes
 
 OPTIONS = "out.npz --from HWC --to CHW"

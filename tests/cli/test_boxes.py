@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import restride as rs
-from restride._files import region, transfer
-from restride._files.boxes import cut_into_boxes
+from restride._cli.files import region, transfer
+from restride._cli.files.boxes import cut_into_boxes
 from tests.cli.samples import assert_equal, counting, nchw4c
 
 SIZES = {"N": 3, "C": 11, "H": 5, "W": 7}

@@ -12,9 +12,9 @@ import pytest
 
 from restride._cli import main
 from tests.docs.pages import PAGES, fences_in
-from tests.quantised.checkpoints import write_model
 from tests.support.backends import need, open_backend, unavailable
 from tests.support.processes import ROOT
+from tests.weights.checkpoints import write_model
 
 # The files that a page expects its reader to have.
 GIVEN = {"docs/weights.md": lambda: write_model("gptq", folder="llama-gptq")}

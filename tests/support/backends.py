@@ -205,9 +205,9 @@ class Cuda(Backend):
         return CudaMemory(contents)
 
     def view(self, memory, offset, like):
-        from restride._dtypes import as_dtype
-        from restride._placement import ArraySpec
-        from restride._runtime.cuda import cuda_device
+        from restride._base.dtypes import as_dtype
+        from restride._describe.placement import ArraySpec
+        from restride._runtime.cuda.device import cuda_device
 
         spec = ArraySpec(like.shape, like.strides, as_dtype(like.dtype), not like.dtype.isnative)
         return rs.DeviceArray(spec, memory.address + offset, cuda_device(0), 1, memory)

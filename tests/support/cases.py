@@ -9,11 +9,12 @@ from unittest import mock
 import numpy as np
 
 import restride as rs
-from restride import _plan_cache
-from restride._lower.cpu.schedule import CpuOptions, cpu_schedule
-from restride._lower.gather import gather_schedule
-from restride._lower.gpu.schedule import GpuOptions, gpu_schedule
-from restride._runtime import cpu, gpu
+from restride._codegen.lower.cpu.schedule import CpuOptions, cpu_schedule
+from restride._codegen.lower.gather import gather_schedule
+from restride._codegen.lower.gpu.schedule import GpuOptions, gpu_schedule
+from restride._plan import cache as _plan_cache
+from restride._runtime import gpu
+from restride._runtime.cpu import device as cpu
 from tests.support import oracle
 from tests.support.backends import POISON, Placed
 

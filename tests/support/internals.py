@@ -7,14 +7,17 @@ from unittest import mock
 
 import pytest
 
-from restride._lower.surfaces import Surfaces
-from restride._render.c import render_c
-from restride._render.dialects import CUDA
-from restride._render.llvm import render_llvm
-from restride._routes import crossing
-from restride._runtime import cpu, cuda, gpu, jit
-from restride._runtime.cuda_driver import compile_cubin
-from restride._runtime.opencl_limits import CHANNEL_TYPES, Limits
+from restride._codegen.lower.surfaces import Surfaces
+from restride._codegen.render.c import render_c
+from restride._codegen.render.dialects import CUDA
+from restride._codegen.render.llvm import render_llvm
+from restride._plan.routes import crossing
+from restride._runtime import gpu
+from restride._runtime.cpu import device as cpu
+from restride._runtime.cpu import jit
+from restride._runtime.cuda import device as cuda
+from restride._runtime.cuda.driver import compile_cubin
+from restride._runtime.opencl.limits import CHANNEL_TYPES, Limits
 from tests.support.backends import OpenCl
 
 _X86_LEVELS = {"baseline": ("x86-64", []), "avx2": ("haswell", ["avx2", "f16c", "fma"])}

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Typer
 
-from restride._errors import FileError
+from restride._base.errors import FileError
 
 app = Typer(rich_markup_mode=None)
 
@@ -70,11 +70,11 @@ def clear(
 @app.command()
 def export(target: Annotated[Path, Argument(metavar="FILE", help="The JSON file to write.")]) -> None:
     """Write the tuning results to a file that can ship with an application."""
+    from restride._cli.files.kinds import KINDS
+    from restride._cli.files.replacing import replacing, unwritable
     from restride._cli.output import counted, say
-    from restride._files.kinds import KINDS
-    from restride._files.replacing import replacing, unwritable
     from restride._runtime import tuned
-    from restride._tuning import exchange
+    from restride._runtime.tuning import exchange
 
     if target.suffix.lower() in KINDS:
         raise unwritable(target, "that extension is for tensors; name a .json file")
@@ -87,11 +87,11 @@ def export(target: Annotated[Path, Argument(metavar="FILE", help="The JSON file 
 @app.command("import")
 def import_results(source: Annotated[Path, Argument(metavar="FILE", help="What export wrote.")]) -> None:
     """Add a file's tuning results, in place of any for the same device, conversion and sizes."""
+    from restride._cli.files.kinds import open_to_read
+    from restride._cli.files.region import unreadable
     from restride._cli.output import counted, say
-    from restride._files.kinds import open_to_read
-    from restride._files.region import unreadable
     from restride._runtime import disk, tuned
-    from restride._tuning import exchange
+    from restride._runtime.tuning import exchange
 
     with open_to_read(source) as file:
         try:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from restride._base.errors import ArgumentError
 from restride._cli import frame_options, options
 from restride._cli.frame_options import is_source_the_frame, refuse_given
 from restride._cli.parsing import read_integers, read_numbers, read_sizes
-from restride._errors import ArgumentError
 
 if TYPE_CHECKING:
-    from restride._files.convert import Job
+    from restride._cli.files.convert import Job
 
 
 def convert(
@@ -70,13 +70,13 @@ def convert(
       restride convert dump.bin x.npy --from NCHW4c --from-dtype float16 --size N=1,C=3,H=8,W=8 --to NCHW
       restride convert a.yuv a.png --pixel-format nv12 --width 1920 --height 1080 --matrix bt709 --range limited
     """
+    from restride._base.dtypes import as_dtype
+    from restride._cli.files.convert import convert_file
+    from restride._cli.files.frames import RawFrames, read_frames, write_frames
+    from restride._cli.files.kinds import kind_to_write
+    from restride._cli.files.request import Request
     from restride._cli.output import progress_bar
-    from restride._dtypes import as_dtype
-    from restride._files.convert import convert_file
-    from restride._files.frames import RawFrames, read_frames, write_frames
-    from restride._files.kinds import kind_to_write
-    from restride._files.request import Request
-    from restride._formats import Format
+    from restride._format.formats import Format
     from restride._runtime.devices import read_device
 
     describing = {

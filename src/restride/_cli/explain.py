@@ -34,9 +34,9 @@ def explain(
     """
     from restride._cli.output import say
     from restride._cli.planning import plan_for, source_format
-    from restride._formats import Format
-    from restride._placement import spell_sizes
-    from restride._seeing.facts import facts
+    from restride._describe.placement import spell_sizes
+    from restride._format.formats import Format
+    from restride._inspect.facts import facts
 
     source, result = source_format(src, src_dtype), Format(dst)
     planned = plan_for(

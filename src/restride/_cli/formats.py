@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from restride._errors import ArgumentError
+from restride._base.errors import ArgumentError
 
 
 def formats(
@@ -21,7 +21,7 @@ def formats(
       restride formats NCHW4c
     """
     from restride._cli.output import print_table
-    from restride._seeing.catalogue import entries
+    from restride._inspect.catalogue import entries
 
     found = entries(" ".join(words or ()).split())
     if not found:

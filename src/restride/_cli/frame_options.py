@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from restride._errors import ArgumentError
+from restride._base.errors import ArgumentError
 
 
 class ChannelOrder(StrEnum):
@@ -79,7 +79,7 @@ Interpolation = Annotated[Filter | None, Option("--interpolation", help="By defa
 
 def is_source_the_frame(source: Path, target: Path, src: str | None, dst: str | None) -> bool:
     """The extensions tell. If both files are raw, the one whose layout is given is the tensor."""
-    from restride._files.kinds import is_raw
+    from restride._cli.files.kinds import is_raw
 
     if not is_raw(source) and not is_raw(target):
         raise ArgumentError("--pixel-format describes a raw file, such as frame.yuv, but neither file is one")

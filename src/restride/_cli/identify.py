@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from restride._base.errors import ArgumentError
 from restride._cli import options
 from restride._cli.parsing import read_sizes
-from restride._errors import ArgumentError
 
 if TYPE_CHECKING:
-    from restride._seeing.identify import Match
+    from restride._inspect.identify import Match
 
 _VALUES = {"nearest": "rounded to nearest", "toward_zero": "rounded toward zero"}
 
@@ -45,11 +45,11 @@ def identify(
     \b
       restride identify dump.bin --like reference.npy --from NCHW
     """
-    from restride._dtypes import as_dtype
-    from restride._files.loading import load_dump, load_tensor
-    from restride._formats import Format
-    from restride._placement import spell_sizes
-    from restride._seeing.identify import identify as find_matches
+    from restride._base.dtypes import as_dtype
+    from restride._cli.files.loading import load_dump, load_tensor
+    from restride._describe.placement import spell_sizes
+    from restride._format.formats import Format
+    from restride._inspect.identify import identify as find_matches
 
     layout = None if src is None else Format(src)
     dtype = None if src_dtype is None else as_dtype(src_dtype)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from restride._errors import ArgumentError
+from restride._base.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from restride._formats import Format
+    from restride._format.formats import Format
 
 _WRAPPING = re.compile(r"""[][(){}'"]""")
 _SEPARATORS = re.compile(r"[\s,;]+")

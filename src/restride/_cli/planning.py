@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from restride._api import permute, plan
+from restride._base.errors import ArgumentError
+from restride._cli.files.request import stand_in
 from restride._cli.parsing import read_sizes
-from restride._errors import ArgumentError
-from restride._files.request import stand_in
-from restride._formats import Format
-from restride._plan import Plan
+from restride._format.formats import Format
+from restride._plan.plan import Plan
 from restride._runtime.devices import read_device
 
 

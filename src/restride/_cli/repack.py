@@ -44,8 +44,8 @@ def repack(
     \b
       restride repack llama-gptq llama-awq --to awq
     """
+    from restride._cli.files.checkpoint import repack_checkpoint
     from restride._cli.output import counted, progress_bar, say
-    from restride._files.checkpoint import repack_checkpoint
 
     with progress_bar(is_wanted=not quiet) as progress:
         outcome = repack_checkpoint(

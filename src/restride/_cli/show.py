@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from restride._base.errors import ArgumentError
 from restride._cli import options
 from restride._cli.parsing import read_sizes
-from restride._errors import ArgumentError
 
 if TYPE_CHECKING:
-    from restride._files.tensors import Record
-    from restride._seeing.picture import Cell, Picture
+    from restride._cli.files.tensors import Record
+    from restride._inspect.picture import Cell, Picture
 
 _MARKS = {"padding": ".", "gap": "-"}
 
@@ -47,11 +47,11 @@ def show(
       restride show NCHW4c --size N=1,C=6,H=2,W=3
       restride show mnn.image --svg image.svg
     """
+    from restride._cli.files.replacing import replacing, unwritable
     from restride._cli.output import console
-    from restride._files.replacing import replacing, unwritable
-    from restride._formats import Format
-    from restride._seeing.picture import draw
-    from restride._seeing.svg import to_svg, width_for
+    from restride._format.formats import Format
+    from restride._inspect.picture import draw
+    from restride._inspect.svg import to_svg, width_for
 
     if svg and svg.suffix.lower() != ".svg":
         raise unwritable(svg, "the extension must be .svg")
@@ -76,11 +76,11 @@ def show(
 
 
 def _recorded(path: Path, patterns: Sequence[str]) -> tuple[str, Record]:
-    from restride._files import safetensors
-    from restride._files.convert import concerning
-    from restride._files.kinds import opened
-    from restride._files.request import is_current
-    from restride._files.selection import matching, only
+    from restride._cli.files import safetensors
+    from restride._cli.files.convert import concerning
+    from restride._cli.files.kinds import opened
+    from restride._cli.files.request import is_current
+    from restride._cli.files.selection import matching, only
 
     with opened(path, safetensors.read) as (tensors, _), concerning(repr(str(path))):
         recorded = [tensor for tensor in matching(tensors, patterns) if is_current(tensor)]

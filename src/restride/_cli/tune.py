@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from restride._base.errors import FileError
 from restride._cli import options
 from restride._cli.parsing import read_numbers
-from restride._errors import FileError
 
 
 class Level(StrEnum):
@@ -45,10 +45,10 @@ def tune(
     """
     from restride._cli.output import progress_bar, say, spell_changes, spell_seconds
     from restride._cli.planning import plan_for, source_format
-    from restride._formats import Format
+    from restride._format.formats import Format
     from restride._runtime import disk, tuned
-    from restride._tuning.conversions import stored_result
-    from restride._tuning.search import reporting
+    from restride._runtime.tuning.conversions import stored_result
+    from restride._runtime.tuning.search import reporting
 
     with (
         progress_bar(is_wanted=not quiet, counts_bytes=False) as progress,

@@ -8,22 +8,22 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from restride._api import convert, permute
-from restride._arrays import Device, View, library_of
-from restride._conversion import check_says_dtype
-from restride._dtypes import FLOAT32
-from restride._errors import ArgumentError, ArgumentTypeError
-from restride._formats import Format, as_format, read_sizes
+from restride._base.dtypes import FLOAT32
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._describe.conversion import check_says_dtype
+from restride._format.formats import Format, as_format, read_sizes
+from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST, Pixels
 from restride._frames import colour
 from restride._frames.batch import PICTURES, Batch, Member, Reading
 from restride._frames.frame import Form, Frame
 from restride._frames.geometry import LETTERBOX, STRETCH, Box, placed, read_crop, read_size
 from restride._frames.routes import FromFrames, ToFrames
-from restride._pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST, Pixels
-from restride._plan import view_of_out
-from restride._plan_cache import cached_plan, stream_or_queue
-from restride._planning import choose_devices, near_device
+from restride._plan.cache import cached_plan, stream_or_queue
+from restride._plan.plan import view_of_out
+from restride._plan.planning import choose_devices, near_device
+from restride._runtime.arrays import Device, View, library_of
 from restride._runtime.devices import read_device
-from restride._runtime.opencl import OpenCl
+from restride._runtime.opencl.device import OpenCl
 
 Channels = Literal["rgb", "bgr", "rgba", "bgra", "gray", "y"]
 CHANNEL_NAMES = {

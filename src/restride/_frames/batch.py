@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from restride._arrays import Device, Library, View, library_of
-from restride._dtypes import FLOAT32
-from restride._errors import ArgumentError, DeviceError
-from restride._formats import Format
+from restride._base.dtypes import FLOAT32
+from restride._base.errors import ArgumentError, DeviceError
+from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placement
+from restride._format.formats import Format
+from restride._format.pixels import Pixels
 from restride._frames.frame import Frame, Plane
-from restride._overlap import check_apart
-from restride._pixels import Pixels
-from restride._placement import ArraySpec, AxisPlacement, Digit, Placement
-from restride._plan import view_of_out
+from restride._plan.overlap import check_apart
+from restride._plan.plan import view_of_out
+from restride._runtime.arrays import Device, Library, View, library_of
 from restride._runtime.gpu import Gpu, Location, Queue
 
 PICTURES = Format("NCHW", FLOAT32)

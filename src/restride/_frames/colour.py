@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride._errors import ArgumentError
-from restride._pixels import GRAY, LUMA, Pixels
+from restride._base.errors import ArgumentError
+from restride._format.pixels import GRAY, LUMA, Pixels
 
 _RED_AND_BLUE = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 _RANGES = {

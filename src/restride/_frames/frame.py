@@ -6,13 +6,13 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from restride._arguments import read_integer
-from restride._arithmetic import ceil_div
-from restride._arrays import View, library_of
-from restride._errors import ArgumentError, ArgumentTypeError
+from restride._base.arguments import read_integer
+from restride._base.arithmetic import ceil_div
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._describe.placement import ArraySpec
+from restride._format.pixels import PIXEL_FORMATS, Pixels, pixel_format_name, planar_420
 from restride._frames.colour import read_matrix, read_range
-from restride._pixels import PIXEL_FORMATS, Pixels, pixel_format_name, planar_420
-from restride._placement import ArraySpec
+from restride._runtime.arrays import View, library_of
 
 MAX_SIDE = (1 << 15) - 1
 """Keeps the exact coordinates of a resize within 31 bits."""

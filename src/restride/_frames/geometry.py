@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from restride._arguments import read_integer
-from restride._errors import ArgumentError, ArgumentTypeError
+from restride._base.arguments import read_integer
+from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._frames.frame import Frame, read_side
 
 STRETCH, LETTERBOX = "stretch", "letterbox"

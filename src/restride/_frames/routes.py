@@ -8,26 +8,28 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from restride._arithmetic import ceil_div
-from restride._arrays import View
-from restride._dtypes import FLOAT32
-from restride._errors import ArgumentError
-from restride._formats import Format
+from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import FLOAT32
+from restride._base.errors import ArgumentError
+from restride._codegen.ir import LATE, LateValues
+from restride._codegen.lower.frames.planes import ROWS_PER_FRAME, WORDS_PER_ROW, plane_name
+from restride._codegen.lower.frames.sampler import ACROSS, DOWN
+from restride._codegen.lower.surfaces import Surfaces
+from restride._describe.chunks import Chunk, granule, shape_of, window
+from restride._describe.nest import SRC
+from restride._describe.placement import Placement, own_placement
+from restride._describe.rule import FILL, Operand
+from restride._describe.work import Work
+from restride._format.formats import Format
+from restride._format.pixels import COPY, Drawing, Sampling, channel_slots
 from restride._frames.batch import Batch, Member
-from restride._ir import LATE, LateValues
-from restride._lower.frames.planes import ROWS_PER_FRAME, WORDS_PER_ROW, plane_name
-from restride._lower.frames.sampler import ACROSS, DOWN
-from restride._lower.surfaces import Surfaces
-from restride._nest import SRC
-from restride._pixels import COPY, Drawing, Sampling, channel_slots
-from restride._placement import Placement, own_placement
-from restride._routes import End, OperandValues, Route
-from restride._routes.chunks import Chunk, granule, shape_of, window
-from restride._routes.route import location, on_host
-from restride._rule import FILL, Operand
-from restride._runtime import cpu, gpu, jit
+from restride._plan.routes import End, OperandValues, Route
+from restride._plan.routes.route import location, on_host
+from restride._runtime import gpu
+from restride._runtime.arrays import View
+from restride._runtime.cpu import device as cpu
+from restride._runtime.cpu import jit
 from restride._runtime.gpu import Location, Queue
-from restride._work import Work
 
 _MAX_FRAMES, _MAX_OPENCL_FRAMES = 64, 16
 """In one launch. Their places travel with its arguments, for which OpenCL may have only 1 KiB."""

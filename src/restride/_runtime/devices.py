@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from restride._errors import ArgumentError, DeviceError
-from restride._runtime import cpu, cuda, jit, opencl, threads
-from restride._runtime.cuda_driver import compile_cubin
+from restride._base.errors import ArgumentError, DeviceError
+from restride._runtime.cpu import device as cpu
+from restride._runtime.cpu import jit, threads
+from restride._runtime.cuda import device as cuda
+from restride._runtime.cuda.driver import compile_cubin
 from restride._runtime.gpu import Gpu
-from restride._runtime.opencl_limits import CHANNEL_TYPES
+from restride._runtime.opencl import device as opencl
+from restride._runtime.opencl.limits import CHANNEL_TYPES
 
 _NAME = re.compile(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?")
 

@@ -13,7 +13,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from restride._arithmetic import ceil_div
+from restride._base.arithmetic import ceil_div
 
 KERNELS, TUNING = "kernels", "tuning"
 LIMITS = {KERNELS: 256 << 20, TUNING: 16 << 20}

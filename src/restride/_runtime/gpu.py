@@ -12,15 +12,15 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
-from restride._errors import DeviceError
-from restride._ir import LATE, Kernel, LateValues
-from restride._lower.gpu.schedule import GpuOptions, GpuTarget, gpu_schedule
-from restride._lower.schedule import KernelKey, Schedule
-from restride._lower.surfaces import WORD_BYTES, Surfaces
-from restride._nest import DST, SRC
-from restride._rule import Rule
+from restride._base.errors import DeviceError
+from restride._codegen.ir import LATE, Kernel, LateValues
+from restride._codegen.lower.gpu.schedule import GpuOptions, GpuTarget, gpu_schedule
+from restride._codegen.lower.schedule import KernelKey, Schedule
+from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces
+from restride._describe.nest import DST, SRC
+from restride._describe.rule import Rule
+from restride._describe.work import Work
 from restride._runtime import tuned
-from restride._work import Work
 
 RING_SLOTS, RING_SLOT_BYTES = 4, 16 << 20
 _MAX_KERNELS = 1024

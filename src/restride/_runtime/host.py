@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._errors import OutOfMemoryError
-from restride._lower.cpu.transposes import LINE_BYTES
+from restride._base.errors import OutOfMemoryError
+from restride._codegen.lower.cpu.transposes import LINE_BYTES
 
 DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address

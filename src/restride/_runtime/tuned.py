@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from restride._placement import Placement
+from restride._describe.placement import Placement
+from restride._describe.work import Work
 from restride._runtime import disk
-from restride._work import Work
 
 LEVELS = ("none", "fast", "normal", "wide", "heavy")
 NEAR = 2

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from restride._api import convert
-from restride._arguments import read_integer
-from restride._dtypes import as_dtype
-from restride._errors import ArgumentError, ArgumentTypeError
-from restride._formats import Format
+from restride._base.arguments import read_integer
+from restride._base.dtypes import as_dtype
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._format.formats import Format
 from restride.weights._finding import find_scales
 from restride.weights._layer import Layer
 from restride.weights._reading import read_layer

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from restride._dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8
-from restride._errors import ArgumentError
-from restride._formats import Format
-from restride._lower.gpu.schedule import GpuTarget
-from restride._lower.scales import MIDDLE_CODE, Fit, Search, scales_schedule
-from restride._lower.schedule import Schedule
-from restride._lower.surfaces import Surfaces
-from restride._placement import ArraySpec
-from restride._quant import Quant
-from restride._routes.ordering import join, queue_for
-from restride._routes.route import location
-from restride._rule import Rule
-from restride._runtime import cpu, jit
+from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8
+from restride._base.errors import ArgumentError
+from restride._codegen.lower.gpu.schedule import GpuTarget
+from restride._codegen.lower.scales import MIDDLE_CODE, Fit, Search, scales_schedule
+from restride._codegen.lower.schedule import Schedule
+from restride._codegen.lower.surfaces import Surfaces
+from restride._describe.placement import ArraySpec
+from restride._describe.rule import Rule
+from restride._format.formats import Format
+from restride._format.quant import Quant
+from restride._plan.routes.ordering import join, queue_for
+from restride._plan.routes.route import location
+from restride._runtime.cpu import device as cpu
+from restride._runtime.cpu import jit
 from restride._runtime.gpu import GpuLaunch
 from restride.weights._layer import Layer, first_place
 from restride.weights._schemes import Scheme

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._dtypes import FLOAT16, UINT8
-from restride._formats import Format
-from restride._placement import ArraySpec
-from restride._quant import Quant
+from restride._base.dtypes import FLOAT16, UINT8
+from restride._describe.placement import ArraySpec
+from restride._format.formats import Format
+from restride._format.quant import Quant
 from restride.weights._schemes import Scheme
 from restride.weights._tensor import Tensor
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from restride._api import convert
-from restride._arithmetic import ceil_div
-from restride._dtypes import FLOAT16, UINT8, DType
-from restride._errors import ArgumentError, ArgumentTypeError
-from restride._lower.scales import MIDDLE_CODE
-from restride._placement import ArraySpec
+from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import FLOAT16, UINT8, DType
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._codegen.lower.scales import MIDDLE_CODE
+from restride._describe.placement import ArraySpec
 from restride.weights._layer import Layer, first_place, split_records
 from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme, kept_format
 from restride.weights._tensor import Tensor

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from restride._dtypes import DTYPES, FLOAT16, UINT8, DType
-from restride._errors import ArgumentError
-from restride._formats import Format
-from restride._lower.scales import Fit
-from restride._placement import ArraySpec
-from restride._quant import Quant
-from restride._rule import DIVIDE, TIES_AWAY, TIES_UP
+from restride._base.dtypes import DTYPES, FLOAT16, UINT8, DType
+from restride._base.errors import ArgumentError
+from restride._codegen.lower.scales import Fit
+from restride._describe.placement import ArraySpec
+from restride._describe.rule import DIVIDE, TIES_AWAY, TIES_UP
+from restride._format.formats import Format
+from restride._format.quant import Quant
 
 QWEIGHT, QZEROS, SCALES, G_IDX, BLOCKS = "qweight", "qzeros", "scales", "g_idx", "blocks"
 INT32 = DTYPES["int32"]

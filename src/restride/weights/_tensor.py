@@ -8,12 +8,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from restride._api import permute
-from restride._arrays import library_of
-from restride._dtypes import DType
-from restride._errors import ArgumentTypeError
-from restride._operands import host_array
-from restride._placement import ArraySpec
-from restride._routes.ordering import queue_for
+from restride._base.dtypes import DType
+from restride._base.errors import ArgumentTypeError
+from restride._describe.placement import ArraySpec
+from restride._plan.operands import host_array
+from restride._plan.routes.ordering import queue_for
+from restride._runtime.arrays import library_of
 
 
 class Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from restride._api import convert
-from restride._dtypes import FLOAT16, UINT8
-from restride._errors import ArgumentError
-from restride._quant import Quant
+from restride._base.dtypes import FLOAT16, UINT8
+from restride._base.errors import ArgumentError
+from restride._format.quant import Quant
 from restride.weights._layer import Layer, first_place, split_records
 from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme, kept_format
 from restride.weights._tensor import Tensor

@@ -1,0 +1,1 @@
+"""What every step uses: errors, dtypes and small arithmetic."""

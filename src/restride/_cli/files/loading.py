@@ -1,0 +1,52 @@
+"""One tensor from a file of any kind, as bytes in memory."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._base.dtypes import DType
+from restride._cli.files.convert import concerning, reader_for
+from restride._cli.files.kinds import KINDS, RAW, Kind, kind_to_read, opened
+from restride._cli.files.region import Region
+from restride._cli.files.request import read_as
+from restride._cli.files.selection import only
+from restride._cli.files.tensors import Record, Stored
+from restride._cli.files.transfer import copy_tensor
+from restride._format.formats import Format, Sizes
+
+
+def load_tensor(
+    path: Path, patterns: Sequence[str], src: Format | None, dtype: DType | None, sizes: Sizes
+) -> tuple[NDArray[np.uint8], Record]:
+    with _one_tensor(path, kind_to_read(path), patterns, sizes) as tensor:
+        record = read_as(tensor, src, dtype, sizes)
+        return _bytes_of(tensor), record
+
+
+def load_dump(path: Path, patterns: Sequence[str]) -> NDArray[np.uint8]:
+    """Engines name their dumps in many ways, so a file of no known kind is raw."""
+    with _one_tensor(path, KINDS.get(path.suffix.lower(), RAW), patterns, {}) as tensor:
+        return _bytes_of(tensor)
+
+
+@contextmanager
+def _one_tensor(path: Path, kind: Kind, patterns: Sequence[str], sizes: Sizes) -> Iterator[Stored]:
+    with opened(path, reader_for(kind, sizes)) as (tensors, _), concerning(repr(str(path))):
+        yield only(tensors, patterns if kind.holds_many else ())
+
+
+def _bytes_of(tensor: Stored) -> NDArray[np.uint8]:
+    """In C order and the machine's byte order."""
+    if not tensor.is_fortran and not tensor.is_byte_swapped:
+        with tensor.open() as region:
+            return region.read(0, region.nbytes)
+    memory = io.BytesIO()
+    for _ in copy_tensor(tensor, Region(memory, 0, tensor.nbytes)):
+        pass
+    return np.frombuffer(memory.getvalue(), np.uint8)

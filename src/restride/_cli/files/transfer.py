@@ -1,0 +1,113 @@
+"""Moving one tensor from its file to another, in bounded memory."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._api import Rounding, convert, permute
+from restride._base.errors import FileError
+from restride._cli.files.boxes import Box, cut_into_boxes, with_layout
+from restride._cli.files.region import COPY_BYTES, Region, scratch_region
+from restride._cli.files.tensors import Stored, in_place, quoted
+from restride._describe.conversion import CHANNELS
+from restride._format.formats import Format, Sizes
+from restride._format.notation import Layout
+
+BOX_BYTES = 128 << 20
+MOVABLE_BITS = (8, 16, 32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Change:
+    """The arguments of `convert` for one tensor. Both formats have their dtypes, and every axis its size."""
+
+    src: Format
+    dst: Format
+    sizes: Sizes
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    rounding: Rounding = "nearest"
+    saturate: bool = False
+    device: str = "cpu"
+
+
+def convert_tensor(tensor: Stored, change: Change, target: Region) -> Iterator[int]:
+    """Yields the bytes written, box by box."""
+    if tensor.is_fortran and not _has_a_dimension_for_each_piece(tensor, change.src):
+        with scratch_region(tensor.nbytes, beside=target.file) as copy:
+            yield from (0 for _ in copy_tensor(tensor, copy))
+            copy.file.flush()
+            ordered = replace(
+                tensor, open=in_place(copy.file, 0, copy.nbytes), is_fortran=False, is_byte_swapped=False
+            )
+            yield from convert_tensor(ordered, change, target)
+        return
+    src = _reversed(change.src) if tensor.is_fortran else change.src
+    target.reserve()
+    with tensor.open() as source:
+        for box in cut_into_boxes(src, change.dst, change.sizes, BOX_BYTES):
+            target.scatter(box.writes, _convert_box(_elements(tensor, source.gather(box.reads)), box, change))
+            yield box.writes.buffer_bytes
+
+
+def copy_tensor(tensor: Stored, target: Region) -> Iterator[int]:
+    """The same array, in C order and the machine's byte order. Yields the bytes written, piece by piece."""
+    if tensor.is_fortran or tensor.is_byte_swapped:
+        shape = tuple(extent for extent in tensor.shape if extent != 1) if tensor.is_fortran else None
+        yield from _reorder(replace(tensor, shape=shape or (tensor.nbytes * 8 // tensor.dtype.bits,)), target)
+        return
+    with tensor.open() as source:
+        for offset in range(0, tensor.nbytes, COPY_BYTES):
+            length = min(COPY_BYTES, tensor.nbytes - offset)
+            target.write(offset, source.read(offset, length))
+            yield length
+
+
+def _reorder(tensor: Stored, target: Region) -> Iterator[int]:
+    axes = string.ascii_uppercase[: len(tensor.shape)]
+    if len(axes) < len(tensor.shape) or tensor.dtype.bits not in MOVABLE_BITS:
+        raise FileError(f"cannot reorder {quoted(tensor.name)} from Fortran order; save it in C order")
+    plain = Format(axes, tensor.dtype)
+    return convert_tensor(tensor, Change(plain, plain, dict(zip(axes, tensor.shape, strict=True))), target)
+
+
+def _has_a_dimension_for_each_piece(tensor: Stored, fmt: Format) -> bool:
+    return len(tensor.shape) == len(fmt._layout.pieces) and not fmt.is_texture and fmt._element.bits >= 8
+
+
+def _reversed(fmt: Format) -> Format:
+    return with_layout(fmt, str(Layout(fmt._layout.pieces[::-1])))
+
+
+def _elements(tensor: Stored, data: NDArray[np.uint8]) -> NDArray[Any]:
+    return data.view(tensor.dtype.to_numpy().newbyteorder()) if tensor.is_byte_swapped else data
+
+
+def _convert_box(x: Any, box: Box, change: Change) -> NDArray[np.uint8]:
+    def in_box(values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if values is None or len(values) == 1:
+            return values
+        return values[box.indices[CHANNELS].start : box.indices[CHANNELS].stop] or values[:1]
+
+    # Left to itself, the engine would convert on whichever side makes fewer bytes cross the bus.
+    result = convert(
+        placed_on(change.device, x), box.src, box.dst, sizes=box.sizes, mean=in_box(change.mean),
+        std=in_box(change.std), rounding=change.rounding, saturate=change.saturate,
+    )  # fmt: skip
+    return host_bytes(result)
+
+
+def placed_on(device: str, buffer: NDArray[Any]) -> Any:
+    return buffer if device == "cpu" else permute(buffer, [0], device=device)
+
+
+def host_bytes(array: Any) -> NDArray[np.uint8]:
+    if not isinstance(array, np.ndarray):
+        array = permute(array, range(len(array.shape)), device="cpu")
+    return np.asarray(array).reshape(-1).view(np.uint8)

@@ -1,0 +1,50 @@
+"""A small typed language for kernels: pure expressions, and the statements that order them."""
+
+from restride._codegen.ir.expressions import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    Expr,
+    Memory,
+    Type,
+    all_of,
+    const,
+    instructions,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+    uint,
+    vector,
+)
+from restride._codegen.ir.statements import (
+    LATE,
+    Assign,
+    Builder,
+    Declare,
+    Effect,
+    Field,
+    For,
+    If,
+    Kernel,
+    LateValues,
+    Let,
+    Statement,
+    Store,
+    Variable,
+    While,
+)
+
+__all__ = [
+    "BOOL", "F32", "F64", "I32", "I64", "LATE", "U8", "U16", "U32", "U64",
+    "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "LateValues", "Let", "Memory",
+    "Statement", "Store", "Type", "Variable", "While",
+    "all_of", "const", "instructions", "intrinsic", "maximum", "minimum", "select", "shuffle", "uint", "vector",
+]  # fmt: skip

@@ -1,0 +1,257 @@
+"""Typed expressions, built with Python's operators.
+
+An expression is a node of a graph, and is computed once, where it is first needed. Integers wrap. Floats
+follow IEEE 754 with no contraction. A Python number or a scalar next to a vector applies to every lane.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from restride._base.arithmetic import ceil_div
+
+
+class Type(NamedTuple):
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+    lanes: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.bits * self.lanes // 8
+
+    def times(self, lanes: int) -> Type:
+        return Type(self.kind, self.bits, lanes)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{self.bits}" + (f"x{self.lanes}" if self.lanes > 1 else "")
+
+
+def uint(bits: int) -> Type:
+    return Type("uint", bits)
+
+
+BOOL = Type("bool", 1)
+U8, U16, U32, U64 = (uint(bits) for bits in (8, 16, 32, 64))
+I32, I64 = Type("int", 32), Type("int", 64)
+F32, F64 = Type("float", 32), Type("float", 64)
+
+Space = Literal["input", "output", "input_image", "output_image", "shared", "address"]
+
+_COMPARISONS = ("<", "<=", "==", "!=")
+_IDENTITIES = {"+": 0, "-": 0, "*": 1, "/": 1, "|": 0, "^": 0, "<<": 0, ">>": 0}
+_FOLDS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    op: str
+    type: Type
+    args: tuple[Expr, ...] = ()
+    detail: Any = None
+    """A constant's value, a name, a shuffle's order, or a load's memory."""
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return _binary("+", self, other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return _binary("-", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return _binary("-", const(other, self.type), self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return _binary("*", self, other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return _binary("/", self, other)
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        """The quotient of integers that are not negative."""
+        return _binary("/", self, other)
+
+    def __and__(self, other: Expr | int) -> Expr:
+        return _binary("&", self, other)
+
+    def __or__(self, other: Expr | int) -> Expr:
+        return _binary("|", self, other)
+
+    def __xor__(self, other: Expr | int) -> Expr:
+        return _binary("^", self, other)
+
+    def __invert__(self) -> Expr:
+        return self ^ (1 if self.type.kind == "bool" else -1)
+
+    def __lshift__(self, other: Expr | int) -> Expr:
+        return _binary("<<", self, other)
+
+    def __rshift__(self, other: Expr | int) -> Expr:
+        return _binary(">>", self, other)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return _binary("<", self, other)
+
+    def __le__(self, other: Expr | float) -> Expr:
+        return _binary("<=", self, other)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return _binary("<", *reversed(_unify(self, other)))
+
+    def __ge__(self, other: Expr | float) -> Expr:
+        return _binary("<=", *reversed(_unify(self, other)))
+
+    def equals(self, other: Expr | float) -> Expr:
+        return _binary("==", self, other)
+
+    def differs(self, other: Expr | float) -> Expr:
+        """Also true if either is NaN."""
+        return _binary("!=", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no value while its kernel is being built; use select or a branch")
+
+    def to(self, scalar: Type) -> Expr:
+        """Each lane converted as C would. A float must be within the range of an integer type."""
+        wanted = scalar.times(self.type.lanes)
+        if self.op == "const" and "float" not in (wanted.kind, self.type.kind):
+            return const(self.detail, wanted)
+        return self if wanted == self.type else Expr("convert", wanted, (self,))
+
+    def view(self, scalar: Type) -> Expr:
+        """The same bits as lanes of another type."""
+        wanted = scalar.times(self.type.bits * self.type.lanes // scalar.bits)
+        return self if wanted == self.type else Expr("view", wanted, (self,))
+
+    def lane(self, index: int) -> Expr:
+        return self if self.type.lanes == 1 else Expr("lane", self.type.times(1), (self,), index)
+
+    def spread(self, lanes: int) -> Expr:
+        """A scalar in every lane."""
+        if self.type.lanes == lanes:
+            return self
+        if self.op == "const":
+            return const(self.detail, self.type.times(lanes))
+        return Expr("spread", self.type.times(lanes), (self,))
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Bytes that a kernel can address: a parameter, scratch of its work-group, or on a CPU any address."""
+
+    name: str
+    space: Space
+    address: Expr | None = None
+
+    @classmethod
+    def at(cls, address: Expr) -> Memory:
+        return cls("", "address", address=address)
+
+    def load(self, offset: Expr | int, type_: Type) -> Expr:
+        """The value at a byte offset. On a GPU it must be aligned to its size."""
+        return Expr("load", type_, (offset if isinstance(offset, Expr) else const(offset, I64),), self)
+
+    def gather(self, start: Expr, offsets: Expr, type_: Type) -> Expr:
+        """On a CPU, a value for each lane of the offsets, which count from `start`."""
+        return Expr("gather", type_.times(offsets.type.lanes), (start, offsets), self)
+
+
+def const(value: float, type_: Type) -> Expr:
+    if type_.kind == "float":
+        return Expr("const", type_, detail=float(value))
+    lowest = -(1 << type_.bits - 1) if type_.kind == "int" else 0
+    return Expr("const", type_, detail=(int(value) - lowest) % (1 << type_.bits) + lowest)
+
+
+def select(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Expr:
+    if_true, if_false = _unify(if_true, if_false)
+    if condition.op == "const":
+        return if_true if condition.detail else if_false
+    lanes = max(condition.type.lanes, if_true.type.lanes)
+    return Expr(
+        "select", if_true.type.times(lanes), (condition, if_true.spread(lanes), if_false.spread(lanes))
+    )
+
+
+def minimum(value: Expr, limit: Expr | float) -> Expr:
+    """The smaller of the two; the limit if the value is NaN."""
+    value, limit = _unify(value, limit)
+    return select(value < limit, value, limit)
+
+
+def maximum(value: Expr, limit: Expr | float) -> Expr:
+    """The larger of the two; the limit if the value is NaN."""
+    value, limit = _unify(value, limit)
+    return select(value > limit, value, limit)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    listed = list(conditions)
+    return functools.reduce(operator.and_, listed) if listed else const(1, BOOL)
+
+
+def vector(parts: Sequence[Expr]) -> Expr:
+    """Scalars, or a power-of-two number of vectors, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    if parts[0].type.lanes == 1:
+        return Expr("vector", parts[0].type.times(len(parts)), tuple(parts))
+    first, second = vector(parts[: len(parts) // 2]), vector(parts[len(parts) // 2 :])
+    return shuffle(first, second, range(2 * first.type.lanes))
+
+
+def shuffle(first: Expr, second: Expr, order: Iterable[int | None]) -> Expr:
+    """Lanes picked from two vectors laid end to end. None picks a lane that nobody will look at."""
+    picks = tuple(order)
+    if picks == tuple(range(first.type.lanes)):
+        return first
+    if len(picks) == 1 and picks[0] is not None:
+        return (first, second)[picks[0] // first.type.lanes].lane(picks[0] % first.type.lanes)
+    return Expr("shuffle", first.type.times(len(picks)), (first, second), picks)
+
+
+def intrinsic(name: str, type_: Type, *args: Expr) -> Expr:
+    """An operation that each renderer spells in its own way."""
+    return Expr("intrinsic", type_, args, name)
+
+
+def instructions(value: Expr, register_bytes: int) -> int:
+    """Roughly how many it takes to compute a value: one for each register that each vector on the way fills."""
+    seen, waiting = set(), [value]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.args
+    vectors = (node for node in seen if node.type.lanes > 1 and node.op not in ("const", "view", "spread"))
+    return sum(
+        len(node.args) if node.op == "vector" else ceil_div(node.type.size, register_bytes)
+        for node in vectors
+    )
+
+
+def _unify(left: Expr | float, right: Expr | float) -> tuple[Expr, Expr]:
+    if not isinstance(left, Expr):
+        assert isinstance(right, Expr), "one side must bring a type"
+        left = const(left, right.type)
+    if not isinstance(right, Expr):
+        right = const(right, left.type)
+    assert left.type.times(1) == right.type.times(1), f"{left.type} meets {right.type}"
+    lanes = max(left.type.lanes, right.type.lanes)
+    return left.spread(lanes), right.spread(lanes)
+
+
+def _binary(op: str, left: Expr, other: Expr | float) -> Expr:
+    left, right = _unify(left, other)
+    if op in _COMPARISONS:
+        return Expr(op, BOOL.times(left.type.lanes), (left, right))
+    if left.type.kind != "float":
+        if left.op == right.op == "const" and op in _FOLDS:
+            return const(_FOLDS[op](left.detail, right.detail), left.type)
+        if right.op == "const" and right.detail == _IDENTITIES.get(op):
+            return left
+        if left.op == "const" and left.detail == 0 and op in "+|":
+            return right
+    return Expr(op, left.type, (left, right))

@@ -1,0 +1,160 @@
+"""Choosing the cheapest way to see a tile as rows of lanes."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+
+from restride._codegen.lower.cpu.arrangement import Arranger, Choice, Points, Steps, stretches_of
+from restride._codegen.lower.cpu.grid import Shape
+from restride._codegen.lower.cpu.records import OUT
+from restride._codegen.lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write
+from restride._codegen.lower.tiling import by_stride
+from restride._describe.nest import SRC, Nest
+from restride._describe.rule import Rule
+
+_MAX_ROWS = 1 << 13
+_MAX_LANE_LOOPS = 8
+"""So many of the fastest loops fill any vector, and to try more would make planning slow."""
+_BLOCK_BYTES = (16, 32, 64)
+"""Layouts have so few strides like these that each may have a kernel of its own."""
+
+
+def ranked_choices(
+    nest: Nest, shape: Shape, rule: Rule, vector_bytes: int, *, in_lines: bool
+) -> Iterator[Choice]:
+    """The choices that a shape allows, cheapest first. Each is worked out only once its lowest possible cost is due."""
+    tiles = {
+        levels: Arranger(nest, shape, levels, (SRC, OUT, *rule.tracks), rule)
+        for levels in _lane_levels(nest, shape)
+    }
+    choices = [
+        choice
+        for levels, tile in tiles.items()
+        if len(tile.rows) <= _MAX_ROWS
+        for choice in _choices(tile.rows, tile.lanes, levels, rule, vector_bytes, in_lines=in_lines)
+    ]
+    queue = sorted(
+        (_cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, vector_bytes), index, False)
+        for index, choice in enumerate(choices)
+    )
+    while queue:
+        _, index, is_exact = heapq.heappop(queue)
+        choice = choices[index]
+        if is_exact:
+            yield choice
+        elif arrangement := tiles[choice.lane_levels].arrange(choice):
+            heapq.heappush(queue, (_cycles(arrangement.steps(rule), choice, rule, vector_bytes), index, True))
+
+
+def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
+    """Neighbouring loops of the source or of the destination. Loops that share a counter stay together."""
+    counters = [*(track for track, _ in shape.windows), *(lookup.counter for lookup in nest.lookups)]
+    found: dict[tuple[int, ...], None] = {}
+    for track in (SRC, OUT):
+        order = [level for level in by_stride(nest.loops, track) if shape.extents[level] > 1]
+        for stop in range(1, min(len(order), _MAX_LANE_LOOPS) + 1):
+            for start in range(stop):
+                levels = order[start:stop]
+                # A partner may bring another counter, and with it partners of its own.
+                for _ in counters:
+                    shared = {
+                        name for name in counters for level in levels if name in nest.loops[level].steps
+                    }
+                    partners = (level for level in order if shared & nest.loops[level].steps.keys())
+                    levels = list(dict.fromkeys([*levels, *partners]))
+                found[tuple(levels)] = None
+    return list(found) or [()]
+
+
+def _choices(
+    rows: Points, lanes: Points, levels: tuple[int, ...], rule: Rule, vector_bytes: int, *, in_lines: bool
+) -> Iterator[Choice]:
+    src_cell, dst_cell = CELL_BYTES // rule.src.size, CELL_BYTES // rule.dst.size
+    src_stride, dst_stride = (
+        int(lanes[track][1] - lanes[track][0]) // size if len(lanes) > 1 else 0
+        for track, size in ((SRC, rule.src.size), (OUT, rule.dst.size))
+    )
+    offsets = np.sort(rows[SRC][rows.valid]) // rule.src.size
+    if not len(offsets):
+        return
+    # What one load of a cell can bring: the rows within a cell of the first.
+    near = int(offsets[np.searchsorted(offsets, offsets[0] + src_cell) - 1] - offsets[0]) + 1
+    reach = int(offsets[-1] - offsets[0]) + 1
+    reads: list[Read | None] = [None] * (src_stride == 1)
+    if src_stride not in (0, 1) and abs(src_stride) < src_cell:
+        reads.append(Read(min(abs(src_stride), reach), src_stride))
+    if src_stride * rule.src.size in _BLOCK_BYTES and near == src_cell:
+        reads.append(Read(src_cell, src_stride, fills_cell=True))
+    reads += [Read(rows) for rows in (16, 8, 4, 2, 1) if rows <= min(src_cell, reach) and rows < 2 * near][:2]
+
+    shortest = int(stretches_of(np.diff(np.sort(rows[OUT])) == rule.dst.size).lengths.min())
+    long_records = [
+        rows for rows in (4, 8, 16) if dst_cell < rows <= shortest and rows >= vector_bytes // CELL_BYTES
+    ]
+    writes = [Write(dst_stride, is_dense=True)] * (1 <= dst_stride <= dst_cell or dst_stride in long_records)
+    writes += [Write(rows, is_dense=False) for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)][
+        :1
+    ]
+
+    if in_lines:
+        writes = [Write(LINE_BYTES // rule.dst.size, is_dense=False, is_line=True)]
+
+    widest = vector_bytes // min(rule.src.size, rule.dst.size)
+    for read in reads:
+        for write in writes:
+            is_plain = write == Write(1, is_dense=True)
+            narrowest = max(src_cell if read else 1, 1 if is_plain else dst_cell)
+            most = 2 * widest if is_plain and not read else widest
+            if write.rows > dst_cell:
+                most = min(most, vector_bytes // rule.dst.size)
+            yield from (
+                Choice(levels, count, read, write)
+                for count in (128, 64, 32, 16, 8, 4, 2)
+                if narrowest <= count <= most
+            )
+
+
+def _cycles(steps: Steps, choice: Choice, rule: Rule, vector_bytes: int) -> float:
+    """A rough count of the cycles that a tile takes when its data is in the cache."""
+    _, lanes, read, write = choice
+    src_registers, dst_registers, float_registers = (
+        max(1, lanes * size / vector_bytes) for size in (rule.src.size, rule.dst.size, 4)
+    )
+
+    def network(width: int, registers: float, *, rearranges: bool) -> float:
+        return 0.5 * (width.bit_length() - 1 + rearranges) * width * registers
+
+    split = 0.0
+    if read:
+        cells = read.network * lanes * rule.src.size / CELL_BYTES
+        is_square = read.rows * rule.src.size == CELL_BYTES
+        loads = 0.6 * cells if read.stride else lanes * (0.9 if is_square else 1.3)
+        split = (
+            2
+            + loads
+            + network(read.network, src_registers, rearranges=not is_square)
+            + read.rows * src_registers
+        )
+
+    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.computes + steps.adjacent_operands)
+    per_row = (
+        0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * steps.gathered_operands
+    )
+    stores = write.rows if write.is_line else 1.2 * lanes
+    if write.is_dense:
+        cells = write.network * lanes * rule.dst.size / CELL_BYTES
+        stores = (
+            write.rows * dst_registers
+            if write.rows == 1 or write.rows * rule.dst.size > CELL_BYTES
+            else cells
+        )
+    merge = (
+        2
+        + write.rows * per_row
+        + network(write.network, dst_registers, rearranges=write.rows < write.network)
+        + stores
+    )
+    return steps.blocks * (steps.windows * split + steps.groups * merge)

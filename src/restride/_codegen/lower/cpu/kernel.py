@@ -1,0 +1,274 @@
+"""The CPU's tile kernel.
+
+A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one row. These stages move it:
+
+    unpack  copies a source whose elements share bytes into scratch memory, with a byte for each,
+            or samples a frame into it;
+    split   transposes records of the source into rows, unless rows lie in the source as they are;
+    merge   loads a group of rows, applies the rule, interleaves them and stores the records;
+    flush   takes a tile that merge left in scratch memory to the destination: to stream it in whole lines,
+            to pack elements that share bytes, or to draw it into a frame.
+
+Where each record is a whole line of the destination, merge streams it there, and nothing is flushed.
+
+The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
+extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
+back over its neighbour: no load or store is masked, and none strays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from restride._codegen.ir import (
+    I64,
+    U8,
+    Builder,
+    Expr,
+    Kernel,
+    Memory,
+    Type,
+    const,
+    intrinsic,
+    minimum,
+    select,
+    vector,
+)
+from restride._codegen.lower.bits import pack_lanes, unpack_lanes
+from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.casts import Native
+from restride._codegen.lower.cpu.grid import Tile, TileFinder
+from restride._codegen.lower.cpu.merge import Merger, Merging
+from restride._codegen.lower.cpu.records import (
+    FILLS,
+    MERGE,
+    OUT,
+    RAW,
+    RUNS,
+    SHAPE_COLUMNS,
+    SPAN_COLUMNS,
+    SPLIT,
+    UNPACK,
+    UNPACK_COLUMNS,
+    Columns,
+    Record,
+    Records,
+)
+from restride._codegen.lower.cpu.transposes import LINE_BYTES, Read, part
+from restride._codegen.lower.frames.drawer import Drawer
+from restride._codegen.lower.frames.sampler import Sampler
+from restride._describe.nest import DST, SRC
+from restride._describe.rule import FILL, Rule
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    native: Native
+    vector_bytes: int
+    read: Read | None
+    merging: Merging
+    finder: TileFinder
+    entry: Type
+    """The type of the tables' entries."""
+    flushes: bool
+    """If not, merge stores straight into the destination."""
+    streams: bool
+    """The destination is written past the cache."""
+
+    @property
+    def rule(self) -> Rule:
+        return self.merging.rule
+
+    @property
+    def unpacks(self) -> bool:
+        return self.rule.src_granule > 1
+
+    @property
+    def split_columns(self) -> Columns:
+        return (SRC, "stage", *(() if self.read and self.read.stride else ("lanes",)))
+
+    @property
+    def split_lane_columns(self) -> Columns:
+        return tuple((SRC, lane) for lane in range(self.merging.lanes))
+
+    def build(self) -> Kernel:
+        return _Writer(self).kernel()
+
+
+class _Writer:
+    def __init__(self, key: TileKernel) -> None:
+        self.key, self.code = key, Builder()
+        side_by_side = dict.fromkeys(key.merging.adjacent_operands, key.merging.lanes)
+        self.body = Body(self.code, key.rule, key.native, side_by_side)
+        self.records = Records(self.code, key.entry)
+        self.src, self.dst, self.scratch = (intrinsic(name, I64) for name in (SRC, DST, "scratch"))
+
+    def kernel(self) -> Kernel:
+        code, key = self.code, self.key
+        first, last = intrinsic("first", I64), intrinsic("last", I64)
+        with key.finder.each_tile(code, self.records.address, first, last) as (tile, following):
+            shape = self.records.at(tile.shape, SHAPE_COLUMNS)
+            out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
+            if key.rule.has(FILL):
+                self._fill(shape, out)
+            source, merger = self._source(shape, tile), self._merger(tile, following, out)
+            with code.loop(0, code.let(shape["strips"])) as strip:
+                if key.read:
+                    with self._strip(shape, SPLIT, strip, key.split_columns, source) as step:
+                        self._split(key.read, *step)
+                rows = self._stage if key.read else source
+                with self._strip(shape, MERGE, strip, key.merging.columns, rows) as step:
+                    merger.merge(*step)
+            if key.flushes:
+                (self._draw if key.rule.drawing else self._flush)(shape, tile)
+        code.effect("store_fence")
+        return code.finish("tiles")
+
+    @property
+    def _stage(self) -> Expr:
+        return self.scratch + self.code.field("stage", I64)
+
+    def _merger(self, tile: Tile, following: Position, out: Expr) -> Merger:
+        code, key = self.code, self.key
+        arrays = {SRC: (self.src, key.rule.src_packing.shift), DST: (self.dst, key.rule.dst_packing.shift)}
+        ahead = {
+            track: code.let(start + (following[track] >> shift))
+            for track, (start, shift) in arrays.items()
+            if track in key.merging.prefetched
+        }
+        held = self.scratch + code.field("held", I64)
+        return Merger(
+            code, key.merging, self.body, self.records, key.vector_bytes, held, tile.origin, out, ahead
+        )
+
+    @contextmanager
+    def _strip(
+        self, shape: Record, table: str, strip: Expr, columns: Columns, source: Expr
+    ) -> Iterator[tuple[Record, Expr]]:
+        """Each step of one strip, with the address that it reads from."""
+        length = shape[table, "strip"]
+        start = shape[table, "start"] + strip * length
+        self.code.let(source)
+        with self.records.each(start, minimum(start + length, shape[table, "stop"]), columns) as step:
+            yield step, source + step[SRC]
+
+    def _source(self, shape: Record, tile: Tile) -> Expr:
+        """Where the tile starts, in the source or once it has been brought into scratch memory."""
+        if not self.key.unpacks:
+            return self.src + tile.origin[SRC]
+        start = self.code.let(self.scratch + self.code.field("unpacked", I64))
+        with self.records.each(shape[UNPACK, "start"], shape[UNPACK, "stop"], UNPACK_COLUMNS) as run:
+            begin = tile.origin[SRC] + run[RAW]
+            first, end = (
+                self.code.let(begin & -self.key.rule.src_granule),
+                self.code.let(begin + run["length"]),
+            )
+            to_scratch = self.code.let(start + run[SRC] - begin)
+            (self._sample if self.key.rule.sampling else self._unpack)(first, end, to_scratch)
+        return start
+
+    def _unpack(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
+        code, packing = self.code, self.key.rule.src_packing
+        source = Memory.at(code.let(self.src + (first >> packing.shift)))
+        target = Memory.at(code.let(first + to_scratch))
+
+        def unpack(offset: Expr, width: int) -> None:
+            code.store(
+                target, offset << packing.shift, unpack_lanes(source.load(offset, U8.times(width)), packing)
+            )
+
+        self._in_pieces(end - first + (packing.per_byte - 1) >> packing.shift, unpack)
+
+    def _sample(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
+        code, sampling = self.code, self.key.rule.sampling
+        assert sampling
+        with code.loop(first, end, sampling.word) as word:
+            target = Memory.at(code.let(word + to_scratch))
+            Sampler(code, sampling, self.key.vector_bytes // 4).word(word, partial(code.store, target))
+
+    def _draw(self, shape: Record, tile: Tile) -> None:
+        code, drawing = self.code, self.key.rule.drawing
+        assert drawing
+        with (
+            self.records.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run,
+            code.loop(0, run["length"], drawing.word) as word,
+        ):
+            staged = Memory.at(code.let(self.scratch + run[OUT] + word))
+            Drawer(code, drawing).word(tile.origin[DST] + run[DST] + word, staged.load)
+
+    def _split(self, read: Read, step: Record, start: Expr) -> None:
+        pattern = self.records.at(step["lanes"], self.key.split_lane_columns)
+        row_type = self.body.src_type.times(self.key.merging.lanes)
+        stage = Memory.at(self._stage + step["stage"])
+        for index, row in enumerate(read.load_rows(Memory.at(start), row_type, partial(pattern.item, SRC))):
+            self.code.store(stage, index * row_type.size, row)
+
+    def _fill(self, shape: Record, out: Expr) -> None:
+        size = self.key.rule.dst.size
+        count = self.key.vector_bytes // size
+        # The two halves of a complex number may have different fills.
+        halves = vector([const(lane % 2 * size, I64) for lane in range(count)])
+        pattern = self.code.let(self.body.fill({FILL: halves}).spread(count).view(U8))
+        with self.records.each(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
+            self._write_span(out + span[OUT], span["length"], lambda _, width: part(pattern, 0, width))
+
+    def _flush(self, shape: Record, tile: Tile) -> None:
+        """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
+        code, width, packing = self.code, self.key.vector_bytes, self.key.rule.dst_packing
+        with self.records.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
+            begin = code.let(self.dst + (tile.origin[DST] + run[DST] >> packing.shift))
+            end = code.let(begin + (run["length"] + (packing.per_byte - 1) >> packing.shift))
+            to_scratch = code.let(self.scratch + run[OUT] - (begin << packing.shift))
+
+            def staged(address: Expr) -> Memory:
+                return Memory.at((address << packing.shift) + to_scratch)
+
+            def piece(address: Expr, size: int) -> Expr:
+                return pack_lanes(staged(address).load(0, U8.times(size * packing.per_byte)), packing)
+
+            def copy(start: Expr, stop: Expr) -> None:
+                self._write_span(start, stop - start, lambda offset, size: piece(start + offset, size))
+
+            if packing.per_byte > 1:
+                with code.loop(run["length"], end - begin << packing.shift) as spare:
+                    code.store(staged(begin), spare, const(0, U8))
+            if not self.key.streams:
+                copy(begin, end)
+                return
+            rounded_up = minimum(begin + (LINE_BYTES - 1) & -LINE_BYTES, end)
+            first_line = code.let(select(tile.joins_previous, begin & -LINE_BYTES, rounded_up))
+            past_lines = code.let(first_line + (end - first_line & -LINE_BYTES))
+            with code.when(begin < first_line):
+                copy(begin, first_line)
+            with code.loop(first_line, past_lines, LINE_BYTES) as line:
+                for offset in range(0, LINE_BYTES, width):
+                    code.store(Memory.at(line), offset, piece(line + offset, width), streaming=True)
+            with code.when(past_lines < end):
+                with code.when(tile.joins_next):
+                    line_type = U8.times(LINE_BYTES * packing.per_byte)
+                    code.store(staged(begin), -line_type.size, staged(end).load(-line_type.size, line_type))
+                with code.otherwise():
+                    copy(past_lines, end)
+
+    def _write_span(self, start: Expr, length: Expr, piece: Callable[[Expr, int], Expr]) -> None:
+        target = Memory.at(self.code.let(start))
+        self._in_pieces(length, lambda offset, width: self.code.store(target, offset, piece(offset, width)))
+
+    def _in_pieces(self, length: Expr, act: Callable[[Expr, int], None]) -> None:
+        """Cover exactly `length` bytes with the widest pieces that fit; the last may overlap the one before."""
+        code = self.code
+
+        def with_widths(widths: Sequence[int]) -> None:
+            width = widths[0]
+            with code.when(length >= width):
+                with code.loop(0, length - width, width) as offset:
+                    act(offset, width)
+                act(length - width, width)
+            if widths[1:]:
+                with code.otherwise():
+                    with_widths(widths[1:])
+
+        with_widths([width for width in (64, 32, 16, 8, 4, 2, 1) if width <= self.key.vector_bytes])

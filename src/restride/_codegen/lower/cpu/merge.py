@@ -1,0 +1,165 @@
+"""The tile kernel's merge stage. One step loads a group of rows, applies the rule and stores records.
+
+LLVM's time grows faster than a step's length, so whatever would be long is written as a loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from restride._base.arithmetic import round_up
+from restride._codegen.ir import I64, Builder, Expr, Memory, const, instructions, vector
+from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.cpu.records import OUT, Columns, Record, Records
+from restride._codegen.lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Write, interleave
+from restride._describe.nest import DST, SRC
+from restride._describe.rule import FILL, Rule
+
+_MAX_UNROLLED_INSTRUCTIONS = 400
+"""Rows that would take more are slow enough to hide the cost of a loop."""
+_MAX_UNROLLED_PREFETCHES = 20
+
+
+@dataclass(frozen=True)
+class Merging:
+    rule: Rule
+    lanes: int
+    write: Write
+    gathered_operands: tuple[str, ...]
+    adjacent_operands: tuple[str, ...]
+    """The operands that differ between the lanes of one vector: in any way, or by one value each."""
+    prefetched: tuple[str, ...]
+    """The arrays of which the next tile is asked for while this one is merged."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.lanes * self.rule.dst.size
+
+    @property
+    def held_bytes(self) -> int:
+        """The scratch memory of a step: for its rows, and then for the cells of whole lines."""
+        return 2 * self.write.rows * self.row_bytes
+
+    @property
+    def rounds(self) -> int:
+        """A step stores and prefetches by turns, so many times."""
+        return CELL_BYTES // self.rule.dst.size if self.write.is_line else 1
+
+    @property
+    def columns(self) -> Columns:
+        patterns = ("rows",) * bool(self.row_columns) + ("lanes",) * bool(self.lane_columns)
+        ahead = (column for track in self.prefetched for column in self.prefetch_columns(track))
+        return (SRC, OUT, *self.rule.tracks, *patterns, *ahead)
+
+    @property
+    def row_columns(self) -> Columns:
+        """Where the rows of a group lie from its first, and whether each holds data."""
+        names = (SRC, *self.rule.tracks, *["valid"] * self.rule.has(FILL)) if self.write.rows > 1 else ()
+        return tuple(itertools.product(names, range(self.write.rows)))
+
+    @property
+    def lane_columns(self) -> Columns:
+        """Where the lanes of a vector lie from its first."""
+        tracks = (*self.gathered_operands, *(() if self.write.is_dense else (OUT,)))
+        return tuple(itertools.product(tracks, range(self.lanes)))
+
+    def prefetch_columns(self, track: str) -> Columns:
+        """Lines of the next tile that each step asks for, with some to spare for ragged rows."""
+        touched = self.write.rows * self.lanes * self.rule.element_bytes[track == DST]
+        lines = round_up(math.ceil(touched * 9 / (8 * LINE_BYTES)), self.rounds)
+        return tuple((f"{track} ahead", line) for line in range(lines))
+
+
+class _Step(NamedTuple):
+    record: Record
+    rows: Record
+    lanes: Record
+    source: Memory
+    position: Position
+    """Of the first lane of the first row, in the operands."""
+
+
+@dataclass(frozen=True)
+class Merger:
+    """Writes the steps of one tile."""
+
+    code: Builder
+    key: Merging
+    body: Body
+    records: Records
+    vector_bytes: int
+    held: Expr
+    origin: Position
+    out: Expr
+    ahead: Mapping[str, Expr]
+    """The address of the next tile in each array that is prefetched."""
+
+    def merge(self, record: Record, source: Expr) -> None:
+        key = self.key
+        step = _Step(
+            record,
+            rows=self.records.at(record["rows"], key.row_columns),
+            lanes=self.records.at(record["lanes"], key.lane_columns),
+            source=Memory.at(source),
+            position={track: self.origin[track] + record[track] for track in key.rule.tracks},
+        )
+        target = Memory.at(self.out + record[OUT])
+        if key.write.is_line:
+            self._stream_lines(step, target)
+            return
+        self._prefetch(step, 0)
+        rows = self._rows(step, 0, key.write.rows)
+        key.write.store_rows(self.code, target, rows, partial(step.lanes.item, OUT))
+
+    def _stream_lines(self, step: _Step, target: Memory) -> None:
+        """A line may have more rows than there are registers, so each of its cells is transposed apart and waits."""
+        code, key, size = self.code, self.key, self.key.rule.dst.size
+        cell, held = CELL_BYTES // size, Memory.at(self.held + key.held_bytes // 2)
+        with code.loop(0, const(key.write.rows, I64), cell) as first:
+            for index, cells in enumerate(interleave(self._rows(step, first, cell))):
+                code.store(held, (first + index) * key.row_bytes, cells)
+        with code.loop(0, const(key.rounds, I64)) as round_:
+            self._prefetch(step, round_)
+            for lane in range(0, key.lanes, cell):
+                line = [
+                    held.load((round_ + row) * key.row_bytes + lane * size, self.body.dst_type.times(cell))
+                    for row in range(0, key.write.rows, cell)
+                ]
+                code.store(target, step.lanes.item(OUT, round_ + lane), vector(line), streaming=True)
+
+    def _rows(self, step: _Step, first: Expr | int, count: int) -> list[Expr]:
+        code, sample = self.code, self._row(step, first)
+        if count == 1 or count * instructions(sample, self.vector_bytes) <= _MAX_UNROLLED_INSTRUCTIONS:
+            return [code.let(self._row(step, first + index) if index else sample) for index in range(count)]
+        held = Memory.at(self.held)
+        with code.loop(0, const(count, I64)) as row:
+            code.store(held, row * self.key.row_bytes, self._row(step, row + first))
+        return [code.let(held.load(index * self.key.row_bytes, sample.type)) for index in range(count)]
+
+    def _row(self, step: _Step, index: Expr | int) -> Expr:
+        key, lanes = self.key, self.key.lanes
+        position = {track: first + step.rows.item(track, index) for track, first in step.position.items()}
+        for track in key.gathered_operands:
+            position[track] = vector([position[track] + step.lanes[track, lane] for lane in range(lanes)])
+        valid = None
+        if ("valid", 0) in key.row_columns:
+            valid = step.rows.item("valid", index).to(self.body.dst_type).spread(lanes).differs(0)
+        stored = step.source.load(step.rows.item(SRC, index), self.body.src_type.times(lanes))
+        return self.body(stored, position, valid)
+
+    def _prefetch(self, step: _Step, round_: Expr | int) -> None:
+        code = self.code
+        for track, address in self.ahead.items():
+            count = len(self.key.prefetch_columns(track)) // self.key.rounds
+            offset_of = partial(step.record.item, f"{track} ahead")
+            if count <= _MAX_UNROLLED_PREFETCHES:
+                for index in range(count):
+                    code.effect("prefetch", address + offset_of(round_ * count + index))
+            else:
+                with code.loop(0, const(count, I64)) as line:
+                    code.effect("prefetch", address + offset_of(line + round_ * count))

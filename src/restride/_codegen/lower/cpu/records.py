@@ -1,0 +1,63 @@
+"""The names in the tile kernel's tables, and how the kernel reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from restride._codegen.ir import I64, Builder, Expr, Memory, Type, const
+from restride._describe.nest import DST, SRC
+
+OUT = "out"
+"""The track on which merge stores: into scratch memory if the tile is flushed, else into the destination."""
+RAW = "raw"
+"""The source's own offsets, where SRC has those of its unpacked copy."""
+
+UNPACK, SPLIT, MERGE, FILLS, RUNS = "unpack", "split", "merge", "fills", "runs"
+SHAPE_COLUMNS = (
+    *((table, column) for table in (UNPACK, SPLIT, MERGE, FILLS, RUNS) for column in ("start", "stop")),
+    (SPLIT, "strip"),
+    (MERGE, "strip"),
+    "strips",
+)
+"""What the kernel reads about each shape of tile. A strip is as much as is split before it is merged."""
+SPAN_COLUMNS = (OUT, DST, "length")
+UNPACK_COLUMNS = (SRC, RAW, "length")
+
+Columns = tuple[Hashable, ...]
+
+
+class Record:
+    """One row of a table. An offset that the table does not list is 0."""
+
+    def __init__(self, address: Expr, columns: Columns, entry: Type) -> None:
+        self._memory, self._entry = Memory.at(address), entry
+        self._offsets = {column: index * entry.size for index, column in enumerate(columns)}
+
+    def __getitem__(self, column: Hashable) -> Expr:
+        if column not in self._offsets:
+            return const(0, I64)
+        return self._memory.load(self._offsets[column], self._entry).to(I64)
+
+    def item(self, name: str, index: Expr | int) -> Expr:
+        """The column (name, index), of a series that starts at 0."""
+        if (name, 0) not in self._offsets:
+            return const(0, I64)
+        return self._memory.load(index * self._entry.size + self._offsets[name, 0], self._entry).to(I64)
+
+
+class Records:
+    """All the tables. They lie in one block, and refer to one another by offsets in it."""
+
+    def __init__(self, code: Builder, entry: Type) -> None:
+        self._code, self._entry = code, entry
+        self.address = code.field("tables_address", I64)
+
+    def at(self, offset: Expr, columns: Columns) -> Record:
+        return Record(self.address + offset, columns, self._entry)
+
+    @contextmanager
+    def each(self, start: Expr, stop: Expr, columns: Columns) -> Iterator[Record]:
+        size = len(columns) * self._entry.size
+        with self._code.loop(self.address + start, self.address + stop, size) as address:
+            yield Record(address, columns, self._entry)

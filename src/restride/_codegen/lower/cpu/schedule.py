@@ -1,0 +1,205 @@
+"""The CPU's default schedule for a nest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import replace
+
+from restride._base.arithmetic import round_up
+from restride._codegen.ir import I32, I64
+from restride._codegen.lower.cpu.arrangement import (
+    Arrangement,
+    Arranger,
+    Choice,
+    operands_in_lanes,
+)
+from restride._codegen.lower.cpu.choices import ranked_choices
+from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
+from restride._codegen.lower.cpu.kernel import TileKernel
+from restride._codegen.lower.cpu.merge import Merging
+from restride._codegen.lower.cpu.records import OUT, RAW
+from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
+from restride._codegen.lower.cpu.tables import Tables
+from restride._codegen.lower.cpu.tiles import (
+    CpuOptions,
+    CpuTarget,
+    line_tile_extents,
+    ranked_tiles,
+    should_stream,
+)
+from restride._codegen.lower.cpu.transposes import LINE_BYTES
+from restride._codegen.lower.gather import gather_schedule
+from restride._codegen.lower.schedule import Schedule
+from restride._codegen.lower.tiling import Extents, tile_loops
+from restride._codegen.lower.widening import widened
+from restride._describe.nest import DST, SRC, Nest, reach
+from restride._describe.rule import Rule
+from restride._describe.work import Work
+
+__all__ = ["CpuOptions", "CpuTarget", "cpu_schedule"]
+
+_MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
+_CACHE_SETS, _CACHE_WAYS = 64, 8
+"""Of the first level."""
+_PREFETCH_FROM_BYTES = 4 << 20
+"""Less may well be in the cores' own caches."""
+
+
+def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions()) -> Schedule:
+    target = target._replace(vector_bytes=min(target.vector_bytes, options.vector_bytes))
+    nest, rule = widened(work.nest, work.rule)
+    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, options)]
+    may_make_lines = tiles and target.dst_is_aligned and options.in_lines
+    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], options)):
+        tiles.insert(0, (flat, True))
+    tried = (
+        _tile_schedule(nest, rule, extents, target, options, in_lines=in_lines) for extents, in_lines in tiles
+    )
+    schedule = next(filter(None, tried), None) or gather_schedule(work, target.native)
+    return replace(schedule, max_threads=options.max_threads)
+
+
+def _tile_schedule(
+    nest: Nest, rule: Rule, extents: Extents, target: CpuTarget, options: CpuOptions, *, in_lines: bool
+) -> Schedule | None:
+    if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
+        return None
+    is_unpacked = rule.src_granule > 1
+    if is_unpacked and any(lookup.array == SRC for lookup in nest.lookups):
+        return None
+    grid = Grid.over(nest, extents, DST if options.follows_dst else SRC)
+    shapes = list(grid.shapes()) if grid.shape_count <= _MAX_SHAPES else []
+    distinct = list(dict.fromkeys(shapes))
+    if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
+        return None
+
+    nest = with_output_in_scratch(nest, grid.largest_extents, rule.dst.size, rule.dst_packing.per_byte)
+    if is_unpacked:
+        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_granule)
+    tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
+    typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
+    choices = ranked_choices(nest, typical, rule, target.vector_bytes, in_lines=in_lines)
+    passed_over = list(itertools.islice(choices, options.choice))
+    for choice in itertools.chain(choices, passed_over):
+        arranged = {}
+        for shape in distinct:
+            if arrangement := Arranger(nest, shape, choice.lane_levels, tracks, rule).arrange(choice):
+                arranged[shape] = arrangement
+            else:
+                break
+        else:
+            return _assemble(grid, nest, shapes, arranged, choice, rule, target, options)
+    return None
+
+
+def _share_of_data(nest: Nest, shape: Shape) -> float:
+    loops = tile_loops(nest, shape.extents)
+    spans = {track: reach(loops, track)[1] + 1 for track, _ in shape.windows}
+    return math.prod(
+        len(range(max(window.start, 0), min(window.stop, spans[track]))) / spans[track]
+        for track, window in shape.windows
+    )
+
+
+def _assemble(
+    grid: Grid,
+    staged: Nest,
+    shapes: list[Shape],
+    arranged: dict[Shape, Arrangement],
+    choice: Choice,
+    rule: Rule,
+    target: CpuTarget,
+    options: CpuOptions,
+) -> Schedule | None:
+    nest, largest = grid.nest, tile_loops(staged, grid.largest_extents)
+    tracks = (SRC, DST, *rule.tracks)
+    strides = {
+        track: set().union(*(tile.lane_strides(track) for tile in arranged.values())) for track in rule.tracks
+    }
+    gathered, adjacent = operands_in_lanes(rule, strides)
+    farthest = max(
+        int(abs(points[track]).max(initial=0))
+        for tile in arranged.values()
+        for points in (tile.rows, tile.lanes)
+        for track in points.tracks
+    )
+    streams = should_stream(grid, rule, target, options)
+    needs_scratch = streams or rule.dst_granule > 1 or any(map(_crowds_the_cache, arranged.values()))
+    streams |= choice.write.is_line
+    prefetched = _prefetched(nest, rule, streams=streams)
+    key = TileKernel(
+        target.native,
+        target.vector_bytes,
+        choice.read,
+        Merging(rule, choice.lanes, choice.write, gathered, adjacent, prefetched),
+        finder=TileFinder.for_grid(grid, tracks),
+        entry=I32 if farthest < 1 << 29 else I64,
+        flushes=needs_scratch and not choice.write.is_line,
+        streams=streams,
+    )
+    per_byte = rule.dst_packing.per_byte
+    tables = Tables(key)
+    offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
+    starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
+    lengths = set().union(*tables.run_lengths) if rule.drawing else ()
+    if math.gcd(*starts, *lengths) % rule.dst_granule:
+        return None
+
+    # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
+    held = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
+    stage = round_up(held + key.merging.held_bytes, LINE_BYTES)
+    below, above = (abs(end) + rule.src_granule for end in reach(largest, SRC)) if key.unpacks else (0, 0)
+    unpacked = round_up(stage + tables.stage_bytes + below, LINE_BYTES)
+    if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
+        return None
+
+    grid_table = tables.add_words(key.finder.table(grid, [offsets[shape] for shape in shapes]))
+    arguments = key.finder.arguments(
+        grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths, per_byte)
+    )
+    arguments |= {"held": held, "stage": stage, "unpacked": unpacked}
+    return Schedule(
+        key,
+        arguments,
+        grid.tiles,
+        _summary(grid, key),
+        {"tables": bytes(tables)},
+        dst_alignment=LINE_BYTES if choice.write.is_line else 1,
+    )
+
+
+def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
+    if nest.positions * sum(rule.element_bytes) < _PREFETCH_FROM_BYTES:
+        return ()
+    wanted = {SRC: not rule.sampling, DST: not (streams or rule.drawing)}
+    return tuple(track for track in wanted if wanted[track])
+
+
+def _crowds_the_cache(tile: Arrangement) -> bool:
+    """Whether a vector's records fall into so few sets that their lines are gone before the next step fills them."""
+    lines = set((tile.lanes[DST][tile.blocks[:1]] // LINE_BYTES).ravel().tolist())
+    return max(Counter(line % _CACHE_SETS for line in lines).values(), default=0) >= _CACHE_WAYS
+
+
+def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:
+    """Whether each run of a tile ends where the same run of the next tile starts."""
+    if not grid.levels or any(bound.track in grid.loops[0].steps for bound in grid.nest.exists):
+        return False
+    whole, step = grid.nest.loops[grid.levels[0]], grid.loops[0].steps[DST]
+    last = whole.extent * whole.steps[DST] - (grid.loops[0].extent - 1) * step
+    return min(step, last) >= LINE_BYTES * per_byte and all(
+        lengths <= {step} or lengths <= {last} for lengths in run_lengths
+    )
+
+
+def _summary(grid: Grid, key: TileKernel) -> str:
+    write = key.merging.write
+    stages = [f"split into {key.read.rows} rows"] if key.read else []
+    stages.append(f"merge {write.rows} rows of {key.merging.lanes} lanes")
+    if key.streams:
+        stages.append("whole lines" if write.is_line else "streaming stores")
+    else:
+        stages.append("plain stores through scratch memory" if key.flushes else "plain stores")
+    return f"{grid.tiles} tiles of {' x '.join(map(str, reversed(grid.extents))) or 1}: {', '.join(stages)}"

@@ -1,0 +1,59 @@
+"""How a tile lies in a thread's scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from restride._base.arithmetic import ceil_div
+from restride._codegen.lower.cpu.records import OUT, RAW
+from restride._codegen.lower.cpu.transposes import LINE_BYTES
+from restride._codegen.lower.tiling import Extents, by_stride
+from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
+
+SCRATCH_BYTES = 1 << 20
+"""What each thread has for a tile. Only the part that is used gets real memory."""
+
+
+def with_output_in_scratch(nest: Nest, extents: Extents, size: int, per_byte: int) -> Nest:
+    """Add the track OUT. A line before each run takes what the previous tile left over."""
+    strides = _runs_side_by_side(nest.loops, extents, DST, size, room=LINE_BYTES * per_byte, keeps_order=True)
+    loops = (
+        Loop(loop.extent, loop.steps + {OUT: stride})
+        for loop, stride in zip(nest.loops, strides, strict=True)
+    )
+    return replace(nest, loops=tuple(loops))
+
+
+def with_source_in_scratch(nest: Nest, extents: Extents, size: int, granule: int) -> Nest:
+    """Make SRC the offsets in a copy of the tile, and RAW the source's own. Copies spill to whole granules."""
+    strides = _runs_side_by_side(nest.loops, extents, SRC, size, room=2 * granule, keeps_order=False)
+    loops = (
+        Loop(loop.extent, Tracks({**loop.steps, RAW: loop.steps[SRC], SRC: stride}))
+        for loop, stride in zip(nest.loops, strides, strict=True)
+    )
+    return replace(nest, loops=tuple(loops))
+
+
+def _runs_side_by_side(
+    loops: Sequence[Loop], extents: Extents, track: str, size: int, *, room: int, keeps_order: bool
+) -> list[int]:
+    """Strides that lay a tile out as on a track, but with its runs only `room` apart.
+
+    Long runs are an odd number of lines apart, so that they spread over all sets of the cache.
+    """
+    strides, span, in_run = [loop.steps[track] for loop in loops], size, True
+    for level in by_stride(loops, track):
+        stride = strides[level]
+        if extents[level] == 1 or not stride:
+            continue
+        continues = 0 < stride <= span if keeps_order else abs(stride) <= span + room
+        if in_run and not continues:
+            in_run = False
+            if span >= LINE_BYTES or not keeps_order:
+                span = (ceil_div(span + room, LINE_BYTES) | 1) * LINE_BYTES
+            else:
+                span += size * room // LINE_BYTES
+        strides[level] = stride if in_run else span
+        span += (extents[level] - 1) * abs(strides[level])
+    return strides

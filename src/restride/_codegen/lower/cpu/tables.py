@@ -1,0 +1,226 @@
+"""The tables that the tile kernel runs down, worked out for one shape of tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from restride._base.arithmetic import ceil_div
+from restride._codegen.lower.cpu.arrangement import Arrangement, Indices
+from restride._codegen.lower.cpu.kernel import TileKernel
+from restride._codegen.lower.cpu.records import (
+    FILLS,
+    MERGE,
+    OUT,
+    RAW,
+    RUNS,
+    SHAPE_COLUMNS,
+    SPAN_COLUMNS,
+    SPLIT,
+    UNPACK,
+    UNPACK_COLUMNS,
+    Columns,
+)
+from restride._codegen.lower.cpu.transposes import LINE_BYTES
+from restride._describe.nest import DST, SRC
+from restride._describe.rule import FILL
+
+_STRIP_BYTES = 2 << 10
+_SPAN_COST_IN_BYTES = 200
+"""Filling this many more bytes takes about as long as starting another span."""
+
+Table = Mapping[Hashable, ArrayLike]
+
+
+class Tables:
+    def __init__(self, key: TileKernel) -> None:
+        self._key, self._merging = key, key.merging
+        self._data = bytearray()
+        self.stage_bytes = 0
+        self.run_lengths: list[set[int]] = []
+        self.run_starts: set[int] = set()
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._data)
+
+    def add_words(self, words: Sequence[int]) -> int:
+        return self._append(np.array(words, np.int64)).start
+
+    def add_shape(self, tile: Arrangement) -> int:
+        """Write all that the kernel needs for one shape, and return where it starts."""
+        runs, fills = self._spans(tile)
+        self.run_lengths.append(set(runs["length"].tolist()))
+        self.run_starts.update(runs[DST].tolist())
+        tables = {FILLS: self._add(SPAN_COLUMNS, fills), UNPACK: range(0), SPLIT: range(0), MERGE: range(0)}
+        tables[RUNS] = self._add(SPAN_COLUMNS, runs) if self._key.flushes else range(0)
+
+        blocks = len(tile.blocks)
+        per_strip = self._blocks_per_strip(tile)
+        if blocks:
+            tables[MERGE] = self._add(self._merging.columns, self._merge_steps(tile, per_strip))
+            if self._key.unpacks:
+                tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
+            if self._key.read:
+                tables[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
+        shape: dict[Hashable, int] = {"strips": ceil_div(blocks, per_strip)}
+        for name, table in tables.items():
+            shape |= {(name, "start"): table.start, (name, "stop"): table.stop}
+            shape[name, "strip"] = len(table) // max(blocks, 1) * per_strip
+        return self._add(SHAPE_COLUMNS, shape).start
+
+    def _append(self, values: NDArray[Any]) -> range:
+        start = len(self._data)
+        self._data += values.tobytes()
+        return range(start, len(self._data))
+
+    def _add(self, columns: Columns, table: Table) -> range:
+        stacked = np.stack(np.broadcast_arrays(*(table[column] for column in columns)), axis=-1)
+        return self._append(stacked.astype(f"i{self._key.entry.size}"))
+
+    def _add_patterns(self, columns: Columns, table: Table) -> Indices:
+        """Where each of a table's records is. Most are alike, and those are stored once."""
+        records = np.stack([table[column] for column in columns], axis=-1).astype(f"i{self._key.entry.size}")
+        places: dict[bytes, int] = {}
+        for record in records:
+            if record.tobytes() not in places:
+                places[record.tobytes()] = self._append(record).start
+        return np.array([places[record.tobytes()] for record in records])
+
+    @property
+    def _out(self) -> str:
+        return OUT if self._key.flushes else DST
+
+    @property
+    def _row_bytes(self) -> int:
+        return self._merging.lanes * self._key.rule.src.size
+
+    def _staged_bytes_per_block(self, tile: Arrangement) -> int:
+        return len(tile.windows) * self._key.read.rows * self._row_bytes if self._key.read else 0
+
+    def _blocks_per_strip(self, tile: Arrangement) -> int:
+        staged = self._staged_bytes_per_block(tile)
+        if not staged:
+            return max(len(tile.blocks), 1)
+        per_line = ceil_div(LINE_BYTES, self._merging.row_bytes)
+        count = max(_STRIP_BYTES // staged // per_line, 1) * per_line
+        self.stage_bytes = max(self.stage_bytes, count * staged)
+        return count
+
+    def _split_steps(self, tile: Arrangement, per_strip: int) -> Table:
+        block, window = np.indices((len(tile.blocks), len(tile.windows))).reshape(2, -1)
+        lanes = tile.lanes[SRC][tile.blocks]
+        staged = self._staged_bytes_per_block(tile)
+        steps: dict[Hashable, ArrayLike] = {
+            SRC: lanes[block, 0] + tile.windows[window],
+            "stage": block % per_strip * staged + window * (staged // len(tile.windows)),
+        }
+        if "lanes" in self._key.split_columns:
+            steps["lanes"] = self._add_patterns(self._key.split_lane_columns, _from_first({SRC: lanes}))[
+                block
+            ]
+        return steps
+
+    def _merge_steps(self, tile: Arrangement, per_strip: int) -> Table:
+        key, merging = self._key, self._merging
+        # A row of padding loads what the group's first row of data does, which is known to be there.
+        valid = tile.rows.valid[tile.groups]
+        loaded = np.where(
+            valid, tile.groups, np.take_along_axis(tile.groups, valid.argmax(axis=1)[:, None], axis=1)
+        )
+        rows = {track: tile.rows[track][loaded] for track in (SRC, *key.rule.tracks)}
+        if FILL in rows:
+            rows[FILL] = tile.rows[FILL][tile.groups]
+        lanes = {track: tile.lanes[track][tile.blocks] for track in (SRC, *key.rule.tracks)}
+        rows[OUT], lanes[OUT] = tile.rows[self._out][tile.groups], tile.lanes[self._out][tile.blocks]
+        if key.read:
+            window = np.searchsorted(tile.windows, rows[SRC], side="right") - 1
+            within = (rows[SRC] - tile.windows[window]) // key.rule.src.size
+            rows[SRC] = (window * key.read.rows + within) * self._row_bytes
+            lanes[SRC] = (np.arange(len(tile.blocks)) % per_strip * self._staged_bytes_per_block(tile))[
+                :, None
+            ]
+
+        group, block = self._merge_order(tile, per_strip)
+        steps: dict[Hashable, ArrayLike] = {
+            track: rows[track][group, 0] + lanes[track][block, 0] for track in rows
+        }
+        if merging.row_columns:
+            flags = {("valid", row): column for row, column in enumerate(valid.T)}
+            steps["rows"] = self._add_patterns(merging.row_columns, _from_first(rows) | flags)[group]
+        if merging.lane_columns:
+            steps["lanes"] = self._add_patterns(merging.lane_columns, _from_first(lanes))[block]
+        for track in merging.prefetched:
+            if track == DST:
+                offsets = np.add.outer(tile.rows[DST], tile.lanes[DST]).ravel() >> key.rule.dst_packing.shift
+            else:
+                offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
+            lines, columns = _lines(offsets), merging.prefetch_columns(track)
+            slots = len(group) * len(columns)
+            spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
+            steps |= dict(zip(columns, spread.T, strict=True))
+        return steps
+
+    def _merge_order(self, tile: Arrangement, per_strip: int) -> tuple[Indices, Indices]:
+        """The group and the block of each step, ordered so that a line of the tile is written all at once."""
+        group, block = np.indices((len(tile.groups), len(tile.blocks))).reshape(2, -1)
+        write = self._merging.write
+        stored = write.rows * (self._merging.row_bytes if write.is_dense else self._key.rule.dst.size)
+        order = np.lexsort((group, block, group // max(LINE_BYTES // stored, 1), block // per_strip))
+        return group[order], block[order]
+
+    def _spans(self, tile: Arrangement) -> tuple[dict[Hashable, Indices], dict[Hashable, Indices]]:
+        """The runs that the tile makes in the destination, and the spans to fill before merging."""
+        size = self._key.rule.dst.size
+        out, dst = (np.add.outer(tile.rows[track], tile.lanes[track]) for track in (OUT, DST))
+        dst_of = np.zeros(out.max(initial=0) // size + 1, np.int64)
+        dst_of[out // size] = dst
+
+        def spans(offsets: Indices) -> dict[Hashable, Indices]:
+            covered = np.zeros(len(dst_of) + 2, bool)
+            covered[offsets // size + 1] = True
+            starts, stops = np.flatnonzero(covered[1:] != covered[:-1]).reshape(-1, 2).T
+            return {
+                OUT: starts * size if self._key.flushes else dst_of[starts],
+                DST: dst_of[starts],
+                "length": (stops - starts) * size,
+            }
+
+        merged_rows = np.zeros(len(tile.rows), bool)
+        merged_rows[tile.groups] = True
+        runs, fills = spans(out), spans(out[~np.logical_and.outer(merged_rows, tile.lanes.valid)])
+        return runs, min(runs, fills, key=lambda table: int((table["length"] + _SPAN_COST_IN_BYTES).sum()))
+
+
+def _from_first(offsets: Mapping[str, Indices]) -> dict[Hashable, ArrayLike]:
+    return {
+        (track, index): column - values[:, 0]
+        for track, values in offsets.items()
+        for index, column in enumerate(values.T)
+    }
+
+
+def _of_data(tile: Arrangement, track: str) -> Indices:
+    """A track's value at each element that is not padding."""
+    return np.add.outer(tile.rows[track][tile.rows.valid], tile.lanes[track][tile.lanes.valid]).ravel()
+
+
+def _source_runs(tile: Arrangement, size: int) -> Table:
+    """The stretches of the source to copy into scratch memory. Within each, the two are a constant apart."""
+    staged = _of_data(tile, SRC)
+    order = np.argsort(staged, kind="stable")
+    staged, raw = staged[order], _of_data(tile, RAW)[order]
+    firsts = np.flatnonzero(np.diff(raw - staged, prepend=raw[0] - staged[0] - 1))
+    lasts = np.append(firsts[1:], len(raw)) - 1
+    return {SRC: staged[firsts], RAW: raw[firsts], "length": raw[lasts] + size - raw[firsts]}
+
+
+def _lines(offsets: Indices) -> Indices:
+    """Some of the offsets, in order, that touch every line that all do, however the tile is aligned."""
+    offsets = np.sort(offsets)
+    starts_run = np.diff(offsets, prepend=offsets[0] - 2 * LINE_BYTES) > LINE_BYTES
+    line = (offsets - offsets[starts_run][starts_run.cumsum() - 1]) // LINE_BYTES
+    lines: Indices = offsets[starts_run | (np.diff(line, prepend=0) > 0) | np.roll(starts_run, -1)]
+    return lines

@@ -1,0 +1,158 @@
+"""From words of float32 pixels to a frame's bytes.
+
+The unit is a block of 2 x 2 pixels, which shares its chroma. A GPU thread draws one, and a CPU a vector of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from restride._base.arithmetic import power_of_two_from
+from restride._base.dtypes import DTYPES, UINT8
+from restride._codegen.ir import F32, I32, I64, U8, Builder, Expr, Type, const, select, shuffle, vector
+from restride._codegen.lower.bits import split_bits
+from restride._codegen.lower.casts import to_integer
+from restride._codegen.lower.frames.planes import Planes, clamped
+from restride._format.pixels import Component, Drawing, channel_slots
+
+Read = Callable[[Expr, Type], Expr]
+"""The floats at an offset in the word."""
+
+
+class _Sample(NamedTuple):
+    component: Component
+    dx: int
+    dy: int
+    """Of the first pixel in the block that has it."""
+    stored: Expr
+
+    @property
+    def offset(self) -> int:
+        return self.component.offset + self.dx * self.component.step
+
+
+class Drawer:
+    def __init__(self, code: Builder, key: Drawing) -> None:
+        self._code, self._key, self._planes = code, key, Planes(code, 1, writes=True)
+
+    def word(self, offset: Expr, read: Read) -> None:
+        """A whole word, from memory."""
+        code, key = self._code, self._key
+        y, x = map(code.let, self._locate(offset))
+        slots = range(0, key.word, key.blocks * 4)
+
+        def block_by_block() -> None:
+            with code.loop(0, const(key.blocks, I32)) as block:
+                self._block([read(block * 4 + slot, F32) for slot in slots], y, x + block * 2)
+
+        if not self._fills_its_rows:
+            block_by_block()
+            return
+        with code.when(x + 2 * key.blocks <= self._planes.number("width")):
+            self._blocks([read(const(slot, I32), F32.times(key.blocks)) for slot in slots], y, x)
+        with code.otherwise():
+            block_by_block()
+
+    def block(self, offset: Expr, values: Sequence[Expr]) -> None:
+        """One block, whose first value has this offset in the destination."""
+        y, x = self._locate(offset)
+        self._block(
+            [value.view(F32) for value in values], y, x + (offset.to(I32) >> 2 & self._key.blocks - 1) * 2
+        )
+
+    def _locate(self, offset: Expr) -> tuple[Expr, Expr]:
+        _, row, column = self._planes.locate(offset, self._key.word)
+        return row * 2, column * (2 * self._key.blocks)
+
+    @property
+    def _fills_its_rows(self) -> bool:
+        pixels = self._key.pixels
+        return all(
+            sum(pixels.sample_bytes * (2 >> each.x_shift) for each in components)
+            == _block_bytes(components[0])
+            for components in map(pixels.in_plane, pixels.planes)
+        )
+
+    def _block(self, values: Sequence[Expr], y: Expr, x: Expr) -> None:
+        code, number = self._code, self._planes.number
+        for (dy, dx), samples in _grouped(self._samples(values, y, x), lambda sample: (sample.dy, sample.dx)):
+            with code.when((y + dy < number("height")) & (x + dx < number("width"))):
+                for sample in samples:
+                    start = self._start(sample.component, y + dy, x) + sample.offset
+                    for index, byte in enumerate(split_bits(sample.stored, 8)):
+                        code.store(self._planes.memory(sample.component.plane), start + index, byte)
+
+    def _blocks(self, values: Sequence[Expr], y: Expr, x: Expr) -> None:
+        """Blocks that are all within the row, and that leave no gaps in it."""
+        by_row = _grouped(self._samples(values, y, x), lambda sample: (sample.component.plane, sample.dy))
+        for (plane, dy), samples in by_row:
+            parts = [sample.stored for sample in sorted(samples, key=lambda sample: sample.offset)]
+            count, lanes = len(parts), self._key.blocks
+            joined = vector([*parts, *parts[:1] * (power_of_two_from(count) - count)])
+            row = shuffle(
+                joined, joined, (part * lanes + lane for lane in range(lanes) for part in range(count))
+            )
+            with self._code.when(y + dy < self._planes.number("height")):
+                self._code.store(
+                    self._planes.memory(plane), self._start(samples[0].component, y + dy, x), row.view(U8)
+                )
+
+    def _start(self, component: Component, y: Expr, x: Expr) -> Expr:
+        return self._planes.row(component.plane, None, y >> component.y_shift) + (
+            (x >> 1) * _block_bytes(component)
+        ).to(I64)
+
+    def _samples(self, values: Sequence[Expr], y: Expr, x: Expr) -> list[_Sample]:
+        key, number, slots = self._key, self._planes.number, channel_slots(self._key.channels)
+        block = [
+            [clamped(value, 255) for value in values[first : first + slots]]
+            for first in range(0, 4 * slots, slots)
+        ]
+        # At an odd edge, the pixels that exist stand in for those that do not.
+        for step, exists in ((1, x + 1 < number("width")), (2, y + 1 < number("height"))):
+            for index in (step, 3):
+                block[index] = [
+                    select(exists, *pair) for pair in zip(block[index], block[index - step], strict=True)
+                ]
+
+        samples = []
+        for component in key.pixels.components:
+            width, height = 1 << component.x_shift, 1 << component.y_shift
+            for dy, dx in itertools.product(range(0, 2, height), range(0, 2, width)):
+                shared = [
+                    block[2 * (dy + down) + dx + across] for down in range(height) for across in range(width)
+                ]
+                mean = [
+                    functools.reduce(operator.add, each) * (1 / len(shared))
+                    for each in zip(*shared, strict=True)
+                ]
+                samples.append(_Sample(component, dx, dy, self._stored(component.name, mean)))
+        return samples
+
+    def _stored(self, name: str, pixel: Sequence[Expr]) -> Expr:
+        channels, bits, real = self._key.channels, self._key.pixels.bits, self._planes.real
+        if name == "A":
+            # Where the tensor has no alpha, the fourth slot is padding, and its fill is opaque.
+            value = pixel[3] if len(pixel) == 4 else const(255, pixel[0].type)
+        elif name in "RGB":
+            value = pixel[max(channels.find(name), 0)]
+        else:
+            terms = (pixel[index] * real(f"{name}{index}") for index in range(min(len(channels), 3)))
+            value = functools.reduce(operator.add, terms) + real(f"{name}_zero")
+        if bits == 8:
+            return to_integer(value, UINT8, toward_zero=False)
+        return to_integer(clamped(value, (1 << bits) - 1), DTYPES["uint16"], toward_zero=False) << 16 - bits
+
+
+def _block_bytes(component: Component) -> int:
+    return component.step * (2 >> component.x_shift)
+
+
+def _grouped(
+    samples: Sequence[_Sample], key: Callable[[_Sample], tuple[int, int]]
+) -> Iterator[tuple[tuple[int, int], list[_Sample]]]:
+    return ((name, list(group)) for name, group in itertools.groupby(sorted(samples, key=key), key))

@@ -1,0 +1,123 @@
+"""The GPU's schedule for frames whose words of pixels make whole words of the destination.
+
+A thread then needs nothing from any other, so the tile stays in its registers.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from restride._base.arithmetic import ceil_div, round_down
+from restride._codegen.ir import I32, I64, U32, Builder, Expr, Kernel, Type, const, intrinsic
+from restride._codegen.lower import indexing
+from restride._codegen.lower.bits import word_of
+from restride._codegen.lower.body import Body
+from restride._codegen.lower.casts import Native
+from restride._codegen.lower.frames.sampler import Sampler
+from restride._codegen.lower.gather import placed
+from restride._codegen.lower.indexing import Walk, rank_class
+from restride._codegen.lower.schedule import Schedule
+from restride._codegen.lower.surfaces import Channel, Surface, Surfaces, words_of
+from restride._describe.nest import DST, SRC, Loop, Tracks
+from restride._describe.rule import Rule
+from restride._describe.work import Work
+
+_MAX_ELEMENTS = 128
+
+
+@dataclass(frozen=True)
+class CellKernel:
+    rule: Rule
+    native: Native
+    index_type: Type
+    threads: int
+    grid: Walk
+    channel: Channel | None
+    words: tuple[tuple[Tracks | None, ...], ...]
+    """For each element of each word, its offsets from the cell's start on the inputs' tracks. Padding has none."""
+
+    def build(self) -> Kernel:
+        code, rule = Builder(), self.rule
+        assert rule.sampling
+        _, dst = Surface.pair(code, rule, (None, self.channel))
+        body = Body(code, rule, self.native)
+        number = intrinsic("group", I32) * self.threads + intrinsic("thread", I32)
+        with code.when(number < code.field("cells", I32)):
+            cell = self.grid.advance(
+                code, indexing.origin(code, (SRC, DST, *rule.tracks), self.index_type), number
+            )
+            pieces = {
+                offset: code.variable(const(0, U32.times(4))) for offset in range(0, rule.sampling.word, 16)
+            }
+            Sampler(code, rule.sampling).word(
+                cell[SRC], lambda offset, piece: code.set(pieces[offset.detail], piece)
+            )
+            sampled = {offset: code.get(piece) for offset, piece in pieces.items()}
+
+            def value(offsets: Tracks | None) -> Expr:
+                if offsets is None:
+                    return body.fill({track: const(0, I64) for track in rule.tracks})
+                stored = sampled[offsets[SRC] & -16].lane(offsets[SRC] % 16 // 4)
+                return body(stored, {track: cell[track] + offsets[track] for track in rule.tracks}, None)
+
+            for index, word in enumerate(self.words):
+                offset = cell[DST] + code.field(f"word{index}", self.index_type)
+                dst.store(offset >> rule.dst_packing.shift, word_of(list(map(value, word)), rule.dst_packing))
+        return code.finish("cells", self.threads)
+
+
+def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) -> Schedule | None:
+    rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
+    if not rule.sampling or nest.lookups or nest.exists or surfaces.misalignments is None:
+        return None
+    src_word, dst_word = words_of(rule, surfaces.channels)
+    inside = [loop for loop in nest.loops if loop.steps[SRC] < src_word]
+    grid = sorted((loop for loop in nest.loops if loop not in inside), key=lambda loop: loop.steps[SRC])
+    is_padding_uneven = any(bound.track in loop.steps for bound in nest.valid for loop in grid)
+    starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid))
+    cells = math.prod(loop.extent for loop in grid)
+    if is_padding_uneven or nest.origin[SRC] or any(start % dst_word for start in starts):
+        return None
+    if nest.positions > cells * _MAX_ELEMENTS or cells + threads >= 1 << 31:
+        return None
+
+    elements = sorted(_positions(inside), key=lambda position: position[DST])
+    per_word = dst_word // rule.dst.size
+    words = [elements[first : first + per_word] for first in range(0, len(elements), per_word)]
+    whole = list(range(0, dst_word, rule.dst.size))
+    if any([each[DST] - round_down(word[0][DST], dst_word) for each in word] != whole for word in words):
+        return None
+
+    def inputs(position: Tracks) -> Tracks | None:
+        is_data = all(0 <= nest.origin[track] + position[track] < limit for track, limit in nest.valid)
+        return Tracks({track: position[track] for track in (SRC, *rule.tracks)}) if is_data else None
+
+    if any(offsets[SRC] >= src_word for offsets in filter(None, map(inputs, elements))):
+        return None
+    tracks = (SRC, DST, *rule.tracks)
+    key = CellKernel(
+        rule,
+        native,
+        indexing.index_type(nest, tracks, 4 * surfaces.image_bytes),
+        threads,
+        Walk("grid", rank_class(len(grid), 2)),
+        surfaces.channels[1],
+        tuple(tuple(map(inputs, word)) for word in words),
+    )
+    arguments = {"cells": cells, **{f"word{index}": word[0][DST] for index, word in enumerate(words)}}
+    arguments |= (
+        key.grid.arguments(grid, tracks)
+        | indexing.origin_arguments(nest.origin, tracks)
+        | surfaces.arguments()
+    )
+    return Schedule(
+        key, arguments, ceil_div(cells, threads), f"{cells} cells of {len(words)} words in registers"
+    )
+
+
+def _positions(loops: list[Loop]) -> list[Tracks]:
+    positions = [Tracks()]
+    for extent, steps in loops:
+        positions = [position + steps * index for position in positions for index in range(extent)]
+    return positions

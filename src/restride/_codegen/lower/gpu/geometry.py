@@ -1,0 +1,237 @@
+"""A tile as the GPU kernel sees it: rows of source words on the way in, and of destination words on the way out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from restride._base.arithmetic import ceil_div, round_up
+from restride._base.lazy import lazy
+from restride._codegen.lower.gpu.shared import STAGE
+from restride._codegen.lower.gpu.store import MAX_PERIOD
+from restride._codegen.lower.surfaces import WORD_BYTES
+from restride._codegen.lower.tiling import Extents, by_stride
+from restride._describe.nest import DST, SRC, Bound, Loop, Nest, reach
+from restride._describe.rule import Rule
+
+SECTOR_BYTES = 32
+"""Memory is read and written in these, so a shorter gap is not worth skipping, nor a part worth sharing."""
+_MAX_ELEMENTS_AT_ONCE = 256
+"""The code for each is written out."""
+
+
+class Geometry:
+    """Its offsets and lengths count as the nest's do: in elements, where those share bytes."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        rule: Rule,
+        extents: Extents,
+        words: tuple[int, int],
+        overlap: tuple[int, int] | None = None,
+    ) -> None:
+        """`overlap` is a level, and how many more steps of it a tile stages than it owns."""
+        self.src_word, self.dst_word = words
+        self.nest, self.rule, self.extents, self.overlap = nest, rule, extents, overlap
+        ragged = [
+            level
+            for level, loop in enumerate(nest.loops)
+            if 1 < extents[level] < loop.extent and loop.extent % extents[level]
+        ]
+        cuts = {
+            level: f"cut{index}" for index, level in enumerate(dict.fromkeys([*(overlap or ())[:1], *ragged]))
+        }
+        self.exists = (
+            *nest.exists,
+            *(Bound(track, nest.loops[level].extent) for level, track in cuts.items()),
+        )
+        counted = [
+            Loop(loop.extent, loop.steps + {cuts[level]: 1}) if level in cuts else loop
+            for level, loop in enumerate(nest.loops)
+        ]
+        self.grid = [
+            Loop(ceil_div(loop.extent, extent), loop.steps * extent)
+            for loop, extent in zip(counted, extents, strict=True)
+            if extent < loop.extent
+        ]
+        staged = list(extents)
+        if overlap:
+            staged[overlap[0]] += overlap[1]
+        self._lay_out_stage(
+            [Loop(extent, loop.steps) for loop, extent in zip(counted, staged, strict=True) if extent > 1]
+        )
+
+    def overlapping(self) -> Geometry | None:
+        """Tiles that stage a little of the next one's run can meet at the boundaries of sectors."""
+        if (
+            self.run_alignment % self.dst_sector == 0
+            or not self.run
+            or any(map(self.ends_run, self.nest.exists))
+        ):
+            return None
+        level = [level for level, extent in enumerate(self.extents) if extent > 1][len(self.run) - 1]
+        steps = ceil_div(self.dst_sector - self.rule.dst.size, self.run[-1].steps[DST])
+        if self.extents[level] == self.nest.loops[level].extent or 3 * steps > self.extents[level]:
+            return None
+        return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
+
+    @property
+    def dst_sector(self) -> int:
+        return SECTOR_BYTES * self.rule.dst_packing.per_byte
+
+    def _lay_out_stage(self, tile: list[Loop]) -> None:
+        """The source's run is copied as it lies. Rows follow it, each as misaligned as it is in the source."""
+        moving = [level for level in by_stride(tile, SRC) if tile[level].steps[SRC]]
+        fetched = {level: self._without_padding(tile[level]) for level in moving}
+        strides: dict[int, int] = {}
+        self.run_bytes = self.rule.src.size
+        skipped = max(SECTOR_BYTES * self.rule.src_packing.per_byte, self.src_word)
+        while moving and abs(tile[moving[0]].steps[SRC]) < self.run_bytes + skipped:
+            level = moving.pop(0)
+            strides[level] = tile[level].steps[SRC]
+            self.run_bytes += (fetched[level].extent - 1) * abs(strides[level])
+        self.source_run = [fetched[level] for level in strides]
+        self.run_lead = -reach(self.source_run, SRC)[0]
+
+        starts = (loop.steps[SRC] for loop in (*self.grid, *(tile[level] for level in moving)))
+        alignment = math.gcd(self.src_word, self.nest.origin[SRC] - self.run_lead, *starts)
+        self.stage_bytes = round_up(self.run_bytes, alignment) + self.src_word - alignment
+        self.words_per_row = ceil_div(self.stage_bytes, self.src_word)
+        for level in moving:
+            strides[level] = self.stage_bytes + (tile[level].steps[SRC] - self.stage_bytes) % self.src_word
+            self.stage_bytes = strides[level] * fetched[level].extent
+        self.stage_bytes += self.src_word - alignment
+
+        self.loops = [
+            Loop(loop.extent, loop.steps + {STAGE: strides.get(level, 0)}) for level, loop in enumerate(tile)
+        ]
+        self.fetch_rows = [Loop(fetched[level].extent, self.loops[level].steps) for level in moving]
+
+    def _without_padding(self, loop: Loop) -> Loop:
+        for bound in self.nest.valid:
+            if bound.track in loop.steps:
+                reachable = ceil_div(bound.limit - self.nest.origin[bound.track], loop.steps[bound.track])
+                return Loop(max(1, min(loop.extent, reachable)), loop.steps)
+        return loop
+
+    @property
+    def fetch_row_count(self) -> int:
+        return math.prod(loop.extent for loop in self.fetch_rows)
+
+    @property
+    def fetch_slots(self) -> int:
+        return self.words_per_row * self.fetch_row_count
+
+    @lazy
+    def _run(self) -> tuple[int, int]:
+        """How many of the tile's loops make the destination's run, and its length in elements."""
+        count, length = 0, 1
+        for loop in self.loops:
+            if loop.steps[DST] != length * self.rule.dst.size or length > MAX_PERIOD:
+                break
+            count, length = count + 1, length * loop.extent
+            if any(track.startswith("cut") for track in loop.steps):
+                break
+            for bound in self.nest.exists:
+                if bound.track in loop.steps and not any(
+                    bound.track in other.steps for other in (*self.grid, *self.loops[count:])
+                ):
+                    # The whole of a ragged axis is in the run, and the next loop starts where it really ends.
+                    length = bound.limit * self.run_place(bound, self.loops[:count])
+        return count, length
+
+    @property
+    def run(self) -> list[Loop]:
+        return self.loops[: self._run[0]]
+
+    @property
+    def run_length(self) -> int:
+        return self._run[1]
+
+    @property
+    def run_share(self) -> int:
+        """The elements from the start of a run to that of the next tile's."""
+        return self.run_length - (self.overlap[1] * self.run_places[-1] if self.overlap else 0)
+
+    @lazy
+    def store_rows(self) -> list[Loop]:
+        """In the source's order, as a warp's rows then fall into different banks."""
+        rows = self.loops[self._run[0] :]
+        return [rows[level] for level in by_stride(rows, STAGE)]
+
+    @property
+    def store_row_count(self) -> int:
+        return math.prod(loop.extent for loop in self.loops[self._run[0] :])
+
+    @property
+    def run_places(self) -> list[int]:
+        return [loop.steps[DST] // self.rule.dst.size for loop in self.run]
+
+    def run_place(self, bound: Bound, run: Sequence[Loop]) -> int:
+        """The elements of the run that one step of a counter is worth, or 0 if it does not move there."""
+        places = (
+            loop.steps[DST] // self.rule.dst.size // loop.steps[bound.track]
+            for loop in run
+            if bound.track in loop.steps
+        )
+        return next(places, 0)
+
+    def ends_run(self, bound: Bound) -> bool:
+        """Whether a bound can cut the run short."""
+        return bool(self.run) and bound.track in self.run[-1].steps
+
+    @property
+    def src_alignment(self) -> int:
+        """What divides the offset at which any row of the source starts."""
+        return math.gcd(self.nest.origin[SRC], *(loop.steps[SRC] for loop in (*self.grid, *self.fetch_rows)))
+
+    @lazy
+    def run_alignment(self) -> int:
+        """What divides the offset at which any run starts."""
+        return math.gcd(self.nest.origin[DST], *(loop.steps[DST] for loop in (*self.grid, *self.store_rows)))
+
+    @lazy
+    def words_are_whole(self) -> bool:
+        ends = [
+            self.run_length,
+            *(bound.limit * self.run_place(bound, self.run) for bound in self.exists if self.ends_run(bound)),
+        ]
+        alignment = math.gcd(self.run_alignment, *(end * self.rule.dst.size for end in ends))
+        return alignment % self.dst_word == 0 and not self.overlap
+
+    @property
+    def per_word(self) -> int:
+        return self.dst_word // self.rule.dst.size
+
+    @property
+    def words_per_run(self) -> int:
+        """The most whole words that a tile stores of one run, unless it is the first of tiles that overlap."""
+        owned = round_up(self.run_share, self.dst_sector // self.rule.dst.size)
+        return max(min(owned, self.run_length) // self.per_word, 1)
+
+    @property
+    def words_are_regular(self) -> bool:
+        nested = all(self.per_word % place == 0 or place % self.per_word == 0 for place in self.run_places)
+        return len(self.run) < 2 or (self.words_are_whole and nested)
+
+    def read_together(self, max_depth: int) -> tuple[int, int]:
+        """How many of a word's elements, or else of neighbouring rows' elements, one read can bring."""
+        if not (self.run and self.words_are_whole and self.words_are_regular):
+            return 1, 1
+        if (unit := self._steps_together(self.run[0], self.per_word)) > 1 or not self.store_rows:
+            return unit, 1
+        # A thread that makes more words than its share would leave others idle.
+        deepest = max(max_depth * self.rule.dst.size // max(self.rule.src.size, self.rule.dst.size), 1)
+        deepest = 1 if self.rule.drawing else deepest
+        deepest = min(deepest * self.rule.src_packing.per_byte, _MAX_ELEMENTS_AT_ONCE // self.per_word)
+        return 1, self._steps_together(self.store_rows[0], deepest)
+
+    def _steps_together(self, loop: Loop, most: int) -> int:
+        if loop.steps[STAGE] != self.rule.src.size:
+            return 1
+        ends = (bound.limit for bound in self.exists if bound.track in loop.steps)
+        others = (other.steps[STAGE] for other in self.loops if other is not loop)
+        widest = min(self.src_word, WORD_BYTES * self.rule.src_packing.per_byte)
+        alignment = math.gcd(widest, self.nest.origin[SRC], *(each.steps[SRC] for each in self.grid), *others)
+        return math.gcd(most, alignment // self.rule.src.size, loop.extent, *ends)

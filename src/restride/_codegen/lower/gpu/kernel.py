@@ -1,0 +1,78 @@
+"""The GPU's tile kernel. One work-group moves one tile, in three phases.
+
+    locate  gives each thread a row of the source and one of the destination, and notes where they lie;
+    fetch   copies the aligned words that hold the source's rows into shared memory, untouched;
+    store   gives each thread an aligned word of the destination, for which it gathers the elements from
+            shared memory, applies the rule and packs them.
+
+So both sides see only wide, coalesced accesses, however odd the extents are, and the arithmetic of loops
+and bounds is done once for each row. Rows in shared memory keep the misalignment that they have in the
+source, which keeps an element's address there linear in the loops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from restride._codegen.ir import I32, Builder, Kernel, Type, intrinsic
+from restride._codegen.lower import indexing
+from restride._codegen.lower.body import Body
+from restride._codegen.lower.casts import Native
+from restride._codegen.lower.gpu.fetch import Fetcher, Fetching
+from restride._codegen.lower.gpu.shared import STAGE, Stage
+from restride._codegen.lower.gpu.store import Storer, Storing
+from restride._codegen.lower.indexing import Walk
+from restride._codegen.lower.surfaces import Channel, Surface
+from restride._describe.nest import DST, SRC
+from restride._describe.rule import Rule
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    rule: Rule
+    native: Native
+    index_type: Type
+    threads: int
+    stage_bytes: int
+    grid: Walk
+    valid: tuple[str, ...]
+    exists: tuple[str, ...]
+    channels: tuple[Channel | None, Channel | None]
+    fetching: Fetching
+    storing: Storing
+
+    @property
+    def tracks(self) -> tuple[str, ...]:
+        return (SRC, DST, STAGE, *self.valid, *self.exists, *self.rule.tracks)
+
+    def build(self) -> Kernel:
+        code, rule = Builder(), self.rule
+        src, dst = Surface.pair(code, rule, self.channels)
+        stage = Stage(code, self.stage_bytes, self.threads, self.index_type, rule.src_packing)
+        fetcher = Fetcher(code, self.fetching, stage, src, self.valid, self.exists)
+        storer = Storer(
+            code, self.storing, stage, dst, Body(code, rule, self.native), self.valid, self.exists
+        )
+
+        # The two kinds of row are located by threads from opposite ends, so that few warps have both to do.
+        fetch_row, store_row = stage.thread, self.threads - 1 - stage.thread
+        has_fetch_row, has_store_row = fetch_row < fetcher.row_count, store_row < storer.row_count
+        with code.when(has_fetch_row | has_store_row):
+            start = indexing.origin(code, (track for track in self.tracks if track != STAGE), self.index_type)
+            tile = self.grid.advance(code, start, intrinsic("group", I32))
+            # A run that is stored backwards starts below its first element.
+            lead = code.field("run_lead", I32)
+            tile[SRC] = tile[SRC] - lead.to(self.index_type)
+            tile[STAGE] = (tile[SRC] & src.word - 1).to(I32)
+            for value in tile.values():
+                code.let(value)
+            with code.when(has_fetch_row):
+                fetcher.locate(tile, fetch_row)
+            with code.when(has_store_row):
+                storer.locate(tile | {STAGE: tile[STAGE] + lead}, store_row)
+        storer.tabulate()
+        code.effect("barrier")
+        fetcher.fetch()
+        code.effect("barrier")
+        storer.store()
+        return code.finish("tiles", self.threads)

@@ -1,0 +1,221 @@
+"""The GPU's schedule for a nest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from restride._base.arithmetic import ceil_div, round_down, round_up
+from restride._codegen.lower import indexing
+from restride._codegen.lower.casts import COPY_TO_SHARED
+from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
+from restride._codegen.lower.gpu.banks import best_spread
+from restride._codegen.lower.gpu.cells import cell_schedule
+from restride._codegen.lower.gpu.fetch import WORDS_PER_ROW, Fetching
+from restride._codegen.lower.gpu.geometry import Geometry
+from restride._codegen.lower.gpu.kernel import TileKernel
+from restride._codegen.lower.gpu.shared import STAGE
+from restride._codegen.lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
+from restride._codegen.lower.gpu.tiles import (
+    GpuOptions,
+    GpuTarget,
+    Room,
+    grid_order,
+    ranked_tiles,
+    with_least_tile,
+)
+from restride._codegen.lower.indexing import Arguments, Walk, rank_class
+from restride._codegen.lower.schedule import Schedule
+from restride._codegen.lower.surfaces import Surfaces
+from restride._describe.nest import SRC, Bound, Loop, Tracks, reach
+from restride._describe.work import Work
+
+__all__ = ["GpuOptions", "GpuTarget", "gpu_schedule"]
+
+_MAX_GROUPS = (1 << 31) - 1
+_LARGE_BYTES = 32 << 20
+"""Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
+_ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
+"""Runs that start inside sectors pay at each end, so their tiles are larger."""
+
+
+def gpu_schedule(
+    work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions = GpuOptions()
+) -> Schedule:
+    options = replace(options, threads=min(options.threads, target.max_threads))
+    if options.driver_chooses:
+        return gather_schedule(work, target.native, surfaces, options.threads, driver_chooses=True)
+    return (
+        cell_schedule(work, surfaces, target.native, options.threads)
+        or _tile_schedule(work, surfaces, target, options)
+        or gather_schedule(work, target.native, surfaces, options.threads)
+    )
+
+
+def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Schedule | None:
+    rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
+    if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
+        return None
+    nest, least = with_least_tile(nest, rule, surfaces)
+    for words in (
+        [options.words] if options.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.sampling) :]
+    ):
+        room = Room.of(nest, rule, surfaces, target, replace(options, words=words))
+        ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
+        ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
+        if not ranked:
+            return None
+        is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
+        if is_aligned or work.traffic < _LARGE_BYTES:
+            break
+    if min(wanted := (options.src_run, options.dst_run)) > 0:
+        ranked.sort(
+            key=lambda tile: sum(abs(math.log(a / b)) for a, b in zip(_runs(tile), wanted, strict=True))
+        )
+    return _schedule_of(ranked[min(options.choice, len(ranked) - 1)], work, surfaces, room, target, options)
+
+
+def _runs(tile: Geometry) -> tuple[int, int]:
+    return tile.run_bytes, tile.run_length
+
+
+def _schedule_of(
+    tile: Geometry, work: Work, surfaces: Surfaces, room: Room, target: GpuTarget, options: GpuOptions
+) -> Schedule | None:
+    nest, rule = tile.nest, tile.rule
+    grid = grid_order(tile, options.order)
+    tiles = math.prod(loop.extent for loop in grid)
+    if tiles > _MAX_GROUPS:
+        return None
+
+    spare_counters = (Bound(f"cut{index}", 1) for index in range(len(tile.exists) - len(nest.exists), 2))
+    exists = (*tile.exists, *spare_counters)
+    words, store_rows = _word_pattern(tile, options.max_depth)
+    padded = replace(nest, loops=(*tile.loops, *grid))
+    moving = {track for loop in padded.loops for track in loop.steps}
+    key = TileKernel(
+        rule,
+        target.native,
+        indexing.index_type(padded, moving, work.source.span.stop, 4 * surfaces.image_bytes),
+        options.threads,
+        room.stage_bytes,
+        grid=Walk("grid", rank_class(len(grid), 4)),
+        valid=tuple(bound.track for bound in nest.valid),
+        exists=tuple(bound.track for bound in exists),
+        channels=surfaces.channels,
+        fetching=Fetching(
+            Walk("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True),
+            0 if COPY_TO_SHARED in target.native else room.fetch_turns,
+            rule.sampling,
+        ),
+        storing=Storing(
+            Walk("store", rank_class(len(store_rows), 4), is_small=True),
+            Walk("run", rank_class(len(tile.run), 2 if words.are_regular else 4), is_small=True),
+            words,
+        ),
+    )
+    arguments = indexing.origin_arguments(nest.origin, key.tracks) | indexing.limit_arguments(
+        (*nest.valid, *exists)
+    )
+    arguments |= (
+        key.grid.arguments(grid, key.tracks) | surfaces.arguments() | _source_ends(work, surfaces, tile)
+    )
+    arguments |= _fetch_arguments(key, tile, exists) | _store_arguments(key, tile, exists, store_rows)
+    shape = " x ".join(map(str, reversed(tile.extents))) or "1"
+    kind = "whole" if words.are_whole else "overlapping" if tile.overlap else "shifted"
+    summary = f"{tiles} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
+    return Schedule(key, arguments, tiles, summary, runs=_runs(tile))
+
+
+def _within_word(tile: Geometry, index: int) -> Tracks:
+    """How far the tracks have moved at an element of the run's first word."""
+    moved = Tracks()
+    for loop, place in reversed(list(zip(tile.run, tile.run_places, strict=True))):
+        moved, index = moved + loop.steps * (index // place), index % place
+    return moved
+
+
+def _word_pattern(tile: Geometry, max_depth: int) -> tuple[WordPattern, list[Loop]]:
+    """The pattern, and the rows that are left once a thread takes several."""
+    are_regular, rows = tile.words_are_regular, tile.store_rows
+    places = zip(tile.run, tile.run_places, strict=True)
+    inside = [loop for loop, place in places if place < tile.per_word or not are_regular]
+    others = (*(bound.track for bound in tile.nest.valid), *tile.rule.tracks)
+    varying = (STAGE, *(track for track in others if any(track in loop.steps for loop in inside)))
+    unit, depth = tile.read_together(max_depth)
+    if depth > 1:
+        rows = [Loop(rows[0].extent // depth, rows[0].steps * depth), *rows[1:]]
+    return WordPattern(tile.words_are_whole, are_regular, varying, unit, depth), rows
+
+
+def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:
+    """The bytes that may be read, and those among them that make whole words. Images and frames have only those."""
+    span, word = work.source.in_bytes.span, tile.src_word // work.source.per_byte
+    start, stop = (end + (surfaces.misalignments or (0, 0))[0] for end in (span.start, span.stop))
+    if surfaces.src_image or work.rule.sampling:
+        start, stop = round_down(start, word), round_up(stop, word)
+    return {
+        "first_byte": start,
+        "past_bytes": stop,
+        "first_word": round_up(start, word),
+        "past_words": round_down(stop, word),
+    }
+
+
+def _fetch_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound]) -> Arguments:
+    arguments = key.fetching.rows.arguments(tile.fetch_rows, key.tracks) | WORDS_PER_ROW.arguments(
+        tile.words_per_row
+    )
+    arguments |= {
+        "fetch_rows": tile.fetch_row_count,
+        "fetch_slots": tile.fetch_slots,
+        "run_bytes": tile.run_bytes,
+        "run_lead": tile.run_lead,
+    }
+    unfetched = [loop for loop in tile.loops if not loop.steps[SRC]]
+    for track in key.valid:
+        arguments[f"first_needed_{track}"] = -reach((*tile.source_run, *unfetched), track)[1]
+    for bound in exists:
+        cut = next(
+            (loop for loop in tile.source_run if bound.track.startswith("cut") and bound.track in loop.steps),
+            None,
+        )
+        arguments[f"last_full_{bound.track}"] = bound.limit - cut.extent if cut else 0
+        arguments[f"run_stride_{bound.track}"] = max(cut.steps[SRC], 0) if cut else 0
+    return arguments
+
+
+def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]) -> Arguments:
+    row_walk, run_walk, pattern = key.storing
+    row_count = math.prod(loop.extent for loop in rows)
+    spread = best_spread(tile, rows, pattern, is_image=bool(key.channels[1]))
+
+    arguments = row_walk.arguments(rows, key.tracks) | run_walk.arguments(
+        tile.run, key.tracks, tile.run_places
+    )
+    arguments |= WORDS_SIDE_BY_SIDE.arguments(spread.side_by_side) | ROWS.arguments(row_count)
+    arguments |= {
+        "store_slots": round_up(tile.words_per_run, spread.side_by_side) * row_count,
+        "first_store_slots": round_up(tile.run_length // tile.per_word, spread.side_by_side) * row_count,
+        "row_stride": spread.row_stride,
+        "run_length": tile.run_length,
+        "run_share": tile.run_share,
+        "swizzle": spread.swizzle,
+        "overlap_mask": tile.dst_sector - 1 if tile.overlap else 0,
+        "edges_from": tile.nest.loops[tile.overlap[0]].extent - tile.run[-1].extent if tile.overlap else 0,
+    }
+    for bound in exists:
+        place = tile.run_place(bound, tile.run) if tile.ends_run(bound) else tile.run_length
+        arguments |= {
+            f"run_place_{bound.track}": place,
+            f"run_span_{bound.track}": ceil_div(tile.run_length, place),
+        }
+    if not pattern.are_regular:
+        arguments |= PERIOD.arguments(tile.run_places[-1])
+        arguments |= {f"period_{track}": tile.run[-1].steps[track] for track in key.tracks}
+    for bit in (1 << power for power in range(tile.per_word.bit_length() - 1)):
+        arguments |= {f"word{bit}_{track}": _within_word(tile, bit)[track] for track in pattern.varying}
+    if pattern.depth > 1:
+        arguments |= {f"layer_{track}": tile.store_rows[0].steps[track] for track in key.tracks}
+    return arguments

@@ -1,0 +1,77 @@
+"""A work-group's shared memory: the staged tile, and after it the notes on its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from restride._base.dtypes import Packing
+from restride._codegen.ir import I32, U32, Builder, Expr, Type, const, intrinsic, vector
+from restride._codegen.lower.bits import join_bits, split_bits, word_type
+from restride._codegen.lower.surfaces import WORD_BYTES
+
+BANK_BYTES = 128
+STAGE = "stage"
+"""The track of offsets in the staged tile."""
+
+UNSWIZZLED = 24
+"""A shift that leaves every word in its place."""
+
+_WORD = word_type(WORD_BYTES)
+
+
+class Stage:
+    def __init__(self, code: Builder, size: int, threads: int, index_type: Type, packing: Packing) -> None:
+        self._code, self._memory = code, code.memory(STAGE, "shared")
+        self.size, self.threads, self.index_type, self.packing = size, threads, index_type, packing
+        self.thread = code.let(intrinsic("thread", I32))
+        code.reserve_shared(size)
+
+    def load(self, place: Expr, word: Type) -> Expr:
+        return self._code.let(self._memory.load(place, word))
+
+    def store(self, place: Expr, word: Expr) -> None:
+        self._code.store(self._memory, place, word)
+
+    def swizzled(self, byte: Expr) -> Expr:
+        """Words change places within their line, so that a warp that reads down a column meets many banks."""
+        return byte ^ (byte >> self._code.field("swizzle", I32) & BANK_BYTES - WORD_BYTES)
+
+
+class Table:
+    """One number for each of at most so many indices."""
+
+    def __init__(self, code: Builder, length: int, type_: Type) -> None:
+        self._code, self._type, self._memory = code, type_, code.memory(STAGE, "shared")
+        self._start = code.reserve_shared(length * type_.size)
+
+    def write(self, index: Expr, value: Expr) -> None:
+        self._code.store(self._memory, index * self._type.size + self._start, value)
+
+    def read(self, index: Expr) -> Expr:
+        return self._memory.load(index * self._type.size + self._start, self._type)
+
+
+class Notes:
+    """A record of a few named numbers for each of at most so many rows. One place writes them all."""
+
+    def __init__(self, code: Builder, rows: int) -> None:
+        self._code, self._rows, self._memory = code, rows, code.memory(STAGE, "shared")
+        self._types: dict[str, Type] = {}
+        self._starts: list[int] = []
+
+    def write(self, row: Expr, values: Mapping[str, Expr]) -> None:
+        self._types = {name: value.type for name, value in values.items()}
+        pieces = [piece for value in values.values() for piece in split_bits(value, 32)]
+        pieces += [const(0, U32)] * (-len(pieces) % _WORD.lanes)
+        for first in range(0, len(pieces), _WORD.lanes):
+            self._starts.append(self._code.reserve_shared(self._rows * WORD_BYTES))
+            word = vector(pieces[first : first + _WORD.lanes])
+            self._code.store(self._memory, row * WORD_BYTES + self._starts[-1], word)
+
+    def read(self, row: Expr) -> dict[str, Expr]:
+        words = [self._memory.load(row * WORD_BYTES + start, _WORD) for start in self._starts]
+        pieces = (piece for word in words for piece in split_bits(word, 32))
+        return {
+            name: join_bits([next(pieces) for _ in range(type_.bits // 32)]).to(type_)
+            for name, type_ in self._types.items()
+        }

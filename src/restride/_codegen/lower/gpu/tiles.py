@@ -1,0 +1,225 @@
+"""Choosing the GPU's tile, and the order in which tiles run."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from restride._base.arithmetic import ceil_div, round_down
+from restride._codegen.lower.casts import Native
+from restride._codegen.lower.gpu.geometry import SECTOR_BYTES, Geometry
+from restride._codegen.lower.gpu.shared import BANK_BYTES
+from restride._codegen.lower.gpu.store import MAX_PERIOD
+from restride._codegen.lower.options import Options, knob
+from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces, words_of
+from restride._codegen.lower.tiling import Extents, by_stride
+from restride._describe.nest import DST, SRC, Loop, Nest
+from restride._describe.rule import Rule
+
+_MAX_TILE_ELEMENTS = 1 << 15
+"""Keeps the divisions within a tile small."""
+_RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
+_LINE_BYTES = 128
+_IMAGE_ROWS = 8
+_TILES_IN_CACHE = 400
+
+
+class GpuTarget(NamedTuple):
+    native: Native
+    max_threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class GpuOptions(Options):
+    choice: int = knob(0, 1, 2, 4, 6, 9)
+    """Which tile to take, counting from the one that looks best."""
+    words: int = knob(0, 8, 4, 2)
+    """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
+    order: int = knob(0, 1, 2, 3, 4)
+    """In which tiles run; see `grid_order`."""
+    threads: int = knob(256, 128, 512, 64)
+    max_depth: int = knob(4, 2)
+    driver_chooses: int = knob(0, 1)
+    """A gather, which needs no shared memory, in work-groups of the size that the driver likes."""
+    src_run: int = 0
+    dst_run: int = 0
+    """If given, the tile whose runs are nearest to these lengths is taken."""
+
+
+class Room(NamedTuple):
+    """What a work-group can hold."""
+
+    threads: int
+    words: tuple[int, int]
+    """Of the source and the destination, as the nest's offsets count."""
+    fetch_turns: int
+    stage_bytes: int
+
+    @classmethod
+    def of(cls, nest: Nest, rule: Rule, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Room:
+        words = words_of(rule, surfaces.channels)
+        src_word = words[0] // rule.src_packing.per_byte
+        # Misaligned rows take a word more each, which one more turn makes up for.
+        turns = max(options.words * WORD_BYTES // src_word + (not rule.sampling), 1)
+        others = len(nest.valid) + len(rule.tracks)
+        notes = (options.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
+        stage_bytes = min(options.threads * turns * src_word, target.shared_bytes - notes)
+        return cls(options.threads, words, turns, round_down(stage_bytes, BANK_BYTES))
+
+    def holds(self, tile: Geometry) -> bool:
+        return (
+            max(tile.fetch_row_count, tile.store_row_count) <= self.threads
+            and tile.stage_bytes <= self.stage_bytes * tile.rule.src_packing.per_byte
+            and tile.fetch_slots <= self.threads * self.fetch_turns
+        )
+
+
+def ranked_tiles(nest: Nest, rule: Rule, room: Room, least: Extents) -> list[Geometry]:
+    """For each length of the source's run, the tiles with the longest destination runs that fit. Best first."""
+    capacity = min(room.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
+
+    @cache
+    def fitting(extents: Extents) -> Geometry | None:
+        if math.prod(extents) > capacity:
+            return None
+        tile = Geometry(nest, rule, extents, room.words)
+        return tile if room.holds(tile) else None
+
+    @cache
+    def overlapping(extents: Extents) -> Geometry | None:
+        tile = fitting(extents)
+        tile = tile and tile.overlapping()
+        return tile if tile and room.holds(tile) else None
+
+    lengths = [length for length in _RUN_LENGTHS if length <= capacity]
+    found: dict[Geometry | None, None] = {}
+    for start in dict.fromkeys(_lengthened(nest, rule, least, SRC, length) for length in lengths[::2]):
+        longer = list(dict.fromkeys(_lengthened(nest, rule, start, DST, length) for length in lengths))
+        count = bisect.bisect_left(longer, True, key=lambda extents: fitting(extents) is None)
+        found |= dict.fromkeys(map(fitting, longer[max(count - 3, 0) : count]))
+        found |= dict.fromkeys(map(overlapping, longer[max(count - 4, 0) : count]))
+    usable = (
+        tile
+        for tile in found
+        if tile
+        and (tile.run_length > 1 or nest.positions == 1)
+        and tile.run_alignment % rule.dst_packing.per_byte == 0
+    )
+    return sorted(usable, key=_cost)
+
+
+def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: int) -> Extents:
+    """A tile grown until its run on a track has at most so many elements, with the last loop cut evenly."""
+    grown, element_bytes, elements = list(extents), rule.element_bytes[track == DST], 1
+    for level in by_stride(nest.loops, track):
+        whole = nest.loops[level].extent
+        if whole > length:
+            # Cuts fall between sectors, and in long runs between lines.
+            boundary = _LINE_BYTES if length * elements * element_bytes >= 3 * _LINE_BYTES else SECTOR_BYTES
+            granule = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
+            granule = math.gcd(granule, 1 << length.bit_length() - 1)
+            count = ceil_div(whole, round_down(length, granule))
+            grown[level] = max(grown[level], min(ceil_div(whole, count * granule) * granule, whole))
+            break
+        grown[level], length, elements = whole, length // whole, elements * whole
+    return tuple(grown)
+
+
+def _cost(tile: Geometry) -> float:
+    """What all tiles cost beyond the bytes that they must move, in arbitrary units.
+
+    The weights are fitted to timings of some thousands of tiles on an H100.
+    """
+    rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
+    fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
+
+    def cut_share(alignment: int, per_byte: int, boundary: int) -> float:
+        """The share of rows that start inside a sector or a line."""
+        return 1 - math.gcd(alignment, boundary * per_byte) / (boundary * per_byte)
+
+    src_sectors, src_lines, dst_sectors, dst_lines = (
+        cut_share(alignment, packing.per_byte, boundary)
+        for alignment, packing in (
+            (tile.src_alignment, rule.src_packing),
+            (tile.run_alignment, rule.dst_packing),
+        )
+        for boundary in (SECTOR_BYTES, _LINE_BYTES)
+    )
+    fetched = 0.07 * fullness * tile.run_bytes / rule.src_packing.per_byte
+    src_row = 1.5 + fetched + 7 * src_sectors + 0.6 * src_lines
+    # Tiles that overlap cut sectors only at the two ends of what they cover together.
+    along = tile.overlap[0] if tile.overlap else None
+    sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
+    dst_row = 1.1 + 1.3 * dst_lines + 42 * dst_sectors / sharers
+    table = 0 if tile.words_are_regular else 2.6 * tile.run_places[-1]
+    per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
+    reads = 0.16 / math.prod(tile.read_together(4))
+    return tiles * per_tile + tile.nest.positions * reads
+
+
+def grid_order(tile: Geometry, order: int) -> list[Loop]:
+    """Order 3 is the destination's. In 1, neighbours in the source come second, and in 4 first.
+
+    In 2, all but the first loop are in the source's order.
+    """
+    along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
+    firsts = {1: along_dst[:1] + along_src[:1], 2: along_dst[:1] + along_src, 3: [], 4: along_src[:1]}
+    orders = {number: list(dict.fromkeys(first + along_dst)) for number, first in firsts.items()}
+    return [tile.grid[level] for level in orders[order or _default_order(tile, orders)]]
+
+
+def _default_order(tile: Geometry, orders: Mapping[int, list[int]]) -> int:
+    """Tiles that share lines of the source should run at about one time, while the cache has them."""
+    if not tile.grid or tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
+        return 3
+    fastest = {SRC: orders[4][0], DST: orders[3][0]}
+
+    def neighbours_apart(order: int, track: str) -> int:
+        levels = orders[order]
+        return math.prod(tile.grid[level].extent for level in levels[: levels.index(fastest[track])])
+
+    if neighbours_apart(3, SRC) <= _TILES_IN_CACHE:
+        return 3
+    if neighbours_apart(1, SRC) > max(_TILES_IN_CACHE, neighbours_apart(4, DST)):
+        return 4
+    # The side with the shorter runs has more ends to share.
+    runs = {
+        track: tile.grid[level].extent * abs(tile.grid[level].steps[track])
+        for track, level in fastest.items()
+    }
+    return 2 if tile.overlap and runs[SRC] < runs[DST] else 1
+
+
+def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
+    """A nest with a loop down each image, and the least that a tile takes.
+
+    That is some rows of an image, whose neighbours lie in two dimensions, and a whole word of a frame's pixels.
+    """
+    loops, downwards = list(nest.loops), []
+    sides = ((SRC, surfaces.src_image, rule.src_packing), (DST, surfaces.dst_image, rule.dst_packing))
+    for track, image, packing in sides:
+        if image is None:
+            continue
+        pitch = image.width * image.channel.texel_bytes * packing.per_byte
+        downwards.append((track, pitch))
+        for level, (extent, steps) in enumerate(loops):
+            across = pitch // steps[track] if steps[track] > 0 and pitch % steps[track] == 0 else 0
+            if 1 < across < extent and extent % across == 0:
+                loops[level : level + 1] = Loop(across, steps), Loop(extent // across, steps * across)
+                break
+
+    def least(loop: Loop) -> int:
+        if rule.drawing and loop.steps[DST] < rule.dst_granule:
+            return loop.extent
+        return (
+            min(loop.extent, _IMAGE_ROWS)
+            if any(loop.steps[track] == pitch for track, pitch in downwards)
+            else 1
+        )
+
+    return replace(nest, loops=tuple(loops)), tuple(map(least, loops))

@@ -1,0 +1,192 @@
+"""Kernels as C, in the dialect of CUDA or of OpenCL."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections import ChainMap
+from collections.abc import Sequence
+
+from restride._codegen import ir
+from restride._codegen.ir import Expr, Field, Kernel, Memory, Type
+from restride._codegen.render.dialects import Dialect
+
+_MAX_PICKED = 4
+
+
+def render_c(kernel: Kernel, dialect: Dialect) -> str:
+    return _Function(kernel, dialect).text
+
+
+class _Function:
+    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
+        self._dialect, self._shared_bytes = dialect, kernel.shared_bytes
+        self._numbers = itertools.count()
+        self._known: ChainMap[Expr | ir.Variable, str] = ChainMap()
+        self._helpers: dict[str, None] = {}
+        self._lines: list[str] = []
+        self._depth = 1
+
+        parameters = [self._declare_memory(memory) for memory in kernel.memories]
+        self._statements(kernel.body)
+        fields = [
+            f"  {self._spell(field.type)} {field.name}{f'[{field.length}]' * (field.length > 1)};"
+            for field in kernel.fields
+        ]
+        group_size = "" if kernel.driver_chooses else dialect.group_size.format(kernel.threads)
+        head = dialect.head.format(name=kernel.name, group_size=group_size)
+        signature = f"{head}({', '.join([*filter(None, parameters), 'const Arguments a'])}) {{"
+        arguments = [f"typedef struct {dialect.aligned_to_8} {{", *fields, "} Arguments;"]
+        self.text = (
+            "\n".join(
+                filter(None, [dialect.preamble, *self._helpers, *arguments, signature, *self._lines, "}"])
+            )
+            + "\n"
+        )
+
+    def _declare_memory(self, memory: Memory) -> str:
+        """Open the function with what a memory needs there, and return its parameter."""
+        dialect, name = self._dialect, memory.name
+        if memory.space in dialect.images:
+            return f"{dialect.images[memory.space]} {name}, long {name}_offset"
+        pointer = f"{dialect.spaces[memory.space]}unsigned char*"
+        if memory.space == "shared":
+            self._emit(dialect.shared.format(name=name, words=self._shared_bytes // 16))
+            self._emit(f"{pointer} {name} = ({pointer}){name}_words;")
+            return ""
+        if dialect.arrival:
+            self._emit(dialect.arrival.format(name=name, pointer=pointer))
+        return dialect.parameter.format(name=name, pointer=pointer)
+
+    def _spell(self, type_: Type) -> str:
+        if type_.lanes > 1:
+            assert type_.times(1) == ir.U32, "a GPU's only vectors are words"
+            return f"uint{type_.lanes}"
+        if type_.kind in ("bool", "float"):
+            return {1: "bool", 32: "float", 64: "double"}[type_.bits]
+        sign = "unsigned " if type_.kind == "uint" else "signed " * (type_.bits == 8)
+        return sign + self._dialect.integers[type_.bits]
+
+    def _emit(self, line: str) -> None:
+        self._lines.append("  " * self._depth + line)
+
+    def _block(self, opening: str, statements: Sequence[ir.Statement], closing: str = "}") -> None:
+        self._emit(f"{opening} {{")
+        self._depth, self._known = self._depth + 1, self._known.new_child()
+        self._statements(statements)
+        self._depth, self._known = self._depth - 1, self._known.parents
+        self._emit(closing)
+
+    def _statements(self, statements: Sequence[ir.Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case ir.Let(value):
+                    self._value(value)
+                case ir.Declare(variable, value):
+                    initial, self._known[variable] = self._value(value), f"m{next(self._numbers)}"
+                    self._emit(f"{self._spell(variable.type)} {self._known[variable]} = {initial};")
+                case ir.Assign(variable, value):
+                    self._emit(f"{self._known[variable]} = {self._value(value)};")
+                case ir.Store(memory, offset, value):
+                    self._emit(f"{self._element(memory, offset, value.type)} = {self._value(value)};")
+                case ir.Effect(name, args):
+                    self._emit(f"{self._intrinsic(name, args)};")
+                case ir.For():
+                    self._for(statement)
+                case ir.If(condition, body, otherwise):
+                    self._block(f"if ({self._value(condition)})", body)
+                    if otherwise:
+                        self._block("else", otherwise)
+                case _:
+                    raise AssertionError(f"no C spelling for {statement}")
+
+    def _for(self, loop: ir.For) -> None:
+        start, stop, step = (self._value(bound) for bound in (loop.start, loop.stop, loop.step))
+        counter = self._known[loop.counter] = f"i{next(self._numbers)}"
+        self._emit("#pragma unroll 1")
+        self._block(
+            f"for ({self._spell(loop.counter.type)} {counter} = {start}; {counter} < {stop}; {counter} += {step})",
+            loop.body,
+        )
+
+    def _value(self, expr: Expr) -> str:
+        if expr.op == "const":
+            return self._constant(expr.detail, expr.type)
+        if expr.op == "field" and not expr.args:
+            return f"a.{expr.detail.name}"
+        if expr.op == "field" and expr.args[0].op == "const":
+            return f"a.{expr.detail.name}[{expr.args[0].detail // expr.type.size}]"
+        if expr not in self._known:
+            value, name = self._compute(expr), f"v{next(self._numbers)}"
+            self._emit(f"const {self._spell(expr.type)} {name} = {value};")
+            self._known[expr] = name
+        return self._known[expr]
+
+    def _constant(self, value: float, type_: Type) -> str:
+        if type_.lanes > 1:
+            return self._vector(type_, [self._constant(value, type_.times(1))] * type_.lanes)
+        if type_.kind == "float":
+            return (
+                value.hex()
+                if type_.bits == 64
+                else f"{struct.unpack('f', struct.pack('f', value))[0].hex()}f"
+            )
+        suffix = "U" * (type_.kind == "uint") + "L" * (type_.bits == 64) * len(
+            self._dialect.integers[64].split()
+        )
+        # The lowest value has no literal: its magnitude does not fit.
+        return f"({value + 1}{suffix} - 1)" if value == -(1 << type_.bits - 1) else f"{value}{suffix}"
+
+    def _vector(self, type_: Type, items: Sequence[str]) -> str:
+        return self._dialect.make_vector.format(type=self._spell(type_), items=", ".join(items))
+
+    def _compute(self, expr: Expr) -> str:
+        match expr.op:
+            case "variable":
+                return self._known[expr.detail]
+            case "load":
+                return self._element(expr.detail, expr.args[0], expr.type)
+            case "intrinsic":
+                return self._intrinsic(expr.detail, expr.args)
+        args = [self._value(arg) for arg in expr.args]
+        match expr.op:
+            case "field":
+                if expr.detail.length > _MAX_PICKED:
+                    return f"a.{expr.detail.name}[{args[0]} / {expr.type.size}]"
+                return self._value(_pick(expr.detail, expr.args[0]))
+            case "convert":
+                return f"({self._spell(expr.type)}){args[0]}"
+            case "view":
+                views, given = self._dialect.views, self._spell(expr.args[0].type)
+                return (views.get(self._spell(expr.type)) or views.get(f"from {given}", "{0}")).format(*args)
+            case "select":
+                return "{} ? {} : {}".format(*args)
+            case "lane":
+                return f"{args[0]}.{'xyzw'[expr.detail]}"
+            case "vector":
+                return self._vector(expr.type, args)
+        return f"{args[0]} {expr.op} {args[1]}"
+
+    def _element(self, memory: Memory, offset: Expr, type_: Type) -> str:
+        return f"*({self._dialect.spaces[memory.space]}{self._spell(type_)}*)({memory.name} + {self._value(offset)})"
+
+    def _intrinsic(self, name: str, args: Sequence[Expr]) -> str:
+        values = [self._value(arg) for arg in args]
+        if name not in self._dialect.helpers:
+            return self._dialect.intrinsics[name].format(*values)
+        self._helpers[self._dialect.helpers[name]] = None
+        return f"{name}({', '.join(values)})"
+
+
+def _pick(field: Field, offset: Expr) -> Expr:
+    """Indexing by a variable makes some compilers copy all the arguments to slow memory."""
+    items = [
+        Expr("field", field.type, (ir.const(start, ir.I32),), field)
+        for start in range(0, field.size, field.type.size)
+    ]
+    bit = field.type.size
+    while len(items) > 1:
+        is_odd = (offset & bit).differs(0)
+        items = [ir.select(is_odd, odd, even) for even, odd in zip(items[::2], items[1::2], strict=True)]
+        bit *= 2
+    return items[0]

@@ -1,0 +1,333 @@
+"""Kernels as LLVM text.
+
+The text goes straight to code generation: LLVM's optimiser would cost more time than all the rest, and
+would undo the shuffle networks. Pointers are typed, as that is the spelling that every llvmlite reads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from restride._codegen import ir
+from restride._codegen.ir import I64, Expr, Field, Kernel, Memory, Type
+
+PARAMETERS = ("arguments", "src", "dst", "scratch", "first", "last")
+"""Every function takes these six integers. Any other memory's address is in its block of arguments."""
+
+_INTEGER_OPS = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "/": "udiv",
+    "&": "and",
+    "|": "or",
+    "^": "xor",
+    "<<": "shl",
+}
+_FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
+_PREDICATES = {
+    "float": {"<": "fcmp olt", "<=": "fcmp ole", "==": "fcmp oeq", "!=": "fcmp une"},
+    "int": {"<": "icmp slt", "<=": "icmp sle", "==": "icmp eq", "!=": "icmp ne"},
+    "uint": {"<": "icmp ult", "<=": "icmp ule", "==": "icmp eq", "!=": "icmp ne"},
+}
+
+
+def with_addresses(kernel: Kernel) -> Kernel:
+    """The kernel with a field for the address of each memory that is not a parameter."""
+    addresses = (
+        Field(f"{memory.name}_address", I64) for memory in kernel.memories if memory.name not in PARAMETERS
+    )
+    return Kernel(kernel.name, kernel.memories, (*addresses, *kernel.fields), kernel.body)
+
+
+def render_llvm(kernels: Sequence[Kernel], *, x86: bool) -> str:
+    declarations: set[str] = set()
+    functions = [_Function(with_addresses(kernel), declarations, x86=x86).text for kernel in kernels]
+    return "\n".join([*functions, *sorted(declarations), "!0 = !{i32 1}", ""])
+
+
+def _spell(type_: Type, scalar: str = "") -> str:
+    scalar = scalar or (
+        {32: "float", 64: "double"}[type_.bits] if type_.kind == "float" else f"i{type_.bits}"
+    )
+    return f"<{type_.lanes} x {scalar}>" if type_.lanes > 1 else scalar
+
+
+def _constant(value: float, type_: Type) -> str:
+    if type_.lanes > 1:
+        lane = f"{_spell(type_.times(1))} {_constant(value, type_.times(1))}"
+        return f"<{', '.join([lane] * type_.lanes)}>"
+    if type_.kind != "float":
+        return str(value)
+    if type_.bits == 32:
+        (value,) = struct.unpack("f", struct.pack("f", value))
+    return "0x" + struct.pack(">d", value).hex().upper()
+
+
+def _conversion(given: Type, wanted: Type) -> str:
+    if given.kind == wanted.kind == "float":
+        return "fpext" if wanted.bits > given.bits else "fptrunc"
+    if given.kind == "float":
+        return "fptosi" if wanted.kind == "int" else "fptoui"
+    if wanted.kind == "float":
+        return "sitofp" if given.kind == "int" else "uitofp"
+    if wanted.bits > given.bits:
+        return "sext" if given.kind == "int" else "zext"
+    return "trunc" if wanted.bits < given.bits else "bitcast"
+
+
+class _Function:
+    def __init__(self, kernel: Kernel, declarations: set[str], *, x86: bool) -> None:
+        self._declarations, self._x86 = declarations, x86
+        self._numbers = itertools.count()
+        self._known: ChainMap[Expr | Memory, str] = ChainMap()
+        self._slots: dict[ir.Variable, str] = {}
+        self._lines: list[str] = []
+        self._block = "entry"
+
+        offsets = itertools.accumulate((field.size for field in kernel.fields), initial=0)
+        self._field_offsets = {
+            field.name: offset for field, offset in zip(kernel.fields, offsets, strict=False)
+        }
+        self._fields = {field.name: self._load_field(field) for field in kernel.fields if field.length == 1}
+        self._statements(kernel.body)
+
+        parameters = ", ".join(f"i64 %{name}" for name in PARAMETERS)
+        slots = [f"  {slot} = alloca {_spell(variable.type)}" for variable, slot in self._slots.items()]
+        head = f'define void @{kernel.name}({parameters}) nounwind "min-legal-vector-width"="512" {{'
+        self.text = "\n".join([head, "entry:", *slots, *self._lines, "  ret void", "}"])
+
+    def _name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def _emit(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def _define(self, instruction: str) -> str:
+        name = self._name("%v")
+        self._emit(f"{name} = {instruction}")
+        return name
+
+    def _start(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    def _statements(self, statements: Sequence[ir.Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case ir.Let(value):
+                    self._value(value)
+                case ir.Declare(variable, value) | ir.Assign(variable, value):
+                    slot = self._slots.setdefault(variable, self._name("%slot"))
+                    self._emit(f"store {self._typed(value)}, {_spell(value.type)}* {slot}")
+                case ir.Store(memory, offset, value, streaming):
+                    pointer = self._pointer(memory, offset, value.type)
+                    hint = f"align {value.type.size}, !nontemporal !0" if streaming else "align 1"
+                    self._emit(f"store {self._typed(value)}, {pointer}, {hint}")
+                case ir.Effect(name, args):
+                    self._effect(name, args)
+                case ir.For():
+                    self._for(statement)
+                case ir.While():
+                    self._while(statement)
+                case ir.If():
+                    self._if(statement)
+
+    def _for(self, loop: ir.For) -> None:
+        start, stop, step = (self._value(bound) for bound in (loop.start, loop.stop, loop.step))
+        body, latch, done = (self._name(label) for label in ("loop", "latch", "done"))
+        counter, following, type_ = self._name("%i"), self._name("%next"), _spell(loop.counter.type)
+        enter, before = self._define(f"icmp slt {type_} {start}, {stop}"), self._block
+        self._emit(f"br i1 {enter}, label %{body}, label %{done}")
+        self._start(body)
+        self._emit(f"{counter} = phi {type_} [{start}, %{before}], [{following}, %{latch}]")
+        with self._scope():
+            self._known[loop.counter] = counter
+            self._statements(loop.body)
+        self._emit(f"br label %{latch}")
+        self._start(latch)
+        self._emit(f"{following} = add {type_} {counter}, {step}")
+        again = self._define(f"icmp slt {type_} {following}, {stop}")
+        self._emit(f"br i1 {again}, label %{body}, label %{done}")
+        self._start(done)
+
+    def _while(self, loop: ir.While) -> None:
+        body, done = self._name("repeat"), self._name("done")
+        self._emit(f"br label %{body}")
+        self._start(body)
+        with self._scope():
+            self._statements(loop.body)
+        again = self._define(f"load i1, i1* {self._slots[loop.again]}")
+        self._emit(f"br i1 {again}, label %{body}, label %{done}")
+        self._start(done)
+
+    def _if(self, branch: ir.If) -> None:
+        then, otherwise, done = (self._name(label) for label in ("then", "else", "done"))
+        self._emit(f"br {self._typed(branch.condition)}, label %{then}, label %{otherwise}")
+        for label, statements in ((then, branch.body), (otherwise, branch.otherwise)):
+            self._start(label)
+            with self._scope():
+                self._statements(statements)
+            self._emit(f"br label %{done}")
+        self._start(done)
+
+    def _typed(self, expr: Expr) -> str:
+        return f"{_spell(expr.type)} {self._value(expr)}"
+
+    def _value(self, expr: Expr) -> str:
+        if expr.op == "const":
+            return _constant(expr.detail, expr.type)
+        if expr not in self._known:
+            self._known[expr] = self._compute(expr)
+        return self._known[expr]
+
+    def _compute(self, expr: Expr) -> str:
+        args, type_ = expr.args, _spell(expr.type)
+        match expr.op:
+            case "field":
+                return self._load_field(expr.detail, *args) if args else self._fields[expr.detail.name]
+            case "variable":
+                return self._define(f"load {type_}, {type_}* {self._slots[expr.detail]}")
+            case "load":
+                return self._define(
+                    f"load {type_}, {self._pointer(expr.detail, args[0], expr.type)}, align 1"
+                )
+            case "gather":
+                return self._gather(expr)
+            case "convert":
+                return self._define(
+                    f"{_conversion(args[0].type, expr.type)} {self._typed(args[0])} to {type_}"
+                )
+            case "view":
+                return self._define(f"bitcast {self._typed(args[0])} to {type_}")
+            case "select":
+                return self._define("select " + ", ".join(map(self._typed, args)))
+            case "lane" | "vector" | "spread" | "shuffle":
+                return self._move_lanes(expr)
+            case "intrinsic":
+                return self._intrinsic(expr)
+        return self._arithmetic(expr.op, *args)
+
+    def _arithmetic(self, op: str, left: Expr, right: Expr) -> str:
+        kind = left.type.kind
+        if op == ">>":
+            instruction = "ashr" if kind == "int" else "lshr"
+        else:
+            instruction = (_FLOAT_OPS if kind == "float" else _INTEGER_OPS).get(op) or _PREDICATES[kind][op]
+        return self._define(f"{instruction} {self._typed(left)}, {self._value(right)}")
+
+    def _move_lanes(self, expr: Expr) -> str:
+        args, type_, lanes = expr.args, _spell(expr.type), expr.type.lanes
+        if expr.op == "lane":
+            return self._define(f"extractelement {self._typed(args[0])}, i32 {expr.detail}")
+        if expr.op == "shuffle":
+            order = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in expr.detail)
+            return self._define(
+                f"shufflevector {self._typed(args[0])}, {self._typed(args[1])}, <{lanes} x i32> <{order}>"
+            )
+        built = "undef"
+        for lane, scalar in enumerate(args):
+            built = self._define(f"insertelement {type_} {built}, {self._typed(scalar)}, i32 {lane}")
+        if expr.op == "vector":
+            return built
+        return self._define(f"shufflevector {type_} {built}, {type_} undef, <{lanes} x i32> zeroinitializer")
+
+    def _gather(self, expr: Expr) -> str:
+        (start, offsets), lanes, type_ = expr.args, expr.type.lanes, _spell(expr.type)
+        scalar = _spell(expr.type.times(1))
+        each = self._define(
+            f"getelementptr i8, {self._pointer(expr.detail, start, ir.U8)}, {self._typed(offsets)}"
+        )
+        pointers = f"<{lanes} x {scalar}*>"
+        typed = self._define(f"bitcast <{lanes} x i8*> {each} to {pointers}")
+        function, mask = (
+            f"llvm.masked.gather.v{lanes}{scalar}.v{lanes}p0{scalar}",
+            ir.const(1, ir.BOOL.times(lanes)),
+        )
+        self._declarations.add(f"declare {type_} @{function}({pointers}, i32, {_spell(mask.type)}, {type_})")
+        return self._define(
+            f"call {type_} @{function}({pointers} {typed}, i32 1, {self._typed(mask)}, {type_} undef)"
+        )
+
+    def _load_field(self, field: Field, offset: Expr | None = None) -> str:
+        start = ir.intrinsic("arguments", I64) + self._field_offsets[field.name]
+        return self._value(Memory.at(start).load(0 if offset is None else offset, field.type))
+
+    def _address(self, memory: Memory) -> str:
+        if memory.address is not None:
+            return self._value(memory.address)
+        return f"%{memory.name}" if memory.name in PARAMETERS else self._fields[f"{memory.name}_address"]
+
+    def _pointer(self, memory: Memory, offset: Expr, type_: Type) -> str:
+        if memory not in self._known:
+            self._known[memory] = self._define(f"inttoptr i64 {self._address(memory)} to i8*")
+        byte = self._define(f"getelementptr i8, i8* {self._known[memory]}, {self._typed(offset)}")
+        return f"{_spell(type_)}* " + self._define(f"bitcast i8* {byte} to {_spell(type_)}*")
+
+    def _at(self, address: Expr, type_: Type) -> str:
+        return self._pointer(Memory.at(address), ir.const(0, I64), type_)
+
+    def _intrinsic(self, expr: Expr) -> str:
+        args, type_, halves = expr.args, _spell(expr.type), _spell(expr.type, "half")
+        match expr.detail:
+            case "multiply_high":
+                return self._value((args[0].to(ir.U64) * args[1].to(ir.U64) >> 32).to(ir.U32))
+            case "half_to_float":
+                half = self._define(f"bitcast {self._typed(args[0])} to {halves}")
+                return self._define(f"fpext {halves} {half} to {type_}")
+            case "float_to_half":
+                half = self._define(f"fptrunc {self._typed(args[0])} to {halves}")
+                return self._define(f"bitcast {halves} {half} to {type_}")
+            case "multiply_add":
+                function = f"llvm.fma.v{expr.type.lanes}f32"
+                self._declarations.add(f"declare {type_} @{function}({type_}, {type_}, {type_})")
+                return self._define(f"call {type_} @{function}({', '.join(map(self._typed, args))})")
+            case "atomic_load":
+                return self._define(f"load atomic i64, {self._at(args[0], I64)} seq_cst, align 8")
+            case "atomic_add" | "atomic_xchg":
+                operation = expr.detail.removeprefix("atomic_")
+                return self._define(
+                    f"atomicrmw {operation} {self._at(args[0], I64)}, {self._typed(args[1])} seq_cst"
+                )
+            case "atomic_replace":
+                values = ", ".join(map(self._typed, args[1:]))
+                outcome = self._define(f"cmpxchg {self._at(args[0], I64)}, {values} seq_cst seq_cst")
+                return self._define(f"extractvalue {{i64, i1}} {outcome}, 1")
+        assert expr.detail in PARAMETERS, f"no LLVM spelling for {expr.detail}"
+        return f"%{expr.detail}"
+
+    def _effect(self, name: str, args: Sequence[Expr]) -> None:
+        match name:
+            case "prefetch":
+                # For reading, into the second level: lines that wait in the first push out those in use.
+                self._call("llvm.prefetch.p0i8", self._at(args[0], ir.U8), "i32 0", "i32 2", "i32 1")
+            case "call":
+                signature = f"void ({', '.join(_spell(arg.type) for arg in args[1:])})"
+                function = self._define(f"inttoptr {self._typed(args[0])} to {signature}*")
+                self._emit(f"call void {function}({', '.join(map(self._typed, args[1:]))})")
+            case _ if not self._x86:
+                self._emit("fence seq_cst" if name == "store_fence" else f"; no {name} on this CPU")
+            case "store_fence":
+                self._call("llvm.x86.sse.sfence")
+            case "pause":
+                self._call("llvm.x86.sse2.pause")
+            case "save_float_mode":
+                self._call("llvm.x86.sse.stmxcsr", self._at(args[0], ir.U8))
+            case "load_float_mode":
+                self._call("llvm.x86.sse.ldmxcsr", self._at(args[0], ir.U8))
+            case _:
+                raise AssertionError(f"no LLVM spelling for {name}")
+
+    def _call(self, function: str, *typed_args: str) -> None:
+        self._declarations.add(f"declare void @{function}({', '.join(arg.split()[0] for arg in typed_args)})")
+        self._emit(f"call void @{function}({', '.join(typed_args)})")

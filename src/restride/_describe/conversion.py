@@ -1,0 +1,297 @@
+"""From what the caller asked for to the work to be done. Every check that needs no device is made here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from restride._base.arguments import MAX_BYTES
+from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import FLOAT32, UINT8, DType, unsigned
+from restride._base.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from restride._describe.nest import SRC
+from restride._describe.placement import (
+    ArraySpec,
+    AxisPlacement,
+    Digit,
+    Placement,
+    own_placement,
+    place,
+    shown_extents,
+    spell_sizes,
+)
+from restride._describe.rule import (
+    DIVIDE,
+    DST_SCALE,
+    DST_ZERO_POINT,
+    FILL,
+    SHORT_OPERAND,
+    SRC_SCALE,
+    SRC_ZERO_POINT,
+    Operand,
+    Rule,
+    spoken_name,
+)
+from restride._describe.work import Work
+from restride._format.formats import Format, Sizes, check_holds_codes
+
+CHANNELS = "C"
+_HALF = "half"
+"""The axis of an element that is moved as two halves."""
+
+
+class OperandSpec(NamedTuple):
+    """Scales, zero points, means or stds: one value for each block."""
+
+    name: str
+    array: ArraySpec
+    block: tuple[tuple[str, int], ...]
+    """The axis of each of the array's dimensions, and a block's extent along it."""
+    is_on_host: bool
+
+
+class Request(NamedTuple):
+    """Its formats come without their quants, for which the operands stand."""
+
+    src: Format
+    dst: Format
+    x: ArraySpec
+    out: ArraySpec | None = None
+    dtype: DType | None = None
+    sizes: tuple[tuple[str, int], ...] = ()
+    operands: tuple[OperandSpec, ...] = ()
+    toward_zero: bool = False
+    saturate: bool = False
+    quantiser: str = DIVIDE
+    has_same_quants: bool = False
+    default_fill: OperandSpec | None = None
+
+    def has(self, operand_name: str) -> bool:
+        return any(spec.name == operand_name for spec in self.operands)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    src: Format
+    dst: Format
+    """Both with their dtypes."""
+    sizes: Sizes
+    result: ArraySpec
+    work: Work
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.dst._is_flat
+
+
+def resolve(request: Request) -> tuple[Format, Format, dict[str, int]]:
+    """Both formats with their dtypes, and all extents. The arrays' shapes may be symbolic, as in torch.compile."""
+    src = _with_dtype(request.src, request.src._dtype or request.x.dtype)
+    _check_storage("x", src, request.x)
+    dst = _with_dtype(request.dst, _result_dtype(request, src))
+    if request.out:
+        _check_storage("out", dst, request.out)
+    sizes = _extents(request, src, dst)
+    if request.out and not (request.dtype or request.dst._dtype or request.has(DST_SCALE)):
+        check_says_dtype(request.out, request.dst, _default_dtype(request, src), sizes)
+    return src, dst, sizes
+
+
+@lru_cache(maxsize=512)
+def describe(request: Request) -> Conversion:
+    src, dst, sizes = resolve(request)
+    if max(src.nbytes(sizes), dst.nbytes(sizes)) > MAX_BYTES // 8:
+        raise OutOfMemoryError(f"a tensor of {spell_sizes(sizes)} is too large to address")
+
+    result = ArraySpec.dense(dst.shape(sizes), UINT8 if dst._element.bits < 8 else dst._element)
+    read, written = _as_stored(src, request.x), _as_stored(dst, request.out)
+    inputs = {SRC: place("x", read, request.x, sizes, is_source=True)}
+    target = (
+        place("out", written, request.out, sizes, is_source=False)
+        if request.out
+        else own_placement(dst, sizes)
+    )
+    if request.out and target.may_overlap_itself:
+        raise ArgumentError(
+            f"out overlaps itself: it has shape {request.out.shape} and strides {request.out.strides}"
+        )
+
+    placements = {spec.name: _operand_placement(spec, sizes) for spec in request.operands}
+    rule = replace(_rule(request, src, dst), src_packing=read._packing, dst_packing=written._packing)
+    work = Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
+    fill = request.default_fill if dst.fill is None else None
+    return Conversion(src, dst, sizes, result, _with_fill(_in_machine_words(work), fill))
+
+
+def _as_stored(fmt: Format, array: ArraySpec | None) -> Format:
+    """An array that has a 4- or 2-bit dtype of its own gives each value a byte."""
+    return Format(fmt, UINT8) if array and array.dtype.bits < 8 else fmt
+
+
+def _with_dtype(fmt: Format, dtype: DType) -> Format:
+    return fmt if fmt._dtype == dtype else Format(fmt, dtype)
+
+
+def _result_dtype(request: Request, src: Format) -> DType:
+    asked, declared = request.dtype, request.dst._dtype
+    if asked and declared and asked != declared:
+        raise ArgumentTypeError(
+            f"dtype is {asked}, but the destination format says {declared}; give only one"
+        )
+    if given := asked or declared or (request.out and request.out.dtype):
+        return given
+    return _default_dtype(request, src)
+
+
+def _default_dtype(request: Request, src: Format) -> DType:
+    is_requantised = request.has(SRC_SCALE) and request.has(DST_SCALE)
+    gives_floats = any(spec.name not in (DST_SCALE, DST_ZERO_POINT) for spec in request.operands)
+    return FLOAT32 if gives_floats and not is_requantised else src._element
+
+
+def check_says_dtype(out: ArraySpec, dst: Format, default: DType, sizes: Sizes) -> None:
+    """Where only `out` gives the dtype, flat bytes may mean a cast to uint8, or be raw storage for the default."""
+    if not out.is_byte_buffer or default == UINT8:
+        return
+    if out.shape != Format(dst, UINT8).shape(sizes) and out.nbytes >= Format(dst, default).nbytes(sizes) > 0:
+        raise ArgumentTypeError(
+            f"out is a flat buffer of bytes, which may hold any dtype; "
+            f'give dtype="{default}", or dtype="uint8" to cast'
+        )
+
+
+def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
+    dtype = fmt._element
+    if dtype.bits < 8 and array.dtype != dtype:
+        if not array.dtype.is_integer or array.dtype.bits < 8 or array.byte_swapped:
+            raise ArgumentTypeError(
+                f"{name} has dtype {array.dtype}, but its format needs packed {dtype}; pass little-endian integers"
+            )
+        return
+    is_raw_float = dtype.needs_ml_dtypes and array.dtype == unsigned(dtype.bits)
+    if array.dtype != dtype and not array.is_byte_buffer and not is_raw_float:
+        raise ArgumentTypeError(
+            f"{name} has dtype {array.dtype}, but its format needs {dtype}; pass an array of {dtype}, "
+            "or for raw storage a 1-D array of uint8"
+        )
+
+
+def _extents(request: Request, src: Format, dst: Format) -> dict[str, int]:
+    axes = dict.fromkeys((*src.axes, *dst.axes))
+    sizes = dict(request.sizes)
+    if unknown := sizes.keys() - axes.keys():
+        raise ArgumentError(f"sizes names {', '.join(sorted(unknown))}, but the axes are {', '.join(axes)}")
+    sizes |= shown_extents("x", _as_stored(src, request.x), request.x, sizes)
+    for axis in set(src.axes) ^ set(dst.axes):
+        if sizes.setdefault(axis, 1) != 1:
+            has, lacks = (src, dst) if axis in src.axes else (dst, src)
+            raise ArgumentError(
+                f"{has.layout} has axis {axis} and {lacks.layout} does not, so its extent must be 1, not {sizes[axis]}"
+            )
+    if request.out:
+        sizes |= shown_extents("out", _as_stored(dst, request.out), request.out, sizes)
+    if missing := [axis for axis in axes if axis not in sizes]:
+        example = ", ".join(f"{axis!r}: ..." for axis in missing)
+        raise ArgumentError(
+            f"an array of shape {request.x.shape} in {src.layout} does not show the extent of "
+            f"{', '.join(missing)}; give sizes={{{example}}}"
+        )
+    return {axis: sizes[axis] for axis in axes}
+
+
+def _rule(request: Request, src: Format, dst: Format) -> Rule:
+    given, wanted = src._element, dst._element
+    rule = Rule(
+        given,
+        wanted,
+        _operands_used(request, given, wanted),
+        request.toward_zero,
+        saturate=wanted.kind == "float" and request.saturate,
+        swap_src=request.x.byte_swapped,
+        swap_dst=bool(request.out and request.out.byte_swapped),
+        quantiser=request.quantiser,
+    )
+    if rule.keeps_values:
+        return replace(rule, toward_zero=False)
+    if "opaque" in (given.kind, wanted.kind):
+        action = f"normalise {given}" if given == wanted else f"cast {given} to {wanted}"
+        raise ArgumentTypeError(
+            f"cannot {action}: only real floats and integers have value rules; others move unchanged"
+        )
+    return replace(rule, saturate=True) if rule.has(DST_SCALE) and wanted.kind == "float" else rule
+
+
+def _operands_used(request: Request, given: DType, wanted: DType) -> tuple[Operand, ...]:
+    unused = set()
+    for dtype, scale, zero_point in ((given, SRC_SCALE, SRC_ZERO_POINT), (wanted, DST_SCALE, DST_ZERO_POINT)):
+        if request.has(scale):
+            check_holds_codes(dtype)
+        if not dtype.is_integer:
+            unused.add(zero_point)
+    quants = {SRC_SCALE, SRC_ZERO_POINT, DST_SCALE, DST_ZERO_POINT}
+    if request.has_same_quants and given == wanted and all(spec.name in quants for spec in request.operands):
+        unused = quants
+    return tuple(_operand(spec) for spec in request.operands if spec.name not in unused)
+
+
+def _operand(spec: OperandSpec) -> Operand:
+    length = math.prod(spec.array.shape)
+    inline = 1 if length == 1 else SHORT_OPERAND
+    return Operand(spec.name, spec.array.dtype, inline if spec.is_on_host and length <= inline else 0)
+
+
+def _operand_placement(spec: OperandSpec, sizes: Mapping[str, int]) -> Placement:
+    shape, strides, dtype, _ = spec.array
+    expected = tuple(ceil_div(sizes.get(axis, 1), extent) for axis, extent in spec.block)
+    if shape != expected:
+        raise ArgumentError(_shape_problem(spec, expected, sizes))
+    axes = {
+        axis: AxisPlacement((Digit(1, extent, 0), Digit(extent, count, stride)))
+        for (axis, extent), count, stride in zip(spec.block, shape, strides, strict=True)
+    }
+    return Placement(axes, dtype.size)
+
+
+def _shape_problem(spec: OperandSpec, expected: tuple[int, ...], sizes: Mapping[str, int]) -> str:
+    side, name = spec.name[:3], spoken_name(spec.name)
+    if side not in ("src", "dst"):
+        channels = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else "the layouts have no axis C"
+        count = spec.array.shape[0]
+        return f"{name} has {count} values, but {channels}; give one value, or one for each channel"
+    given = f"the {name} of {side} has shape {spec.array.shape}"
+    if not spec.block:
+        return f"{given}, but its Quant has no block; say which elements share one, as in block={{'O': 1}}"
+    return f"{given}, but blocks of {dict(spec.block)} at {spell_sizes(sizes)} need {expected}"
+
+
+def _in_machine_words(work: Work) -> Work:
+    """Untouched elements are plain bits, so that all dtypes of one width share a kernel."""
+    rule = work.rule
+    if not rule.keeps_values:
+        return work
+    swaps_parts = rule.src.name.startswith("complex") and (rule.swap_src or rule.swap_dst)
+    word = unsigned(rule.src.bits // 2 if rule.src.bits > 64 or swaps_parts else rule.src.bits)
+    work = replace(work, rule=replace(rule, src=word, dst=word))
+    if word.bits == rule.src.bits:
+        return work
+
+    def halved(placement: Placement) -> Placement:
+        return Placement({**placement.axes, _HALF: AxisPlacement((Digit(1, 2, word.size),))}, word.size)
+
+    return Work({**work.sizes, _HALF: 2}, work.rule, halved(work.target), {SRC: halved(work.source)})
+
+
+def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
+    """The fill is a stored value, unless it is a zero point that only the device knows."""
+    if all(axis.stored == work.sizes[name] for name, axis in work.target.axes.items()):
+        return work
+    inputs, dtype = dict(work.inputs), work.rule.dst
+    if _HALF in work.sizes:
+        inputs[FILL] = Placement({_HALF: work.target.axes[_HALF]}, dtype.size)
+    fill = Operand(FILL, dtype, inline=2 if FILL in inputs else 1)
+    if zero_point and not zero_point.is_on_host:
+        fill, inputs[FILL] = _operand(zero_point), Placement({}, zero_point.array.dtype.size)
+    return replace(work, inputs=inputs, rule=replace(work.rule, operands=(*work.rule.operands, fill)))

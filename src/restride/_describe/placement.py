@@ -1,0 +1,308 @@
+"""Where each logical element of a particular array lies.
+
+A format names an array's indices and the array brings the strides. Together they give a `Placement`:
+for each axis, the digits of its index with the bytes that each digit moves. From here on nothing needs
+to know whether the memory was a strided view, a texture or a flat buffer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import UINT8, DType
+from restride._base.errors import ArgumentError
+from restride._base.lazy import lazy
+from restride._format.formats import Dimension, Format, Sizes
+from restride._format.notation import Piece
+
+
+class ArraySpec(NamedTuple):
+    """All that planning needs to know about an array. Strides are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    byte_swapped: bool = False
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: DType) -> ArraySpec:
+        strides = [dtype.size * math.prod(shape[position + 1 :]) for position in range(len(shape))]
+        return cls(tuple(shape), tuple(strides), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
+    def is_byte_buffer(self) -> bool:
+        return self.dtype == UINT8 and len(self.shape) == 1
+
+    @property
+    def is_dense(self) -> bool:
+        wanted = ArraySpec.dense(self.shape, self.dtype).strides
+        return 0 in self.shape or all(
+            extent == 1 or stride == dense
+            for extent, stride, dense in zip(self.shape, self.strides, wanted, strict=True)
+        )
+
+
+class Digit(NamedTuple):
+    """Index i moves i // step % extent * stride bytes; elements, if those share bytes."""
+
+    step: int
+    extent: int
+    stride: int
+
+
+class AxisPlacement(NamedTuple):
+    digits: tuple[Digit, ...]
+    """Smallest step first."""
+    lead: int = 0
+    """The padding before index 0."""
+
+    @property
+    def stored(self) -> int:
+        """The extent with all padding."""
+        return math.prod(digit.extent for digit in self.digits)
+
+
+@dataclass(frozen=True)
+class Placement:
+    axes: Mapping[str, AxisPlacement]
+    element_size: int
+    per_byte: int = 1
+
+    @property
+    def dimensions(self) -> list[tuple[int, int]]:
+        """The extent and the stride of each digit that moves, fastest first."""
+        digits = (digit for axis in self.axes.values() for digit in axis.digits if digit.extent != 1)
+        return [(digit.extent, digit.stride) for digit in sorted(digits, key=lambda digit: abs(digit.stride))]
+
+    @lazy
+    def span(self) -> range:
+        """From the lowest to the highest offset, padding included."""
+        return _span(self.dimensions, self.element_size)
+
+    @lazy
+    def in_bytes(self) -> Placement:
+        """The bytes that hold the elements."""
+        if self.per_byte == 1:
+            return self
+        within = [pair for pair in self.dimensions if pair[1] % self.per_byte]
+        run = Digit(1, ceil_div(_span(within, 1).stop, self.per_byte), 1)
+        whole = (Digit(1, *pair) for pair in self.dimensions if pair[1] % self.per_byte == 0)
+        digits = (run, *(digit._replace(stride=digit.stride // self.per_byte) for digit in whole))
+        return Placement({"bytes": AxisPlacement(digits)}, 1)
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        spanned = self.element_size
+        for extent, stride in self.dimensions:
+            if abs(stride) < spanned:
+                return bool(self.span)
+            spanned += (extent - 1) * abs(stride)
+        return False
+
+
+def _span(dimensions: list[tuple[int, int]], element_size: int) -> range:
+    if any(extent == 0 for extent, _ in dimensions):
+        return range(0)
+    reaches = [(extent - 1) * stride for extent, stride in dimensions]
+    return range(
+        sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + element_size
+    )
+
+
+def shown_extents(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> dict[str, int]:
+    """The logical extents that an array's shape gives away: those of its axes without blocks."""
+    layout = fmt._layout
+    if fmt.is_texture or fmt._is_flat or _is_raw(fmt, array):
+        return {}
+    if len(array.shape) == 1 and (len(layout.pieces) != 1 or layout.axes[0] in known):
+        return {}
+    shape = _in_elements(fmt, array).shape
+    groups = match_shape(fmt, shape, known)
+    if groups is None:
+        if _fills_exactly(fmt, array, known):
+            return {}
+        raise _shape_error(name, fmt, array, known)
+    return {
+        group[0].axis: extent - sum(fmt._sides(group[0].axis))
+        for group, extent in zip(groups, shape, strict=True)
+        if group[0].axis not in layout.blocked_axes
+    }
+
+
+def place(name: str, fmt: Format, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:
+    """Check that an array can hold a tensor of this format and these sizes, and say where all of it lies."""
+    dimensions = None if fmt._is_flat or _is_raw(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
+    if dimensions is not None:
+        return _placement(fmt, dimensions)
+    if len(array.shape) != 1 and not _fills_exactly(fmt, array, sizes):
+        if fmt._packing.per_byte > 1 and array.dtype != UINT8:
+            raise ArgumentError(
+                f"{name} has {array.nbytes} bytes, but {fmt} at {spell_sizes(sizes)} takes {fmt.nbytes(sizes)}; "
+                "check the layout and sizes"
+            )
+        raise _shape_error(name, fmt, array, sizes)
+    if not array.is_dense:
+        raise ArgumentError(f"{name} stands for a flat buffer of {fmt.layout}, so it must be contiguous")
+    placement = own_placement(fmt, sizes)
+    needed = placement.in_bytes.span.stop if is_source else fmt.nbytes(sizes)
+    if array.nbytes < needed:
+        raise ArgumentError(
+            f"{name} is too short: it has {array.nbytes} bytes, but {fmt} at {spell_sizes(sizes)} takes {needed}"
+        )
+    return placement
+
+
+def own_placement(fmt: Format, sizes: Sizes) -> Placement:
+    """The placement in memory that the format itself lays out."""
+    return _placement(fmt, fmt._dimensions(sizes))
+
+
+def spell_sizes(sizes: Sizes) -> str:
+    return ", ".join(f"{axis}={extent}" for axis, extent in sizes.items())
+
+
+def _is_raw(fmt: Format, array: ArraySpec) -> bool:
+    """Whether an array is only storage, whose shape says nothing."""
+    if fmt._packing.per_byte > 1:
+        return array.dtype != UINT8 or len(array.shape) < 2
+    return array.dtype.size != fmt._element.size
+
+
+def _fills_exactly(fmt: Format, array: ArraySpec, sizes: Sizes) -> bool:
+    """Packed elements may lie in integers of any shape. Bytes to spare would hint at rows that the format lacks."""
+    if fmt._packing.per_byte == 1 or not sizes.keys() >= set(fmt.axes):
+        return False
+    return 0 <= array.nbytes - fmt.nbytes(sizes) < array.dtype.size
+
+
+def _in_elements(fmt: Format, array: ArraySpec) -> ArraySpec:
+    """The last dimension of packed bytes counts elements, though its stride stays that of a whole byte."""
+    per_byte = fmt._packing.per_byte
+    if per_byte == 1:
+        return array
+    shape = (*array.shape[:-1], array.shape[-1] * per_byte)
+    return array._replace(shape=shape, strides=tuple(stride * per_byte for stride in array.strides))
+
+
+def _placement(fmt: Format, dimensions: Sequence[Dimension]) -> Placement:
+    def axis_placement(axis: str) -> AxisPlacement:
+        digits = (
+            Digit(piece.step, extent, stride) for piece, extent, stride in dimensions if piece.axis == axis
+        )
+        return AxisPlacement(tuple(sorted(digits)), lead=fmt._sides(axis)[0])
+
+    return Placement(
+        {axis: axis_placement(axis) for axis in fmt.axes}, fmt._element.size, fmt._packing.per_byte
+    )
+
+
+def _shaped_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension] | None:
+    """The dimensions of an array that has the format's shape, or None if it has another."""
+    if fmt.is_texture:
+        return _texture_dimensions(name, fmt, array, sizes) if array.shape == fmt.shape(sizes) else None
+    shape, strides, *_ = _in_elements(fmt, array)
+    groups = match_shape(fmt, shape, sizes)
+    if groups is None:
+        return None
+    unmerged = [_unmerge(fmt, group, stride, sizes) for group, stride in zip(groups, strides, strict=True)]
+    if (per_byte := fmt._packing.per_byte) > 1:
+        unmerged[-1] = _in_bundles(name, fmt, groups[-1], sizes, Digit(1, per_byte, 1), strides[-1])
+    return [dimension for dimensions in unmerged for dimension in dimensions]
+
+
+def _unmerge(fmt: Format, pieces: Sequence[Piece], stride: int, sizes: Sizes) -> list[Dimension]:
+    """The pieces that share one dimension of an array, fastest first."""
+    dimensions = []
+    for piece in reversed(pieces):
+        dimensions.append(Dimension(piece, fmt._extent(piece, sizes), stride))
+        stride *= dimensions[-1].extent
+    return dimensions
+
+
+def _texture_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension]:
+    pieces, bar = fmt._layout.pieces, fmt._layout.row_pieces
+    row_stride, texel_stride, element_stride = _in_elements(fmt, array).strides
+    if (per_byte := fmt._packing.per_byte) > 1:
+        if element_stride != per_byte and array.shape[2] > 1:
+            raise ArgumentError(f"the bytes of each texel of {name} must be contiguous")
+        element_stride = 1
+    texel = Digit(1, fmt.texel, element_stride)
+    return _unmerge(fmt, pieces[:bar], row_stride, sizes) + _in_bundles(
+        name, fmt, pieces[bar:], sizes, texel, texel_stride
+    )
+
+
+def _in_bundles(
+    name: str, fmt: Format, pieces: Sequence[Piece], sizes: Sizes, bundle: Digit, stride: int
+) -> list[Dimension]:
+    """Pieces whose elements come in bundles, texels or bytes, that have a stride of their own."""
+    if (
+        stride == bundle.extent * bundle.stride
+        or math.prod(fmt._extent(piece, sizes) for piece in pieces) <= bundle.extent
+    ):
+        return _unmerge(fmt, pieces, bundle.stride, sizes)
+    dimensions = []
+    for piece, extent, elements in _unmerge(fmt, pieces, 1, sizes):
+        if elements % bundle.extent == 0:
+            dimensions.append(Dimension(piece, extent, elements // bundle.extent * stride))
+            continue
+        inside = min(extent, bundle.extent // elements)
+        if bundle.extent % elements or extent % inside:
+            raise ArgumentError(
+                f"the texels or bytes of {name} cut across the pieces of {fmt.layout}, so its rows must be contiguous"
+            )
+        dimensions.append(Dimension(piece, inside, elements * bundle.stride))
+        dimensions.append(Dimension(piece._replace(step=piece.step * inside), extent // inside, stride))
+    return dimensions
+
+
+def match_shape(fmt: Format, shape: tuple[int, ...], known: Sizes) -> tuple[tuple[Piece, ...], ...] | None:
+    """The pieces that each dimension holds. Adjacent pieces of one axis may share a dimension."""
+    pieces = fmt._layout.pieces
+
+    def fits(group: tuple[Piece, ...], extent: int) -> bool:
+        axis = group[0].axis
+        if axis in known or all(piece.size for piece in group):
+            return extent == math.prod(fmt._extent(piece, known) for piece in group)
+        if axis in fmt._layout.blocked_axes:
+            return extent % math.prod(piece.size or 1 for piece in group) == 0
+        return extent >= sum(fmt._sides(axis))
+
+    @cache
+    def match(first: int, dimension: int) -> tuple[tuple[Piece, ...], ...] | None:
+        if first == len(pieces) or dimension == len(shape):
+            return () if (first, dimension) == (len(pieces), len(shape)) else None
+        neighbours = tuple(
+            itertools.takewhile(lambda piece: piece.axis == pieces[first].axis, pieces[first:])
+        )
+        for count in range(1, len(neighbours) + 1):
+            if fits(neighbours[:count], shape[dimension]):
+                rest = match(first + count, dimension + 1)
+                if rest is not None:
+                    return (neighbours[:count], *rest)
+        return None
+
+    return match(0, 0)
+
+
+def _shape_error(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> ArgumentError:
+    known = {axis: known[axis] for axis in fmt.axes if axis in known}
+    if len(known) == len(fmt.axes):
+        expected = str(fmt.shape(known))
+    else:
+        extents = (fmt._extent(p, known) if p.size or p.axis in known else p.axis for p in fmt._layout.pieces)
+        expected = f"({', '.join(map(str, extents))})"
+    given = f" at {spell_sizes(known)}" if known else ""
+    return ArgumentError(
+        f"{name} has shape {array.shape}, but {fmt.layout}{given} has shape {expected}; check the layout and sizes"
+    )

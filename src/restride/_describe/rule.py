@@ -1,0 +1,100 @@
+"""What happens to each value on its way, as data. `_lower.body` turns it into code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from restride._base.dtypes import UNPACKED, DType, Packing
+from restride._format.pixels import Drawing, Sampling
+
+SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
+MEAN, STD, INVERSE_STD = "mean", "std", "inverse_std"
+UNDONE_STD, UNDONE_MEAN = "undone_std", "undone_mean"
+DST_SCALE, DST_ZERO_POINT = "dst_scale", "dst_zero_point"
+FILL = "fill"
+
+DIVIDE, TIES_UP, TIES_AWAY = "divide", "ties up", "ties away"
+"""Ways to quantise. The last two are GGUF's, which multiply: their scale operand is the inverse."""
+
+SHORT_OPERAND = 4
+"""Up to this many values travel with a kernel's arguments, which spares a GPU an upload."""
+
+
+def spoken_name(operand: str) -> str:
+    """As the caller knows it."""
+    return operand.partition("_")[2] or operand
+
+
+class Operand(NamedTuple):
+    """Run-time data that the rule reads, on the nest's track of the same name."""
+
+    name: str
+    dtype: DType
+    inline: int = 0
+    """How many values the arguments have room for, or 0 if they lie in memory of their own."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    src: DType
+    dst: DType
+    operands: tuple[Operand, ...] = ()
+    toward_zero: bool = False
+    saturate: bool = False
+    swap_src: bool = False
+    swap_dst: bool = False
+    src_packing: Packing = UNPACKED
+    dst_packing: Packing = UNPACKED
+    quantiser: str = DIVIDE
+    sampling: Sampling | None = None
+    drawing: Drawing | None = None
+    """If the source, or the destination, stands for frames."""
+
+    def has(self, operand_name: str) -> bool:
+        return any(operand.name == operand_name for operand in self.operands)
+
+    def operand(self, name: str) -> Operand:
+        return next(operand for operand in self.operands if operand.name == name)
+
+    @property
+    def tracks(self) -> tuple[str, ...]:
+        """The operands that differ from element to element."""
+        return tuple(operand.name for operand in self.operands if operand.inline != 1)
+
+    @property
+    def normalises(self) -> bool:
+        return any(map(self.has, (MEAN, STD, INVERSE_STD, UNDONE_MEAN, UNDONE_STD)))
+
+    @property
+    def computes(self) -> bool:
+        """Whether values pass through float32 arithmetic."""
+        return any(operand.name != FILL for operand in self.operands)
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.src == self.dst and not (self.computes or self.saturate)
+
+    @property
+    def src_granule(self) -> int:
+        """The least of the source that can be read, as offsets count; 1 if any element can."""
+        return self.sampling.word if self.sampling else self.src_packing.per_byte
+
+    @property
+    def dst_granule(self) -> int:
+        """The least of the destination that can be written, likewise."""
+        return self.drawing.word if self.drawing else self.dst_packing.per_byte
+
+    @property
+    def element_bytes(self) -> tuple[float, float]:
+        """The memory that one element takes in the source, and in the destination."""
+        return self.src.size / self.src_packing.per_byte, self.dst.size / self.dst_packing.per_byte
+
+    def __str__(self) -> str:
+        if self.keeps_values:
+            steps = [f"move {self.src.bits} bits"]
+        else:
+            steps = ["dequantise"] * self.has(SRC_SCALE) + ["normalise"] * self.normalises
+            steps += ["quantise"] * self.has(DST_SCALE) + [f"{self.src} to {self.dst}"]
+            steps += ["toward zero"] * self.toward_zero + ["saturated"] * self.saturate
+        return ", ".join(["swap bytes"] * self.swap_src + steps + ["swap bytes"] * self.swap_dst)

@@ -1,0 +1,39 @@
+"""`Work`: one pass over memory, described with no formats, arrays or devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from restride._base.lazy import lazy
+from restride._describe.nest import SRC, Nest, build_nest
+from restride._describe.placement import Placement
+from restride._describe.rule import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    sizes: Mapping[str, int]
+    rule: Rule
+    target: Placement
+    inputs: Mapping[str, Placement]
+    """The source, and the operands that differ from element to element."""
+
+    @property
+    def source(self) -> Placement:
+        return self.inputs[SRC]
+
+    @property
+    def traffic(self) -> int:
+        """About how many bytes are read and written."""
+        return math.ceil(self.nest.positions * sum(self.rule.element_bytes))
+
+    @lazy
+    def nest(self) -> Nest:
+        return build_nest(self.sizes, self.target, self.inputs)
+
+    @lazy
+    def destination_nest(self) -> Nest:
+        """A nest whose loops never overshoot, so that its nth position is the destination's nth element."""
+        return build_nest(self.sizes, self.target, self.inputs, may_overshoot=False)

@@ -1,0 +1,151 @@
+"""Pixel formats, and what shapes the code that reads or writes frames.
+
+To the engine a frame is a float32 tensor that exists only a word at a time. A word is a few neighbouring
+pixels with all their channels. `Sampling` computes the source's words from a frame's bytes, and `Drawing`
+turns the destination's words into them, so that layouts, casts and padding are the engine's as ever.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from restride._base.arithmetic import ceil_div
+from restride._base.errors import ArgumentError
+
+LUMA, GRAY = "Y", "L"
+"""As channels of a tensor: the luma plane as it is, and a weighted sum of R, G and B."""
+COPY, NEAREST, BILINEAR = "copy", "nearest", "bilinear"
+
+
+class Component(NamedTuple):
+    """The sample for pixel (x, y) is `offset + (x >> x_shift) * step` bytes into row `y >> y_shift` of a plane."""
+
+    name: str
+    plane: int
+    offset: int
+    step: int
+    x_shift: int = 0
+    y_shift: int = 0
+
+
+class Pixels(NamedTuple):
+    components: tuple[Component, ...]
+    bits: int = 8
+    """More than 8 are the high bits of two little-endian bytes."""
+
+    @property
+    def sample_bytes(self) -> int:
+        return ceil_div(self.bits, 8)
+
+    @property
+    def names(self) -> str:
+        return "".join(component.name for component in self.components)
+
+    @property
+    def planes(self) -> range:
+        return range(1 + max([component.plane for component in self.components]))
+
+    def in_plane(self, plane: int) -> list[Component]:
+        return [component for component in self.components if component.plane == plane]
+
+    def only(self, names: str) -> Pixels:
+        return self._replace(components=tuple(each for each in self.components if each.name in names))
+
+    def row_bytes(self, plane: int, width: int) -> int:
+        """Up to the end of the last sample."""
+        ends = (each.offset + (width - 1 >> each.x_shift) * each.step for each in self.in_plane(plane))
+        return max(ends) + self.sample_bytes
+
+    def rows(self, plane: int, height: int) -> int:
+        return (height - 1 >> self.in_plane(plane)[0].y_shift) + 1
+
+
+def _interleaved(names: str) -> Pixels:
+    return Pixels(tuple(Component(name, 0, offset, len(names)) for offset, name in enumerate(names)))
+
+
+def planar_420(chroma: str = "UV", steps: tuple[int, ...] = (1, 1, 1)) -> Pixels:
+    planes = (Component(name, plane, 0, steps[plane], 1, 1) for plane, name in enumerate(chroma, 1))
+    return Pixels((Component("Y", 0, 0, steps[0]), *planes))
+
+
+def _semi_planar_420(chroma: str, size: int = 1, bits: int = 8) -> Pixels:
+    pairs = (Component(name, 1, index * size, 2 * size, 1, 1) for index, name in enumerate(chroma))
+    return Pixels((Component("Y", 0, 0, size), *pairs), bits)
+
+
+def _packed_422(order: str) -> Pixels:
+    chroma = (Component(name, 0, order.index(name), 4, x_shift=1) for name in "UV")
+    return Pixels((Component("Y", 0, order.index("Y"), 2), *chroma))
+
+
+PIXEL_FORMATS = {
+    "rgba": _interleaved("RGBA"),
+    "bgra": _interleaved("BGRA"),
+    "rgb24": _interleaved("RGB"),
+    "bgr24": _interleaved("BGR"),
+    "gray": _interleaved("Y"),
+    "nv12": _semi_planar_420("UV"),
+    "nv21": _semi_planar_420("VU"),
+    "yuv420p": planar_420("UV"),
+    "yv12": planar_420("VU"),
+    "yuyv422": _packed_422("YUYV"),
+    "uyvy422": _packed_422("UYVY"),
+    "p010": _semi_planar_420("UV", size=2, bits=10),
+}
+
+_ALIASES = {
+    "rgba": ("rgba32", "rgba8888"),
+    "bgra": ("bgra32", "bgra8888"),
+    "rgb24": ("rgb", "rgb888"),
+    "bgr24": ("bgr", "bgr888"),
+    "gray": ("grey", "gray8", "y8", "y800"),
+    "yuv420p": ("i420", "iyuv", "yu12"),
+    "yuyv422": ("yuyv", "yuy2"),
+    "uyvy422": ("uyvy",),
+    "p010": ("p010le",),
+}
+
+
+def pixel_format_name(given: object) -> str:
+    spelled = str(given).strip().lower().replace("_", "")
+    for name in PIXEL_FORMATS:
+        if spelled in (name, *_ALIASES.get(name, ())):
+            return name
+    raise ArgumentError(f"unknown pixel format {given!r}; choose from {', '.join(PIXEL_FORMATS)}")
+
+
+def channel_slots(channels: str) -> int:
+    """A power of two, and so is a word."""
+    return 1 if len(channels) == 1 else 4
+
+
+class Sampling(NamedTuple):
+    """A word holds `width` pixels of one row, channel by channel."""
+
+    pixels: Pixels
+    channels: str
+    filter: str
+    starts_odd: bool
+    """When copying: a word starts at an odd column of the frame."""
+    has_short_rows: bool
+    """Some plane's rows have fewer than four bytes."""
+    frames: int
+    """How many frames the arguments have room for."""
+    width: int
+
+    @property
+    def word(self) -> int:
+        return channel_slots(self.channels) * self.width * 4
+
+
+class Drawing(NamedTuple):
+    """A word holds `blocks` neighbouring blocks of 2 x 2 pixels, by row, column, channel and then block."""
+
+    pixels: Pixels
+    channels: str
+    blocks: int
+
+    @property
+    def word(self) -> int:
+        return 4 * channel_slots(self.channels) * self.blocks * 4

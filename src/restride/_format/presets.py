@@ -1,0 +1,114 @@
+"""Other engines' layouts, by the names that those engines give them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from restride._base.errors import FormatError
+
+
+class Preset(NamedTuple):
+    name: str
+    layout: str
+    about: str
+    dtype: str | None = None
+    align: Mapping[str, int] = {}
+    texel: int | None = None
+    bitorder: str | None = None
+    zero_point: int | None = None
+    unit_axes: str = ""
+    """Axes for which the engine has no layout beyond extent 1."""
+    holds_codes: bool = False
+    """The elements are quantised codes, so a plain cast from floats would be a mistake."""
+
+
+_INT8_CODES: dict[str, Any] = {"dtype": "int8", "holds_codes": True}
+_INT4_CODES: dict[str, Any] = {"dtype": "uint4", "bitorder": "big", "zero_point": 8, "holds_codes": True}
+
+_TABLE = (
+    Preset("mnn.NC4HW4", "CNHW4c", "activations; the batch is inside the channel block"),
+    Preset("mnn.C4NHW4", "CNHW4c", "the CUDA back end's name for NC4HW4"),
+    Preset("mnn.NC8HW8", "CNHW8c", "what the CPU back end holds on AVX2, though it says NC4HW4"),
+    Preset("mnn.NC16HW16", "NCHW16c", "OpenCL subgroup buffers; takes pad on W"),
+    Preset("mnn.NHWC8", "NHWC8c", "CUDA device tensors"),
+    Preset("mnn.NHWC16", "NHWC16c", "CUDA device tensors of int8"),
+    Preset("mnn.image", "NH|CW4c", "activations in an OpenCL image"),
+    Preset("mnn.argument", "|C4c", "biases in an image of one row"),
+    Preset("mnn.conv", "IOHW4o", "filter buffer"),
+    Preset("mnn.conv_padded", "I4iOHW4o", "filter buffer of float convolutions"),
+    Preset("mnn.conv_image", "OHW|I4o", "filter image"),
+    Preset("mnn.conv_image_padded", "OHW|I4i4o", "filter image with padded inputs"),
+    Preset("mnn.depthwise", "HWIO4o", "depthwise filter buffer; O is the channel", unit_axes="I"),
+    Preset("mnn.depthwise_image", "OI|HW4o", "depthwise filter image; O is the channel", unit_axes="I"),
+    Preset("mnn.conv1x1_image", "OHW|I4i", "1 x 1 filter image"),
+    Preset("mnn.conv_int8", "IOHW4o", "quantised filter buffer", **_INT8_CODES),
+    Preset("mnn.conv_int4", "IOHW4o", "4-bit filter buffer", **_INT4_CODES),
+    Preset("mnn.conv1x1_int8", "OIHW4i8o", "quantised 1 x 1 filter buffer", **_INT8_CODES),
+    Preset("mnn.conv1x1_int4", "OIHW4i8o", "4-bit 1 x 1 filter buffer", **_INT4_CODES),
+    Preset("mnn.conv1x1_int8_image", "O|IHW2i8o", "quantised 1 x 1 filter image", texel=16, **_INT8_CODES),
+    Preset("mnn.conv1x1_int4_image", "O|IHW4i8o", "4-bit 1 x 1 filter image", texel=32, **_INT4_CODES),
+    Preset("paddle.image", "NH|CW4c", "activations in an OpenCL image"),
+    Preset("paddle.folder", "N|C4c", "image of a vector or a matrix"),
+    Preset("paddle.nblock", "OHW|I4i4o", "filter image"),
+    Preset("paddle.nwblock", "IH|OW4o", "filter image"),
+    Preset("paddle.dwblock", "IH|OW4o", "depthwise filter image", unit_axes="I"),
+    Preset("paddle.n2block", "OHW|I2o4i4o", "filter image, eight outputs a row"),
+    Preset("paddle.nblock_group", "GOHW|I4i4o", "grouped filter image"),
+    Preset("ncnn.pack1", "CHW", "3-D Mat", align={"C": 16}),
+    Preset("ncnn.pack4", "CHW4c", "3-D Mat with elempack 4", align={"C": 16}),
+    Preset("ncnn.pack8", "CHW8c", "3-D Mat with elempack 8", align={"C": 16}),
+    Preset("ncnn.pack16", "CHW16c", "3-D Mat with elempack 16", align={"C": 16}),
+    Preset("trt.LINEAR", "NCHW", "row-major planes"),
+    Preset("trt.HWC", "NHWC", "channels last"),
+    Preset("trt.HWC8", "NHWC8c", "channels last, padded to 8"),
+    Preset("trt.HWC16", "NHWC16c", "channels last, padded to 16"),
+    Preset("trt.DHWC8", "NDHWC8c", "volumes with channels last, padded to 8"),
+    Preset("trt.CHW2", "NCHW2c", "vectors of 2 channels"),
+    Preset("trt.CHW4", "NCHW4c", "vectors of 4 channels"),
+    Preset("trt.CHW16", "NCHW16c", "vectors of 16 channels"),
+    Preset("trt.CHW32", "NCHW32c", "vectors of 32 channels"),
+    Preset("trt.CDHW32", "NCDHW32c", "volumes in vectors of 32 channels"),
+    Preset("trt.DLA_LINEAR", "NCHW", "planes whose rows start every 64 bytes", align={"H": 64}),
+    Preset("cudnn.INT8x4", "NCHW4c", "vectors of 4 channels", "int8"),
+    Preset("cudnn.INT8x32", "NCHW32c", "vectors of 32 channels", "int8"),
+    Preset("cublas.COL32", "CR32c", "a matrix in strips of 32 columns"),
+    Preset("cublas.block_scales", "RC 32r@1 4r@32 4c", "the 128 x 4 swizzle of block scales"),
+    Preset("tflite.PHWC4", "NCHW4c", "GPU delegate activations"),
+    Preset("tflite.PHWO4I4", "OHWI4o4i", "GPU delegate filters"),
+    Preset("ascend.NC1HWC0", "NCHW16c", "activations", "float16"),
+    Preset("ascend.FRACTAL_Z", "IHWO16o16i", "filters", "float16"),
+    Preset("ascend.FRACTAL_NZ", "KM16m16k", "matrices", "float16"),
+)
+PRESETS = {preset.name.lower(): preset for preset in _TABLE}
+
+# What else a bare name can mean, besides the presets that carry it.
+_OTHER_MEANINGS = {
+    "nc4hw4": ("NCHW4c (the batch outside the channel block, as tflite.PHWC4 and trt.CHW4)",),
+    "nhwc8": ("trt.HWC8 (NHWC8c)", "NCHW8c (whole planes of 8 channels)"),
+    "nc1hwc0": ("NCHW32c (Ascend's int8 tensors)", "NCHW8c (other NPUs choose their own C0)"),
+}
+
+
+def find_preset(name: str) -> Preset | None:
+    """The preset of this name, or None for text that can only be a layout."""
+    key = name.strip().lower()
+    if key in PRESETS:
+        return PRESETS[key]
+    if "." in key:
+        close = difflib.get_close_matches(key[:64], PRESETS)
+        hint = " or ".join(PRESETS[match].name for match in close)
+        raise FormatError(f"there is no preset {name[:64]!r}" + (f"; did you mean {hint}?" if hint else ""))
+    if key[-1:].isdigit():
+        _refuse_bare_name(name, key)
+    return None
+
+
+def _refuse_bare_name(name: str, key: str) -> None:
+    meanings = [
+        f"{preset.name} ({preset.layout})" for full, preset in PRESETS.items() if full.endswith(f".{key}")
+    ]
+    if meanings:
+        choices = ", ".join((*meanings, *_OTHER_MEANINGS.get(key, ())))
+        raise FormatError(f"the bytes of {name!r} depend on the engine; say which you mean: {choices}")

@@ -1,0 +1,98 @@
+"""`Quant`: what the codes of a quantised tensor stand for."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from restride._base.arguments import by_axis, read_positive
+from restride._base.errors import ArgumentTypeError, FormatError
+
+
+class Quant:
+    """A code q stands for `(q - zero_point) * scale`.
+
+    Args:
+        scale: One number, or an array of any library, on the host or on the device, with one value for each block.
+        zero_point: One whole number, or an integer array of the scales' shape. The default is the preset's, or 0.
+        block: The extent of a block along each axis. `{"O": 1}` is a scale for each output channel, and
+            `{"N": 1, "K": 32}` one for each 32 elements of a row. The arrays' dimensions follow this order,
+            axes that it does not name share a scale, and a last block may be short.
+    """
+
+    _method = "divide"
+    """How values become codes. Only the schemes of `restride.weights` have other ways."""
+    _is_checked = True
+
+    def __init__(self, scale: Any, zero_point: Any = None, block: Mapping[str, int] | None = None) -> None:
+        self._scale = _number_or_array("scale", scale)
+        self._zero_point = None if zero_point is None else _number_or_array("zero_point", zero_point)
+        if isinstance(self._zero_point, float):
+            if not self._zero_point.is_integer():
+                raise FormatError(f"zero_point is {zero_point}, but must be a whole number")
+            self._zero_point = int(self._zero_point)
+        self._block = {
+            axis: read_positive(f"block of {axis}", extent)
+            for axis, extent in by_axis("block", block).items()
+        }
+
+    @property
+    def scale(self) -> Any:
+        return self._scale
+
+    @property
+    def zero_point(self) -> Any:
+        return self._zero_point
+
+    @property
+    def block(self) -> Mapping[str, int]:
+        return MappingProxyType(self._block)
+
+    @property
+    def _has_arrays(self) -> bool:
+        return _is_array(self._scale) or _is_array(self._zero_point)
+
+    def __str__(self) -> str:
+        """As in a format's text, which has no room for the values of arrays."""
+        values = (self._scale,) if self._zero_point is None else (self._scale, self._zero_point)
+        text = ":".join("array" if _is_array(value) else repr(value).removesuffix(".0") for value in values)
+        block = ",".join(f"{axis}:{extent}" for axis, extent in self._block.items())
+        return f"{text} per {block}" if self._has_arrays and block else text
+
+    def __repr__(self) -> str:
+        return f"<Quant {self}>"
+
+    def __eq__(self, other: object) -> bool:
+        """Arrays count as equal only if they are the same object."""
+        if not isinstance(other, Quant) or str(self) != str(other):
+            return False
+        pairs = ((self._scale, other._scale), (self._zero_point, other._zero_point))
+        return all(mine is theirs for mine, theirs in pairs if _is_array(mine))
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def quant_from_text(text: str) -> Quant:
+    if "array" in text:
+        raise FormatError("the text of a format does not hold its arrays of scales; pass the Format itself")
+    scale, separator, zero_point = text.partition(":")
+    return Quant(float(scale), int(zero_point) if separator else None)
+
+
+def _is_array(value: object) -> bool:
+    return not (value is None or isinstance(value, (int, float)))
+
+
+def _number_or_array(name: str, given: Any) -> Any:
+    if isinstance(given, np.generic):
+        given = given.item()
+    if isinstance(given, numbers.Real):
+        return int(given) if isinstance(given, numbers.Integral) else float(given)
+    if given is None or isinstance(given, (str, bytes, numbers.Number, Mapping)):
+        raise ArgumentTypeError(f"{name} must be a real number or an array, not {given!r}")
+    return given

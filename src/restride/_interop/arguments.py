@@ -1,0 +1,72 @@
+"""The arguments of a call, for conversions that run later or elsewhere."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+
+from restride._base.dtypes import as_dtype
+from restride._describe.conversion import Request
+from restride._describe.placement import ArraySpec
+from restride._format.formats import Format, as_format
+from restride._plan.operands import Operands, host_array
+from restride._runtime.arrays import library_of
+
+
+class Options(TypedDict):
+    """Those of `convert` that say what the result is, as opposed to where it goes."""
+
+    dtype: Any
+    sizes: Mapping[str, int] | None
+    mean: Any
+    std: Any
+    rounding: Any
+    saturate: bool
+    tune: str
+
+
+def request_for(
+    x: ArraySpec, src: Format, dst: Format, dtype: object, sizes: Mapping[str, int], operands: Operands
+) -> Request:
+    """Enough to tell the result's shape and dtype."""
+    return Request(
+        src._without_quant(),
+        dst._without_quant(),
+        x,
+        dtype=None if dtype is None else as_dtype(dtype),
+        sizes=tuple(sizes.items()),
+        operands=tuple(operand.spec for operand in operands),
+    )
+
+
+def snapshot(src: str | Format, dst: str | Format, options: Options) -> tuple[Format, Format, Options]:
+    """Valid arguments as they are now, with all arrays on the host copied into NumPy's."""
+    kept = options.copy()
+    kept["sizes"] = dict(options["sizes"] or {})
+    kept["dtype"] = None if options["dtype"] is None else as_dtype(options["dtype"])
+    kept["mean"], kept["std"] = copied(options["mean"]), copied(options["std"])
+    return with_scales(as_format(src), copied), with_scales(as_format(dst), copied), kept
+
+
+def with_scales(fmt: Format, change: Callable[[Any], Any]) -> Format:
+    """The format with a function applied to its quant's scale and zero point."""
+    if fmt._quant is None or not fmt._quant._has_arrays:
+        return fmt
+    quant = copy.copy(fmt._quant)
+    quant._scale, quant._zero_point = change(quant.scale), change(quant.zero_point)
+    return Format(fmt, quant=quant)
+
+
+def copied(values: Any) -> Any:
+    """Values on the host as NumPy's, in memory of their own. Those on a device stay as they are."""
+    if values is None or isinstance(values, (numbers.Number, np.generic)):
+        return values
+    if isinstance(values, (list, tuple)):
+        return np.array(values)
+    view = library_of(values).view(values, None)
+    is_on_host = view.memory is None and view.library.device(view, None) is None
+    return np.array(host_array(view)) if is_on_host else values

@@ -1,0 +1,128 @@
+"""Calls on tensors that PyTorch is differentiating or tracing, turned into calls of restride's operators.
+
+torch.compile traces through this module, so it keeps to plain Python and leaves parsing to the operators.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from restride import _api
+from restride._base.dtypes import as_dtype
+from restride._base.errors import ArgumentError
+from restride._format.formats import Format, as_format, read_sizes
+from restride._interop import pytorch_ops
+from restride._interop.arguments import Options, copied
+from restride._plan.operands import Operands
+from restride._plan.plan import Plan
+from restride._runtime.arrays.tracking import is_stand_in
+
+_OUTSIDE_GRAPH = "restride's operators take no out, stream, OpenCL device, plan or Quant with arrays"
+
+
+def convert(
+    x: Any, src: str | Format, dst: str | Format, options: Options, *, out: Any, device: Any, stream: Any
+) -> Any:
+    if obstacle := _obstacle(out, device, stream) or _scales_obstacle(src, dst):
+        return _outside_graph(
+            obstacle, _api.convert, x, src, dst, out=out, device=device, stream=stream, **options
+        )
+    sizes = options["sizes"] or {}
+    if not (torch.compiler.is_dynamo_compiling() or is_stand_in(x)):
+        # PyTorch's own complaints about an operator's arguments would name none of the caller's.
+        src, dst, sizes = as_format(src), as_format(dst), read_sizes(options["sizes"])
+        _check_letters(sizes)
+        Operands(None, None, options["mean"], options["std"], None, None)
+    return pytorch_ops.convert(
+        x, str(src), str(dst), _dtype_name(options["dtype"]), "".join(sizes), list(sizes.values()), _name(device),
+        *_tensor_or_numbers(options["mean"]), *_tensor_or_numbers(options["std"]),
+        str(options["rounding"]), bool(options["saturate"]), str(options["tune"]),
+    )  # fmt: skip
+
+
+def permute(x: Any, axes: Sequence[int], *, out: Any, device: Any, stream: Any) -> Any:
+    if obstacle := _obstacle(out, device, stream):
+        return _outside_graph(obstacle, _api.permute, x, axes, out=out, device=device, stream=stream)
+    return pytorch_ops.permute(x, list(axes), _name(device))
+
+
+def call_plan(
+    plan: Plan, x: Any, src: Format, dst: Format, options: Options, *, out: Any, stream: Any
+) -> Any:
+    if torch.compiler.is_dynamo_compiling() or is_stand_in(x):
+        return _outside_graph("through a plan", Plan.__call__, plan, x, out=out, stream=stream)
+    plan._view(x.detach(), stream)
+    conversion, options = plan._into_out.conversion, options.copy()
+    options["dtype"], options["sizes"] = conversion.dst.dtype, conversion.sizes
+    return convert(x, src, dst, options, out=out, device=str(plan._target_device or "cpu"), stream=stream)
+
+
+def _obstacle(out: Any, device: Any, stream: Any) -> str | None:
+    """What keeps a call from being an operator's."""
+    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        return "under torch.func"
+    if out is not None:
+        return "into out"
+    if stream is not None:
+        return "with stream= (use `with torch.cuda.stream(...)`)"
+    if device is not None and "opencl" in str(device).lower():
+        return "to OpenCL, where PyTorch has no tensors"
+    return None
+
+
+def _scales_obstacle(*formats: str | Format) -> str | None:
+    for fmt in formats:
+        if isinstance(fmt, Format) and fmt._quant is not None and fmt._quant._has_arrays:
+            return "through a Quant that has arrays"
+    return None
+
+
+@torch.compiler.disable(reason=_OUTSIDE_GRAPH)  # type: ignore[untyped-decorator]
+def _outside_graph(obstacle: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """torch.compile ends its graph here. Other tracers cannot, and autograd must not."""
+    x = next(each for each in arguments if isinstance(each, torch.Tensor))
+    if x.requires_grad and torch.is_grad_enabled():
+        raise pytorch_ops.no_gradient(obstacle)
+    if is_stand_in(x) or torch.jit.is_tracing():
+        raise ArgumentError(f"PyTorch cannot trace a conversion {obstacle}")
+    return function(*arguments, **options)
+
+
+def _check_letters(sizes: dict[str, int]) -> None:
+    if any(len(axis) != 1 for axis in sizes):
+        raise ArgumentError(f"sizes names {', '.join(sizes)}, but an axis is one letter")
+
+
+def _name(device: Any) -> str | None:
+    return None if device is None else str(device)
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    if dtype is None or isinstance(dtype, str):
+        return dtype
+    return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else _other_dtype_name(dtype)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _other_dtype_name(dtype: Any) -> str:
+    return as_dtype(dtype).name
+
+
+def _tensor_or_numbers(values: Any) -> tuple[Any, list[float] | None]:
+    if values is None or isinstance(values, torch.Tensor):
+        return values, None
+    if isinstance(values, (int, float)):
+        return None, [float(values)]
+    if isinstance(values, (list, tuple)) and all(isinstance(value, (int, float)) for value in values):
+        return None, [float(value) for value in values]
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(values), None
+    values = copied(values)
+    if not isinstance(values, (np.ndarray, np.generic, numbers.Number)):
+        return torch.from_dlpack(values), None
+    return None, np.asarray(values, np.float64).ravel().tolist()

@@ -1,0 +1,154 @@
+"""The operators `restride::convert` and `restride::permute`, with their shapes and gradients.
+
+A conversion is linear in x, so its gradient is the conversion the other way, with the same std and no mean.
+Padding in x had no effect on the result, and so gets zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from restride import _api
+from restride._base.dtypes import as_dtype
+from restride._base.errors import ArgumentError
+from restride._describe.conversion import resolve
+from restride._describe.placement import ArraySpec
+from restride._format.formats import Format, Sizes
+from restride._interop.arguments import request_for
+from restride._plan.operands import Operands
+from restride._runtime.devices import read_device
+
+_CONVERT = (
+    "(Tensor x, str src, str dst, str? dtype, str axes, SymInt[] extents, str? device, Tensor? mean, "
+    "float[]? mean_values, Tensor? std, float[]? std_values, str rounding, bool saturate, str tune) -> Tensor"
+)
+
+
+class Call(NamedTuple):
+    """The arguments of `restride::convert`. Formats go as their text, and sizes as letters and numbers."""
+
+    x: Tensor
+    src: str
+    dst: str
+    dtype: str | None
+    axes: str
+    extents: Sequence[int]
+    device: str | None
+    mean: Tensor | None
+    mean_values: Sequence[float] | None
+    std: Tensor | None
+    std_values: Sequence[float] | None
+    rounding: Any
+    saturate: bool
+    tune: str
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.axes.upper(), self.extents, strict=True))
+
+    def resolve(self) -> tuple[Format, Format, Sizes]:
+        """Both formats with their dtypes, and all extents, which under torch.compile may be symbols."""
+        src, dst = Format(self.src), Format(self.dst)
+        normalises = any(
+            each is not None for each in (self.mean, self.mean_values, self.std, self.std_values)
+        )
+        operands = Operands(src.quant, dst.quant, 0 if normalises else None, None, None, None)
+        x = ArraySpec.dense(self.x.shape, as_dtype(self.x.dtype))
+        return resolve(request_for(x, src, dst, self.dtype, self.sizes, operands))
+
+
+def no_gradient(reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"x needs a gradient, which cannot be carried {reason}; pass x.detach(), or use torch.no_grad()"
+    )
+
+
+def _convert(*arguments: Any) -> Any:
+    call = Call(*arguments)
+    return _api.convert(
+        call.x, call.src, call.dst, dtype=call.dtype, sizes=call.sizes, device=call.device,
+        mean=_operand(call.mean, call.mean_values), std=_operand(call.std, call.std_values),
+        rounding=call.rounding, saturate=call.saturate, tune=call.tune,
+    )  # fmt: skip
+
+
+def _operand(tensor: Tensor | None, values: Sequence[float] | None) -> Any:
+    """Numbers, unlike a tensor, let `convert` find its plan again."""
+    if tensor is None:
+        return values
+    return tensor.tolist() if tensor.is_cpu and tensor.ndim < 2 else tensor
+
+
+def _converted_shape(*arguments: Any) -> Tensor:
+    call = Call(*arguments)
+    _, dst, sizes = call.resolve()
+    dtype = torch.uint8 if dst._element.bits < 8 else getattr(torch, dst._element.name)
+    return call.x.new_empty(dst._shape(sizes), dtype=dtype, device=_destination(call.x, call.device))
+
+
+def _destination(x: Tensor, device: str | None) -> Any:
+    wanted = None if device is None else read_device(device)
+    if wanted is None or (wanted.kind == x.device.type and wanted.index is None):
+        return x.device
+    return torch.device("cpu") if wanted.kind == "cpu" else torch.device(wanted.kind, wanted.index or 0)
+
+
+def _note_conversion(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    call = Call(*inputs)
+    if any(each is not None and each.requires_grad for each in (call.mean, call.std)):
+        raise ArgumentError("mean or std needs a gradient, but only x can be given one; detach them")
+    if Format(call.src).quant or Format(call.dst).quant:
+        raise no_gradient("through quantised codes")
+    if not (output.is_floating_point() or output.is_complex()):
+        raise no_gradient(f"into {output.dtype}")
+    if call.saturate:
+        raise no_gradient("through saturate=True")
+    src, dst, sizes = call.resolve()
+    ctx.save_for_backward(call.std)
+    ctx.shape, ctx.needs_contiguous = call.x.shape, output.ndim == 1 or dst.is_texture
+    ctx.reverse = Call(
+        None, str(dst), str(Format(src, fill=0)), None, "".join(sizes), list(sizes.values()), str(call.x.device),
+        None, None, None, call.std_values, "nearest", False, call.tune,
+    )  # fmt: skip
+
+
+def _conversion_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    gradient = gradient.contiguous() if ctx.needs_contiguous else gradient
+    result = convert(*ctx.reverse._replace(x=gradient, std=ctx.saved_tensors[0]))
+    if len(ctx.shape) == 1:
+        # A flat buffer may be longer than its format, or end right after its last element.
+        result = torch.nn.functional.pad(result.reshape(-1), (0, ctx.shape[0] - result.numel()))
+    return result.reshape(ctx.shape), *[None] * (len(Call._fields) - 1)
+
+
+def _permute(x: Tensor, axes: Sequence[int], device: str | None) -> Any:
+    return _api.permute(x, axes, device=device)
+
+
+def _permuted_shape(x: Tensor, axes: Sequence[int], device: str | None) -> Tensor:
+    _api.permutation(tuple(axes), x.ndim)
+    return x.new_empty([x.shape[axis] for axis in axes], device=_destination(x, device))
+
+
+def _note_permutation(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    x, axes, _ = inputs
+    ctx.reverse = sorted(range(x.ndim), key=lambda index: axes[index] % x.ndim), str(x.device)
+
+
+def _permutation_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return permute(gradient, *ctx.reverse), None, None
+
+
+convert = torch.library.custom_op("restride::convert", _convert, mutates_args=(), schema=_CONVERT)
+convert.register_fake(_converted_shape)
+convert.register_autograd(_conversion_gradient, setup_context=_note_conversion)
+
+permute = torch.library.custom_op(
+    "restride::permute", _permute, mutates_args=(), schema="(Tensor x, int[] axes, str? device) -> Tensor"
+)
+permute.register_fake(_permuted_shape)
+permute.register_autograd(_permutation_gradient, setup_context=_note_permutation)

@@ -1,0 +1,51 @@
+"""Other libraries' arrays, read in place. A library is touched only once the caller has imported it."""
+
+from __future__ import annotations
+
+import importlib
+from functools import lru_cache
+
+from restride._base.errors import ArgumentTypeError
+from restride._runtime.arrays.view import Device, Library, View
+
+__all__ = ["Device", "Library", "View", "default_library", "library_of"]
+
+_BY_PACKAGE = {
+    "numpy": "numpy_arrays",
+    "torch": "torch_arrays",
+    "cupy": "cupy_arrays",
+    "jax": "jax_arrays",
+    "jaxlib": "jax_arrays",
+    "pyopencl": "opencl_arrays",
+}
+_ARRAY_TYPES = {"ndarray", "Tensor", "Array", "ArrayImpl", "Tracer", "MemoryObjectHolder", "SVMPointer"}
+_REFUSED = {
+    ("numpy", "MaskedArray"): "a masked array would lose its mask; pass its filled() or its data",
+    ("dask", "Array"): "a Dask array can only be the x of convert or permute; compute it first",
+}
+
+
+def library_of(array: object) -> Library:
+    return _library_of_type(type(array))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=64)
+def _library_of_type(array_type: type) -> Library:
+    for base in array_type.__mro__:
+        package = base.__module__.partition(".")[0]
+        if problem := _REFUSED.get((package, base.__name__)):
+            raise ArgumentTypeError(problem)
+        module = _BY_PACKAGE.get(package)
+        if module and base.__name__ in _ARRAY_TYPES:
+            return _load(module)
+    return _load("foreign_arrays")
+
+
+def default_library(device: Device) -> Library:
+    """For a result where the source's library has no arrays."""
+    return _load("numpy_arrays" if device is None else f"{device.kind}_arrays")
+
+
+def _load(module: str) -> Library:
+    library: Library = importlib.import_module(f"{__name__}.{module}").LIBRARY
+    return library

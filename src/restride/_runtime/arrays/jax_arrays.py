@@ -1,0 +1,70 @@
+"""JAX arrays, which come and go through DLPack."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.dlpack
+
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._describe.placement import ArraySpec
+from restride._runtime.arrays import cuda_arrays, dlpack
+from restride._runtime.arrays.foreign_arrays import view_through_dlpack
+from restride._runtime.arrays.view import Device, Library, View
+from restride._runtime.gpu import Queue
+from restride._runtime.host import address_of, aligned_bytes
+
+
+class _HostResult(NamedTuple):
+    memory: Any
+    spec: ArraySpec
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU, 0
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        return dlpack.lend(
+            self.memory, self.spec, address_of(self.memory), self.__dlpack_device__(), max_version
+        )
+
+
+class Jax(Library):
+    def view(self, array: Any, stream: object) -> View:
+        if isinstance(array, jax.core.Tracer):
+            raise ArgumentTypeError(
+                "a traced JAX value has no memory yet; convert it outside jit, or in a callback"
+            )
+        if array.is_deleted():
+            raise ArgumentError("this JAX array has been deleted or donated")
+        if len(array.devices()) > 1:
+            raise ArgumentError("this JAX array is spread over several devices; convert each of its shards")
+        return view_through_dlpack(array, stream)
+
+    def check_writable(self, array: Any) -> None:
+        raise ArgumentError("out is a JAX array, and those are read-only; leave out out")
+
+    def has_arrays_on(self, device: Device) -> bool:
+        return device is None or (device.kind == "cuda" and jax.default_backend() == "gpu")
+
+    def check_holds(self, spec: ArraySpec) -> None:
+        narrowed = jax.dtypes.canonicalize_dtype(spec.dtype.to_numpy())
+        if narrowed != spec.dtype.to_numpy():
+            raise ArgumentTypeError(
+                f"JAX would narrow a result of {spec.dtype} to {narrowed}; set jax_enable_x64"
+            )
+
+    def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
+        # The setting for 64-bit types may have changed since planning.
+        self.check_holds(spec)
+        if queue is not None:
+            return cuda_arrays.LIBRARY.empty(spec, queue, zeroed=zeroed)
+        # JAX copies host memory that does not start on a cache line.
+        memory = aligned_bytes(spec.nbytes, zeroed=zeroed)
+        return View(_HostResult(memory, spec), self, None, address_of(memory))
+
+    def finished(self, view: View) -> Any:
+        return jax.dlpack.from_dlpack(view.array)
+
+
+LIBRARY = Jax()

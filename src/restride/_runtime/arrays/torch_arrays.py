@@ -1,0 +1,153 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from restride._base.dtypes import as_dtype
+from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
+from restride._describe.placement import ArraySpec
+from restride._runtime.arrays.view import Device, Library, View
+from restride._runtime.cuda.device import CudaQueue, cuda_device, stream_handle
+from restride._runtime.gpu import Gpu, Queue
+from restride._runtime.host import aligned_bytes
+
+_LARGE_BYTES = 4 << 20
+"""From here on NumPy asks for huge pages, which makes first writes several times faster than in torch.empty."""
+
+# The public function builds a Stream object, which takes longer than a launch.
+current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+class PyTorch(Library):
+    def view(self, array: torch.Tensor, stream: object) -> View:
+        if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
+            raise ArgumentError(
+                "a tensor needs a gradient that restride cannot give it: only the x of convert, permute and "
+                "plans gets one, in reverse mode; detach it"
+            )
+        if array.is_neg() or array.is_conj():
+            array = _resolved(array, stream)
+        try:
+            signature, address = (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+        except RuntimeError:
+            raise ArgumentTypeError(
+                f"this {array.layout} tensor has no plain memory to read; make it dense first"
+            ) from None
+        # Checked on every call: a tensor whose storage was freed looks like any other.
+        if address == array.storage_offset() * array.element_size() and array.numel():
+            raise ArgumentTypeError(f"this {type(array).__name__} on {array.device} has no memory to read")
+        return View(array, self, signature, address)
+
+    def spec(self, view: View) -> ArraySpec:
+        tensor = view.array
+        dtype = as_dtype(tensor.dtype)
+        return ArraySpec(tuple(tensor.shape), tuple(stride * dtype.size for stride in tensor.stride()), dtype)
+
+    def device(self, view: View, near: Device) -> Device:
+        device = view.array.device
+        if device.type == "cuda" and torch.version.cuda:
+            return cuda_device(device.index)
+        if device.type != "cpu":
+            raise DeviceError(
+                f"restride cannot reach tensors on {device}; move them to the CPU or an NVIDIA GPU"
+            )
+        return None
+
+    def check_writable(self, array: torch.Tensor) -> None:
+        if array.is_neg() or array.is_conj():
+            raise ArgumentError("out carries a lazy negation or conjugation; pass a plain tensor")
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError("out needs a gradient, which writing into it would break; pass out.detach()")
+
+    def has_arrays_on(self, device: Device) -> bool:
+        return device is None or (device.kind == "cuda" and torch.cuda.is_available())
+
+    def check_holds(self, spec: ArraySpec) -> None:
+        if not hasattr(torch, spec.dtype.name):
+            raise ArgumentTypeError(
+                f"PyTorch {torch.__version__} has no {spec.dtype}; pass a 1-D uint8 tensor as out"
+            )
+
+    def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
+        dtype = getattr(torch, spec.dtype.name)
+        if isinstance(queue, CudaQueue):
+            tensor = _empty_on_gpu(spec, dtype, queue)
+            if zeroed:
+                queue.clear(tensor.data_ptr(), spec.nbytes)
+        elif spec.nbytes >= _LARGE_BYTES or (zeroed and spec.nbytes):
+            # Resized and not viewed, since autograd restricts what may be done to a view.
+            tensor = torch.frombuffer(aligned_bytes(spec.nbytes, zeroed=zeroed), dtype=dtype).resize_(
+                spec.shape
+            )
+        else:
+            tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
+        return View(tensor, self, None, tensor.data_ptr())
+
+    def window(self, array: torch.Tensor, spec: ArraySpec, offset: int) -> torch.Tensor:
+        size, start = spec.dtype.size, array.storage_offset() * array.element_size() + offset
+        window = torch.empty(0, dtype=getattr(torch, spec.dtype.name), device=array.device)
+        return window.set_(
+            array.untyped_storage(), start // size, spec.shape, [step // size for step in spec.strides]
+        )
+
+    def written(self, array: torch.Tensor) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+    def stream(self, view: View | None, device: Gpu) -> int:
+        return int(current_stream(device.index))
+
+    def join(self, view: View, queue: Queue, *, is_callers_stream: bool, is_written: bool) -> None:
+        assert isinstance(queue, CudaQueue)
+        current = self.stream(view, queue.device)
+        if queue.is_on(current):
+            return
+        if is_callers_stream:
+            view.array.record_stream(_as_torch_stream(queue.stream, queue.device.index))
+        else:
+            queue.interlock(current)
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _as_torch_stream(handle: int, index: int) -> Any:
+    if handle == stream_handle(None):
+        return torch.cuda.default_stream(index)
+    return torch.cuda.ExternalStream(handle, index)
+
+
+def _on_stream(stream: object, index: int) -> Any:
+    """Makes any library's stream PyTorch's current one."""
+    return torch.cuda.stream(_as_torch_stream(stream_handle(stream), index))
+
+
+def _resolved(tensor: torch.Tensor, stream: object) -> torch.Tensor:
+    """A copy with its lazy negation or conjugation applied, on the stream that will read it."""
+    if stream is None or not tensor.is_cuda:
+        return tensor.resolve_neg().resolve_conj()
+    with _on_stream(stream, tensor.device.index):
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return tensor.resolve_neg().resolve_conj()
+
+
+def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torch.Tensor:
+    """PyTorch's allocator orders memory on the stream that is current."""
+    index = queue.device.index
+    is_current = queue.is_on(current_stream(index))
+    try:
+        with contextlib.nullcontext() if is_current else _on_stream(queue.stream, index):
+            return torch.empty(spec.shape, dtype=dtype, device=torch.device("cuda", index))
+    except torch.cuda.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {queue.device}") from error
+
+
+LIBRARY = PyTorch()

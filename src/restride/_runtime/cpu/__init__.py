@@ -1,0 +1,1 @@
+"""The CPU as a device: the JIT, the worker threads and launches."""

@@ -1,0 +1,141 @@
+"""Worker threads and their scratch memory. `_lower.cpu.pool` has the code that they run."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+from restride._base.errors import ArgumentError
+from restride._codegen.lower.cpu import pool
+from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES
+from restride._codegen.render.llvm import PARAMETERS, render_llvm
+from restride._runtime.cpu import jit
+from restride._runtime.host import DATA_FIELD, address_of, aligned_bytes
+
+MAX_THREADS = 256
+
+_Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
+"""ctypes releases the GIL around such a call."""
+_ArrayFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+
+
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(
+    ("getenv", ctypes.CDLL("ucrtbase" if os.name == "nt" else None))
+)
+"""Every call asks, and `os.environ` takes microseconds to find that a name is missing."""
+
+
+def allowed_threads(affinity: set[int] | None = None) -> int:
+    """The cores that this thread may run on, or as many as the environment asks for."""
+    cores = len(affinity or _affinity())
+    return _threads_for(cores, _getenv(b"RESTRIDE_NUM_THREADS"), _getenv(b"OMP_NUM_THREADS"))
+
+
+@lru_cache(maxsize=16)
+def _threads_for(cores: int, ours: bytes | None, openmps: bytes | None) -> int:
+    if asked := os.fsdecode(ours or b"").strip():
+        if not asked.isdecimal() or int(asked) < 1:
+            raise ArgumentError(f"RESTRIDE_NUM_THREADS is {asked!r}, but must be a whole number from 1 up")
+        return min(int(asked), MAX_THREADS)
+    cores = min(cores, MAX_THREADS)
+    # OpenMP takes a list, with a number for each level of nesting.
+    asked = os.fsdecode(openmps or b"").partition(",")[0].strip()
+    return min(int(asked) or cores, cores) if asked.isdecimal() else cores
+
+
+def _affinity() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self._memory = aligned_bytes(pool.SCRATCH_HEADER_BYTES + SCRATCH_BYTES)
+        self.address = address_of(self._memory) + pool.SCRATCH_HEADER_BYTES
+
+
+class Pool:
+    def __init__(self) -> None:
+        processor = jit.host_processor()
+        source = render_llvm(
+            [pool.build_run(), pool.build_run_alone(DATA_FIELD), pool.build_work()], x86=processor.is_x86
+        )
+        self._library = jit.load(jit.cached_object(source, processor), ["run", "run_alone", "work"])
+        self._run, self._work = (_Function(self._library.addresses[name]) for name in ("run", "work"))
+        self._run_alone = _ArrayFunction(self._library.addresses["run_alone"])
+        self._memory = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES)
+        self._address = address_of(self._memory)
+        self._scratch = _Scratch()
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+        # Workers run this code until the process is gone, so it must outlive the interpreter's clean-up.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def run(self, job: bytes, src: int, dst: int, useful_threads: int) -> None:
+        helpers = self._muster(useful_threads) if useful_threads > 1 else 0
+        self._run(job, src, dst, self._scratch.address, self._address, helpers)
+
+    def on_arrays(self, job: bytes, owner: object) -> Callable[[Any, Any], None]:
+        """A job for one thread, as a function of two NumPy arrays: the quickest call that ctypes can make."""
+        run, scratch = self._run_alone, self._scratch
+
+        def call(source: Any, target: Any) -> None:
+            run(job, source, target, scratch.address)
+
+        # The job holds bare addresses of what its owner keeps alive.
+        call.__dict__["owner"] = owner
+        return call
+
+    def _reset(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self._workers: list[threading.Thread] = []
+        self._hiring = threading.Lock()
+        self._cores = _affinity()
+        self._memory[:] = 0
+        for offset, name in (
+            (pool.ACQUIRE_LOCK, "PyThread_acquire_lock"),
+            (pool.RELEASE_LOCK, "PyThread_release_lock"),
+        ):
+            struct.pack_into(
+                "P", self._memory.data, offset, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+            )
+
+    def _muster(self, useful_threads: int) -> int:
+        """Have workers ready for a job, and say how many it may use."""
+        cores = _affinity()
+        wanted = min(useful_threads, allowed_threads(cores)) - 1
+        if len(self._workers) < wanted or self._cores != cores:
+            # If the system gives no more threads, those that there are do the work.
+            with self._hiring, contextlib.suppress(RuntimeError, OSError):
+                self._cores = cores
+                for worker in self._workers if hasattr(os, "sched_setaffinity") else ():
+                    os.sched_setaffinity(worker.native_id or 0, self._cores)
+                while len(self._workers) < wanted:
+                    self._hire()
+        return min(wanted, len(self._workers))
+
+    def _hire(self) -> None:
+        offset = pool.WORKERS + len(self._workers) * pool.WORKER_BYTES
+        lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+            ("PyThread_acquire_lock", ctypes.pythonapi)
+        )(lock, 0)
+        struct.pack_into("P", self._memory.data, offset + pool.LOCK, lock)
+
+        def work() -> None:
+            self._work(self._address, self._address + offset, 0, self._scratch.address, 0, 0)
+
+        worker = threading.Thread(target=work, name=f"restride-{len(self._workers) + 1}", daemon=True)
+        worker.start()
+        self._workers.append(worker)
+
+
+@cache
+def shared_pool() -> Pool:
+    return Pool()
