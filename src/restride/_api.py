@@ -12,8 +12,9 @@ import numpy as np
 
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._format.formats import Format
+from restride._format.formats import Format, format_of
 from restride._format.notation import Layout, Piece
+from restride._format.storage import Storage
 from restride._interop.arguments import Options, snapshot
 from restride._interop.recipe import Recipe
 from restride._plan.cache import cached_plan, remember, repeated, stream_or_queue
@@ -146,7 +147,8 @@ def permutation(order: tuple[int, ...], rank: int) -> tuple[Format, Format]:
     if sorted(axis + rank if axis < 0 else axis for axis in order) != list(range(rank)):
         raise ArgumentError(f"axes is {order}, but x has {rank} dimensions; name each of them once")
     pieces = [Piece(string.ascii_uppercase[axis % 26] + "'" * (axis // 26), None, 1) for axis in range(rank)]
-    return Format._of(Layout(tuple(pieces))), Format._of(Layout(tuple(pieces[axis] for axis in order)))
+    permuted = tuple(pieces[axis] for axis in order)
+    return format_of(Storage(Layout(tuple(pieces)))), format_of(Storage(Layout(permuted)))
 
 
 def _integration_for(x: Any) -> Any:

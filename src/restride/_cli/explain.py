@@ -47,7 +47,7 @@ def explain(
 
     conversion = planned._into_out.conversion
     say(f"{'sizes':<10}{spell_sizes(conversion.sizes)}")
-    for heading, fmt in (("from", source), ("to", Format(result, conversion.dst.dtype))):
+    for heading, fmt in (("from", source), ("to", Format(result, conversion.dst.element))):
         say(f"{heading:<10}{fmt}", style="bold")
         for name, fact in facts(fmt, conversion.sizes).items():
             say(f"  {name:<8}{fact}")

@@ -36,7 +36,8 @@ from restride._describe.rule import (
     spoken_name,
 )
 from restride._describe.work import Work
-from restride._format.formats import Format, Sizes, check_holds_codes
+from restride._format.formats import check_holds_codes
+from restride._format.storage import Sizes, Storage
 
 CHANNELS = "C"
 _HALF = "half"
@@ -54,10 +55,10 @@ class OperandSpec(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Its formats come without their quants, for which the operands stand."""
+    """The operands stand for the formats' quants."""
 
-    src: Format
-    dst: Format
+    src: Storage
+    dst: Storage
     x: ArraySpec
     out: ArraySpec | None = None
     dtype: DType | None = None
@@ -75,8 +76,8 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversion:
-    src: Format
-    dst: Format
+    src: Storage
+    dst: Storage
     """Both with their dtypes."""
     sizes: Sizes
     result: ArraySpec
@@ -84,18 +85,18 @@ class Conversion:
 
     @property
     def has_gaps(self) -> bool:
-        return self.dst._is_flat
+        return self.dst.has_gaps
 
 
-def resolve(request: Request) -> tuple[Format, Format, dict[str, int]]:
+def resolve(request: Request) -> tuple[Storage, Storage, dict[str, int]]:
     """Both formats with their dtypes, and all extents. The arrays' shapes may be symbolic, as in torch.compile."""
-    src = _with_dtype(request.src, request.src._dtype or request.x.dtype)
+    src = request.src.with_dtype(request.src.dtype or request.x.dtype)
     _check_storage("x", src, request.x)
-    dst = _with_dtype(request.dst, _result_dtype(request, src))
+    dst = request.dst.with_dtype(_result_dtype(request, src))
     if request.out:
         _check_storage("out", dst, request.out)
     sizes = _extents(request, src, dst)
-    if request.out and not (request.dtype or request.dst._dtype or request.has(DST_SCALE)):
+    if request.out and not (request.dtype or request.dst.dtype or request.has(DST_SCALE)):
         check_says_dtype(request.out, request.dst, _default_dtype(request, src), sizes)
     return src, dst, sizes
 
@@ -103,10 +104,12 @@ def resolve(request: Request) -> tuple[Format, Format, dict[str, int]]:
 @lru_cache(maxsize=512)
 def describe(request: Request) -> Conversion:
     src, dst, sizes = resolve(request)
+    src.check_sizes(sizes)
+    dst.check_sizes(sizes)
     if max(src.nbytes(sizes), dst.nbytes(sizes)) > MAX_BYTES // 8:
         raise OutOfMemoryError(f"a tensor of {spell_sizes(sizes)} is too large to address")
 
-    result = ArraySpec.dense(dst.shape(sizes), UINT8 if dst._element.bits < 8 else dst._element)
+    result = ArraySpec.dense(dst.shape(sizes), dst.array_dtype)
     read, written = _as_stored(src, request.x), _as_stored(dst, request.out)
     inputs = {SRC: place("x", read, request.x, sizes, is_source=True)}
     target = (
@@ -120,23 +123,19 @@ def describe(request: Request) -> Conversion:
         )
 
     placements = {spec.name: _operand_placement(spec, sizes) for spec in request.operands}
-    rule = replace(_rule(request, src, dst), src_packing=read._packing, dst_packing=written._packing)
+    rule = replace(_rule(request, src, dst), src_packing=read.packing, dst_packing=written.packing)
     work = Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
     fill = request.default_fill if dst.fill is None else None
     return Conversion(src, dst, sizes, result, _with_fill(_in_machine_words(work), fill))
 
 
-def _as_stored(fmt: Format, array: ArraySpec | None) -> Format:
+def _as_stored(fmt: Storage, array: ArraySpec | None) -> Storage:
     """An array that has a 4- or 2-bit dtype of its own gives each value a byte."""
-    return Format(fmt, UINT8) if array and array.dtype.bits < 8 else fmt
+    return fmt.with_dtype(UINT8) if array and array.dtype.bits < 8 else fmt
 
 
-def _with_dtype(fmt: Format, dtype: DType) -> Format:
-    return fmt if fmt._dtype == dtype else Format(fmt, dtype)
-
-
-def _result_dtype(request: Request, src: Format) -> DType:
-    asked, declared = request.dtype, request.dst._dtype
+def _result_dtype(request: Request, src: Storage) -> DType:
+    asked, declared = request.dtype, request.dst.dtype
     if asked and declared and asked != declared:
         raise ArgumentTypeError(
             f"dtype is {asked}, but the destination format says {declared}; give only one"
@@ -146,25 +145,28 @@ def _result_dtype(request: Request, src: Format) -> DType:
     return _default_dtype(request, src)
 
 
-def _default_dtype(request: Request, src: Format) -> DType:
+def _default_dtype(request: Request, src: Storage) -> DType:
     is_requantised = request.has(SRC_SCALE) and request.has(DST_SCALE)
     gives_floats = any(spec.name not in (DST_SCALE, DST_ZERO_POINT) for spec in request.operands)
-    return FLOAT32 if gives_floats and not is_requantised else src._element
+    return FLOAT32 if gives_floats and not is_requantised else src.element
 
 
-def check_says_dtype(out: ArraySpec, dst: Format, default: DType, sizes: Sizes) -> None:
+def check_says_dtype(out: ArraySpec, dst: Storage, default: DType, sizes: Sizes) -> None:
     """Where only `out` gives the dtype, flat bytes may mean a cast to uint8, or be raw storage for the default."""
     if not out.is_byte_buffer or default == UINT8:
         return
-    if out.shape != Format(dst, UINT8).shape(sizes) and out.nbytes >= Format(dst, default).nbytes(sizes) > 0:
+    if (
+        out.shape != dst.with_dtype(UINT8).shape(sizes)
+        and out.nbytes >= dst.with_dtype(default).nbytes(sizes) > 0
+    ):
         raise ArgumentTypeError(
             f"out is a flat buffer of bytes, which may hold any dtype; "
             f'give dtype="{default}", or dtype="uint8" to cast'
         )
 
 
-def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
-    dtype = fmt._element
+def _check_storage(name: str, fmt: Storage, array: ArraySpec) -> None:
+    dtype = fmt.element
     if dtype.bits < 8 and array.dtype != dtype:
         if not array.dtype.is_integer or array.dtype.bits < 8 or array.byte_swapped:
             raise ArgumentTypeError(
@@ -179,7 +181,7 @@ def _check_storage(name: str, fmt: Format, array: ArraySpec) -> None:
         )
 
 
-def _extents(request: Request, src: Format, dst: Format) -> dict[str, int]:
+def _extents(request: Request, src: Storage, dst: Storage) -> dict[str, int]:
     axes = dict.fromkeys((*src.axes, *dst.axes))
     sizes = dict(request.sizes)
     if unknown := sizes.keys() - axes.keys():
@@ -202,8 +204,8 @@ def _extents(request: Request, src: Format, dst: Format) -> dict[str, int]:
     return {axis: sizes[axis] for axis in axes}
 
 
-def _rule(request: Request, src: Format, dst: Format) -> Rule:
-    given, wanted = src._element, dst._element
+def _rule(request: Request, src: Storage, dst: Storage) -> Rule:
+    given, wanted = src.element, dst.element
     rule = Rule(
         given,
         wanted,

@@ -18,8 +18,8 @@ from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType
 from restride._base.errors import ArgumentError
 from restride._base.lazy import lazy
-from restride._format.formats import Dimension, Format, Sizes
 from restride._format.notation import Piece
+from restride._format.storage import Dimension, Sizes, Storage
 
 
 class ArraySpec(NamedTuple):
@@ -119,10 +119,10 @@ def _span(dimensions: list[tuple[int, int]], element_size: int) -> range:
     )
 
 
-def shown_extents(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> dict[str, int]:
+def shown_extents(name: str, fmt: Storage, array: ArraySpec, known: Sizes) -> dict[str, int]:
     """The logical extents that an array's shape gives away: those of its axes without blocks."""
-    layout = fmt._layout
-    if fmt.is_texture or fmt._is_flat or _is_raw(fmt, array):
+    layout = fmt.layout
+    if fmt.is_texture or fmt.has_gaps or _is_raw(fmt, array):
         return {}
     if len(array.shape) == 1 and (len(layout.pieces) != 1 or layout.axes[0] in known):
         return {}
@@ -133,19 +133,19 @@ def shown_extents(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> dic
             return {}
         raise _shape_error(name, fmt, array, known)
     return {
-        group[0].axis: extent - sum(fmt._sides(group[0].axis))
+        group[0].axis: extent - sum(fmt.sides(group[0].axis))
         for group, extent in zip(groups, shape, strict=True)
         if group[0].axis not in layout.blocked_axes
     }
 
 
-def place(name: str, fmt: Format, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:
+def place(name: str, fmt: Storage, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:
     """Check that an array can hold a tensor of this format and these sizes, and say where all of it lies."""
-    dimensions = None if fmt._is_flat or _is_raw(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
+    dimensions = None if fmt.has_gaps or _is_raw(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
     if dimensions is not None:
         return _placement(fmt, dimensions)
     if len(array.shape) != 1 and not _fills_exactly(fmt, array, sizes):
-        if fmt._packing.per_byte > 1 and array.dtype != UINT8:
+        if fmt.packing.per_byte > 1 and array.dtype != UINT8:
             raise ArgumentError(
                 f"{name} has {array.nbytes} bytes, but {fmt} at {spell_sizes(sizes)} takes {fmt.nbytes(sizes)}; "
                 "check the layout and sizes"
@@ -162,51 +162,51 @@ def place(name: str, fmt: Format, array: ArraySpec, sizes: Sizes, *, is_source: 
     return placement
 
 
-def own_placement(fmt: Format, sizes: Sizes) -> Placement:
+def own_placement(fmt: Storage, sizes: Sizes) -> Placement:
     """The placement in memory that the format itself lays out."""
-    return _placement(fmt, fmt._dimensions(sizes))
+    return _placement(fmt, fmt.dimensions(sizes))
 
 
 def spell_sizes(sizes: Sizes) -> str:
     return ", ".join(f"{axis}={extent}" for axis, extent in sizes.items())
 
 
-def _is_raw(fmt: Format, array: ArraySpec) -> bool:
+def _is_raw(fmt: Storage, array: ArraySpec) -> bool:
     """Whether an array is only storage, whose shape says nothing."""
-    if fmt._packing.per_byte > 1:
+    if fmt.packing.per_byte > 1:
         return array.dtype != UINT8 or len(array.shape) < 2
-    return array.dtype.size != fmt._element.size
+    return array.dtype.size != fmt.element.size
 
 
-def _fills_exactly(fmt: Format, array: ArraySpec, sizes: Sizes) -> bool:
+def _fills_exactly(fmt: Storage, array: ArraySpec, sizes: Sizes) -> bool:
     """Packed elements may lie in integers of any shape. Bytes to spare would hint at rows that the format lacks."""
-    if fmt._packing.per_byte == 1 or not sizes.keys() >= set(fmt.axes):
+    if fmt.packing.per_byte == 1 or not sizes.keys() >= set(fmt.axes):
         return False
     return 0 <= array.nbytes - fmt.nbytes(sizes) < array.dtype.size
 
 
-def _in_elements(fmt: Format, array: ArraySpec) -> ArraySpec:
+def _in_elements(fmt: Storage, array: ArraySpec) -> ArraySpec:
     """The last dimension of packed bytes counts elements, though its stride stays that of a whole byte."""
-    per_byte = fmt._packing.per_byte
+    per_byte = fmt.packing.per_byte
     if per_byte == 1:
         return array
     shape = (*array.shape[:-1], array.shape[-1] * per_byte)
     return array._replace(shape=shape, strides=tuple(stride * per_byte for stride in array.strides))
 
 
-def _placement(fmt: Format, dimensions: Sequence[Dimension]) -> Placement:
+def _placement(fmt: Storage, dimensions: Sequence[Dimension]) -> Placement:
     def axis_placement(axis: str) -> AxisPlacement:
         digits = (
             Digit(piece.step, extent, stride) for piece, extent, stride in dimensions if piece.axis == axis
         )
-        return AxisPlacement(tuple(sorted(digits)), lead=fmt._sides(axis)[0])
+        return AxisPlacement(tuple(sorted(digits)), lead=fmt.sides(axis)[0])
 
     return Placement(
-        {axis: axis_placement(axis) for axis in fmt.axes}, fmt._element.size, fmt._packing.per_byte
+        {axis: axis_placement(axis) for axis in fmt.axes}, fmt.element.size, fmt.packing.per_byte
     )
 
 
-def _shaped_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension] | None:
+def _shaped_dimensions(name: str, fmt: Storage, array: ArraySpec, sizes: Sizes) -> list[Dimension] | None:
     """The dimensions of an array that has the format's shape, or None if it has another."""
     if fmt.is_texture:
         return _texture_dimensions(name, fmt, array, sizes) if array.shape == fmt.shape(sizes) else None
@@ -215,24 +215,24 @@ def _shaped_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -
     if groups is None:
         return None
     unmerged = [_unmerge(fmt, group, stride, sizes) for group, stride in zip(groups, strides, strict=True)]
-    if (per_byte := fmt._packing.per_byte) > 1:
+    if (per_byte := fmt.packing.per_byte) > 1:
         unmerged[-1] = _in_bundles(name, fmt, groups[-1], sizes, Digit(1, per_byte, 1), strides[-1])
     return [dimension for dimensions in unmerged for dimension in dimensions]
 
 
-def _unmerge(fmt: Format, pieces: Sequence[Piece], stride: int, sizes: Sizes) -> list[Dimension]:
+def _unmerge(fmt: Storage, pieces: Sequence[Piece], stride: int, sizes: Sizes) -> list[Dimension]:
     """The pieces that share one dimension of an array, fastest first."""
     dimensions = []
     for piece in reversed(pieces):
-        dimensions.append(Dimension(piece, fmt._extent(piece, sizes), stride))
+        dimensions.append(Dimension(piece, fmt.extent(piece, sizes), stride))
         stride *= dimensions[-1].extent
     return dimensions
 
 
-def _texture_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) -> list[Dimension]:
-    pieces, bar = fmt._layout.pieces, fmt._layout.row_pieces
+def _texture_dimensions(name: str, fmt: Storage, array: ArraySpec, sizes: Sizes) -> list[Dimension]:
+    pieces, bar = fmt.layout.pieces, fmt.layout.row_pieces
     row_stride, texel_stride, element_stride = _in_elements(fmt, array).strides
-    if (per_byte := fmt._packing.per_byte) > 1:
+    if (per_byte := fmt.packing.per_byte) > 1:
         if element_stride != per_byte and array.shape[2] > 1:
             raise ArgumentError(f"the bytes of each texel of {name} must be contiguous")
         element_stride = 1
@@ -243,12 +243,12 @@ def _texture_dimensions(name: str, fmt: Format, array: ArraySpec, sizes: Sizes) 
 
 
 def _in_bundles(
-    name: str, fmt: Format, pieces: Sequence[Piece], sizes: Sizes, bundle: Digit, stride: int
+    name: str, fmt: Storage, pieces: Sequence[Piece], sizes: Sizes, bundle: Digit, stride: int
 ) -> list[Dimension]:
     """Pieces whose elements come in bundles, texels or bytes, that have a stride of their own."""
     if (
         stride == bundle.extent * bundle.stride
-        or math.prod(fmt._extent(piece, sizes) for piece in pieces) <= bundle.extent
+        or math.prod(fmt.extent(piece, sizes) for piece in pieces) <= bundle.extent
     ):
         return _unmerge(fmt, pieces, bundle.stride, sizes)
     dimensions = []
@@ -266,17 +266,17 @@ def _in_bundles(
     return dimensions
 
 
-def match_shape(fmt: Format, shape: tuple[int, ...], known: Sizes) -> tuple[tuple[Piece, ...], ...] | None:
+def match_shape(fmt: Storage, shape: tuple[int, ...], known: Sizes) -> tuple[tuple[Piece, ...], ...] | None:
     """The pieces that each dimension holds. Adjacent pieces of one axis may share a dimension."""
-    pieces = fmt._layout.pieces
+    pieces = fmt.layout.pieces
 
     def fits(group: tuple[Piece, ...], extent: int) -> bool:
         axis = group[0].axis
         if axis in known or all(piece.size for piece in group):
-            return extent == math.prod(fmt._extent(piece, known) for piece in group)
-        if axis in fmt._layout.blocked_axes:
+            return extent == math.prod(fmt.extent(piece, known) for piece in group)
+        if axis in fmt.layout.blocked_axes:
             return extent % math.prod(piece.size or 1 for piece in group) == 0
-        return extent >= sum(fmt._sides(axis))
+        return extent >= sum(fmt.sides(axis))
 
     @cache
     def match(first: int, dimension: int) -> tuple[tuple[Piece, ...], ...] | None:
@@ -295,12 +295,12 @@ def match_shape(fmt: Format, shape: tuple[int, ...], known: Sizes) -> tuple[tupl
     return match(0, 0)
 
 
-def _shape_error(name: str, fmt: Format, array: ArraySpec, known: Sizes) -> ArgumentError:
+def _shape_error(name: str, fmt: Storage, array: ArraySpec, known: Sizes) -> ArgumentError:
     known = {axis: known[axis] for axis in fmt.axes if axis in known}
     if len(known) == len(fmt.axes):
         expected = str(fmt.shape(known))
     else:
-        extents = (fmt._extent(p, known) if p.size or p.axis in known else p.axis for p in fmt._layout.pieces)
+        extents = (fmt.extent(p, known) if p.size or p.axis in known else p.axis for p in fmt.layout.pieces)
         expected = f"({', '.join(map(str, extents))})"
     given = f" at {spell_sizes(known)}" if known else ""
     return ArgumentError(

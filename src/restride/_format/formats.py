@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
-import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from restride._base.arguments import by_axis, read_integer, read_positive
-from restride._base.arithmetic import ceil_div, round_up
-from restride._base.dtypes import UNPACKED, DType, Packing, as_dtype
+from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, FormatError
-from restride._format.notation import Layout, Piece, parse_layout
+from restride._base.lazy import lazy
+from restride._format.notation import Layout, parse_layout
 from restride._format.presets import Preset, find_preset
 from restride._format.quant import Quant
-from restride._format.text import options_from_text, options_to_text
+from restride._format.storage import RGBA, Sizes, Storage
+from restride._format.text import options_from_text
 
-Sizes = Mapping[str, int]
 _Value = TypeVar("_Value")
-
-RGBA = 4
-
-
-class Dimension(NamedTuple):
-    """A piece at given sizes: its number of positions, and the offset from one to the next."""
-
-    piece: Piece
-    extent: int
-    stride: int
 
 
 class Format:
@@ -63,177 +52,118 @@ class Format:
         texel: int | None = None,
         quant: Quant | None = None,
     ) -> None:
-        self._preset, self._layout, inherited = _start_from(layout)
-        dtype = inherited.get("dtype") if dtype is None else dtype
-        self._dtype = None if dtype is None else as_dtype(dtype)
-        self._fill = _read_fill(inherited.get("fill") if fill is None else fill)
-        pad = self._merge("pad", inherited, pad, _read_pad)
-        self._pad = {axis: sides for axis, sides in pad.items() if any(sides)}
-        self._align = self._merge("align", inherited, align, read_positive)
-        self._strides = self._merge("strides", inherited, strides, read_positive)
-        texel = inherited.get("texel") if texel is None else texel
-        self._texel = RGBA if texel is None else read_positive("texel", texel)
-        if self._texel != RGBA and not self.is_texture:
-            raise FormatError(f"texel={texel} needs a texture, but {self.layout} has no bar")
-        self._bitorder = _read_bitorder(inherited.get("bitorder") if bitorder is None else bitorder)
-        self._quant = self._read_quant(inherited.get("quant") if quant is None else quant)
-        if self._dtype is not None:
-            self._check_against_dtype(self._dtype)
-        self._text = self._spell()
+        changes = (dtype, fill, pad, align, strides, bitorder, texel)
+        if isinstance(layout, Format) and all(change is None for change in changes):
+            # New scales often come with each call.
+            self._set(layout._storage, layout._quant if quant is None else quant)
+            return
+        preset, pieces, inherited = _start_from(layout)
 
-    @classmethod
-    def _of(cls, layout: Layout) -> Format:
-        """For layouts that the notation has no letters for."""
-        fmt = cls("")
-        fmt._layout, fmt._text = layout, str(layout)
-        return fmt
+        def option(name: str, given: Any) -> Any:
+            return inherited.get(name) if given is None else given
 
-    def _merge(
-        self, option: str, inherited: Mapping[str, Any], given: object, read: Callable[[str, Any], _Value]
-    ) -> dict[str, _Value]:
-        merged = by_axis(option, inherited.get(option)) | by_axis(option, given)
-        for axis in merged:
-            if axis not in self.axes:
-                raise FormatError(f"{option} names axis {axis!r}, which {self.layout} does not have")
-        return {axis: read(f"{option} of {axis}", merged[axis]) for axis in self.axes if axis in merged}
+        def merged(name: str, given: object, read: Callable[[str, Any], _Value]) -> dict[str, _Value]:
+            values = by_axis(name, inherited.get(name)) | by_axis(name, given)
+            _check_axes(name, values, pieces)
+            return {axis: read(f"{name} of {axis}", values[axis]) for axis in pieces.axes if axis in values}
 
-    def _read_quant(self, quant: object) -> Quant | None:
-        if quant is not None and not isinstance(quant, Quant):
-            raise ArgumentTypeError(f"quant must be a Quant, as in Quant(0.1, 8), not {type(quant).__name__}")
-        for axis in quant.block if quant else ():
-            if axis not in self.axes:
-                raise FormatError(f"the quant's block names axis {axis!r}, which {self.layout} does not have")
-        return quant
+        dtype, texel = option("dtype", dtype), option("texel", texel)
+        storage = Storage(
+            pieces,
+            None if dtype is None else as_dtype(dtype),
+            _read_fill(option("fill", fill)),
+            {axis: sides for axis, sides in merged("pad", pad, _read_pad).items() if any(sides)},
+            merged("align", align, read_positive),
+            merged("strides", strides, read_positive),
+            _read_bitorder(option("bitorder", bitorder)),
+            RGBA if texel is None else read_positive("texel", texel),
+            preset,
+        )
+        if storage.texel != RGBA and not storage.is_texture:
+            raise FormatError(f"texel={texel} needs a texture, but {pieces} has no bar")
+        self._set(storage, option("quant", quant))
 
-    def _check_against_dtype(self, dtype: DType) -> None:
-        if self._quant:
-            check_holds_codes(dtype)
-        if self._fill is not None:
-            dtype.encode(self._fill)
-        for axis, stride in self._strides.items():
-            if stride % dtype.size:
-                raise FormatError(
-                    f"the stride of {axis} is {stride} bytes, which is not a whole number of {dtype} elements"
-                )
-
-    def _options(self) -> dict[str, Any]:
-        return {
-            "dtype": self._dtype,
-            "fill": self._fill,
-            "pad": self._pad,
-            "align": self._align,
-            "strides": self._strides,
-            "bitorder": None if self._bitorder == "little" else self._bitorder,
-            "texel": None if self._texel == RGBA else self._texel,
-            "quant": self._quant,
-        }
-
-    def _without_quant(self) -> Format:
-        """For caches, which must not keep scales alive."""
-        if self._quant is None:
-            return self
-        fmt = copy.copy(self)
-        fmt._quant = None
-        fmt._text = fmt._spell()
-        return fmt
-
-    def _spell(self) -> str:
-        # A layout says all that a preset does, unless the preset also refuses some tensors.
-        preset = self._preset
-        name = preset.name if preset and (preset.unit_axes or preset.holds_codes) else self.layout
-        options = self._options()
-        if preset and preset.bitorder:
-            options["bitorder"] = self._bitorder
-        return name + options_to_text(options)
+    def _set(self, storage: Storage, quant: object) -> None:
+        self._storage, self._quant = storage, _read_quant(quant, storage)
+        self._text = storage.text if quant is None else f"{storage.text}; quant={quant}"
 
     @property
     def layout(self) -> str:
         """The layout string, in its canonical spelling."""
-        return str(self._layout)
+        return str(self._storage.layout)
 
     @property
     def axes(self) -> tuple[str, ...]:
         """The logical axes, as capital letters."""
-        return self._layout.axes
+        return self._storage.axes
 
     @property
     def dtype(self) -> str | None:
-        return None if self._dtype is None else self._dtype.name
+        return None if self._storage.dtype is None else self._storage.dtype.name
 
     @property
     def fill(self) -> complex | None:
-        return self._fill
+        return self._storage.fill
 
     @property
     def pad(self) -> Mapping[str, tuple[int, int]]:
-        return MappingProxyType(self._pad)
+        return MappingProxyType(self._storage.pad)
 
     @property
     def align(self) -> Mapping[str, int]:
-        return MappingProxyType(self._align)
+        return MappingProxyType(self._storage.align)
 
     @property
     def strides(self) -> Mapping[str, int]:
-        return MappingProxyType(self._strides)
+        return MappingProxyType(self._storage.strides)
 
     @property
     def bitorder(self) -> str:
-        return self._bitorder
+        return self._storage.bitorder
+
+    @lazy
+    def _effective_quant(self) -> Quant | None:
+        quant, preset = self._quant, self._storage.preset
+        if not (preset and preset.zero_point) or (quant and quant.zero_point is not None):
+            return quant
+        return Quant(quant.scale, preset.zero_point, quant.block) if quant else Quant(1, preset.zero_point)
 
     @property
     def quant(self) -> Quant | None:
         """With the preset's zero point, where it has none of its own."""
-        quant, zero_point = self._quant, self._preset and self._preset.zero_point
-        if not zero_point or (quant and quant.zero_point is not None):
-            return quant
-        return Quant(quant.scale, zero_point, quant.block) if quant else Quant(1, zero_point)
+        return self._effective_quant
 
     @property
     def texel(self) -> int:
-        return self._texel
+        return self._storage.texel
 
     @property
     def is_texture(self) -> bool:
-        return self._layout.row_pieces is not None
+        return self._storage.is_texture
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         """The shape of an array of this format, given the logical extent of each axis.
 
         Elements that share bytes come as uint8, with the last dimension shrunk, or flat if that ends inside a byte.
         """
-        return self._shape(self._read_sizes(sizes))
-
-    def _shape(self, sizes: Sizes) -> tuple[int, ...]:
-        """Unchecked, so the extents may be symbolic."""
-        if not self._is_flat:
-            shape, per_byte = self._shape_in_elements(sizes), self._packing.per_byte
-            if per_byte == 1:
-                return shape
-            if shape and shape[-1] % per_byte == 0:
-                return (*shape[:-1], shape[-1] // per_byte)
-        return (self._nbytes(sizes) // self._element.size,)
+        return self._storage.shape(self._read_sizes(sizes))
 
     def nbytes(self, sizes: Sizes) -> int:
         """The bytes that a tensor of these sizes takes, padding and gaps included."""
-        return self._nbytes(self._read_sizes(sizes))
-
-    def _nbytes(self, sizes: Sizes) -> int:
-        dimensions = self._dimensions(sizes)
-        span = dimensions[0].extent * dimensions[0].stride if dimensions else self._element.size
-        return ceil_div(span, self._packing.per_byte)
+        return self._storage.nbytes(self._read_sizes(sizes))
 
     def offset(self, index: Sizes, sizes: Sizes) -> int:
         """How many elements lie before the one at a logical index."""
-        sizes, index = self._read_sizes(sizes), self._read_sizes(index, "index")
+        storage, sizes, index = self._storage, self._read_sizes(sizes), self._read_sizes(index, "index")
         for axis in self.axes:
             if index[axis] >= sizes[axis]:
                 raise ArgumentError(
                     f"index {index[axis]} is outside axis {axis}, whose extent is {sizes[axis]}"
                 )
-        size = self._element.size if self._is_flat else 1
+        size = storage.element.size if storage.has_gaps else 1
         offset = 0
-        for piece, extent, stride in self._dimensions(sizes, size):
-            padded = index[piece.axis] + self._sides(piece.axis)[0]
+        for piece, extent, stride in storage.dimensions(sizes, size):
+            padded = index[piece.axis] + storage.sides(piece.axis)[0]
             offset += padded // piece.step % extent * stride
         return offset // size
 
@@ -249,86 +179,42 @@ class Format:
         return importlib.import_module("restride._inspect.svg").format_svg(self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Format) and self._text == other._text and self._quant == other._quant
+        return isinstance(other, Format) and self._storage == other._storage and self._quant == other._quant
 
     def __hash__(self) -> int:
-        return hash(self._text)
-
-    @property
-    def _is_flat(self) -> bool:
-        return bool(self._align or self._strides)
-
-    @property
-    def _element(self) -> DType:
-        if self._dtype is None:
-            raise ArgumentTypeError(
-                f"{self!r} has no dtype; give one, as in Format({self._text!r}, 'float32')"
-            )
-        return self._dtype
-
-    @property
-    def _packing(self) -> Packing:
-        if self._dtype is None or self._dtype.per_byte == 1:
-            return UNPACKED
-        return Packing(self._dtype.per_byte, is_big=self._bitorder == "big")
-
-    def _sides(self, axis: str) -> tuple[int, int]:
-        return self._pad.get(axis, (0, 0))
-
-    def _extent(self, piece: Piece, sizes: Sizes) -> int:
-        return piece.size or ceil_div(sizes[piece.axis] + sum(self._sides(piece.axis)), piece.step)
-
-    def _dimensions(self, sizes: Sizes, element_size: int | None = None) -> tuple[Dimension, ...]:
-        """The pieces, slowest first, as they lie in memory that the format itself lays out."""
-        size = stride = element_size or self._element.size
-        dimensions = []
-        for piece in reversed(self._layout.pieces):
-            if piece.size is None:
-                stride = self._outer_stride(piece.axis, stride, size)
-            dimensions.append(Dimension(piece, self._extent(piece, sizes), stride))
-            stride *= dimensions[-1].extent
-        return tuple(reversed(dimensions))
-
-    def _outer_stride(self, axis: str, spanned: int, element_size: int) -> int:
-        per_byte = self._packing.per_byte
-        if axis in self._strides:
-            if self._strides[axis] * per_byte < spanned:
-                raise ArgumentError(
-                    f"the stride of {axis} is {self._strides[axis]} bytes, but one step of {axis} "
-                    f"spans {ceil_div(spanned, per_byte)}; strides count bytes, not elements"
-                )
-            return self._strides[axis] * per_byte
-        multiple = math.lcm(self._align[axis] * per_byte, element_size) if axis in self._align else 1
-        return round_up(spanned, multiple)
-
-    def _shape_in_elements(self, sizes: Sizes) -> tuple[int, ...]:
-        extents = [self._extent(piece, sizes) for piece in self._layout.pieces]
-        bar = self._layout.row_pieces
-        if bar is None:
-            return tuple(extents)
-        height, row = math.prod(extents[:bar]), math.prod(extents[bar:])
-        if row % self._texel:
-            raise ArgumentError(
-                f"a row of {self.layout} has {row} elements, which is not a whole number of texels "
-                f"of {self._texel}; end the layout with a block of {self._texel}"
-            )
-        return height, row // self._texel, self._texel
+        return hash(self._storage)
 
     def _read_sizes(self, given: Sizes, what: str = "sizes") -> dict[str, int]:
         sizes = read_sizes(given, what)
         if missing := [axis for axis in self.axes if axis not in sizes]:
             raise ArgumentError(f"{what} has no value for {', '.join(missing)}, which {self.layout} needs")
-        if self._preset:
-            for axis in self._preset.unit_axes:
-                if sizes[axis] > 1:
-                    raise ArgumentError(
-                        f"{self._preset.name} has no layout for {axis} > 1, but {axis} is {sizes[axis]}"
-                    )
+        self._storage.check_sizes(sizes)
         return sizes
 
 
 def as_format(given: str | Format) -> Format:
-    return given if isinstance(given, Format) else Format(given)
+    if isinstance(given, Format):
+        return given
+    return _parsed(given) if type(given) is str else Format(given)
+
+
+_parsed = lru_cache(maxsize=256)(Format)
+
+
+def storage_of(fmt: Format) -> Storage:
+    return fmt._storage
+
+
+def declared_quant(fmt: Format) -> Quant | None:
+    """As it was given, without what a preset adds."""
+    return fmt._quant
+
+
+def format_of(storage: Storage, quant: Quant | None = None) -> Format:
+    """Also for layouts that the notation has no letters for."""
+    fmt = Format.__new__(Format)
+    fmt._set(storage, quant)
+    return fmt
 
 
 def check_holds_codes(dtype: DType) -> None:
@@ -348,7 +234,8 @@ def read_sizes(given: object, what: str = "sizes") -> dict[str, int]:
 def _start_from(given: object) -> tuple[Preset | None, Layout, dict[str, Any]]:
     """The preset, layout and options that the first argument of `Format` stands for."""
     if isinstance(given, Format):
-        return given._preset, given._layout, given._options()
+        storage = given._storage
+        return storage.preset, storage.layout, storage.options | {"quant": given._quant}
     if not isinstance(given, str):
         raise ArgumentTypeError(
             f"expected a layout string, a preset's name or a Format, not {type(given).__name__}"
@@ -359,6 +246,23 @@ def _start_from(given: object) -> tuple[Preset | None, Layout, dict[str, Any]]:
     if preset := find_preset(name):
         return preset, parse_layout(preset.layout), preset._asdict()
     return None, parse_layout(name), {}
+
+
+def _check_axes(option: str, axes: Iterable[str], layout: Layout) -> None:
+    for axis in axes:
+        if axis not in layout.axes:
+            raise FormatError(f"{option} names axis {axis!r}, which {layout} does not have")
+
+
+def _read_quant(quant: object, storage: Storage) -> Quant | None:
+    if quant is None:
+        return None
+    if not isinstance(quant, Quant):
+        raise ArgumentTypeError(f"quant must be a Quant, as in Quant(0.1, 8), not {type(quant).__name__}")
+    _check_axes("the quant's block", quant.block, storage.layout)
+    if storage.dtype:
+        check_holds_codes(storage.dtype)
+    return quant
 
 
 def _read_bitorder(value: object) -> str:

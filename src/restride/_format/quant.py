@@ -52,16 +52,12 @@ class Quant:
     def block(self) -> Mapping[str, int]:
         return MappingProxyType(self._block)
 
-    @property
-    def _has_arrays(self) -> bool:
-        return _is_array(self._scale) or _is_array(self._zero_point)
-
     def __str__(self) -> str:
         """As in a format's text, which has no room for the values of arrays."""
         values = (self._scale,) if self._zero_point is None else (self._scale, self._zero_point)
         text = ":".join("array" if _is_array(value) else repr(value).removesuffix(".0") for value in values)
         block = ",".join(f"{axis}:{extent}" for axis, extent in self._block.items())
-        return f"{text} per {block}" if self._has_arrays and block else text
+        return f"{text} per {block}" if has_arrays(self) and block else text
 
     def __repr__(self) -> str:
         return f"<Quant {self}>"
@@ -75,6 +71,10 @@ class Quant:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+
+def has_arrays(quant: Quant | None) -> bool:
+    return quant is not None and (_is_array(quant.scale) or _is_array(quant.zero_point))
 
 
 def quant_from_text(text: str) -> Quant:

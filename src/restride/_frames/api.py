@@ -11,7 +11,7 @@ from restride._api import convert, permute
 from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.conversion import check_says_dtype
-from restride._format.formats import Format, as_format, read_sizes
+from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST, Pixels
 from restride._frames import colour
 from restride._frames.batch import PICTURES, Batch, Member, Reading
@@ -105,7 +105,7 @@ def from_frame(
         sizes = plan._into_out.conversion.sizes
         sizes = {axis: sizes[axis] for axis in fmt.axes}
         if out_spec and not named:
-            check_says_dtype(out_spec, fmt, FLOAT32, sizes)
+            check_says_dtype(out_spec, storage_of(fmt), FLOAT32, sizes)
         return convert(
             plan._run(source, None, None, stream), fmt, fmt, sizes=sizes, out=out, device="cpu", stream=stream
         )

@@ -20,7 +20,7 @@ from restride._describe.nest import SRC
 from restride._describe.placement import Placement, own_placement
 from restride._describe.rule import FILL, Operand
 from restride._describe.work import Work
-from restride._format.formats import Format
+from restride._format.formats import Format, storage_of
 from restride._format.pixels import COPY, Drawing, Sampling, channel_slots
 from restride._frames.batch import Batch, Member
 from restride._plan.routes import End, OperandValues, Route
@@ -213,12 +213,12 @@ def _lead(work: Work) -> int:
 def _sampled(work: Work, key: Sampling) -> Work:
     """Words start where the destination's padding does, so that the blocks of the two nest."""
     words = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (_lead(work), 0)}, strides={"W": key.word})
-    source = own_placement(words, work.sizes)
+    source = own_placement(storage_of(words), work.sizes)
     return replace(work, rule=replace(work.rule, sampling=key), inputs={**work.inputs, SRC: source})
 
 
 def _drawn(work: Work, key: Drawing) -> Work:
     words = Format(f"NHWC 2h 2w@1 {channel_slots(key.channels)}c {key.blocks}w@2", FLOAT32)
-    target: Placement = own_placement(words, work.sizes)
+    target: Placement = own_placement(storage_of(words), work.sizes)
     operands = (*work.rule.operands, Operand(FILL, work.rule.dst, inline=1))
     return replace(work, rule=replace(work.rule, drawing=key, operands=operands), target=target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from restride._format.formats import Format
+from restride._format.formats import Format, storage_of
 from restride._format.presets import PRESETS
 from restride._format.text import options_to_text
 
@@ -43,7 +43,7 @@ def entries(words: Iterable[str] = ()) -> list[Entry]:
     for preset in PRESETS.values():
         vendor, fmt = preset.name.partition(".")[0], Format(preset.name)
         about = preset.about + "".join(f"; {axis} must be 1" for axis in preset.unit_axes)
-        text = fmt.layout + options_to_text(fmt._options() | {"quant": fmt.quant})
+        text = fmt.layout + options_to_text(storage_of(fmt).options | {"quant": fmt.quant})
         entry = Entry(preset.name, text, about, _ENGINES.get(vendor, Engine(vendor)))
         if all(word in f"{entry.name} {text} {about} {entry.engine.name}".casefold() for word in wanted):
             found.append(entry)

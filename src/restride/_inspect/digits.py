@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._describe.placement import own_placement
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
+from restride._format.storage import Sizes
 
 
 class Digit(NamedTuple):
@@ -23,7 +24,7 @@ Digits = tuple[Digit, ...]
 
 def digits_of(fmt: Format, sizes: Sizes) -> Digits:
     """The digits that take more than one value, slowest first. They count from the start of `pad`."""
-    placement = own_placement(fmt, sizes)
+    placement = own_placement(storage_of(fmt), sizes)
     digits = (
         Digit(axis, step, extent, stride // placement.element_size)
         for axis, along in placement.axes.items()

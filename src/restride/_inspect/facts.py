@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
+from restride._format.storage import Sizes
 from restride._inspect.digits import digits_of, simplified
 
 
@@ -21,7 +22,7 @@ def facts(fmt: Format, sizes: Sizes) -> dict[str, str]:
 
 def stored_elements(fmt: Format, sizes: Sizes) -> int:
     """With padding and gaps."""
-    return fmt.nbytes(sizes) * 8 // fmt._element.bits
+    return fmt.nbytes(sizes) * 8 // storage_of(fmt).element.bits
 
 
 def padding_share(fmt: Format, sizes: Sizes) -> str:

@@ -15,7 +15,7 @@ from restride._api import Rounding, convert, permute
 from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec, shown_extents
-from restride._format.formats import Format, as_format, read_sizes
+from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.presets import PRESETS
 from restride._inspect.digits import Digits, digits_of, simplified
 from restride._inspect.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
@@ -109,7 +109,7 @@ def _read_reference(like: Any, src: Format, sizes: dict[str, int]) -> Reference:
     if dtype.kind == "opaque":
         raise ArgumentTypeError(f"the reference has dtype {dtype}, but must hold real numbers")
     spec = ArraySpec.dense(values.shape, as_dtype(values.dtype))
-    sizes |= shown_extents("the reference", Format(src, dtype), spec, sizes)
+    sizes |= shown_extents("the reference", storage_of(Format(src, dtype)), spec, sizes)
     axes = "".join(src.axes)
     if src != Format(axes) or dtype.bits < 8 or sizes.keys() != set(axes) or values.ndim != len(axes):
         values = convert(values, src, axes, sizes=sizes, dtype=None if src.quant else _unpacked(dtype))

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError
 from restride._describe.placement import spell_sizes
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
+from restride._format.storage import Sizes
 from restride._inspect.digits import Digits, digits_of
 from restride._inspect.facts import padding_share, stored_elements
 from restride._inspect.text import printable
@@ -60,7 +61,7 @@ def draw(
     sizes = {axis: sizes.get(axis, _telling_size(fmt, axis)) for axis in sorted(fmt.axes, key=_custom)}
     title = ": ".join(filter(None, [name and printable(name), f"{fmt} at {spell_sizes(sizes)}"]))
     if fmt.dtype is None:
-        title += " (as float32)" * fmt._is_flat
+        title += " (as float32)" * storage_of(fmt).has_gaps
         fmt = Format(fmt, FLOAT32)
 
     stored, labelled = (
@@ -71,7 +72,7 @@ def draw(
     cells = _Cells(fmt, sizes, labelled, colour_by)
     label_length = max(len(",".join(str(sizes[axis] - 1) for axis in labelled)), 1)
     columns = min(max((width - len(f"{stored} ")) // (label_length + 2), 1), _MAX_COLUMNS)
-    if fmt.is_texture and not fmt._is_flat and stored:
+    if fmt.is_texture and not storage_of(fmt).has_gaps and stored:
         height, texels, _ = fmt.shape(sizes)
         title += f", an image {texels} wide and {height} high" + " (rows wrapped)" * (
             columns < stored // height
@@ -98,9 +99,11 @@ def _custom(axis: str) -> int:
 
 
 def _telling_size(fmt: Format, axis: str) -> int:
-    if fmt._preset and axis in fmt._preset.unit_axes:
+    if (preset := storage_of(fmt).preset) and axis in preset.unit_axes:
         return 1
-    block = next(piece.step for piece in fmt._layout.pieces if piece.axis == axis and piece.size is None)
+    block = next(
+        piece.step for piece in storage_of(fmt).layout.pieces if piece.axis == axis and piece.size is None
+    )
     if block > 1:
         return block + min(block // 2, 2)
     is_plain_batch = axis == "N" and fmt.axes[0] == "N" and len(fmt.axes) > 3
@@ -109,7 +112,7 @@ def _telling_size(fmt: Format, axis: str) -> int:
 
 def _telling_axis(fmt: Format, labelled: list[str]) -> str | None:
     """The axis of the fastest block; else the channels, or failing that the first axis."""
-    blocked = [piece.axis for piece in reversed(fmt._layout.pieces) if piece.size]
+    blocked = [piece.axis for piece in reversed(storage_of(fmt).layout.pieces) if piece.size]
     return next((axis for axis in (*blocked, "C", *labelled) if axis in labelled), None)
 
 

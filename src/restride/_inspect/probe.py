@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.dtypes import DTYPES, DType
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
 from restride._format.quant import Quant
+from restride._format.storage import Sizes
 from restride._inspect.digits import Digits, simplified
 
 _FEW, _MANY = 48, 4096
@@ -39,7 +40,7 @@ class Elements:
 
     @classmethod
     def of(cls, fmt: Format) -> Elements:
-        return cls(fmt._element, fmt.bitorder, (fmt.quant and fmt.quant.zero_point) or 0)
+        return cls(storage_of(fmt).element, fmt.bitorder, (fmt.quant and fmt.quant.zero_point) or 0)
 
     @property
     def values(self) -> DType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
@@ -12,7 +11,8 @@ import numpy as np
 from restride._base.dtypes import as_dtype
 from restride._describe.conversion import Request
 from restride._describe.placement import ArraySpec
-from restride._format.formats import Format, as_format
+from restride._format.formats import Format, as_format, declared_quant, storage_of
+from restride._format.quant import Quant, has_arrays
 from restride._plan.operands import Operands, host_array
 from restride._runtime.arrays import library_of
 
@@ -34,8 +34,8 @@ def request_for(
 ) -> Request:
     """Enough to tell the result's shape and dtype."""
     return Request(
-        src._without_quant(),
-        dst._without_quant(),
+        storage_of(src),
+        storage_of(dst),
         x,
         dtype=None if dtype is None else as_dtype(dtype),
         sizes=tuple(sizes.items()),
@@ -54,11 +54,10 @@ def snapshot(src: str | Format, dst: str | Format, options: Options) -> tuple[Fo
 
 def with_scales(fmt: Format, change: Callable[[Any], Any]) -> Format:
     """The format with a function applied to its quant's scale and zero point."""
-    if fmt._quant is None or not fmt._quant._has_arrays:
+    quant = declared_quant(fmt)
+    if quant is None or not has_arrays(quant):
         return fmt
-    quant = copy.copy(fmt._quant)
-    quant._scale, quant._zero_point = change(quant.scale), change(quant.zero_point)
-    return Format(fmt, quant=quant)
+    return Format(fmt, quant=Quant(change(quant.scale), change(quant.zero_point), quant.block))
 
 
 def copied(values: Any) -> Any:

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from restride._base.arithmetic import round_down
 from restride._base.dtypes import UINT8
 from restride._describe.placement import ArraySpec, match_shape
-from restride._format.formats import Format, Sizes
 from restride._format.notation import Piece
+from restride._format.storage import Sizes, Storage
 
 
 class Run(NamedTuple):
@@ -44,32 +44,35 @@ class Run(NamedTuple):
         return round(position * self.step / self.items) - self.lead
 
 
-def runs(fmt: Format, array: ArraySpec, sizes: Sizes) -> dict[str, Run]:
+def runs(fmt: Storage, array: ArraySpec, sizes: Sizes) -> dict[str, Run]:
     """For each axis that has one."""
     if array.dtype.bits < 8:
-        fmt = Format(fmt._without_quant(), UINT8)
+        fmt = fmt.with_dtype(UINT8)
     found = {}
     for dimension, pieces in enumerate(
         _pieces_by_dimension(fmt, array, sizes) if 0 not in sizes.values() else ()
     ):
         # Even a piece of extent 1 brings gaps, where the format has any.
-        slowest = next((piece for piece in pieces if fmt._is_flat or fmt._extent(piece, sizes) > 1), None)
+        slowest = next(
+            (piece for piece in pieces if fmt.has_gaps or fmt.extent(piece, sizes) > 1),
+            None,
+        )
         if slowest is None or slowest.size:
             continue
         if len(array.shape) == 1:
-            stride = next(each.stride for each in fmt._dimensions(sizes) if each.piece == slowest)
-            items = Fraction(stride, fmt._packing.per_byte * array.dtype.size)
+            stride = next(each.stride for each in fmt.dimensions(sizes) if each.piece == slowest)
+            items = Fraction(stride, fmt.packing.per_byte * array.dtype.size)
         else:
-            items = Fraction(array.shape[dimension], fmt._extent(slowest, sizes))
-        found[slowest.axis] = Run(dimension, slowest.step, items, fmt._sides(slowest.axis)[0])
+            items = Fraction(array.shape[dimension], fmt.extent(slowest, sizes))
+        found[slowest.axis] = Run(dimension, slowest.step, items, fmt.sides(slowest.axis)[0])
     return found
 
 
-def _pieces_by_dimension(fmt: Format, array: ArraySpec, sizes: Sizes) -> Sequence[Sequence[Piece]]:
-    pieces, bar = fmt._layout.pieces, fmt._layout.row_pieces
+def _pieces_by_dimension(fmt: Storage, array: ArraySpec, sizes: Sizes) -> Sequence[Sequence[Piece]]:
+    pieces, bar = fmt.layout.pieces, fmt.layout.row_pieces
     if len(array.shape) == 1:
         return [pieces]
-    if fmt._packing.per_byte > 1 and (array.dtype, array.shape) != (UINT8, fmt.shape(sizes)):
+    if fmt.packing.per_byte > 1 and (array.dtype, array.shape) != (UINT8, fmt.shape(sizes)):
         return []
     if fmt.is_texture:
         return [pieces[:bar], pieces[bar:]]

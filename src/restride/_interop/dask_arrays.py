@@ -20,7 +20,8 @@ from restride._base.errors import ArgumentError
 from restride._describe.conversion import CHANNELS, describe
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import DST_SCALE
-from restride._format.formats import Format, Sizes, as_format, read_sizes
+from restride._format.formats import Format, as_format, read_sizes, storage_of
+from restride._format.storage import Sizes
 from restride._interop.arguments import Options, request_for, snapshot, with_scales
 from restride._interop.cuts import chunk_lengths, cuts_near, runs
 from restride._plan.operands import Operands
@@ -35,7 +36,7 @@ class _ChunkConversion(NamedTuple):
     device: str | None
 
     def run(self, chunk: Any) -> Any:
-        is_storage = chunk.ndim == 1 or self.src.is_texture or self.src._packing.per_byte > 1
+        is_storage = chunk.ndim == 1 or self.src.is_texture or storage_of(self.src).packing.per_byte > 1
         if is_storage and not chunk.flags.c_contiguous:
             chunk = chunk.copy()
         return _api.convert(chunk, self.src, self.dst, device=self.device, **self.options)
@@ -69,7 +70,7 @@ def convert(
         request_for(given, src, dst, options["dtype"], read_sizes(options["sizes"]), operands)
     )
     operands.check_values(
-        conversion.src._element, conversion.dst._element, quantises=conversion.work.rule.has(DST_SCALE)
+        conversion.src.element, conversion.dst.element, quantises=conversion.work.rule.has(DST_SCALE)
     )
     sizes, result = conversion.sizes, conversion.result
     whole = _ChunkConversion(*snapshot(src, dst, options), None if device is None else "cpu")

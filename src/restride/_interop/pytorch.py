@@ -15,7 +15,8 @@ import torch
 from restride import _api
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError
-from restride._format.formats import Format, as_format, read_sizes
+from restride._format.formats import Format, as_format, declared_quant, read_sizes
+from restride._format.quant import has_arrays
 from restride._interop import pytorch_ops
 from restride._interop.arguments import Options, copied
 from restride._plan.operands import Operands
@@ -58,7 +59,7 @@ def call_plan(
         return _outside_graph("through a plan", Plan.__call__, plan, x, out=out, stream=stream)
     plan._view(x.detach(), stream)
     conversion, options = plan._into_out.conversion, options.copy()
-    options["dtype"], options["sizes"] = conversion.dst.dtype, conversion.sizes
+    options["dtype"], options["sizes"] = conversion.dst.element.name, conversion.sizes
     return convert(x, src, dst, options, out=out, device=str(plan._target_device or "cpu"), stream=stream)
 
 
@@ -77,7 +78,7 @@ def _obstacle(out: Any, device: Any, stream: Any) -> str | None:
 
 def _scales_obstacle(*formats: str | Format) -> str | None:
     for fmt in formats:
-        if isinstance(fmt, Format) and fmt._quant is not None and fmt._quant._has_arrays:
+        if isinstance(fmt, Format) and declared_quant(fmt) is not None and has_arrays(fmt.quant):
             return "through a Quant that has arrays"
     return None
 

@@ -7,6 +7,7 @@ Padding in x had no effect on the result, and so gets zeros.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError
 from restride._describe.conversion import resolve
 from restride._describe.placement import ArraySpec
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format
+from restride._format.storage import Sizes, Storage
 from restride._interop.arguments import request_for
 from restride._plan.operands import Operands
 from restride._runtime.devices import read_device
@@ -50,7 +52,7 @@ class Call(NamedTuple):
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.axes.upper(), self.extents, strict=True))
 
-    def resolve(self) -> tuple[Format, Format, Sizes]:
+    def resolve(self) -> tuple[Storage, Storage, Sizes]:
         """Both formats with their dtypes, and all extents, which under torch.compile may be symbols."""
         src, dst = Format(self.src), Format(self.dst)
         normalises = any(
@@ -86,8 +88,8 @@ def _operand(tensor: Tensor | None, values: Sequence[float] | None) -> Any:
 def _converted_shape(*arguments: Any) -> Tensor:
     call = Call(*arguments)
     _, dst, sizes = call.resolve()
-    dtype = torch.uint8 if dst._element.bits < 8 else getattr(torch, dst._element.name)
-    return call.x.new_empty(dst._shape(sizes), dtype=dtype, device=_destination(call.x, call.device))
+    dtype = torch.uint8 if dst.element.bits < 8 else getattr(torch, dst.element.name)
+    return call.x.new_empty(dst.shape(sizes), dtype=dtype, device=_destination(call.x, call.device))
 
 
 def _destination(x: Tensor, device: str | None) -> Any:
@@ -111,7 +113,7 @@ def _note_conversion(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(call.std)
     ctx.shape, ctx.needs_contiguous = call.x.shape, output.ndim == 1 or dst.is_texture
     ctx.reverse = Call(
-        None, str(dst), str(Format(src, fill=0)), None, "".join(sizes), list(sizes.values()), str(call.x.device),
+        None, str(dst), str(replace(src, fill=0)), None, "".join(sizes), list(sizes.values()), str(call.x.device),
         None, None, None, call.std_values, "nearest", False, call.tune,
     )  # fmt: skip
 

@@ -12,6 +12,7 @@ from restride._base.lazy import lazy
 from restride._codegen.lower.surfaces import Image
 from restride._describe.conversion import Conversion
 from restride._describe.placement import ArraySpec, spell_sizes
+from restride._format.formats import format_of
 from restride._plan.overlap import check_apart
 from restride._plan.routes import Route
 from restride._plan.routes.ordering import join, queue_for
@@ -207,7 +208,7 @@ class Plan:
 
     def __repr__(self) -> str:
         conversion = self._into_out.conversion
-        return f"<Plan {conversion.src!r} to {conversion.dst!r}: {self._into_out.route.summary}>"
+        return f"<Plan {format_of(conversion.src)!r} to {format_of(conversion.dst)!r}: {self._into_out.route.summary}>"
 
 
 def view_of_out(out: Any, stream: object) -> View:

@@ -11,7 +11,9 @@ from restride._describe.conversion import Conversion, Request, describe
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import DIVIDE, DST_SCALE, FILL, INVERSE_STD, MEAN, STD
 from restride._describe.work import Work
-from restride._format.formats import RGBA, Format, as_format, read_sizes
+from restride._format.formats import Format, as_format, declared_quant, read_sizes, storage_of
+from restride._format.quant import has_arrays
+from restride._format.storage import RGBA
 from restride._plan.operands import Operands
 from restride._plan.plan import Expected, Plan, Variant
 from restride._plan.routes import End, OperandValues, Route, choose_route
@@ -63,11 +65,13 @@ def make_plan(
     given = Operands(src.quant, dst.quant, mean, std, stream, gpu, undoes=undoes)
     _check_one_gpu(gpu, target_device, given)
 
-    x = _spec_for(source, src, src._dtype)
-    out = target and _spec_for(target, dst, dst._dtype or asked or (None if dst.texel == RGBA else x.dtype))
+    x = _spec_for(source, src, storage_of(src).dtype)
+    out = target and _spec_for(
+        target, dst, storage_of(dst).dtype or asked or (None if dst.texel == RGBA else x.dtype)
+    )
     request = Request(
-        src._without_quant(),
-        dst._without_quant(),
+        storage_of(src),
+        storage_of(dst),
         x,
         out,
         asked,
@@ -75,7 +79,7 @@ def make_plan(
         tuple(operand.spec for operand in given),
         toward_zero=rounding == "toward_zero",
         saturate=bool(saturate),
-        quantiser=dst._quant._method if dst._quant else DIVIDE,
+        quantiser=dst.quant._method if dst.quant else DIVIDE,
         has_same_quants=given.has_same_quants,
         default_fill=given.default_fill and given.default_fill.spec,
     )
@@ -121,24 +125,25 @@ def make_plan(
         with_new_result=with_new_result,
         device_operands=[each.value for each in given if isinstance(each.value, View)],
         stream=stream,
-        is_reusable=not any(fmt._quant and fmt._quant._has_arrays for fmt in (src, dst)),
+        is_reusable=not any(declared_quant(fmt) and has_arrays(fmt.quant) for fmt in (src, dst)),
     )
 
 
 def _check_codes_have_quant(src: Format, dst: Format, x: ArraySpec, given: Operands) -> None:
-    if not (dst._preset and dst._preset.holds_codes) or dst._quant:
+    preset = storage_of(dst).preset
+    if not (preset and preset.holds_codes) or declared_quant(dst):
         return
-    is_scaled = src._quant is not None or given.by_name.keys() & {MEAN, STD, INVERSE_STD}
-    if is_scaled or (src._dtype or x.dtype).kind == "float":
+    is_scaled = declared_quant(src) is not None or given.by_name.keys() & {MEAN, STD, INVERSE_STD}
+    if is_scaled or (storage_of(src).dtype or x.dtype).kind == "float":
         raise ArgumentTypeError(
-            f"{dst._preset.name} holds quantised codes, so a source of real values needs quant, "
-            f"as in Format({dst._preset.name!r}, quant=Quant(scale))"
+            f"{preset.name} holds quantised codes, so a source of real values needs quant, "
+            f"as in Format({preset.name!r}, quant=Quant(scale))"
         )
 
 
 def _operand_values(conversion: Conversion, given: Operands) -> dict[str, bytes | Location]:
-    dtype = conversion.dst._element
-    given.check_values(conversion.src._element, dtype, quantises=conversion.work.rule.has(DST_SCALE))
+    dtype = conversion.dst.element
+    given.check_values(conversion.src.element, dtype, quantises=conversion.work.rule.has(DST_SCALE))
     operands, fill = dict(given.by_name), conversion.dst.fill
     values: dict[str, bytes | Location] = {FILL: bytes(dtype.size)}
     if fill is not None:

@@ -14,6 +14,7 @@ from restride._base.dtypes import FLOAT16, UINT8, DType
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._codegen.lower.scales import MIDDLE_CODE
 from restride._describe.placement import ArraySpec
+from restride._format.formats import storage_of
 from restride.weights._layer import Layer, first_place, split_records
 from restride.weights._schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme, kept_format
 from restride.weights._tensor import Tensor
@@ -64,7 +65,7 @@ def _measure(qweight: Tensor, scales: Tensor, qzeros: Tensor | None, scheme: Sch
     fmt = scheme.codes_format(scheme.group)
     sizes = {
         piece.axis: piece.step * extent
-        for piece, extent in zip(fmt._layout.pieces, qweight.shape, strict=False)
+        for piece, extent in zip(storage_of(fmt).layout.pieces, qweight.shape, strict=False)
     }
     groups, n = scales.shape
     if qzeros and len(qzeros.shape) == 2 and (bits := qzeros.shape[1] * scheme.word.bits / n) in (2, 3, 8):

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_down, round_up
 from restride._cli.files.region import Runs
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
+from restride._format.storage import Sizes
 
 
 class Box(NamedTuple):
@@ -113,7 +114,7 @@ class _Side:
     def granule(self, axis: str) -> int:
         """Cuts fall on whole blocks and whole bytes."""
         step = self._outer[axis].step if axis in self._outer else 1
-        return step * self.format._element.per_byte
+        return step * storage_of(self.format).element.per_byte
 
     def can_cut(self, axis: str) -> bool:
         """Not if that would make runs start within a byte."""
@@ -155,7 +156,7 @@ class _Side:
 
 def with_layout(fmt: Format, layout: str, **changes: Any) -> Format:
     """A format's options, those that its preset implies too, on another layout."""
-    options: dict[str, Any] = fmt._options() | {"quant": fmt.quant} | changes
+    options: dict[str, Any] = storage_of(fmt).options | {"quant": fmt.quant} | changes
     return Format(layout, **options)
 
 
@@ -171,8 +172,8 @@ def _offsets(pairs: list[tuple[_Dimension, _Dimension]], start_bits: int) -> Ite
 
 def _dimensions(fmt: Format, sizes: Sizes) -> list[_Dimension]:
     """One for each piece, slowest first."""
-    dtype = fmt._element
+    dtype = storage_of(fmt).element
     return [
         _Dimension(piece.axis, piece.step, extent, stride // dtype.size * dtype.bits, piece.size is None)
-        for piece, extent, stride in fmt._dimensions(sizes)
+        for piece, extent, stride in storage_of(fmt).dimensions(sizes)
     ]

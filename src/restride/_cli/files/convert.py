@@ -19,7 +19,7 @@ from restride._cli.files.request import Request, change_for, is_current
 from restride._cli.files.selection import only, select
 from restride._cli.files.tensors import Header, Reader, Record, Stored, Writer, quoted
 from restride._cli.files.transfer import Change, convert_tensor, copy_tensor
-from restride._format.formats import Sizes
+from restride._format.storage import Sizes
 
 
 class Job(NamedTuple):

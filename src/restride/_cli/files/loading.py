@@ -18,7 +18,8 @@ from restride._cli.files.request import read_as
 from restride._cli.files.selection import only
 from restride._cli.files.tensors import Record, Stored
 from restride._cli.files.transfer import copy_tensor
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format
+from restride._format.storage import Sizes
 
 
 def load_tensor(

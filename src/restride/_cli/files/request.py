@@ -16,8 +16,9 @@ from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._cli.files.tensors import Header, Record, Stored
 from restride._cli.files.transfer import MOVABLE_BITS, Change
 from restride._describe.placement import ArraySpec, shown_extents, spell_sizes
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, declared_quant, storage_of
 from restride._format.notation import Piece
+from restride._format.storage import Sizes
 from restride._runtime.host import array_at
 
 
@@ -44,7 +45,7 @@ class Request:
 def change_for(tensor: Stored, request: Request) -> Change:
     """Every check is made here, before anything is written."""
     src, sizes = read_as(tensor, request.src, request.src_dtype, request.sizes)
-    if _is_void(src._element) and request.changes_values:
+    if _is_void(storage_of(src).element) and request.changes_values:
         raise ArgumentTypeError(
             "its dtype has no name in the file, as happens to bfloat16 and float8; give it with --from-dtype"
         )
@@ -53,7 +54,7 @@ def change_for(tensor: Stored, request: Request) -> Change:
         mean=request.mean, std=request.std, rounding=request.rounding, saturate=request.saturate,
     )._into_out.conversion  # fmt: skip
     return Change(
-        src, Format(request.dst, conversion.dst._element), conversion.sizes,
+        src, Format(request.dst, conversion.dst.element), conversion.sizes,
         request.mean, request.std, request.rounding, request.saturate, request.device,
     )  # fmt: skip
 
@@ -70,13 +71,15 @@ def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Size
     record = tensor.record
     if record and is_current(tensor):
         _check_against_record(record, src, dtype, sizes)
-        return Record(Format(record.format, quant=src._quant if src else None), {**sizes, **record.sizes})
+        return Record(
+            Format(record.format, quant=declared_quant(src) if src else None), {**sizes, **record.sizes}
+        )
     if src is None:
         stale = record and "its recorded format no longer fits its shape or dtype"
         raise ArgumentError(
             f"{stale or 'its layout is not recorded'}; give it with --from, as in --from NCHW"
         )
-    dtype = dtype or src._dtype
+    dtype = dtype or storage_of(src).dtype
     if dtype is None and tensor.is_raw:
         raise ArgumentError("a raw file does not say its dtype; give it, as in --from-dtype float32")
     if dtype and dtype.bits < 8 and _is_void(tensor.dtype):
@@ -111,16 +114,23 @@ def agrees(record: Record, src: Format) -> bool:
     """Whether `src` says what the record says, but for axes of extent 1 and for what it leaves open."""
 
     def pieces(fmt: Format) -> list[Piece]:
-        return [piece for piece in fmt._layout.pieces if piece.size or record.sizes.get(piece.axis, 1) != 1]
+        return [
+            piece
+            for piece in storage_of(fmt).layout.pieces
+            if piece.size or record.sizes.get(piece.axis, 1) != 1
+        ]
 
     # Codes that were recorded without a scale may be given one.
-    recorded = record.format._options() | {"quant": record.format._quant or src._quant}
-    options_agree = all(value in (None, {}, recorded[name]) for name, value in src._options().items())
+    recorded = storage_of(record.format).options | {
+        "quant": declared_quant(record.format) or declared_quant(src)
+    }
+    given = storage_of(src).options | {"quant": declared_quant(src)}
+    options_agree = all(value in (None, {}, recorded[name]) for name, value in given.items())
     return options_agree and pieces(src) == pieces(record.format)
 
 
 def _check_against_record(record: Record, src: Format | None, dtype: DType | None, sizes: Sizes) -> None:
-    if (src and not agrees(record, src)) or dtype not in (None, record.format._element):
+    if (src and not agrees(record, src)) or dtype not in (None, storage_of(record.format).element):
         raise ArgumentError(f"the file says that it is {record.format}; leave out --from and --from-dtype")
     for axis, extent in sizes.items():
         if record.sizes.get(axis, extent) != extent:
@@ -137,10 +147,12 @@ def _extents(tensor: Stored, src: Format, given: Sizes) -> dict[str, int]:
     sizes = dict(given)
     is_buffer = len(tensor.shape) == 1
     if not is_buffer:
-        element = src._element if tensor.dtype.bits == src._element.bits else tensor.dtype
-        sizes |= shown_extents("the array", src, ArraySpec.dense(tensor.shape, element), sizes)
+        element = (
+            storage_of(src).element if tensor.dtype.bits == storage_of(src).element.bits else tensor.dtype
+        )
+        sizes |= shown_extents("the array", storage_of(src), ArraySpec.dense(tensor.shape, element), sizes)
     missing = [axis for axis in src.axes if axis not in sizes]
-    if is_buffer and len(missing) == 1 and missing[0] not in src._layout.blocked_axes:
+    if is_buffer and len(missing) == 1 and missing[0] not in storage_of(src).layout.blocked_axes:
         axis = missing.pop()
         sizes[axis] = _extent_that_fills(tensor.nbytes, src, sizes, axis)
     if missing:
@@ -149,8 +161,8 @@ def _extents(tensor: Stored, src: Format, given: Sizes) -> dict[str, int]:
             f"give --size {','.join(f'{axis}=...' for axis in missing)}"
         )
     nbytes = src.nbytes(sizes)
-    has_own_shape = not is_buffer and tensor.dtype.size == src._element.size
-    if has_own_shape and (src.is_texture or src._is_flat) and tensor.shape != src.shape(sizes):
+    has_own_shape = not is_buffer and tensor.dtype.size == storage_of(src).element.size
+    if has_own_shape and (src.is_texture or storage_of(src).has_gaps) and tensor.shape != src.shape(sizes):
         raise ArgumentError(
             f"it has shape {tensor.shape}, but {src.layout} at {spell_sizes(sizes)} has {src.shape(sizes)}"
         )
@@ -179,7 +191,7 @@ def _extent_that_fills(nbytes: int, src: Format, sizes: Sizes, axis: str) -> int
 
 def _least_bytes(src: Format, sizes: Sizes) -> int:
     """A source with gaps may end right after its last element."""
-    if not src._is_flat or 0 in sizes.values():
+    if not storage_of(src).has_gaps or 0 in sizes.values():
         return src.nbytes(sizes)
     last = src.offset({axis: sizes[axis] - 1 for axis in src.axes}, sizes)
-    return ceil_div((last + 1) * src._element.bits, 8)
+    return ceil_div((last + 1) * storage_of(src).element.bits, 8)

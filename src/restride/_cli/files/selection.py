@@ -10,7 +10,7 @@ from restride._base.errors import ArgumentError
 from restride._cli.files.request import Request, agrees, can_hold, is_current
 from restride._cli.files.tensors import Stored, quoted
 from restride._cli.files.transfer import MOVABLE_BITS
-from restride._format.formats import Format
+from restride._format.formats import Format, storage_of
 
 
 def select(tensors: Sequence[Stored], request: Request) -> Sequence[Stored]:
@@ -63,7 +63,7 @@ def _fits(tensor: Stored, request: Request) -> bool:
         return agrees(tensor.record, src) and set(tensor.record.format.axes) == set(src.axes)
     if src is None:
         return False
-    dtype = request.src_dtype or src._dtype
+    dtype = request.src_dtype or storage_of(src).dtype
     if dtype and not can_hold(tensor, dtype):
         return False
     is_inert = tensor.dtype.bits not in MOVABLE_BITS or (
@@ -74,9 +74,9 @@ def _fits(tensor: Stored, request: Request) -> bool:
 
 def _ranks(fmt: Format) -> range:
     """Adjacent pieces of one axis may share a dimension."""
-    if fmt._is_flat or fmt.is_texture:
-        return range(1, 2) if fmt._is_flat else range(3, 4)
-    pieces = fmt._layout.pieces
+    if storage_of(fmt).has_gaps or fmt.is_texture:
+        return range(1, 2) if storage_of(fmt).has_gaps else range(3, 4)
+    pieces = storage_of(fmt).layout.pieces
     return range(len(list(itertools.groupby(piece.axis for piece in pieces))), len(pieces) + 1)
 
 

@@ -13,7 +13,8 @@ from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType
 from restride._cli.files.region import Region
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
+from restride._format.storage import Sizes
 
 MAX_RANK = 64
 
@@ -36,7 +37,7 @@ class Header:
 
     @classmethod
     def of(cls, name: str, record: Record) -> Header:
-        dtype = record.format._element
+        dtype = storage_of(record.format).element
         return cls(name, dtype if dtype.bits >= 8 else UINT8, record.format.shape(record.sizes), record)
 
     @property

@@ -16,8 +16,9 @@ from restride._cli.files.boxes import Box, cut_into_boxes, with_layout
 from restride._cli.files.region import COPY_BYTES, Region, scratch_region
 from restride._cli.files.tensors import Stored, in_place, quoted
 from restride._describe.conversion import CHANNELS
-from restride._format.formats import Format, Sizes
+from restride._format.formats import Format, storage_of
 from restride._format.notation import Layout
+from restride._format.storage import Sizes
 
 BOX_BYTES = 128 << 20
 MOVABLE_BITS = (8, 16, 32, 64, 128)
@@ -78,11 +79,15 @@ def _reorder(tensor: Stored, target: Region) -> Iterator[int]:
 
 
 def _has_a_dimension_for_each_piece(tensor: Stored, fmt: Format) -> bool:
-    return len(tensor.shape) == len(fmt._layout.pieces) and not fmt.is_texture and fmt._element.bits >= 8
+    return (
+        len(tensor.shape) == len(storage_of(fmt).layout.pieces)
+        and not fmt.is_texture
+        and storage_of(fmt).element.bits >= 8
+    )
 
 
 def _reversed(fmt: Format) -> Format:
-    return with_layout(fmt, str(Layout(fmt._layout.pieces[::-1])))
+    return with_layout(fmt, str(Layout(storage_of(fmt).layout.pieces[::-1])))
 
 
 def _elements(tensor: Stored, data: NDArray[np.uint8]) -> NDArray[Any]:

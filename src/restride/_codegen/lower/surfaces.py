@@ -15,7 +15,7 @@ from restride._codegen.lower.indexing import Arguments, Divisor
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import Rule
-from restride._format.formats import RGBA
+from restride._format.storage import RGBA
 
 WORD_BYTES = 16
 """The widest access to a buffer."""

@@ -13,7 +13,7 @@ from restride._base.dtypes import UINT8, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._codegen.lower.surfaces import Image
 from restride._describe.placement import ArraySpec
-from restride._format.formats import Format
+from restride._format.storage import Storage
 from restride._runtime.arrays import numpy_arrays
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.gpu import Gpu, Queue
@@ -138,9 +138,9 @@ class PyOpenCl(Library):
     def has_arrays_on(self, device: Device) -> bool:
         return isinstance(device, OpenCl)
 
-    def for_texture(self, fmt: Format, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
+    def for_texture(self, fmt: Storage, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
         assert isinstance(device, OpenCl)
-        image = Image(channel_for(fmt._element, fmt.texel), width=spec.shape[1], height=spec.shape[0])
+        image = Image(channel_for(fmt.element, fmt.texel), width=spec.shape[1], height=spec.shape[0])
         device.limits.check_image(fmt, spec.shape, image.channel)
         return _Images(image), image
 

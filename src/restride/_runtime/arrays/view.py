@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from restride._codegen.lower.surfaces import Image
 from restride._describe.placement import ArraySpec
-from restride._format.formats import Format
+from restride._format.storage import Storage
 from restride._runtime.gpu import Gpu, Queue
 
 Device = Gpu | None
@@ -67,7 +67,7 @@ class Library:
     def check_holds(self, spec: ArraySpec) -> None:
         """Raise if the library could not hold such a result as it is."""
 
-    def for_texture(self, fmt: Format, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
+    def for_texture(self, fmt: Storage, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
         """What makes a result of a texture format, and the kind of image if it makes one."""
         return self, None
 

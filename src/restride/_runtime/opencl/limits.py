@@ -12,7 +12,8 @@ from restride._base.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from restride._base.errors import DeviceError, OutOfMemoryError
 from restride._codegen.lower.surfaces import Channel
 from restride._describe.rule import DST_SCALE, INVERSE_STD, MEAN, SRC_SCALE, STD, Rule
-from restride._format.formats import RGBA, Format
+from restride._format.notation import Layout
+from restride._format.storage import RGBA, Storage
 
 CHANNEL_TYPES = {
     Channel("float", 32): "FLOAT",
@@ -112,9 +113,9 @@ class Limits:
                 f"cannot allocate {nbytes:,} bytes on {self.name}, whose limit is {self.max_allocation:,}"
             )
 
-    def check_image(self, fmt: Format, shape: tuple[int, ...], channel: Channel) -> None:
+    def check_image(self, fmt: Storage, shape: tuple[int, ...], channel: Channel) -> None:
         (height, width, _), (max_width, max_height) = shape, self.max_image
-        instead = f"the buffer layout {Format(fmt.layout.replace('|', ' ')).layout} has the same bytes"
+        instead = f"the buffer layout {Layout(fmt.layout.pieces)} has the same bytes"
         if not max_width:
             raise DeviceError(f"{self.name} has no images; {instead}")
         if channel not in self.channels:
