@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 
 import restride as rs
-from restride._codegen.lower.cpu.schedule import CpuOptions, cpu_schedule
+from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.gather import gather_schedule
-from restride._codegen.lower.gpu.schedule import GpuOptions, gpu_schedule
+from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
 from restride._plan import cache as _plan_cache
 from restride._runtime import gpu
 from restride._runtime.cpu import device as cpu
@@ -244,10 +244,10 @@ def schedules(kind, seed=0):
     With "large", the CPU also treats every tensor as one that would not stay in the cache.
     """
     draw = random.Random(seed)
-    cpu_options = CpuOptions(
+    cpu_options = CpuKnobs(
         tile_bytes=draw.choice([256, 1024, 4096]), stream_from=draw.choice([0, 0, 1 << 30])
     )
-    gpu_options = GpuOptions(threads=draw.choice([8, 32]), words=draw.choice([1, 4]))
+    gpu_options = GpuKnobs(threads=draw.choice([8, 32]), words=draw.choice([1, 4]))
     on_cpu, on_gpu = {
         "default": (cpu.default_schedule, gpu.default_schedule),
         "small tiles": (
@@ -255,9 +255,7 @@ def schedules(kind, seed=0):
             lambda work, surfaces, target: gpu_schedule(work, surfaces, target, gpu_options),
         ),
         "large": (
-            lambda work, target: cpu_schedule(
-                work, target, CpuOptions(cpu_options.tile_bytes, stream_from=0)
-            ),
+            lambda work, target: cpu_schedule(work, target, CpuKnobs(cpu_options.tile_bytes, stream_from=0)),
             gpu.default_schedule,
         ),
         "gather": (

@@ -85,12 +85,12 @@ def _chunk_extents(work: Work, along: Placement, elements: int, word: int) -> di
     }
     for name, stored in extents.items():
         others = math.prod(extents.values()) // stored
-        step = granule(work, name, word)
+        step = cut_multiple(work, name, word)
         extents[name] = min(stored, max(elements // others // step, 1) * step)
     return extents
 
 
-def granule(work: Work, name: str, word: int) -> int:
+def cut_multiple(work: Work, name: str, word: int) -> int:
     """Cuts fall on whole blocks of the destination and, to keep the chunks alike, of the source and the scales."""
     axis = work.target.axes[name]
     outer = axis.digits[-1]

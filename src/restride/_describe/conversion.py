@@ -126,7 +126,7 @@ def describe(request: Request) -> Conversion:
     rule = replace(_rule(request, src, dst), src_packing=read.packing, dst_packing=written.packing)
     work = Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
     fill = request.default_fill if dst.fill is None else None
-    return Conversion(src, dst, sizes, result, _with_fill(_in_machine_words(work), fill))
+    return Conversion(src, dst, sizes, result, _with_fill(_as_plain_bits(work), fill))
 
 
 def _as_stored(fmt: Storage, array: ArraySpec | None) -> Storage:
@@ -269,7 +269,7 @@ def _shape_problem(spec: OperandSpec, expected: tuple[int, ...], sizes: Mapping[
     return f"{given}, but blocks of {dict(spec.block)} at {spell_sizes(sizes)} need {expected}"
 
 
-def _in_machine_words(work: Work) -> Work:
+def _as_plain_bits(work: Work) -> Work:
     """Untouched elements are plain bits, so that all dtypes of one width share a kernel."""
     rule = work.rule
     if not rule.keeps_values:

@@ -10,7 +10,7 @@ from restride._format.pixels import Drawing, Sampling
 
 SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
 MEAN, STD, INVERSE_STD = "mean", "std", "inverse_std"
-UNDONE_STD, UNDONE_MEAN = "undone_std", "undone_mean"
+OUTPUT_STD, OUTPUT_MEAN = "output_std", "output_mean"
 DST_SCALE, DST_ZERO_POINT = "dst_scale", "dst_zero_point"
 FILL = "fill"
 
@@ -64,7 +64,7 @@ class Rule:
 
     @property
     def normalises(self) -> bool:
-        return any(map(self.has, (MEAN, STD, INVERSE_STD, UNDONE_MEAN, UNDONE_STD)))
+        return any(map(self.has, (MEAN, STD, INVERSE_STD, OUTPUT_MEAN, OUTPUT_STD)))
 
     @property
     def computes(self) -> bool:
@@ -76,12 +76,12 @@ class Rule:
         return self.src == self.dst and not (self.computes or self.saturate)
 
     @property
-    def src_granule(self) -> int:
+    def src_unit(self) -> int:
         """The least of the source that can be read, as offsets count; 1 if any element can."""
         return self.sampling.word if self.sampling else self.src_packing.per_byte
 
     @property
-    def dst_granule(self) -> int:
+    def dst_unit(self) -> int:
         """The least of the destination that can be written, likewise."""
         return self.drawing.word if self.drawing else self.dst_packing.per_byte
 

@@ -169,7 +169,7 @@ def to_frame(
         )
         stream = stream if target_device else None
         source = library_of(x).view(x, stream)
-    options = {"sizes": all_sizes, "mean": mean, "std": std, "undoes": True}
+    options = {"sizes": all_sizes, "mean": mean, "std": std, "denormalises": True}
     cached_plan(source, target, fmt, PICTURES, stream, options, library_of(x), ToFrames)._run(
         source, target, batch, stream
     )

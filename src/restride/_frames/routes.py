@@ -15,7 +15,7 @@ from restride._codegen.ir import LATE, LateValues
 from restride._codegen.lower.frames.planes import ROWS_PER_FRAME, WORDS_PER_ROW, plane_name
 from restride._codegen.lower.frames.sampler import ACROSS, DOWN
 from restride._codegen.lower.surfaces import Surfaces
-from restride._describe.chunks import Chunk, granule, shape_of, window
+from restride._describe.chunks import Chunk, cut_multiple, shape_of, window
 from restride._describe.nest import SRC
 from restride._describe.placement import Placement, own_placement
 from restride._describe.rule import FILL, Operand
@@ -150,7 +150,7 @@ class FromFrames(_FrameRoute):
             return
         image = self._surfaces.dst_image
         word = (image.channel.texel_bytes if image else 1) * self._work.target.per_byte
-        step, first = granule(self._work, "N", word), 0
+        step, first = cut_multiple(self._work, "N", word), 0
         for _, alike in itertools.groupby(members, _kind):
             stop = first + len(list(alike))
             while first < stop:

@@ -19,11 +19,11 @@ from restride._describe.rule import (
     FILL,
     INVERSE_STD,
     MEAN,
+    OUTPUT_MEAN,
+    OUTPUT_STD,
     SRC_SCALE,
     SRC_ZERO_POINT,
     STD,
-    UNDONE_MEAN,
-    UNDONE_STD,
     spoken_name,
 )
 from restride._format.quant import Quant
@@ -64,7 +64,7 @@ class Operands:
         stream: object,
         near: Device,
         *,
-        undoes: bool = False,
+        denormalises: bool = False,
     ) -> None:
         self._stream, self._near, self._dst = stream, near, dst
         given = [
@@ -72,7 +72,7 @@ class Operands:
             *(
                 self._per_channel(name, value)
                 for name, value in zip(
-                    (UNDONE_MEAN, UNDONE_STD) if undoes else (MEAN, STD), (mean, std), strict=True
+                    (OUTPUT_MEAN, OUTPUT_STD) if denormalises else (MEAN, STD), (mean, std), strict=True
                 )
                 if value is not None
             ),
@@ -133,7 +133,7 @@ class Operands:
             )
             return values._replace(spec=OperandSpec(name, vector, block, is_on_host=False))
         values = _as_float32(values).reshape([-1] * len(block))
-        if name in (STD, UNDONE_STD) and not values.all():
+        if name in (STD, OUTPUT_STD) and not values.all():
             raise ArgumentError(f"std must not be 0 as a float32, but it is {given}")
         if name == STD:
             with np.errstate(over="ignore"):

@@ -47,11 +47,11 @@ def make_plan(
     tune: str = "none",
     library: Library,
     route: RouteMaker = choose_route,
-    undoes: bool = False,
+    denormalises: bool = False,
 ) -> Plan:
     """`library` is that of x itself, where `source` may be a view of it through another.
 
-    With `undoes`, values are multiplied by `std`, and then `mean` is added.
+    With `denormalises`, values are multiplied by `std`, and then `mean` is added.
     """
     if rounding not in _ROUNDINGS:
         raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
@@ -62,7 +62,7 @@ def make_plan(
 
     source_device, target_device = choose_devices(source, target, wanted, near_device(stream, wanted, target))
     gpu = source_device or target_device
-    given = Operands(src.quant, dst.quant, mean, std, stream, gpu, undoes=undoes)
+    given = Operands(src.quant, dst.quant, mean, std, stream, gpu, denormalises=denormalises)
     _check_one_gpu(gpu, target_device, given)
 
     x = _spec_for(source, src, storage_of(src).dtype)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Self
 
 from restride._base.errors import DeviceError
 from restride._codegen.ir import LATE, Kernel, LateValues
-from restride._codegen.lower.gpu.schedule import GpuOptions, GpuTarget, gpu_schedule
+from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces
+from restride._codegen.target import GpuTarget
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import Rule
 from restride._describe.work import Work
@@ -191,7 +192,7 @@ def default_schedule(work: Work, surfaces: Surfaces, target: GpuTarget) -> Sched
 
 
 @lru_cache(maxsize=128)
-def _tuned_schedule(work: Work, options: GpuOptions, surfaces: Surfaces, target: GpuTarget) -> Schedule:
+def _tuned_schedule(work: Work, options: GpuKnobs, surfaces: Surfaces, target: GpuTarget) -> Schedule:
     schedule = gpu_schedule(work, surfaces, target, options)
     return replace(schedule, summary=f"{schedule.summary}; tuned")
 
@@ -202,7 +203,7 @@ def prepare(
     known = tuned.nearest(device.identity, *tuned.identity(work, surfaces[:2]))
     scheduler: Scheduler = partial(default_schedule, work)
     if known and known.options:
-        scheduler = partial(_tuned_schedule, work, GpuOptions.from_changes(known.options))
+        scheduler = partial(_tuned_schedule, work, GpuKnobs.from_changes(known.options))
     launch = GpuLaunch(device, scheduler, work.rule, surfaces, operands)
     launch.work = work
     return launch

@@ -30,7 +30,7 @@ def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:
     return memory[start : start + count]
 
 
-class _Described:
+class _ArrayInterface:
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
         self.__array_interface__, self.owner = interface, owner
 
@@ -48,7 +48,7 @@ def array_at(
     # NumPy takes a null address for no memory at all, even where there are no elements.
     data = (address or LINE_BYTES, not writable)
     return np.asarray(
-        _Described(
+        _ArrayInterface(
             {"version": 3, "data": data, "shape": shape, "strides": strides, "typestr": typestr}, owner
         )
     )

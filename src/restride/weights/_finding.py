@@ -6,10 +6,10 @@ import numpy as np
 
 from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8
 from restride._base.errors import ArgumentError
-from restride._codegen.lower.gpu.schedule import GpuTarget
 from restride._codegen.lower.scales import MIDDLE_CODE, Fit, Search, scales_schedule
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Surfaces
+from restride._codegen.target import GpuTarget
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import Rule
 from restride._format.formats import Format

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import restride as rs
-from restride._codegen.lower.cpu.schedule import CpuOptions
-from restride._codegen.lower.gpu.schedule import GpuOptions
+from restride._codegen.lower.cpu.schedule import CpuKnobs
+from restride._codegen.lower.gpu.schedule import GpuKnobs
 from restride._runtime.tuning import search as searching
 from restride._runtime.tuning.search import EFFORTS, Effort, Trial, reporting, search
 
@@ -68,7 +68,7 @@ def test_a_candidate_that_fails_late_leaves_the_default():
     assert winner_of(rival=Trial(clock(*[0.1] * 6, then=[None]))).choice == "default"
 
 
-@pytest.mark.parametrize("options", [CpuOptions, GpuOptions])
+@pytest.mark.parametrize("options", [CpuKnobs, GpuKnobs])
 def test_each_level_searches_strictly_more(options):
     def tried(effort):
         seen, every = [], options.all()

@@ -19,11 +19,14 @@ from restride._codegen.ir.expressions import (
     intrinsic,
     maximum,
     minimum,
+    parameter,
     select,
     shuffle,
     uint,
     vector,
 )
+from restride._codegen.ir.operations import OPERATORS, Op
+from restride._codegen.ir.printer import print_kernel
 from restride._codegen.ir.statements import (
     LATE,
     Assign,
@@ -43,8 +46,9 @@ from restride._codegen.ir.statements import (
 )
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "LATE", "U8", "U16", "U32", "U64",
+    "BOOL", "F32", "F64", "I32", "I64", "LATE", "OPERATORS", "U8", "U16", "U32", "U64",
     "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "LateValues", "Let", "Memory",
-    "Statement", "Store", "Type", "Variable", "While",
-    "all_of", "const", "instructions", "intrinsic", "maximum", "minimum", "select", "shuffle", "uint", "vector",
+    "Op", "Statement", "Store", "Type", "Variable", "While",
+    "all_of", "const", "instructions", "intrinsic", "maximum", "minimum", "parameter", "print_kernel",
+    "select", "shuffle", "uint", "vector",
 ]  # fmt: skip

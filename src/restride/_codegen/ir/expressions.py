@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from restride._base.arithmetic import ceil_div
+from restride._codegen.ir.operations import COMPARISONS, Op
 
 
 class Type(NamedTuple):
@@ -42,74 +43,76 @@ F32, F64 = Type("float", 32), Type("float", 64)
 
 Space = Literal["input", "output", "input_image", "output_image", "shared", "address"]
 
-_COMPARISONS = ("<", "<=", "==", "!=")
-_IDENTITIES = {"+": 0, "-": 0, "*": 1, "/": 1, "|": 0, "^": 0, "<<": 0, ">>": 0}
-_FOLDS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_IDENTITIES = {
+    **dict.fromkeys((Op.ADD, Op.SUBTRACT, Op.OR, Op.XOR, Op.SHIFT_LEFT, Op.SHIFT_RIGHT), 0),
+    **dict.fromkeys((Op.MULTIPLY, Op.DIVIDE), 1),
+}
+_FOLDS = {Op.ADD: operator.add, Op.SUBTRACT: operator.sub, Op.MULTIPLY: operator.mul}
 
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    op: str
+    op: Op
     type: Type
     args: tuple[Expr, ...] = ()
     detail: Any = None
     """A constant's value, a name, a shuffle's order, or a load's memory."""
 
     def __add__(self, other: Expr | float) -> Expr:
-        return _binary("+", self, other)
+        return _binary(Op.ADD, self, other)
 
     def __sub__(self, other: Expr | float) -> Expr:
-        return _binary("-", self, other)
+        return _binary(Op.SUBTRACT, self, other)
 
     def __rsub__(self, other: float) -> Expr:
-        return _binary("-", const(other, self.type), self)
+        return _binary(Op.SUBTRACT, const(other, self.type), self)
 
     def __mul__(self, other: Expr | float) -> Expr:
-        return _binary("*", self, other)
+        return _binary(Op.MULTIPLY, self, other)
 
     def __truediv__(self, other: Expr | float) -> Expr:
-        return _binary("/", self, other)
+        return _binary(Op.DIVIDE, self, other)
 
     def __floordiv__(self, other: Expr | int) -> Expr:
         """The quotient of integers that are not negative."""
-        return _binary("/", self, other)
+        return _binary(Op.DIVIDE, self, other)
 
     def __and__(self, other: Expr | int) -> Expr:
-        return _binary("&", self, other)
+        return _binary(Op.AND, self, other)
 
     def __or__(self, other: Expr | int) -> Expr:
-        return _binary("|", self, other)
+        return _binary(Op.OR, self, other)
 
     def __xor__(self, other: Expr | int) -> Expr:
-        return _binary("^", self, other)
+        return _binary(Op.XOR, self, other)
 
     def __invert__(self) -> Expr:
         return self ^ (1 if self.type.kind == "bool" else -1)
 
     def __lshift__(self, other: Expr | int) -> Expr:
-        return _binary("<<", self, other)
+        return _binary(Op.SHIFT_LEFT, self, other)
 
     def __rshift__(self, other: Expr | int) -> Expr:
-        return _binary(">>", self, other)
+        return _binary(Op.SHIFT_RIGHT, self, other)
 
     def __lt__(self, other: Expr | float) -> Expr:
-        return _binary("<", self, other)
+        return _binary(Op.LESS, self, other)
 
     def __le__(self, other: Expr | float) -> Expr:
-        return _binary("<=", self, other)
+        return _binary(Op.AT_MOST, self, other)
 
     def __gt__(self, other: Expr | float) -> Expr:
-        return _binary("<", *reversed(_unify(self, other)))
+        return _binary(Op.LESS, *reversed(_unify(self, other)))
 
     def __ge__(self, other: Expr | float) -> Expr:
-        return _binary("<=", *reversed(_unify(self, other)))
+        return _binary(Op.AT_MOST, *reversed(_unify(self, other)))
 
     def equals(self, other: Expr | float) -> Expr:
-        return _binary("==", self, other)
+        return _binary(Op.EQUAL, self, other)
 
     def differs(self, other: Expr | float) -> Expr:
         """Also true if either is NaN."""
-        return _binary("!=", self, other)
+        return _binary(Op.DIFFERENT, self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no value while its kernel is being built; use select or a branch")
@@ -117,25 +120,25 @@ class Expr:
     def to(self, scalar: Type) -> Expr:
         """Each lane converted as C would. A float must be within the range of an integer type."""
         wanted = scalar.times(self.type.lanes)
-        if self.op == "const" and "float" not in (wanted.kind, self.type.kind):
+        if self.op == Op.CONST and "float" not in (wanted.kind, self.type.kind):
             return const(self.detail, wanted)
-        return self if wanted == self.type else Expr("convert", wanted, (self,))
+        return self if wanted == self.type else Expr(Op.CONVERT, wanted, (self,))
 
     def view(self, scalar: Type) -> Expr:
         """The same bits as lanes of another type."""
         wanted = scalar.times(self.type.bits * self.type.lanes // scalar.bits)
-        return self if wanted == self.type else Expr("view", wanted, (self,))
+        return self if wanted == self.type else Expr(Op.VIEW, wanted, (self,))
 
     def lane(self, index: int) -> Expr:
-        return self if self.type.lanes == 1 else Expr("lane", self.type.times(1), (self,), index)
+        return self if self.type.lanes == 1 else Expr(Op.LANE, self.type.times(1), (self,), index)
 
     def spread(self, lanes: int) -> Expr:
         """A scalar in every lane."""
         if self.type.lanes == lanes:
             return self
-        if self.op == "const":
+        if self.op == Op.CONST:
             return const(self.detail, self.type.times(lanes))
-        return Expr("spread", self.type.times(lanes), (self,))
+        return Expr(Op.SPREAD, self.type.times(lanes), (self,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +148,12 @@ class Memory:
     name: str
     space: Space
     address: Expr | None = None
+    count: int = 0
+    """If not 0, the parameter is a list of so many memories, and `index` picks one."""
+    index: Expr | None = None
+
+    def __getitem__(self, index: Expr) -> Memory:
+        return Memory(self.name, self.space, count=self.count, index=index)
 
     @classmethod
     def at(cls, address: Expr) -> Memory:
@@ -152,27 +161,27 @@ class Memory:
 
     def load(self, offset: Expr | int, type_: Type) -> Expr:
         """The value at a byte offset. On a GPU it must be aligned to its size."""
-        return Expr("load", type_, (offset if isinstance(offset, Expr) else const(offset, I64),), self)
+        return Expr(Op.LOAD, type_, (offset if isinstance(offset, Expr) else const(offset, I64),), self)
 
     def gather(self, start: Expr, offsets: Expr, type_: Type) -> Expr:
         """On a CPU, a value for each lane of the offsets, which count from `start`."""
-        return Expr("gather", type_.times(offsets.type.lanes), (start, offsets), self)
+        return Expr(Op.GATHER, type_.times(offsets.type.lanes), (start, offsets), self)
 
 
 def const(value: float, type_: Type) -> Expr:
     if type_.kind == "float":
-        return Expr("const", type_, detail=float(value))
+        return Expr(Op.CONST, type_, detail=float(value))
     lowest = -(1 << type_.bits - 1) if type_.kind == "int" else 0
-    return Expr("const", type_, detail=(int(value) - lowest) % (1 << type_.bits) + lowest)
+    return Expr(Op.CONST, type_, detail=(int(value) - lowest) % (1 << type_.bits) + lowest)
 
 
 def select(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Expr:
     if_true, if_false = _unify(if_true, if_false)
-    if condition.op == "const":
+    if condition.op == Op.CONST:
         return if_true if condition.detail else if_false
     lanes = max(condition.type.lanes, if_true.type.lanes)
     return Expr(
-        "select", if_true.type.times(lanes), (condition, if_true.spread(lanes), if_false.spread(lanes))
+        Op.SELECT, if_true.type.times(lanes), (condition, if_true.spread(lanes), if_false.spread(lanes))
     )
 
 
@@ -198,7 +207,7 @@ def vector(parts: Sequence[Expr]) -> Expr:
     if len(parts) == 1:
         return parts[0]
     if parts[0].type.lanes == 1:
-        return Expr("vector", parts[0].type.times(len(parts)), tuple(parts))
+        return Expr(Op.VECTOR, parts[0].type.times(len(parts)), tuple(parts))
     first, second = vector(parts[: len(parts) // 2]), vector(parts[len(parts) // 2 :])
     return shuffle(first, second, range(2 * first.type.lanes))
 
@@ -210,12 +219,16 @@ def shuffle(first: Expr, second: Expr, order: Iterable[int | None]) -> Expr:
         return first
     if len(picks) == 1 and picks[0] is not None:
         return (first, second)[picks[0] // first.type.lanes].lane(picks[0] % first.type.lanes)
-    return Expr("shuffle", first.type.times(len(picks)), (first, second), picks)
+    return Expr(Op.SHUFFLE, first.type.times(len(picks)), (first, second), picks)
 
 
-def intrinsic(name: str, type_: Type, *args: Expr) -> Expr:
-    """An operation that each renderer spells in its own way."""
-    return Expr("intrinsic", type_, args, name)
+def intrinsic(op: Op, type_: Type, *args: Expr) -> Expr:
+    return Expr(op, type_, args)
+
+
+def parameter(name: str) -> Expr:
+    """One of a CPU function's six integers, or the offset that comes with an OpenCL image."""
+    return Expr(Op.PARAMETER, I64, detail=name)
 
 
 def instructions(value: Expr, register_bytes: int) -> int:
@@ -225,9 +238,9 @@ def instructions(value: Expr, register_bytes: int) -> int:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += node.args
-    vectors = (node for node in seen if node.type.lanes > 1 and node.op not in ("const", "view", "spread"))
+    vectors = (node for node in seen if node.type.lanes > 1 and node.op not in (Op.CONST, Op.VIEW, Op.SPREAD))
     return sum(
-        len(node.args) if node.op == "vector" else ceil_div(node.type.size, register_bytes)
+        len(node.args) if node.op == Op.VECTOR else ceil_div(node.type.size, register_bytes)
         for node in vectors
     )
 
@@ -243,15 +256,15 @@ def _unify(left: Expr | float, right: Expr | float) -> tuple[Expr, Expr]:
     return left.spread(lanes), right.spread(lanes)
 
 
-def _binary(op: str, left: Expr, other: Expr | float) -> Expr:
+def _binary(op: Op, left: Expr, other: Expr | float) -> Expr:
     left, right = _unify(left, other)
-    if op in _COMPARISONS:
+    if op in COMPARISONS:
         return Expr(op, BOOL.times(left.type.lanes), (left, right))
     if left.type.kind != "float":
-        if left.op == right.op == "const" and op in _FOLDS:
+        if left.op == right.op == Op.CONST and op in _FOLDS:
             return const(_FOLDS[op](left.detail, right.detail), left.type)
-        if right.op == "const" and right.detail == _IDENTITIES.get(op):
+        if right.op == Op.CONST and right.detail == _IDENTITIES.get(op):
             return left
-        if left.op == "const" and left.detail == 0 and op in "+|":
+        if left.op == Op.CONST and left.detail == 0 and op in (Op.ADD, Op.OR):
             return right
     return Expr(op, left.type, (left, right))

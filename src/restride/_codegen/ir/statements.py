@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from restride._base.lazy import lazy
 from restride._codegen.ir.expressions import F32, I64, Expr, Memory, Space, Type, const
+from restride._codegen.ir.operations import Op
 
 LATE = "late_"
 """Starts the names of fields and memories that are given with each call, and not once for all calls."""
@@ -47,7 +48,7 @@ class Store(NamedTuple):
 class Effect(NamedTuple):
     """An intrinsic with no value, such as a barrier or a prefetch."""
 
-    name: str
+    op: Op
     args: tuple[Expr, ...]
 
 
@@ -95,6 +96,7 @@ class Kernel:
     """Widest first, so that none needs padding before it."""
     body: list[Statement]
     threads: int = 1
+    values: tuple[Field, ...] = ()
     shared_bytes: int = 0
     """On a GPU, the size of a work-group, and of the memory that it shares."""
     driver_chooses: bool = False
@@ -162,7 +164,7 @@ class Builder:
     def finish(self, name: str, threads: int = 1) -> Kernel:
         fields = sorted(self._fields.values(), key=lambda field: -field.type.bits)
         return Kernel(
-            name, tuple(self._memories.values()), tuple(fields), self._body, threads, self._shared_bytes
+            name, tuple(self._memories.values()), tuple(fields), self._body, threads, (), self._shared_bytes
         )
 
     def memory(self, name: str, space: Space) -> Memory:
@@ -174,11 +176,11 @@ class Builder:
         return self._shared_bytes - size
 
     def field(self, name: str, type_: Type) -> Expr:
-        return Expr("field", type_, detail=self._fields.setdefault(name, Field(name, type_)))
+        return Expr(Op.FIELD, type_, detail=self._fields.setdefault(name, Field(name, type_)))
 
     def field_item(self, name: str, type_: Type, length: int, offset: Expr) -> Expr:
         """One of a field's few values, by its offset in bytes."""
-        return Expr("field", type_, (offset,), self._fields.setdefault(name, Field(name, type_, length)))
+        return Expr(Op.FIELD, type_, (offset,), self._fields.setdefault(name, Field(name, type_, length)))
 
     def let(self, value: Expr) -> Expr:
         self._body.append(Let(value))
@@ -190,7 +192,7 @@ class Builder:
         return variable
 
     def get(self, variable: Variable) -> Expr:
-        return self.let(Expr("variable", variable.type, detail=variable))
+        return self.let(Expr(Op.VARIABLE, variable.type, detail=variable))
 
     def set(self, variable: Variable, value: Expr) -> None:
         self._body.append(Assign(variable, value))
@@ -200,15 +202,15 @@ class Builder:
         offset = offset if isinstance(offset, Expr) else const(offset, I64)
         self._body.append(Store(memory, offset, value, streaming))
 
-    def effect(self, name: str, *args: Expr) -> None:
-        self._body.append(Effect(name, args))
+    def effect(self, op: Op, *args: Expr) -> None:
+        self._body.append(Effect(op, args))
 
     @contextmanager
     def loop(self, start: Expr | int, stop: Expr, step: Expr | int = 1) -> Iterator[Expr]:
         start, step = (
             bound if isinstance(bound, Expr) else const(bound, stop.type) for bound in (start, step)
         )
-        statement = For(Expr("counter", stop.type), start, stop, step, [])
+        statement = For(Expr(Op.COUNTER, stop.type), start, stop, step, [])
         with self._inside(statement, statement.body):
             yield statement.counter
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from restride._codegen.ir import F32, Builder, Expr, const, select, uint, vector
-from restride._codegen.lower.casts import Native, decode, encode, stored_bits, swap_bytes, to_float
+from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float
 from restride._codegen.lower.quantise import divide, quantise
+from restride._codegen.target import Native
 from restride._describe.rule import (
     DST_SCALE,
     DST_ZERO_POINT,
     FILL,
     INVERSE_STD,
     MEAN,
+    OUTPUT_MEAN,
+    OUTPUT_STD,
     SRC_SCALE,
     SRC_ZERO_POINT,
     STD,
-    UNDONE_MEAN,
-    UNDONE_STD,
     Operand,
     Rule,
 )
@@ -80,10 +81,10 @@ class Body:
             number = number * real(INVERSE_STD)
         if rule.has(STD):
             number = number * (const(1, F32) / real(STD))
-        if rule.has(UNDONE_STD):
-            number = number * real(UNDONE_STD)
-        if rule.has(UNDONE_MEAN):
-            number = number + real(UNDONE_MEAN)
+        if rule.has(OUTPUT_STD):
+            number = number * real(OUTPUT_STD)
+        if rule.has(OUTPUT_MEAN):
+            number = number + real(OUTPUT_MEAN)
         if rule.has(DST_ZERO_POINT):
             return stored_bits(
                 quantise(number, real(DST_SCALE), operand(DST_ZERO_POINT), rule, self.native), rule.dst

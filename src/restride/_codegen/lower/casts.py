@@ -11,7 +11,6 @@ saw the original.
 
 from __future__ import annotations
 
-from collections.abc import Set as AbstractSet
 from enum import Enum, auto
 
 from restride._base.dtypes import BFLOAT16, FLOAT16, DType
@@ -22,6 +21,7 @@ from restride._codegen.ir import (
     U16,
     U32,
     Expr,
+    Op,
     Type,
     intrinsic,
     maximum,
@@ -29,14 +29,7 @@ from restride._codegen.ir import (
     select,
     uint,
 )
-
-Native = AbstractSet[str]
-"""The operations for which a device has an exact instruction. Each is tested equal to the rule that it replaces."""
-
-HALF_TO_FLOAT, FLOAT_TO_HALF, FLOAT_TO_BFLOAT = "half_to_float", "float_to_half", "float_to_bfloat"
-ROUND_TO_SHORT = "round_to_short"
-"""To the nearest int16, clamped; NaN gives 0."""
-DIVISION, MULTIPLY_ADD, COPY_TO_SHARED = "division", "multiply_add", "copy_to_shared"
+from restride._codegen.target import Native
 
 _MANTISSA = {32: 23, 64: 52}
 ROUNDS_TO_WHOLE = {bits: 1.5 * 2.0**mantissa for bits, mantissa in _MANTISSA.items()}
@@ -58,9 +51,9 @@ def decode(stored: Expr, dtype: DType, native: Native) -> Expr:
         return stored.view(_number_type(dtype))
     if dtype == BFLOAT16:
         return (stored.to(U32) << 16).view(F32)
-    if dtype.exponent_bias == FLOAT16.exponent_bias and HALF_TO_FLOAT in native:
+    if dtype.exponent_bias == FLOAT16.exponent_bias and Op.HALF_TO_FLOAT in native:
         # float8_e5m2 is the upper byte of a float16.
-        return intrinsic(HALF_TO_FLOAT, F32.times(stored.type.lanes), stored.to(U16) << 16 - dtype.bits)
+        return intrinsic(Op.HALF_TO_FLOAT, F32.times(stored.type.lanes), stored.to(U16) << 16 - dtype.bits)
     return _decode_small_float(stored.to(U32), dtype)
 
 
@@ -78,7 +71,7 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
         number = select(number > largest, largest, select(number < -largest, -largest, number))
     if dtype.bits >= 32:
         return number.view(uint(dtype.bits))
-    instruction = {FLOAT16: FLOAT_TO_HALF, BFLOAT16: FLOAT_TO_BFLOAT}.get(dtype)
+    instruction = {FLOAT16: Op.FLOAT_TO_HALF, BFLOAT16: Op.FLOAT_TO_BFLOAT}.get(dtype)
     if instruction and instruction in native and not toward_zero:
         return intrinsic(instruction, U16.times(number.type.lanes), number)
     if dtype == BFLOAT16:

@@ -10,16 +10,29 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._codegen.ir import I32, I64, U8, Builder, Expr, Kernel, Type, const, intrinsic, minimum, select
+from restride._codegen.ir import (
+    I32,
+    U8,
+    Builder,
+    Expr,
+    Kernel,
+    Op,
+    Type,
+    const,
+    intrinsic,
+    minimum,
+    parameter,
+    select,
+)
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, join_bits, split_bits, word_of, word_type
 from restride._codegen.lower.body import Body, Position
-from restride._codegen.lower.casts import FLOAT_TO_BFLOAT, FLOAT_TO_HALF, Native
 from restride._codegen.lower.frames.drawer import Drawer
 from restride._codegen.lower.frames.sampler import Sampler
-from restride._codegen.lower.indexing import Arguments, Divisor, Walk
+from restride._codegen.lower.indexing import Arguments, Divisor, Unravel
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Channel, Surface, Surfaces
+from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC, Lookup, Loop, Nest, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
@@ -28,15 +41,15 @@ _WORDS_PER_THREAD = 4
 _WORDS_PER_RUN = Divisor("run_words")
 
 
-class LookupWalk(NamedTuple):
+class LookupDigits(NamedTuple):
     """A lookup, as the code that evaluates it."""
 
     array: str
-    digits: Walk
+    digits: Unravel
 
     @classmethod
-    def of(cls, lookup: Lookup) -> LookupWalk:
-        return cls(lookup.array, Walk(lookup.counter, len(lookup.digits)))
+    def of(cls, lookup: Lookup) -> LookupDigits:
+        return cls(lookup.array, Unravel(lookup.counter, len(lookup.digits)))
 
     def apply(self, code: Builder, position: Position) -> Expr:
         return self.digits.advance(code, {self.array: position[self.array]}, position[self.digits.name])[
@@ -53,10 +66,10 @@ class GatherKernel:
     rule: Rule
     native: Native
     index_type: Type
-    walk: Walk
+    unravel: Unravel
     tracks: tuple[str, ...]
     valid: tuple[str, ...]
-    lookups: tuple[LookupWalk, ...]
+    lookups: tuple[LookupDigits, ...]
     channels: tuple[Channel | None, Channel | None]
     is_aligned: bool
     is_ragged: bool
@@ -74,10 +87,10 @@ class GatherKernel:
         return (channel.texel_bytes // self.rule.dst.size if channel else 1) * self.rule.dst_packing.per_byte
 
     def build(self) -> Kernel:
-        return _Writer(self).kernel()
+        return _GatherWriter(self).kernel()
 
 
-class _Writer:
+class _GatherWriter:
     def __init__(self, key: GatherKernel) -> None:
         self.key, self.code = key, Builder()
         self.body = Body(self.code, key.rule, key.native)
@@ -87,14 +100,14 @@ class _Writer:
         key, code = self.key, self.code
         if key.threads:
             group, thread, threads = (
-                intrinsic(name, I32).to(key.index_type) for name in ("group", "thread", "threads")
+                intrinsic(op, I32).to(key.index_type) for op in (Op.GROUP, Op.THREAD, Op.THREADS)
             )
             with code.loop(0, const(_WORDS_PER_THREAD, key.index_type)) as turn:
                 number = (group * _WORDS_PER_THREAD + turn) * threads + thread
                 with code.when(number < code.field("words", key.index_type)):
                     self._word(number)
         else:
-            first, last = (intrinsic(name, I64).to(key.index_type) for name in ("first", "last"))
+            first, last = (parameter(name).to(key.index_type) for name in ("first", "last"))
             with code.loop(first, last) as number:
                 self._word(number)
         return replace(code.finish("gather", key.threads), driver_chooses=key.driver_chooses)
@@ -114,7 +127,8 @@ class _Writer:
             first = (number & -spacing) * key.per_word + (number & spacing - 1)
         numbers = [first + index * spacing for index in range(key.per_word)]
         positions = [
-            key.walk.advance(code, start, each if last is None else minimum(each, last)) for each in numbers
+            key.unravel.advance(code, start, each if last is None else minimum(each, last))
+            for each in numbers
         ]
         elements = [self._element(position) for position in positions]
         if last is not None:
@@ -178,15 +192,15 @@ def gather_schedule(
     is_aligned = not threads or elements_are_aligned(nest, rule, surfaces)
     if not is_aligned:
         # Asked to store the low byte of such an instruction's result, NVRTC 13.0 stores its value as an integer.
-        native = frozenset(native - {FLOAT_TO_HALF, FLOAT_TO_BFLOAT})
+        native = frozenset(native - {Op.FLOAT_TO_HALF, Op.FLOAT_TO_BFLOAT})
     kernel = GatherKernel(
         rule,
         native,
         indexing.index_type(nest, tracks, nest.positions, 2 * farthest, 4 * surfaces.image_bytes),
-        Walk("loop", indexing.rank_class(len(nest.loops), 4)),
+        Unravel("loop", indexing.rank_class(len(nest.loops), 4)),
         tracks,
         tuple(bound.track for bound in nest.valid),
-        tuple(map(LookupWalk.of, nest.lookups)),
+        tuple(map(LookupDigits.of, nest.lookups)),
         surfaces.channels,
         is_aligned=is_aligned,
         is_ragged=run_length % rule.dst_packing.per_byte != 0,
@@ -197,11 +211,11 @@ def gather_schedule(
     words = (
         nest.positions // run_length * run_words if kernel.is_ragged else nest.positions // kernel.per_word
     )
-    arguments = {"words": words, **kernel.walk.arguments(nest.loops, tracks), **surfaces.arguments()}
+    arguments = {"words": words, **kernel.unravel.arguments(nest.loops, tracks), **surfaces.arguments()}
     arguments |= indexing.origin_arguments(nest.origin, tracks) | indexing.limit_arguments(nest.valid)
     arguments |= {"run_length": run_length, **_WORDS_PER_RUN.arguments(run_words)}
-    for walk, lookup in zip(kernel.lookups, nest.lookups, strict=True):
-        arguments |= walk.arguments(lookup)
+    for unravel, lookup in zip(kernel.lookups, nest.lookups, strict=True):
+        arguments |= unravel.arguments(lookup)
     return Schedule(
         kernel, arguments, ceil_div(words, threads * _WORDS_PER_THREAD or 1), "gather, an element at a time"
     )

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._codegen.ir import I32, I64, U32, Builder, Expr, Type, all_of, intrinsic, uint
+from restride._codegen.ir import I32, I64, U32, Builder, Expr, Op, Type, all_of, intrinsic, uint
 from restride._codegen.lower.body import Position
 from restride._describe.nest import Bound, Loop, Nest, Tracks
 
@@ -33,7 +33,7 @@ class Divisor(NamedTuple):
         else:
             reciprocal = code.field(f"{self.name}_reciprocal", U32)
             quotient = intrinsic(
-                "multiply_high", U32.times(dividend.type.lanes), dividend.view(U32) << 1, reciprocal
+                Op.MULTIPLY_HIGH, U32.times(dividend.type.lanes), dividend.view(U32) << 1, reciprocal
             )
             if not self.is_small:
                 quotient = quotient >> code.field(f"{self.name}_shift", U32)
@@ -46,7 +46,7 @@ class Divisor(NamedTuple):
         return {self.name: divisor, f"{self.name}_reciprocal": reciprocal, f"{self.name}_shift": shift}
 
 
-class Walk(NamedTuple):
+class Unravel(NamedTuple):
     """Turns the number of a step through some loops into a position."""
 
     name: str
@@ -66,21 +66,21 @@ class Walk(NamedTuple):
         return position
 
     def arguments(
-        self, loops: Sequence[Loop], tracks: Iterable[str], places: Sequence[int] = ()
+        self, loops: Sequence[Loop], tracks: Iterable[str], spacings: Sequence[int] = ()
     ) -> Arguments:
-        """`places` says how many steps one step of each loop is worth, if not the product of the faster ones."""
-        places = places or list(
+        """`spacings` says how many steps one step of each loop is worth, if not the product of the faster ones."""
+        spacings = spacings or list(
             itertools.accumulate((loop.extent for loop in loops), operator.mul, initial=1)
         )
         unused = [(Loop(1, Tracks()), 1)] * (self.rank - len(loops))
         arguments: Arguments = {}
-        for level, (loop, place) in enumerate([*unused, *zip(loops, places, strict=False)]):
-            arguments |= self._divisor(level).arguments(place)
+        for level, (loop, spacing) in enumerate([*unused, *zip(loops, spacings, strict=False)]):
+            arguments |= self._divisor(level).arguments(spacing)
             arguments |= {f"{self.name}{level}_{track}": loop.steps[track] for track in tracks}
         return arguments
 
     def _divisor(self, level: int) -> Divisor:
-        return Divisor(f"{self.name}{level}_place", self.is_small)
+        return Divisor(f"{self.name}{level}_spacing", self.is_small)
 
 
 def rank_class(count: int, least: int) -> int:

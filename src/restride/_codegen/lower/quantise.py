@@ -9,6 +9,7 @@ from restride._codegen.ir import (
     U32,
     U64,
     Expr,
+    Op,
     Type,
     const,
     intrinsic,
@@ -17,14 +18,8 @@ from restride._codegen.ir import (
     select,
     uint,
 )
-from restride._codegen.lower.casts import (
-    DIVISION,
-    MULTIPLY_ADD,
-    ROUND_TO_SHORT,
-    ROUNDS_TO_WHOLE,
-    Native,
-    to_integer,
-)
+from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, to_integer
+from restride._codegen.target import Native
 from restride._describe.rule import DIVIDE, DST_SCALE, TIES_UP, Rule
 
 _JUST_BELOW_HALF = 0.5 - 2.0**-25
@@ -43,7 +38,7 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
         return to_integer(shifted, dtype, toward_zero=True)
 
     is_shared = scale.type.lanes < value.type.lanes
-    if is_shared and MULTIPLY_ADD in native and rule.operand(DST_SCALE).dtype == FLOAT16:
+    if is_shared and Op.MULTIPLY_ADD in native and rule.operand(DST_SCALE).dtype == FLOAT16:
         quotient = _divide_by_half(value, scale)
     else:
         quotient = divide(value, scale, native)
@@ -51,8 +46,8 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
         return _add_wide(quotient, zero_point, dtype, toward_zero=rule.toward_zero)
     zero_point = zero_point.to(I32)
     number = Type("int" if dtype.kind == "int" else "uint", 8 * dtype.size)
-    if dtype.bits <= 8 and ROUND_TO_SHORT in native and not rule.toward_zero:
-        code = intrinsic(ROUND_TO_SHORT, Type("int", 16), quotient).to(I32) + zero_point
+    if dtype.bits <= 8 and Op.ROUND_TO_SHORT in native and not rule.toward_zero:
+        code = intrinsic(Op.ROUND_TO_SHORT, Type("int", 16), quotient).to(I32) + zero_point
         return maximum(minimum(code, dtype.highest), dtype.lowest).to(number)
     quotient = select(quotient.differs(quotient), 0.0, quotient)
     quotient = maximum(quotient, (dtype.lowest - zero_point).to(F32))
@@ -63,7 +58,7 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
 
 def divide(value: Expr, scale: Expr, native: Native) -> Expr:
     """Rounded correctly, also where a device's division is not, unless it is too small for any code to tell."""
-    if DIVISION in native:
+    if Op.DIVIDE in native:
         return value / scale
     (dividend, above), (divisor, below) = _mantissa_and_exponent(value), _mantissa_and_exponent(scale)
     dividend = dividend.to(U64) << 26
@@ -84,7 +79,7 @@ def _divide_by_half(value: Expr, scale: Expr) -> Expr:
     """
 
     def multiply_add(*terms: Expr) -> Expr:
-        return intrinsic(MULTIPLY_ADD, value.type, *(term.spread(value.type.lanes) for term in terms))
+        return intrinsic(Op.MULTIPLY_ADD, value.type, *(term.spread(value.type.lanes) for term in terms))
 
     inverse = const(1, F32) / scale
     product = value * inverse

@@ -24,12 +24,14 @@ from restride._codegen.ir import (
     Builder,
     Expr,
     Kernel,
+    Op,
     Type,
     Variable,
     const,
     intrinsic,
     maximum,
     minimum,
+    parameter,
     select,
     shuffle,
     uint,
@@ -37,10 +39,11 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import join_bits, split_bits, word_type
-from restride._codegen.lower.casts import Native, decode, encode, swap_bytes, to_integer
+from restride._codegen.lower.casts import decode, encode, swap_bytes, to_integer
 from restride._codegen.lower.quantise import divide
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES
+from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC, Loop, Tracks
 from restride._describe.placement import ArraySpec
 
@@ -54,7 +57,7 @@ _PREFETCH_BYTES = 4 << 10
 _LEFT = "left"
 """The track that counts the weights from a group's first to the end of its row."""
 _TRACKS = (SRC, DST, _LEFT)
-_GROUPS = indexing.Walk("groups", 2)
+_GROUPS = indexing.Unravel("groups", 2)
 
 
 class Fit(Enum):
@@ -151,12 +154,12 @@ class _Writer:
     def kernel(self) -> Kernel:
         key, code = self.key, self.code
         if key.threads:
-            group, thread = (intrinsic(name, I32).to(key.index_type) for name in ("group", "thread"))
+            group, thread = (intrinsic(op, I32).to(key.index_type) for op in (Op.GROUP, Op.THREAD))
             number = group * key.threads + thread
             with code.when(number < self._field("count")):
                 self._work_item(number)
         else:
-            first, last = (intrinsic(name, I64).to(key.index_type) for name in ("first", "last"))
+            first, last = (parameter(name).to(key.index_type) for name in ("first", "last"))
             with code.loop(first, last) as number:
                 self._work_item(number)
         return code.finish("scales", key.threads)
@@ -245,7 +248,7 @@ class _Writer:
         """The bits and the indices of a run: as one vector on a CPU, and one by one from whole words on a GPU."""
         dtype, indices = self.key.dtype, [const(index, self.key.index_type) for index in range(self.run)]
         if not self.key.threads:
-            self.code.effect("prefetch", intrinsic(SRC, I64) + offset.to(I64) + _PREFETCH_BYTES)
+            self.code.effect(Op.PREFETCH, parameter(SRC) + offset.to(I64) + _PREFETCH_BYTES)
             return [
                 (self._comparable(self.src.load(offset, uint(dtype.bits).times(self.run))), vector(indices))
             ]

@@ -8,9 +8,22 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride._base.dtypes import DTYPES, DType
-from restride._codegen.ir import F32, I32, I64, U16, U32, Builder, Expr, Type, intrinsic, uint, vector
+from restride._codegen.ir import (
+    F32,
+    I32,
+    U16,
+    U32,
+    Builder,
+    Expr,
+    Op,
+    Type,
+    intrinsic,
+    parameter,
+    uint,
+    vector,
+)
 from restride._codegen.lower.bits import join_bits, split_bits
-from restride._codegen.lower.casts import FLOAT_TO_HALF, HALF_TO_FLOAT, round_to_even
+from restride._codegen.lower.casts import round_to_even
 from restride._codegen.lower.indexing import Arguments, Divisor
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
@@ -19,6 +32,9 @@ from restride._format.storage import RGBA
 
 WORD_BYTES = 16
 """The widest access to a buffer."""
+
+_READS = {"float": Op.READ_FLOAT, "unorm": Op.READ_FLOAT, "int": Op.READ_INT, "uint": Op.READ_UINT}
+_WRITES = {"float": Op.WRITE_FLOAT, "unorm": Op.WRITE_FLOAT, "int": Op.WRITE_INT, "uint": Op.WRITE_UINT}
 
 
 class Channel(NamedTuple):
@@ -84,7 +100,7 @@ class Surfaces(NamedTuple):
 def words_of(rule: Rule, channels: tuple[Channel | None, Channel | None]) -> tuple[int, int]:
     """The length of the source's and the destination's words, as the nest's offsets count."""
     src, dst = (channel.texel_bytes if channel else WORD_BYTES for channel in channels)
-    return rule.src_granule * (1 if rule.sampling else src), rule.dst_granule * (1 if rule.drawing else dst)
+    return rule.src_unit * (1 if rule.sampling else src), rule.dst_unit * (1 if rule.drawing else dst)
 
 
 class Surface:
@@ -106,7 +122,7 @@ class Surface:
         if not self.channel:
             return self._memory.load(offset, word)
         texel = intrinsic(
-            f"read_{_access(self.channel)}", U32.times(RGBA), *self._coordinates(offset, self.channel)
+            _READS[self.channel.kind], U32.times(RGBA), *self._coordinates(offset, self.channel)
         )
         return join_bits([_stored(texel.lane(lane), self.channel) for lane in range(RGBA)])
 
@@ -115,10 +131,10 @@ class Surface:
             self._code.store(self._memory, offset, word)
             return
         texel = vector([_presented(bits, self.channel) for bits in split_bits(word, self.channel.bits)])
-        self._code.effect(f"write_{_access(self.channel)}", *self._coordinates(offset, self.channel), texel)
+        self._code.effect(_WRITES[self.channel.kind], *self._coordinates(offset, self.channel), texel)
 
     def _coordinates(self, offset: Expr, channel: Channel) -> tuple[Expr, Expr]:
-        offset = offset + intrinsic(f"{self._name}_offset", I64).to(offset.type)
+        offset = offset + parameter(f"{self._name}_offset").to(offset.type)
         y, x = _width(self._name).divmod(self._code, offset >> channel.texel_bytes.bit_length() - 1)
         return x.to(I32), y.to(I32)
 
@@ -127,16 +143,12 @@ def _width(side: str) -> Divisor:
     return Divisor(f"{side}_width")
 
 
-def _access(channel: Channel) -> str:
-    return "float" if channel.kind == "unorm" else channel.kind
-
-
 def _presented(stored: Expr, channel: Channel) -> Expr:
     """The 32 bits that a kernel hands over for a channel. They are exact, so the driver has nothing to round."""
     if channel.kind == "unorm":
         return (stored.to(F32) * (1 / ((1 << channel.bits) - 1))).view(U32)
     if channel == ("float", 16):
-        return intrinsic(HALF_TO_FLOAT, F32, stored).view(U32)
+        return intrinsic(Op.HALF_TO_FLOAT, F32, stored).view(U32)
     return (stored.view(Type("int", channel.bits)).to(I32) if channel.kind == "int" else stored).to(U32)
 
 
@@ -144,5 +156,5 @@ def _stored(presented: Expr, channel: Channel) -> Expr:
     if channel.kind == "unorm":
         return round_to_even(presented.view(F32) * ((1 << channel.bits) - 1)).to(uint(channel.bits))
     if channel == ("float", 16):
-        return intrinsic(FLOAT_TO_HALF, U16, presented.view(F32))
+        return intrinsic(Op.FLOAT_TO_HALF, U16, presented.view(F32))
     return presented.to(uint(channel.bits))

@@ -8,17 +8,17 @@ from collections import ChainMap
 from collections.abc import Sequence
 
 from restride._codegen import ir
-from restride._codegen.ir import Expr, Field, Kernel, Memory, Type
+from restride._codegen.ir import OPERATORS, Expr, Field, Kernel, Memory, Op, Type
 from restride._codegen.render.dialects import Dialect
 
 _MAX_PICKED = 4
 
 
 def render_c(kernel: Kernel, dialect: Dialect) -> str:
-    return _Function(kernel, dialect).text
+    return _CFunction(kernel, dialect).text
 
 
-class _Function:
+class _CFunction:
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
         self._dialect, self._shared_bytes = dialect, kernel.shared_bytes
         self._numbers = itertools.count()
@@ -89,8 +89,8 @@ class _Function:
                     self._emit(f"{self._known[variable]} = {self._value(value)};")
                 case ir.Store(memory, offset, value):
                     self._emit(f"{self._element(memory, offset, value.type)} = {self._value(value)};")
-                case ir.Effect(name, args):
-                    self._emit(f"{self._intrinsic(name, args)};")
+                case ir.Effect(op, args):
+                    self._emit(f"{self._intrinsic(op, args)};")
                 case ir.For():
                     self._for(statement)
                 case ir.If(condition, body, otherwise):
@@ -110,11 +110,11 @@ class _Function:
         )
 
     def _value(self, expr: Expr) -> str:
-        if expr.op == "const":
+        if expr.op == Op.CONST:
             return self._constant(expr.detail, expr.type)
-        if expr.op == "field" and not expr.args:
+        if expr.op == Op.FIELD and not expr.args:
             return f"a.{expr.detail.name}"
-        if expr.op == "field" and expr.args[0].op == "const":
+        if expr.op == Op.FIELD and expr.args[0].op == Op.CONST:
             return f"a.{expr.detail.name}[{expr.args[0].detail // expr.type.size}]"
         if expr not in self._known:
             value, name = self._compute(expr), f"v{next(self._numbers)}"
@@ -142,46 +142,46 @@ class _Function:
 
     def _compute(self, expr: Expr) -> str:
         match expr.op:
-            case "variable":
+            case Op.VARIABLE:
                 return self._known[expr.detail]
-            case "load":
+            case Op.LOAD:
                 return self._element(expr.detail, expr.args[0], expr.type)
-            case "intrinsic":
-                return self._intrinsic(expr.detail, expr.args)
+            case Op.PARAMETER:
+                return str(expr.detail)
         args = [self._value(arg) for arg in expr.args]
         match expr.op:
-            case "field":
+            case Op.FIELD:
                 if expr.detail.length > _MAX_PICKED:
                     return f"a.{expr.detail.name}[{args[0]} / {expr.type.size}]"
                 return self._value(_pick(expr.detail, expr.args[0]))
-            case "convert":
+            case Op.CONVERT:
                 return f"({self._spell(expr.type)}){args[0]}"
-            case "view":
+            case Op.VIEW:
                 views, given = self._dialect.views, self._spell(expr.args[0].type)
                 return (views.get(self._spell(expr.type)) or views.get(f"from {given}", "{0}")).format(*args)
-            case "select":
+            case Op.SELECT:
                 return "{} ? {} : {}".format(*args)
-            case "lane":
+            case Op.LANE:
                 return f"{args[0]}.{'xyzw'[expr.detail]}"
-            case "vector":
+            case Op.VECTOR:
                 return self._vector(expr.type, args)
-        return f"{args[0]} {expr.op} {args[1]}"
+        return f" {expr.op} ".join(args) if expr.op in OPERATORS else self._intrinsic(expr.op, expr.args)
 
     def _element(self, memory: Memory, offset: Expr, type_: Type) -> str:
         return f"*({self._dialect.spaces[memory.space]}{self._spell(type_)}*)({memory.name} + {self._value(offset)})"
 
-    def _intrinsic(self, name: str, args: Sequence[Expr]) -> str:
+    def _intrinsic(self, op: Op, args: Sequence[Expr]) -> str:
         values = [self._value(arg) for arg in args]
-        if name not in self._dialect.helpers:
-            return self._dialect.intrinsics[name].format(*values)
-        self._helpers[self._dialect.helpers[name]] = None
-        return f"{name}({', '.join(values)})"
+        if op not in self._dialect.helpers:
+            return self._dialect.intrinsics[op].format(*values)
+        self._helpers[self._dialect.helpers[op]] = None
+        return f"{op}({', '.join(values)})"
 
 
 def _pick(field: Field, offset: Expr) -> Expr:
     """Indexing by a variable makes some compilers copy all the arguments to slow memory."""
     items = [
-        Expr("field", field.type, (ir.const(start, ir.I32),), field)
+        Expr(Op.FIELD, field.type, (ir.const(start, ir.I32),), field)
         for start in range(0, field.size, field.type.size)
     ]
     bit = field.type.size

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from restride._codegen.ir import Op
+
 
 class Dialect(NamedTuple):
     preamble: str
@@ -22,12 +24,12 @@ class Dialect(NamedTuple):
     make_vector: str
     views: Mapping[str, str]
     """The function that gives bits a new type, by that type's name."""
-    intrinsics: Mapping[str, str]
-    helpers: Mapping[str, str]
+    intrinsics: Mapping[Op, str]
+    helpers: Mapping[Op, str]
     """The definitions that some intrinsics need."""
 
 
-def _cuda_cast(name: str, result: str, argument: str, instruction: str) -> str:
+def _cuda_cast(name: Op, result: str, argument: str, instruction: str) -> str:
     registers = {"float": "f", "unsigned short": "h", "short": "h"}
     return (
         f"__device__ inline {result} {name}({argument} x) {{\n"
@@ -55,22 +57,22 @@ CUDA = Dialect(
         "from double": "__double_as_longlong({0})",
     },
     intrinsics={
-        "thread": "threadIdx.x",
-        "threads": "blockDim.x",
-        "group": "blockIdx.x",
-        "barrier": "__syncthreads()",
-        "multiply_high": "__umulhi({0}, {1})",
-        "copy_to_shared": (
+        Op.THREAD: "threadIdx.x",
+        Op.THREADS: "blockDim.x",
+        Op.GROUP: "blockIdx.x",
+        Op.BARRIER: "__syncthreads()",
+        Op.MULTIPLY_HIGH: "__umulhi({0}, {1})",
+        Op.COPY_TO_SHARED: (
             'asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" '
             ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
         ),
-        "wait_for_copies": 'asm volatile("cp.async.wait_all;" ::: "memory")',
+        Op.WAIT_FOR_COPIES: 'asm volatile("cp.async.wait_all;" ::: "memory")',
     },
     helpers={
-        "half_to_float": _cuda_cast("half_to_float", "float", "unsigned short", "cvt.f32.f16"),
-        "float_to_half": _cuda_cast("float_to_half", "unsigned short", "float", "cvt.rn.f16.f32"),
-        "round_to_short": _cuda_cast("round_to_short", "short", "float", "cvt.rni.s16.f32"),
-        "float_to_bfloat": _cuda_cast("float_to_bfloat", "unsigned short", "float", "cvt.rn.bf16.f32"),
+        Op.HALF_TO_FLOAT: _cuda_cast(Op.HALF_TO_FLOAT, "float", "unsigned short", "cvt.f32.f16"),
+        Op.FLOAT_TO_HALF: _cuda_cast(Op.FLOAT_TO_HALF, "unsigned short", "float", "cvt.rn.f16.f32"),
+        Op.ROUND_TO_SHORT: _cuda_cast(Op.ROUND_TO_SHORT, "short", "float", "cvt.rni.s16.f32"),
+        Op.FLOAT_TO_BFLOAT: _cuda_cast(Op.FLOAT_TO_BFLOAT, "unsigned short", "float", "cvt.rn.bf16.f32"),
     },
 )
 
@@ -96,22 +98,20 @@ OPENCL = Dialect(
         "from double": "as_ulong({0})",
     },
     intrinsics={
-        "thread": "get_local_id(0)",
-        "threads": "get_local_size(0)",
-        "group": "get_group_id(0)",
-        "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
-        "multiply_high": "mul_hi({0}, {1})",
-        "src_offset": "src_offset",
-        "dst_offset": "dst_offset",
-        "read_float": "as_uint4(read_imagef(src, (int2)({0}, {1})))",
-        "read_int": "as_uint4(read_imagei(src, (int2)({0}, {1})))",
-        "read_uint": "read_imageui(src, (int2)({0}, {1}))",
-        "write_float": "write_imagef(dst, (int2)({0}, {1}), as_float4({2}))",
-        "write_int": "write_imagei(dst, (int2)({0}, {1}), as_int4({2}))",
-        "write_uint": "write_imageui(dst, (int2)({0}, {1}), {2})",
+        Op.THREAD: "get_local_id(0)",
+        Op.THREADS: "get_local_size(0)",
+        Op.GROUP: "get_group_id(0)",
+        Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE)",
+        Op.MULTIPLY_HIGH: "mul_hi({0}, {1})",
+        Op.READ_FLOAT: "as_uint4(read_imagef(src, (int2)({0}, {1})))",
+        Op.READ_INT: "as_uint4(read_imagei(src, (int2)({0}, {1})))",
+        Op.READ_UINT: "read_imageui(src, (int2)({0}, {1}))",
+        Op.WRITE_FLOAT: "write_imagef(dst, (int2)({0}, {1}), as_float4({2}))",
+        Op.WRITE_INT: "write_imagei(dst, (int2)({0}, {1}), as_int4({2}))",
+        Op.WRITE_UINT: "write_imageui(dst, (int2)({0}, {1}), {2})",
     },
     helpers={
-        "half_to_float": "float half_to_float(ushort x) { return vload_half(0, (const half*)&x); }",
-        "float_to_half": "ushort float_to_half(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }",
+        Op.HALF_TO_FLOAT: "float half_to_float(ushort x) { return vload_half(0, (const half*)&x); }",
+        Op.FLOAT_TO_HALF: "ushort float_to_half(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }",
     },
 )

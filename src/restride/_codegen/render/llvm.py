@@ -13,26 +13,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from restride._codegen import ir
-from restride._codegen.ir import I64, Expr, Field, Kernel, Memory, Type
+from restride._codegen.ir import I64, OPERATORS, Expr, Field, Kernel, Memory, Op, Type
 
 PARAMETERS = ("arguments", "src", "dst", "scratch", "first", "last")
 """Every function takes these six integers. Any other memory's address is in its block of arguments."""
 
 _INTEGER_OPS = {
-    "+": "add",
-    "-": "sub",
-    "*": "mul",
-    "/": "udiv",
-    "&": "and",
-    "|": "or",
-    "^": "xor",
-    "<<": "shl",
+    Op.ADD: "add",
+    Op.SUBTRACT: "sub",
+    Op.MULTIPLY: "mul",
+    Op.DIVIDE: "udiv",
+    Op.AND: "and",
+    Op.OR: "or",
+    Op.XOR: "xor",
+    Op.SHIFT_LEFT: "shl",
 }
-_FLOAT_OPS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
+_FLOAT_OPS = {Op.ADD: "fadd", Op.SUBTRACT: "fsub", Op.MULTIPLY: "fmul", Op.DIVIDE: "fdiv"}
 _PREDICATES = {
-    "float": {"<": "fcmp olt", "<=": "fcmp ole", "==": "fcmp oeq", "!=": "fcmp une"},
-    "int": {"<": "icmp slt", "<=": "icmp sle", "==": "icmp eq", "!=": "icmp ne"},
-    "uint": {"<": "icmp ult", "<=": "icmp ule", "==": "icmp eq", "!=": "icmp ne"},
+    "float": {Op.LESS: "fcmp olt", Op.AT_MOST: "fcmp ole", Op.EQUAL: "fcmp oeq", Op.DIFFERENT: "fcmp une"},
+    "int": {Op.LESS: "icmp slt", Op.AT_MOST: "icmp sle", Op.EQUAL: "icmp eq", Op.DIFFERENT: "icmp ne"},
+    "uint": {Op.LESS: "icmp ult", Op.AT_MOST: "icmp ule", Op.EQUAL: "icmp eq", Op.DIFFERENT: "icmp ne"},
 }
 
 
@@ -46,7 +46,7 @@ def with_addresses(kernel: Kernel) -> Kernel:
 
 def render_llvm(kernels: Sequence[Kernel], *, x86: bool) -> str:
     declarations: set[str] = set()
-    functions = [_Function(with_addresses(kernel), declarations, x86=x86).text for kernel in kernels]
+    functions = [_LlvmFunction(with_addresses(kernel), declarations, x86=x86).text for kernel in kernels]
     return "\n".join([*functions, *sorted(declarations), "!0 = !{i32 1}", ""])
 
 
@@ -80,7 +80,7 @@ def _conversion(given: Type, wanted: Type) -> str:
     return "trunc" if wanted.bits < given.bits else "bitcast"
 
 
-class _Function:
+class _LlvmFunction:
     def __init__(self, kernel: Kernel, declarations: set[str], *, x86: bool) -> None:
         self._declarations, self._x86 = declarations, x86
         self._numbers = itertools.count()
@@ -134,8 +134,8 @@ class _Function:
                     pointer = self._pointer(memory, offset, value.type)
                     hint = f"align {value.type.size}, !nontemporal !0" if streaming else "align 1"
                     self._emit(f"store {self._typed(value)}, {pointer}, {hint}")
-                case ir.Effect(name, args):
-                    self._effect(name, args)
+                case ir.Effect(op, args):
+                    self._effect(op, args)
                 case ir.For():
                     self._for(statement)
                 case ir.While():
@@ -185,7 +185,7 @@ class _Function:
         return f"{_spell(expr.type)} {self._value(expr)}"
 
     def _value(self, expr: Expr) -> str:
-        if expr.op == "const":
+        if expr.op == Op.CONST:
             return _constant(expr.detail, expr.type)
         if expr not in self._known:
             self._known[expr] = self._compute(expr)
@@ -194,33 +194,31 @@ class _Function:
     def _compute(self, expr: Expr) -> str:
         args, type_ = expr.args, _spell(expr.type)
         match expr.op:
-            case "field":
+            case Op.FIELD:
                 return self._load_field(expr.detail, *args) if args else self._fields[expr.detail.name]
-            case "variable":
+            case Op.VARIABLE:
                 return self._define(f"load {type_}, {type_}* {self._slots[expr.detail]}")
-            case "load":
+            case Op.LOAD:
                 return self._define(
                     f"load {type_}, {self._pointer(expr.detail, args[0], expr.type)}, align 1"
                 )
-            case "gather":
+            case Op.GATHER:
                 return self._gather(expr)
-            case "convert":
+            case Op.CONVERT:
                 return self._define(
                     f"{_conversion(args[0].type, expr.type)} {self._typed(args[0])} to {type_}"
                 )
-            case "view":
+            case Op.VIEW:
                 return self._define(f"bitcast {self._typed(args[0])} to {type_}")
-            case "select":
+            case Op.SELECT:
                 return self._define("select " + ", ".join(map(self._typed, args)))
-            case "lane" | "vector" | "spread" | "shuffle":
+            case Op.LANE | Op.VECTOR | Op.SPREAD | Op.SHUFFLE:
                 return self._move_lanes(expr)
-            case "intrinsic":
-                return self._intrinsic(expr)
-        return self._arithmetic(expr.op, *args)
+        return self._arithmetic(expr.op, *args) if expr.op in OPERATORS else self._intrinsic(expr)
 
-    def _arithmetic(self, op: str, left: Expr, right: Expr) -> str:
+    def _arithmetic(self, op: Op, left: Expr, right: Expr) -> str:
         kind = left.type.kind
-        if op == ">>":
+        if op == Op.SHIFT_RIGHT:
             instruction = "ashr" if kind == "int" else "lshr"
         else:
             instruction = (_FLOAT_OPS if kind == "float" else _INTEGER_OPS).get(op) or _PREDICATES[kind][op]
@@ -228,9 +226,9 @@ class _Function:
 
     def _move_lanes(self, expr: Expr) -> str:
         args, type_, lanes = expr.args, _spell(expr.type), expr.type.lanes
-        if expr.op == "lane":
+        if expr.op == Op.LANE:
             return self._define(f"extractelement {self._typed(args[0])}, i32 {expr.detail}")
-        if expr.op == "shuffle":
+        if expr.op == Op.SHUFFLE:
             order = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in expr.detail)
             return self._define(
                 f"shufflevector {self._typed(args[0])}, {self._typed(args[1])}, <{lanes} x i32> <{order}>"
@@ -238,7 +236,7 @@ class _Function:
         built = "undef"
         for lane, scalar in enumerate(args):
             built = self._define(f"insertelement {type_} {built}, {self._typed(scalar)}, i32 {lane}")
-        if expr.op == "vector":
+        if expr.op == Op.VECTOR:
             return built
         return self._define(f"shufflevector {type_} {built}, {type_} undef, <{lanes} x i32> zeroinitializer")
 
@@ -260,7 +258,7 @@ class _Function:
         )
 
     def _load_field(self, field: Field, offset: Expr | None = None) -> str:
-        start = ir.intrinsic("arguments", I64) + self._field_offsets[field.name]
+        start = ir.parameter("arguments") + self._field_offsets[field.name]
         return self._value(Memory.at(start).load(0 if offset is None else offset, field.type))
 
     def _address(self, memory: Memory) -> str:
@@ -279,54 +277,54 @@ class _Function:
 
     def _intrinsic(self, expr: Expr) -> str:
         args, type_, halves = expr.args, _spell(expr.type), _spell(expr.type, "half")
-        match expr.detail:
-            case "multiply_high":
+        match expr.op:
+            case Op.MULTIPLY_HIGH:
                 return self._value((args[0].to(ir.U64) * args[1].to(ir.U64) >> 32).to(ir.U32))
-            case "half_to_float":
+            case Op.HALF_TO_FLOAT:
                 half = self._define(f"bitcast {self._typed(args[0])} to {halves}")
                 return self._define(f"fpext {halves} {half} to {type_}")
-            case "float_to_half":
+            case Op.FLOAT_TO_HALF:
                 half = self._define(f"fptrunc {self._typed(args[0])} to {halves}")
                 return self._define(f"bitcast {halves} {half} to {type_}")
-            case "multiply_add":
+            case Op.MULTIPLY_ADD:
                 function = f"llvm.fma.v{expr.type.lanes}f32"
                 self._declarations.add(f"declare {type_} @{function}({type_}, {type_}, {type_})")
                 return self._define(f"call {type_} @{function}({', '.join(map(self._typed, args))})")
-            case "atomic_load":
+            case Op.ATOMIC_LOAD:
                 return self._define(f"load atomic i64, {self._at(args[0], I64)} seq_cst, align 8")
-            case "atomic_add" | "atomic_xchg":
-                operation = expr.detail.removeprefix("atomic_")
+            case Op.ATOMIC_ADD | Op.ATOMIC_EXCHANGE:
+                operation = "add" if expr.op is Op.ATOMIC_ADD else "xchg"
                 return self._define(
                     f"atomicrmw {operation} {self._at(args[0], I64)}, {self._typed(args[1])} seq_cst"
                 )
-            case "atomic_replace":
+            case Op.ATOMIC_REPLACE:
                 values = ", ".join(map(self._typed, args[1:]))
                 outcome = self._define(f"cmpxchg {self._at(args[0], I64)}, {values} seq_cst seq_cst")
                 return self._define(f"extractvalue {{i64, i1}} {outcome}, 1")
-        assert expr.detail in PARAMETERS, f"no LLVM spelling for {expr.detail}"
+        assert expr.op is Op.PARAMETER, f"no LLVM spelling for {expr.op}"
         return f"%{expr.detail}"
 
-    def _effect(self, name: str, args: Sequence[Expr]) -> None:
-        match name:
-            case "prefetch":
+    def _effect(self, op: Op, args: Sequence[Expr]) -> None:
+        match op:
+            case Op.PREFETCH:
                 # For reading, into the second level: lines that wait in the first push out those in use.
                 self._call("llvm.prefetch.p0i8", self._at(args[0], ir.U8), "i32 0", "i32 2", "i32 1")
-            case "call":
+            case Op.CALL:
                 signature = f"void ({', '.join(_spell(arg.type) for arg in args[1:])})"
                 function = self._define(f"inttoptr {self._typed(args[0])} to {signature}*")
                 self._emit(f"call void {function}({', '.join(map(self._typed, args[1:]))})")
             case _ if not self._x86:
-                self._emit("fence seq_cst" if name == "store_fence" else f"; no {name} on this CPU")
-            case "store_fence":
+                self._emit("fence seq_cst" if op is Op.STORE_FENCE else f"; no {op} on this CPU")
+            case Op.STORE_FENCE:
                 self._call("llvm.x86.sse.sfence")
-            case "pause":
+            case Op.PAUSE:
                 self._call("llvm.x86.sse2.pause")
-            case "save_float_mode":
+            case Op.SAVE_FLOAT_MODE:
                 self._call("llvm.x86.sse.stmxcsr", self._at(args[0], ir.U8))
-            case "load_float_mode":
+            case Op.LOAD_FLOAT_MODE:
                 self._call("llvm.x86.sse.ldmxcsr", self._at(args[0], ir.U8))
             case _:
-                raise AssertionError(f"no LLVM spelling for {name}")
+                raise AssertionError(f"no LLVM spelling for {op}")
 
     def _call(self, function: str, *typed_args: str) -> None:
         self._declarations.add(f"declare void @{function}({', '.join(arg.split()[0] for arg in typed_args)})")

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._base.lazy import lazy
-from restride._codegen.ir import Kernel, LateValues
-from restride._codegen.lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT, MULTIPLY_ADD
-from restride._codegen.lower.cpu.schedule import CpuOptions, CpuTarget, cpu_schedule
+from restride._codegen.ir import Kernel, LateValues, Op
+from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.render.llvm import render_llvm, with_addresses
+from restride._codegen.target import CpuTarget
 from restride._describe.work import Work
 from restride._runtime import tuned
 from restride._runtime.cpu import jit
@@ -33,14 +33,14 @@ _SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
 class Compiled(NamedTuple):
     kernel: Kernel
     source: str
-    library: jit.Library
+    library: jit.LoadedCode
 
 
 def target_of(processor: jit.Processor) -> CpuTarget:
     is_arm64 = processor.triple.startswith(("aarch64", "arm64"))
-    extensions = {HALF_TO_FLOAT: "f16c", FLOAT_TO_HALF: "f16c", MULTIPLY_ADD: "fma"}
+    extensions = {Op.HALF_TO_FLOAT: "f16c", Op.FLOAT_TO_HALF: "f16c", Op.MULTIPLY_ADD: "fma"}
     native = frozenset(
-        [DIVISION, *(name for name in extensions if is_arm64 or processor.has(extensions[name]))]
+        [Op.DIVIDE, *(name for name in extensions if is_arm64 or processor.has(extensions[name]))]
     )
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
     return CpuTarget(vector_bytes, native, streams_quickly=processor.name not in _SLOW_AT_STREAMING)
@@ -61,7 +61,7 @@ def default_schedule(work: Work, target: CpuTarget) -> Schedule:
 
 
 @lru_cache(maxsize=32)
-def _tuned_schedule(work: Work, target: CpuTarget, options: CpuOptions) -> Schedule:
+def _tuned_schedule(work: Work, target: CpuTarget, options: CpuKnobs) -> Schedule:
     schedule = cpu_schedule(work, target, options)
     return replace(schedule, summary=f"{schedule.summary}; tuned")
 
@@ -76,7 +76,7 @@ def prepare(work: Work, operands: Mapping[str, bytes], *, dst_is_aligned: bool =
     target = target_of(jit.host_processor())._replace(dst_is_aligned=dst_is_aligned)
     known = tuned.nearest(identity(), *tuned.identity(work))
     if known and known.options:
-        schedule = _tuned_schedule(work, target, CpuOptions.from_changes(known.options))
+        schedule = _tuned_schedule(work, target, CpuKnobs.from_changes(known.options))
     else:
         schedule = default_schedule(work, target)
     launch = CpuLaunch(schedule, work.traffic, operands)

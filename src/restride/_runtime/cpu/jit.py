@@ -42,7 +42,7 @@ class Processor:
 
 
 @dataclass(frozen=True)
-class Library:
+class LoadedCode:
     """Loaded code. It is unloaded when this object goes."""
 
     addresses: dict[str, int]
@@ -111,7 +111,7 @@ def cached_object(source: str, processor: Processor) -> bytes:
     return disk.compiled(source, toolchain, lambda: to_object(source, processor))
 
 
-def load(image: bytes, functions: Sequence[str]) -> Library:
+def load(image: bytes, functions: Sequence[str]) -> LoadedCode:
     """Link an object file against nothing, so that a call to a library is an error here and not a crash later."""
     with _compiling:
         builder = _llvm().JITLibraryBuilder().add_object_img(image)
@@ -121,4 +121,4 @@ def load(image: bytes, functions: Sequence[str]) -> Library:
             tracker = builder.link(_linker(), f"restride_{os.urandom(8).hex()}")
         except RuntimeError as error:
             raise DeviceError(f"cannot load a kernel on this {platform.machine()} CPU: {error}") from None
-    return Library({function: tracker[function] for function in functions}, tracker)
+    return LoadedCode({function: tracker[function] for function in functions}, tracker)

@@ -78,7 +78,7 @@ class Pool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def run(self, job: bytes, src: int, dst: int, useful_threads: int) -> None:
-        helpers = self._muster(useful_threads) if useful_threads > 1 else 0
+        helpers = self._ready_workers(useful_threads) if useful_threads > 1 else 0
         self._run(job, src, dst, self._scratch.address, self._address, helpers)
 
     def on_arrays(self, job: bytes, owner: object) -> Callable[[Any, Any], None]:
@@ -95,7 +95,7 @@ class Pool:
     def _reset(self) -> None:
         """A forked child has none of its parent's threads."""
         self._workers: list[threading.Thread] = []
-        self._hiring = threading.Lock()
+        self._starting = threading.Lock()
         self._cores = _affinity()
         self._memory[:] = 0
         for offset, name in (
@@ -106,21 +106,21 @@ class Pool:
                 "P", self._memory.data, offset, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
             )
 
-    def _muster(self, useful_threads: int) -> int:
+    def _ready_workers(self, useful_threads: int) -> int:
         """Have workers ready for a job, and say how many it may use."""
         cores = _affinity()
         wanted = min(useful_threads, allowed_threads(cores)) - 1
         if len(self._workers) < wanted or self._cores != cores:
             # If the system gives no more threads, those that there are do the work.
-            with self._hiring, contextlib.suppress(RuntimeError, OSError):
+            with self._starting, contextlib.suppress(RuntimeError, OSError):
                 self._cores = cores
                 for worker in self._workers if hasattr(os, "sched_setaffinity") else ():
                     os.sched_setaffinity(worker.native_id or 0, self._cores)
                 while len(self._workers) < wanted:
-                    self._hire()
+                    self._start_worker()
         return min(wanted, len(self._workers))
 
-    def _hire(self) -> None:
+    def _start_worker(self) -> None:
         offset = pool.WORKERS + len(self._workers) * pool.WORKER_BYTES
         lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
         ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(

@@ -11,18 +11,11 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from restride._base.errors import ArgumentTypeError, DeviceError, OutOfMemoryError
-from restride._codegen.lower.casts import (
-    COPY_TO_SHARED,
-    DIVISION,
-    FLOAT_TO_BFLOAT,
-    FLOAT_TO_HALF,
-    HALF_TO_FLOAT,
-    ROUND_TO_SHORT,
-)
-from restride._codegen.lower.gpu.schedule import GpuTarget
+from restride._codegen.ir import Op
 from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
+from restride._codegen.target import GpuTarget
 from restride._runtime.cuda.driver import cached_cubin, checked, driver
 from restride._runtime.cuda.memory import Allocation, Module, hold_until, outside_capture
 from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, parameters
@@ -35,11 +28,11 @@ _POOL_KEEPS_BYTES = 1 << 30
 
 def target_for(capability: int) -> GpuTarget:
     native = {
-        DIVISION,
-        ROUND_TO_SHORT,
-        HALF_TO_FLOAT,
-        FLOAT_TO_HALF,
-        *([FLOAT_TO_BFLOAT, COPY_TO_SHARED] if capability >= 80 else []),
+        Op.DIVIDE,
+        Op.ROUND_TO_SHORT,
+        Op.HALF_TO_FLOAT,
+        Op.FLOAT_TO_HALF,
+        *([Op.FLOAT_TO_BFLOAT, Op.COPY_TO_SHARED] if capability >= 80 else []),
     }
     return GpuTarget(frozenset(native), max_threads=1024, shared_bytes=_STATIC_SHARED_BYTES)
 

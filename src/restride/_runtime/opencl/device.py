@@ -14,12 +14,12 @@ import numpy as np
 
 from restride._base.arithmetic import round_down
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
-from restride._codegen.lower.casts import DIVISION, FLOAT_TO_HALF, HALF_TO_FLOAT
-from restride._codegen.lower.gpu.schedule import GpuTarget
+from restride._codegen.ir import Op
 from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.lower.surfaces import WORD_BYTES, Image
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import OPENCL
+from restride._codegen.target import GpuTarget
 from restride._describe.rule import Rule
 from restride._runtime import disk
 from restride._runtime.gpu import (
@@ -148,7 +148,7 @@ class OpenCl(Gpu):
         self.limits = Limits.of(self.cl, context, device)
         self.shares_host_memory = self.limits.shares_host_memory
         self.target = GpuTarget(
-            frozenset([HALF_TO_FLOAT, FLOAT_TO_HALF, *[DIVISION] * self.limits.exact_division]),
+            frozenset([Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF, *[Op.DIVIDE] * self.limits.exact_division]),
             self.limits.max_threads,
             self.limits.shared_bytes,
         )

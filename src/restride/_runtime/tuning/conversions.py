@@ -9,10 +9,10 @@ from functools import partial
 from typing import TypeVar
 
 from restride._base.arithmetic import round_down
-from restride._codegen.lower.cpu.schedule import CpuOptions, cpu_schedule
+from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.cpu.transposes import LINE_BYTES
-from restride._codegen.lower.gpu.schedule import GpuOptions, gpu_schedule
-from restride._codegen.lower.options import Options
+from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
+from restride._codegen.lower.knobs import Knobs
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Image
 from restride._describe.placement import Placement
@@ -24,7 +24,7 @@ from restride._runtime.host import address_of
 from restride._runtime.tuning.benches import Bytes, DeviceMemory, host_seconds, random_bytes
 from restride._runtime.tuning.search import EFFORTS, Trial, Winner, search
 
-_Options = TypeVar("_Options", bound=Options)
+_Knobs = TypeVar("_Knobs", bound=Knobs)
 
 
 def tune(launch: cpu.CpuLaunch | GpuLaunch, level: str) -> bool:
@@ -35,7 +35,7 @@ def tune(launch: cpu.CpuLaunch | GpuLaunch, level: str) -> bool:
     known = stored_result(launch)
     if known and known.is_as_thorough_as(level):
         return False
-    winner: Winner[GpuOptions] | Winner[CpuOptions]
+    winner: Winner[GpuKnobs] | Winner[CpuKnobs]
     if isinstance(launch, GpuLaunch):
         with launch.device.timed_queue() as queue:
             winner = _on_gpu(launch, work, queue, level)
@@ -60,7 +60,7 @@ def _key(launch: cpu.CpuLaunch | GpuLaunch, work: Work) -> tuple[str, str, tuple
     return cpu.identity(), *tuned.identity(work)
 
 
-def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuOptions]:
+def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuKnobs]:
     (src_bytes, src_start), (dst_bytes, dst_start) = _room(work.source), _room(work.target)
     source, result = random_bytes(src_bytes), random_bytes(dst_bytes)
     ends = address_of(source) + src_start, address_of(result) + dst_start
@@ -73,7 +73,7 @@ def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuOptions]
         run()
         return _fingerprint(result)
 
-    options = CpuOptions.all()
+    options = CpuKnobs.all()
     return _search(
         next(options),
         options,
@@ -85,7 +85,7 @@ def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuOptions]
     )
 
 
-def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[GpuOptions]:
+def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[GpuKnobs]:
     device, surfaces = launch.device, launch.surfaces
     sides = zip((work.source, work.target), surfaces[:2], launch.misalignments, strict=True)
     rooms = [(*_room(placement, image, misalignment or 0), image) for placement, image, misalignment in sides]
@@ -101,10 +101,10 @@ def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[G
         run()
         return _fingerprint(result.read())
 
-    def schedule(options: GpuOptions) -> Schedule:
+    def schedule(options: GpuKnobs) -> Schedule:
         return device.schedule(lambda ends, target: gpu_schedule(work, ends, target, options), placed)[0]
 
-    options = (each for each in GpuOptions.all() if device.kind == "opencl" or not each.driver_chooses)
+    options = (each for each in GpuKnobs.all() if device.kind == "opencl" or not each.driver_chooses)
     winner = _search(next(options), options, schedule, runner, output, queue.seconds, level)
     if not winner.choice.choice:
         return winner
@@ -114,18 +114,18 @@ def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[G
 
 
 def _search(
-    default: _Options,
-    others: Iterable[_Options],
-    schedule_with: Callable[[_Options], Schedule],
+    default: _Knobs,
+    others: Iterable[_Knobs],
+    schedule_with: Callable[[_Knobs], Schedule],
     runner: Callable[[Schedule], Callable[[], None]],
     output: Callable[[Callable[[], None]], bytes],
     clock: Callable[[Callable[[], None]], float],
     level: str,
-) -> Winner[_Options]:
+) -> Winner[_Knobs]:
     seen: set[Hashable] = set()
     expected = output(runner(schedule_with(default)))
 
-    def prepare(options: _Options) -> Trial | None:
+    def prepare(options: _Knobs) -> Trial | None:
         schedule = schedule_with(options)
         essence = (
             schedule.key,

@@ -30,16 +30,16 @@ from restride._codegen.ir import (
     Expr,
     Kernel,
     Memory,
+    Op,
     Type,
     const,
-    intrinsic,
     minimum,
+    parameter,
     select,
     vector,
 )
 from restride._codegen.lower.bits import pack_lanes, unpack_lanes
 from restride._codegen.lower.body import Body, Position
-from restride._codegen.lower.casts import Native
 from restride._codegen.lower.cpu.grid import Tile, TileFinder
 from restride._codegen.lower.cpu.merge import Merger, Merging
 from restride._codegen.lower.cpu.records import (
@@ -54,18 +54,19 @@ from restride._codegen.lower.cpu.records import (
     UNPACK,
     UNPACK_COLUMNS,
     Columns,
-    Record,
-    Records,
+    TableRow,
+    TableRows,
 )
 from restride._codegen.lower.cpu.transposes import LINE_BYTES, Read, part
 from restride._codegen.lower.frames.drawer import Drawer
 from restride._codegen.lower.frames.sampler import Sampler
+from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL, Rule
 
 
 @dataclass(frozen=True)
-class TileKernel:
+class CpuTileKernel:
     native: Native
     vector_bytes: int
     read: Read | None
@@ -84,7 +85,7 @@ class TileKernel:
 
     @property
     def unpacks(self) -> bool:
-        return self.rule.src_granule > 1
+        return self.rule.src_unit > 1
 
     @property
     def split_columns(self) -> Columns:
@@ -95,20 +96,20 @@ class TileKernel:
         return tuple((SRC, lane) for lane in range(self.merging.lanes))
 
     def build(self) -> Kernel:
-        return _Writer(self).kernel()
+        return _TileWriter(self).kernel()
 
 
-class _Writer:
-    def __init__(self, key: TileKernel) -> None:
+class _TileWriter:
+    def __init__(self, key: CpuTileKernel) -> None:
         self.key, self.code = key, Builder()
         side_by_side = dict.fromkeys(key.merging.adjacent_operands, key.merging.lanes)
         self.body = Body(self.code, key.rule, key.native, side_by_side)
-        self.records = Records(self.code, key.entry)
-        self.src, self.dst, self.scratch = (intrinsic(name, I64) for name in (SRC, DST, "scratch"))
+        self.records = TableRows(self.code, key.entry)
+        self.src, self.dst, self.scratch = (parameter(name) for name in (SRC, DST, "scratch"))
 
     def kernel(self) -> Kernel:
         code, key = self.code, self.key
-        first, last = intrinsic("first", I64), intrinsic("last", I64)
+        first, last = parameter("first"), parameter("last")
         with key.finder.each_tile(code, self.records.address, first, last) as (tile, following):
             shape = self.records.at(tile.shape, SHAPE_COLUMNS)
             out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
@@ -124,7 +125,7 @@ class _Writer:
                     merger.merge(*step)
             if key.flushes:
                 (self._draw if key.rule.drawing else self._flush)(shape, tile)
-        code.effect("store_fence")
+        code.effect(Op.STORE_FENCE)
         return code.finish("tiles")
 
     @property
@@ -146,8 +147,8 @@ class _Writer:
 
     @contextmanager
     def _strip(
-        self, shape: Record, table: str, strip: Expr, columns: Columns, source: Expr
-    ) -> Iterator[tuple[Record, Expr]]:
+        self, shape: TableRow, table: str, strip: Expr, columns: Columns, source: Expr
+    ) -> Iterator[tuple[TableRow, Expr]]:
         """Each step of one strip, with the address that it reads from."""
         length = shape[table, "strip"]
         start = shape[table, "start"] + strip * length
@@ -155,7 +156,7 @@ class _Writer:
         with self.records.each(start, minimum(start + length, shape[table, "stop"]), columns) as step:
             yield step, source + step[SRC]
 
-    def _source(self, shape: Record, tile: Tile) -> Expr:
+    def _source(self, shape: TableRow, tile: Tile) -> Expr:
         """Where the tile starts, in the source or once it has been brought into scratch memory."""
         if not self.key.unpacks:
             return self.src + tile.origin[SRC]
@@ -163,7 +164,7 @@ class _Writer:
         with self.records.each(shape[UNPACK, "start"], shape[UNPACK, "stop"], UNPACK_COLUMNS) as run:
             begin = tile.origin[SRC] + run[RAW]
             first, end = (
-                self.code.let(begin & -self.key.rule.src_granule),
+                self.code.let(begin & -self.key.rule.src_unit),
                 self.code.let(begin + run["length"]),
             )
             to_scratch = self.code.let(start + run[SRC] - begin)
@@ -189,7 +190,7 @@ class _Writer:
             target = Memory.at(code.let(word + to_scratch))
             Sampler(code, sampling, self.key.vector_bytes // 4).word(word, partial(code.store, target))
 
-    def _draw(self, shape: Record, tile: Tile) -> None:
+    def _draw(self, shape: TableRow, tile: Tile) -> None:
         code, drawing = self.code, self.key.rule.drawing
         assert drawing
         with (
@@ -199,14 +200,14 @@ class _Writer:
             staged = Memory.at(code.let(self.scratch + run[OUT] + word))
             Drawer(code, drawing).word(tile.origin[DST] + run[DST] + word, staged.load)
 
-    def _split(self, read: Read, step: Record, start: Expr) -> None:
+    def _split(self, read: Read, step: TableRow, start: Expr) -> None:
         pattern = self.records.at(step["lanes"], self.key.split_lane_columns)
         row_type = self.body.src_type.times(self.key.merging.lanes)
         stage = Memory.at(self._stage + step["stage"])
         for index, row in enumerate(read.load_rows(Memory.at(start), row_type, partial(pattern.item, SRC))):
             self.code.store(stage, index * row_type.size, row)
 
-    def _fill(self, shape: Record, out: Expr) -> None:
+    def _fill(self, shape: TableRow, out: Expr) -> None:
         size = self.key.rule.dst.size
         count = self.key.vector_bytes // size
         # The two halves of a complex number may have different fills.
@@ -215,7 +216,7 @@ class _Writer:
         with self.records.each(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
             self._write_span(out + span[OUT], span["length"], lambda _, width: part(pattern, 0, width))
 
-    def _flush(self, shape: Record, tile: Tile) -> None:
+    def _flush(self, shape: TableRow, tile: Tile) -> None:
         """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
         code, width, packing = self.code, self.key.vector_bytes, self.key.rule.dst_packing
         with self.records.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:

@@ -13,9 +13,9 @@ from functools import partial
 from typing import NamedTuple
 
 from restride._base.arithmetic import round_up
-from restride._codegen.ir import I64, Builder, Expr, Memory, const, instructions, vector
+from restride._codegen.ir import I64, Builder, Expr, Memory, Op, const, instructions, vector
 from restride._codegen.lower.body import Body, Position
-from restride._codegen.lower.cpu.records import OUT, Columns, Record, Records
+from restride._codegen.lower.cpu.records import OUT, Columns, TableRow, TableRows
 from restride._codegen.lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Write, interleave
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL, Rule
@@ -75,10 +75,10 @@ class Merging:
         return tuple((f"{track} ahead", line) for line in range(lines))
 
 
-class _Step(NamedTuple):
-    record: Record
-    rows: Record
-    lanes: Record
+class _MergeStep(NamedTuple):
+    record: TableRow
+    rows: TableRow
+    lanes: TableRow
     source: Memory
     position: Position
     """Of the first lane of the first row, in the operands."""
@@ -91,7 +91,7 @@ class Merger:
     code: Builder
     key: Merging
     body: Body
-    records: Records
+    records: TableRows
     vector_bytes: int
     held: Expr
     origin: Position
@@ -99,9 +99,9 @@ class Merger:
     ahead: Mapping[str, Expr]
     """The address of the next tile in each array that is prefetched."""
 
-    def merge(self, record: Record, source: Expr) -> None:
+    def merge(self, record: TableRow, source: Expr) -> None:
         key = self.key
-        step = _Step(
+        step = _MergeStep(
             record,
             rows=self.records.at(record["rows"], key.row_columns),
             lanes=self.records.at(record["lanes"], key.lane_columns),
@@ -116,7 +116,7 @@ class Merger:
         rows = self._rows(step, 0, key.write.rows)
         key.write.store_rows(self.code, target, rows, partial(step.lanes.item, OUT))
 
-    def _stream_lines(self, step: _Step, target: Memory) -> None:
+    def _stream_lines(self, step: _MergeStep, target: Memory) -> None:
         """A line may have more rows than there are registers, so each of its cells is transposed apart and waits."""
         code, key, size = self.code, self.key, self.key.rule.dst.size
         cell, held = CELL_BYTES // size, Memory.at(self.held + key.held_bytes // 2)
@@ -132,7 +132,7 @@ class Merger:
                 ]
                 code.store(target, step.lanes.item(OUT, round_ + lane), vector(line), streaming=True)
 
-    def _rows(self, step: _Step, first: Expr | int, count: int) -> list[Expr]:
+    def _rows(self, step: _MergeStep, first: Expr | int, count: int) -> list[Expr]:
         code, sample = self.code, self._row(step, first)
         if count == 1 or count * instructions(sample, self.vector_bytes) <= _MAX_UNROLLED_INSTRUCTIONS:
             return [code.let(self._row(step, first + index) if index else sample) for index in range(count)]
@@ -141,7 +141,7 @@ class Merger:
             code.store(held, row * self.key.row_bytes, self._row(step, row + first))
         return [code.let(held.load(index * self.key.row_bytes, sample.type)) for index in range(count)]
 
-    def _row(self, step: _Step, index: Expr | int) -> Expr:
+    def _row(self, step: _MergeStep, index: Expr | int) -> Expr:
         key, lanes = self.key, self.key.lanes
         position = {track: first + step.rows.item(track, index) for track, first in step.position.items()}
         for track in key.gathered_operands:
@@ -152,14 +152,14 @@ class Merger:
         stored = step.source.load(step.rows.item(SRC, index), self.body.src_type.times(lanes))
         return self.body(stored, position, valid)
 
-    def _prefetch(self, step: _Step, round_: Expr | int) -> None:
+    def _prefetch(self, step: _MergeStep, round_: Expr | int) -> None:
         code = self.code
         for track, address in self.ahead.items():
             count = len(self.key.prefetch_columns(track)) // self.key.rounds
             offset_of = partial(step.record.item, f"{track} ahead")
             if count <= _MAX_UNROLLED_PREFETCHES:
                 for index in range(count):
-                    code.effect("prefetch", address + offset_of(round_ * count + index))
+                    code.effect(Op.PREFETCH, address + offset_of(round_ * count + index))
             else:
                 with code.loop(0, const(count, I64)) as line:
-                    code.effect("prefetch", address + offset_of(line + round_ * count))
+                    code.effect(Op.PREFETCH, address + offset_of(line + round_ * count))

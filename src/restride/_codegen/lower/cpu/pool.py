@@ -17,10 +17,12 @@ from restride._codegen.ir import (
     Expr,
     Kernel,
     Memory,
+    Op,
     const,
     intrinsic,
     maximum,
     minimum,
+    parameter,
     select,
 )
 
@@ -71,7 +73,7 @@ def build_run() -> Kernel:
             code.store(record, _PAST_UNITS, units * (thread + 1) // threads)
         workers = (pool + WORKERS, past_threads, WORKER_BYTES)
         with code.loop(*workers) as worker, code.when(_exchange(worker + _STATE, _ASSIGNED).equals(_ASLEEP)):
-            code.effect("call", Memory.at(pool).load(RELEASE_LOCK, I64), Memory.at(worker).load(LOCK, I64))
+            code.effect(Op.CALL, Memory.at(pool).load(RELEASE_LOCK, I64), Memory.at(worker).load(LOCK, I64))
         _take_chunks(code, pool, pool + _CALLER, scratch)
         with code.loop(*workers) as worker:
             _wait_for(code, worker)
@@ -96,7 +98,7 @@ def build_work() -> Kernel:
     pool, worker, _, scratch, _, _ = _parameters()
     state, spins = worker + _STATE, code.variable(const(0, I64))
     with code.repeat_while(code.variable(const(1, BOOL))):
-        code.effect("pause")
+        code.effect(Op.PAUSE)
         code.set(spins, code.get(spins) + 1)
         with code.when(_read(state).equals(_ASSIGNED)), code.when(_replace(state, _ASSIGNED, _WORKING)):
             _take_chunks(code, pool, worker, scratch)
@@ -104,7 +106,7 @@ def build_work() -> Kernel:
             code.set(spins, const(0, I64))
         with code.when(code.get(spins) > _SPINS_BEFORE_SLEEP), code.when(_replace(state, _IDLE, _ASLEEP)):
             acquire, lock = Memory.at(pool).load(ACQUIRE_LOCK, I64), Memory.at(worker).load(LOCK, I64)
-            code.effect("call", acquire, lock, const(1, I32))
+            code.effect(Op.CALL, acquire, lock, const(1, I32))
             code.set(spins, const(0, I64))
     return code.finish("work")
 
@@ -121,7 +123,7 @@ def _take_chunks(code: Builder, pool: Expr, own: Expr, scratch: Expr) -> None:
             code.when(_read(record + _NEXT_UNIT) < stop),
             code.repeat_while(more := code.variable(const(1, BOOL))),
         ):
-            first = code.let(intrinsic("atomic_add", I64, record + _NEXT_UNIT, chunk))
+            first = code.let(intrinsic(Op.ATOMIC_ADD, I64, record + _NEXT_UNIT, chunk))
             code.set(more, first + chunk < stop)
             with code.when(first < stop):
                 _call_kernel(code, job, src, dst, scratch, first, minimum(first + chunk, stop))
@@ -133,31 +135,31 @@ def _call_kernel(
     # Another library may have told this thread to flush subnormals to zero.
     saved, default = scratch - SCRATCH_HEADER_BYTES, scratch - SCRATCH_HEADER_BYTES + 4
     code.store(Memory.at(default), 0, const(_DEFAULT_FLOAT_MODE, I32))
-    code.effect("save_float_mode", saved)
-    code.effect("load_float_mode", default)
-    code.effect("call", Memory.at(job).load(_KERNEL, I64), job + _ARGUMENTS, src, dst, scratch, first, last)
-    code.effect("load_float_mode", saved)
+    code.effect(Op.SAVE_FLOAT_MODE, saved)
+    code.effect(Op.LOAD_FLOAT_MODE, default)
+    code.effect(Op.CALL, Memory.at(job).load(_KERNEL, I64), job + _ARGUMENTS, src, dst, scratch, first, last)
+    code.effect(Op.LOAD_FLOAT_MODE, saved)
 
 
 def _wait_for(code: Builder, worker: Expr) -> None:
     with code.when(~_replace(worker + _STATE, _ASSIGNED, _IDLE)):
         waiting = code.variable(const(1, BOOL))
         with code.repeat_while(waiting):
-            code.effect("pause")
+            code.effect(Op.PAUSE)
             code.set(waiting, _read(worker + _STATE).equals(_WORKING))
 
 
 def _parameters() -> list[Expr]:
-    return [intrinsic(name, I64) for name in ("arguments", "src", "dst", "scratch", "first", "last")]
+    return [parameter(name) for name in ("arguments", "src", "dst", "scratch", "first", "last")]
 
 
 def _read(address: Expr) -> Expr:
-    return intrinsic("atomic_load", I64, address)
+    return intrinsic(Op.ATOMIC_LOAD, I64, address)
 
 
 def _exchange(address: Expr, value: int) -> Expr:
-    return intrinsic("atomic_xchg", I64, address, const(value, I64))
+    return intrinsic(Op.ATOMIC_EXCHANGE, I64, address, const(value, I64))
 
 
 def _replace(address: Expr, expected: int, value: int) -> Expr:
-    return intrinsic("atomic_replace", BOOL, address, const(expected, I64), const(value, I64))
+    return intrinsic(Op.ATOMIC_REPLACE, BOOL, address, const(expected, I64), const(value, I64))

@@ -27,7 +27,7 @@ UNPACK_COLUMNS = (SRC, RAW, "length")
 Columns = tuple[Hashable, ...]
 
 
-class Record:
+class TableRow:
     """One row of a table. An offset that the table does not list is 0."""
 
     def __init__(self, address: Expr, columns: Columns, entry: Type) -> None:
@@ -46,18 +46,18 @@ class Record:
         return self._memory.load(index * self._entry.size + self._offsets[name, 0], self._entry).to(I64)
 
 
-class Records:
+class TableRows:
     """All the tables. They lie in one block, and refer to one another by offsets in it."""
 
     def __init__(self, code: Builder, entry: Type) -> None:
         self._code, self._entry = code, entry
         self.address = code.field("tables_address", I64)
 
-    def at(self, offset: Expr, columns: Columns) -> Record:
-        return Record(self.address + offset, columns, self._entry)
+    def at(self, offset: Expr, columns: Columns) -> TableRow:
+        return TableRow(self.address + offset, columns, self._entry)
 
     @contextmanager
-    def each(self, start: Expr, stop: Expr, columns: Columns) -> Iterator[Record]:
+    def each(self, start: Expr, stop: Expr, columns: Columns) -> Iterator[TableRow]:
         size = len(columns) * self._entry.size
         with self._code.loop(self.address + start, self.address + stop, size) as address:
-            yield Record(address, columns, self._entry)
+            yield TableRow(address, columns, self._entry)

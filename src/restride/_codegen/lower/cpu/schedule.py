@@ -17,28 +17,23 @@ from restride._codegen.lower.cpu.arrangement import (
 )
 from restride._codegen.lower.cpu.choices import ranked_choices
 from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
-from restride._codegen.lower.cpu.kernel import TileKernel
+from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.merge import Merging
 from restride._codegen.lower.cpu.records import OUT, RAW
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._codegen.lower.cpu.tables import Tables
-from restride._codegen.lower.cpu.tiles import (
-    CpuOptions,
-    CpuTarget,
-    line_tile_extents,
-    ranked_tiles,
-    should_stream,
-)
+from restride._codegen.lower.cpu.tiles import CpuKnobs, line_tile_extents, ranked_tiles, should_stream
 from restride._codegen.lower.cpu.transposes import LINE_BYTES
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.tiling import Extents, tile_loops
 from restride._codegen.lower.widening import widened
+from restride._codegen.target import CpuTarget
 from restride._describe.nest import DST, SRC, Nest, reach
 from restride._describe.rule import Rule
 from restride._describe.work import Work
 
-__all__ = ["CpuOptions", "CpuTarget", "cpu_schedule"]
+__all__ = ["CpuKnobs", "cpu_schedule"]
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
 _CACHE_SETS, _CACHE_WAYS = 64, 8
@@ -47,29 +42,29 @@ _PREFETCH_FROM_BYTES = 4 << 20
 """Less may well be in the cores' own caches."""
 
 
-def cpu_schedule(work: Work, target: CpuTarget, options: CpuOptions = CpuOptions()) -> Schedule:
-    target = target._replace(vector_bytes=min(target.vector_bytes, options.vector_bytes))
+def cpu_schedule(work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs()) -> Schedule:
+    target = target._replace(vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
     nest, rule = widened(work.nest, work.rule)
-    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, options)]
-    may_make_lines = tiles and target.dst_is_aligned and options.in_lines
-    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], options)):
+    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs)]
+    may_make_lines = tiles and target.dst_is_aligned and knobs.in_lines
+    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], knobs)):
         tiles.insert(0, (flat, True))
     tried = (
-        _tile_schedule(nest, rule, extents, target, options, in_lines=in_lines) for extents, in_lines in tiles
+        _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles
     )
     schedule = next(filter(None, tried), None) or gather_schedule(work, target.native)
-    return replace(schedule, max_threads=options.max_threads)
+    return replace(schedule, max_threads=knobs.max_threads)
 
 
 def _tile_schedule(
-    nest: Nest, rule: Rule, extents: Extents, target: CpuTarget, options: CpuOptions, *, in_lines: bool
+    nest: Nest, rule: Rule, extents: Extents, target: CpuTarget, knobs: CpuKnobs, *, in_lines: bool
 ) -> Schedule | None:
     if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
         return None
-    is_unpacked = rule.src_granule > 1
+    is_unpacked = rule.src_unit > 1
     if is_unpacked and any(lookup.array == SRC for lookup in nest.lookups):
         return None
-    grid = Grid.over(nest, extents, DST if options.follows_dst else SRC)
+    grid = Grid.over(nest, extents, DST if knobs.follows_dst else SRC)
     shapes = list(grid.shapes()) if grid.shape_count <= _MAX_SHAPES else []
     distinct = list(dict.fromkeys(shapes))
     if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
@@ -77,11 +72,11 @@ def _tile_schedule(
 
     nest = with_output_in_scratch(nest, grid.largest_extents, rule.dst.size, rule.dst_packing.per_byte)
     if is_unpacked:
-        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_granule)
+        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_unit)
     tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
     typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
     choices = ranked_choices(nest, typical, rule, target.vector_bytes, in_lines=in_lines)
-    passed_over = list(itertools.islice(choices, options.choice))
+    passed_over = list(itertools.islice(choices, knobs.choice))
     for choice in itertools.chain(choices, passed_over):
         arranged = {}
         for shape in distinct:
@@ -90,7 +85,7 @@ def _tile_schedule(
             else:
                 break
         else:
-            return _assemble(grid, nest, shapes, arranged, choice, rule, target, options)
+            return _assemble(grid, nest, shapes, arranged, choice, rule, target, knobs)
     return None
 
 
@@ -111,7 +106,7 @@ def _assemble(
     choice: Choice,
     rule: Rule,
     target: CpuTarget,
-    options: CpuOptions,
+    knobs: CpuKnobs,
 ) -> Schedule | None:
     nest, largest = grid.nest, tile_loops(staged, grid.largest_extents)
     tracks = (SRC, DST, *rule.tracks)
@@ -125,11 +120,11 @@ def _assemble(
         for points in (tile.rows, tile.lanes)
         for track in points.tracks
     )
-    streams = should_stream(grid, rule, target, options)
-    needs_scratch = streams or rule.dst_granule > 1 or any(map(_crowds_the_cache, arranged.values()))
+    streams = should_stream(grid, rule, target, knobs)
+    needs_scratch = streams or rule.dst_unit > 1 or any(map(_crowds_the_cache, arranged.values()))
     streams |= choice.write.is_line
     prefetched = _prefetched(nest, rule, streams=streams)
-    key = TileKernel(
+    key = CpuTileKernel(
         target.native,
         target.vector_bytes,
         choice.read,
@@ -144,13 +139,13 @@ def _assemble(
     offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
     lengths = set().union(*tables.run_lengths) if rule.drawing else ()
-    if math.gcd(*starts, *lengths) % rule.dst_granule:
+    if math.gcd(*starts, *lengths) % rule.dst_unit:
         return None
 
     # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
     held = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
     stage = round_up(held + key.merging.held_bytes, LINE_BYTES)
-    below, above = (abs(end) + rule.src_granule for end in reach(largest, SRC)) if key.unpacks else (0, 0)
+    below, above = (abs(end) + rule.src_unit for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, LINE_BYTES)
     if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
         return None
@@ -194,7 +189,7 @@ def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:
     )
 
 
-def _summary(grid: Grid, key: TileKernel) -> str:
+def _summary(grid: Grid, key: CpuTileKernel) -> str:
     write = key.merging.write
     stages = [f"split into {key.read.rows} rows"] if key.read else []
     stages.append(f"merge {write.rows} rows of {key.merging.lanes} lanes")

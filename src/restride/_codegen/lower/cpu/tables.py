@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.lower.cpu.arrangement import Arrangement, Indices
-from restride._codegen.lower.cpu.kernel import TileKernel
+from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.records import (
     FILLS,
     MERGE,
@@ -36,7 +36,7 @@ Table = Mapping[Hashable, ArrayLike]
 
 
 class Tables:
-    def __init__(self, key: TileKernel) -> None:
+    def __init__(self, key: CpuTileKernel) -> None:
         self._key, self._merging = key, key.merging
         self._data = bytearray()
         self.stage_bytes = 0

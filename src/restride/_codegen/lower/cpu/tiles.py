@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_up
-from restride._codegen.lower.casts import Native
 from restride._codegen.lower.cpu.grid import Grid, tile_count
 from restride._codegen.lower.cpu.transposes import LINE_BYTES
-from restride._codegen.lower.options import Options, knob
+from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
+from restride._codegen.target import CpuTarget
 from restride._describe.nest import DST, SRC, Nest, reach
 from restride._describe.rule import Rule
 
@@ -26,17 +25,8 @@ _LINE_TILE_FLATNESS = 16
 """Streaming whole lines is as fast in short runs as in long ones, and reading is not."""
 
 
-class CpuTarget(NamedTuple):
-    vector_bytes: int
-    native: Native
-    streams_quickly: bool = True
-    """If not, plain stores into prefetched lines are faster, unless those are scattered."""
-    dst_is_aligned: bool = False
-    """The destination starts on a line."""
-
-
 @dataclass(frozen=True)
-class CpuOptions(Options):
+class CpuKnobs(Knobs):
     tile_bytes: int = knob(64 << 10, 32 << 10, 128 << 10, 16 << 10, 256 << 10)
     """Of the wider side. A large conversion may take twice as much."""
     dst_weight: float = knob(0.25, 1, 4)
@@ -53,12 +43,12 @@ class CpuOptions(Options):
     """Whether merge streams whole lines itself, where that is possible."""
 
 
-def ranked_tiles(nest: Nest, rule: Rule, options: CpuOptions) -> list[Extents]:
+def ranked_tiles(nest: Nest, rule: Rule, knobs: CpuKnobs) -> list[Extents]:
     """Tiles to try, best first. One more doubling may finish a loop, and so join many runs into one."""
-    variants = [options]
-    if rule.src_granule == rule.dst_granule == 1 and _is_large(nest, rule, options):
+    variants = [knobs]
+    if rule.src_unit == rule.dst_unit == 1 and _is_large(nest, rule, knobs):
         variants = [
-            replace(options, tile_bytes=options.tile_bytes * larger, dst_weight=options.dst_weight / flatter)
+            replace(knobs, tile_bytes=knobs.tile_bytes * larger, dst_weight=knobs.dst_weight / flatter)
             for larger in (1, 2)
             for flatter in (1, 4)
         ]
@@ -77,8 +67,8 @@ def _cost(nest: Nest, rule: Rule, extents: Extents) -> float:
     )
 
 
-def _grown(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
-    capacity = options.tile_bytes // max(rule.src.size, rule.dst.size)
+def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
+    capacity = knobs.tile_bytes // max(rule.src.size, rule.dst.size)
     # A tile that is made in scratch memory should fit the first-level cache, with its output if that is there too.
     if rule.sampling:
         capacity //= 4
@@ -87,7 +77,7 @@ def _grown(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
     phases = [lookup.counter for lookup in nest.lookups]
     start = tuple(
         extent
-        if any(phase in steps for phase in phases) or (rule.drawing and steps[DST] < rule.dst_granule)
+        if any(phase in steps for phase in phases) or (rule.drawing and steps[DST] < rule.dst_unit)
         else 1
         for extent, steps in nest.loops
     )
@@ -117,8 +107,8 @@ def _grown(nest: Nest, rule: Rule, options: CpuOptions) -> Extents | None:
         ]
         return elements <= capacity and (min(runs) <= _RUN_BYTES or elements <= capacity // 4)
 
-    grown = grow_tile(nest, rule, fits, dst_weight=options.dst_weight, start=start)
-    if rule.src_granule == rule.dst_granule == 1:
+    grown = grow_tile(nest, rule, fits, dst_weight=knobs.dst_weight, start=start)
+    if rule.src_unit == rule.dst_unit == 1:
         grown = tuple(_evened(loop.extent, extent) for loop, extent in zip(nest.loops, grown, strict=True))
     return in_intervals(grown)
 
@@ -131,10 +121,10 @@ def _evened(whole: int, extent: int) -> int:
     return min(round_up(ceil_div(whole, count), max(extent // 8, 1)), whole)
 
 
-def line_tile_extents(nest: Nest, rule: Rule, usual: Extents, options: CpuOptions) -> Extents | None:
+def line_tile_extents(nest: Nest, rule: Rule, usual: Extents, knobs: CpuKnobs) -> Extents | None:
     """A tile that makes whole lines of the destination, for a large transpose whose usual tile has short runs there."""
-    is_plain = rule.src_granule == rule.dst_granule == 1 and not (nest.valid or nest.exists or nest.lookups)
-    if not (is_plain and _is_large(nest, rule, options) and _has_short_runs(nest, rule, usual)):
+    is_plain = rule.src_unit == rule.dst_unit == 1 and not (nest.valid or nest.exists or nest.lookups)
+    if not (is_plain and _is_large(nest, rule, knobs) and _has_short_runs(nest, rule, usual)):
         return None
     line = _one_line(nest, rule.dst.size)
     if line is None:
@@ -145,9 +135,9 @@ def line_tile_extents(nest: Nest, rule: Rule, usual: Extents, options: CpuOption
         return None
 
     def fits(extents: Extents) -> bool:
-        return math.prod(extents) * max(rule.src.size, rule.dst.size) <= options.tile_bytes
+        return math.prod(extents) * max(rule.src.size, rule.dst.size) <= knobs.tile_bytes
 
-    grown = grow_tile(nest, rule, fits, dst_weight=options.dst_weight / _LINE_TILE_FLATNESS, start=line)
+    grown = grow_tile(nest, rule, fits, dst_weight=knobs.dst_weight / _LINE_TILE_FLATNESS, start=line)
     return tuple(
         extent if loop.steps[DST] % LINE_BYTES else _evened(loop.extent, extent)
         for loop, extent in zip(nest.loops, grown, strict=True)
@@ -169,16 +159,16 @@ def _one_line(nest: Nest, size: int) -> Extents | None:
     return tuple(extents) if length == LINE_BYTES and nest.origin[DST] % LINE_BYTES == 0 else None
 
 
-def should_stream(grid: Grid, rule: Rule, target: CpuTarget, options: CpuOptions) -> bool:
-    if rule.drawing or not _is_large(grid.nest, rule, options):
+def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) -> bool:
+    if rule.drawing or not _is_large(grid.nest, rule, knobs):
         return False
     spread = reach(tile_loops(grid.nest, grid.extents), DST)[1] / (math.prod(grid.extents) * rule.dst.size)
     is_scattered = _has_short_runs(grid.nest, rule, grid.extents) and spread > _WIDE_SPREAD
-    return target.streams_quickly or is_scattered or not options.stream_from
+    return target.streams_quickly or is_scattered or not knobs.stream_from
 
 
-def _is_large(nest: Nest, rule: Rule, options: CpuOptions) -> bool:
-    return nest.positions * sum(rule.element_bytes) >= options.stream_from
+def _is_large(nest: Nest, rule: Rule, knobs: CpuKnobs) -> bool:
+    return nest.positions * sum(rule.element_bytes) >= knobs.stream_from
 
 
 def _has_short_runs(nest: Nest, rule: Rule, extents: Extents) -> bool:

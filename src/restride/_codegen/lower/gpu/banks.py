@@ -54,7 +54,9 @@ class _Warps:
     def __init__(self, tile: Geometry, rows: Sequence[Loop], pattern: WordPattern) -> None:
         self._tile, self._rows, self._pattern = tile, rows, pattern
         self._row_count = math.prod(loop.extent for loop in rows)
-        self._row_places = list(itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1))
+        self._row_spacings = list(
+            itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1)
+        )
 
     def widths(self, *, is_image: bool) -> list[int]:
         words = self._tile.words_per_run
@@ -76,7 +78,7 @@ class _Warps:
         rest, word = np.divmod(slot, side_by_side)
         column, row = np.divmod(rest, self._row_count)
         row = row * row_stride % self._row_count
-        run = tile.nest.origin[DST] + _offsets(self._rows, self._row_places, row, DST)
+        run = tile.nest.origin[DST] + _offsets(self._rows, self._row_spacings, row, DST)
         first = -run % (tile.dst_sector if tile.overlap else tile.dst_word) // rule.dst.size
         first += np.minimum(word + column * side_by_side, tile.words_per_run - 1) * tile.per_word
 
@@ -85,11 +87,13 @@ class _Warps:
         reads = tile.per_word // pattern.unit
         table_turns = 0.0
         if not pattern.are_regular:
-            table_turns = len(pattern.varying) * float(_turns(first % tile.run_places[-1] * 4, 4).mean())
+            table_turns = len(pattern.varying) * float(_turns(first % tile.run_spacings[-1] * 4, 4).mean())
 
         elements = np.add.outer(np.arange(0, reads, reads // _SAMPLED_READS + 1) * pattern.unit, first)
-        staged = _offsets(self._rows, self._row_places, row, STAGE)
-        staged = (staged + _offsets(tile.run, tile.run_places, elements, STAGE)) // rule.src_packing.per_byte
+        staged = _offsets(self._rows, self._row_spacings, row, STAGE)
+        staged = (
+            staged + _offsets(tile.run, tile.run_spacings, elements, STAGE)
+        ) // rule.src_packing.per_byte
         swizzles = _LINE_BY_LINE if rule.sampling else _SWIZZLES
         swizzled = staged ^ (staged >> np.reshape(swizzles, (-1, 1, 1, 1)) & BANK_BYTES - WORD_BYTES)
         read_bytes = rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte
@@ -99,10 +103,10 @@ class _Warps:
             yield Spread(side_by_side, row_stride, swizzle), cost
 
 
-def _offsets(loops: Sequence[Loop], places: Sequence[int], number: Numbers, track: str) -> Numbers:
+def _offsets(loops: Sequence[Loop], spacings: Sequence[int], number: Numbers, track: str) -> Numbers:
     offsets = np.zeros_like(number)
-    for loop, place in reversed(list(zip(loops, places, strict=False))):
-        coordinate, number = np.divmod(number, place)
+    for loop, spacing in reversed(list(zip(loops, spacings, strict=False))):
+        coordinate, number = np.divmod(number, spacing)
         offsets += coordinate * loop.steps[track]
     return offsets
 

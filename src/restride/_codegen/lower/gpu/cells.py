@@ -9,16 +9,16 @@ import math
 from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div, round_down
-from restride._codegen.ir import I32, I64, U32, Builder, Expr, Kernel, Type, const, intrinsic
+from restride._codegen.ir import I32, I64, U32, Builder, Expr, Kernel, Op, Type, const, intrinsic
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_of
 from restride._codegen.lower.body import Body
-from restride._codegen.lower.casts import Native
 from restride._codegen.lower.frames.sampler import Sampler
 from restride._codegen.lower.gather import placed
-from restride._codegen.lower.indexing import Walk, rank_class
+from restride._codegen.lower.indexing import Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Channel, Surface, Surfaces, words_of
+from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC, Loop, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
@@ -32,7 +32,7 @@ class CellKernel:
     native: Native
     index_type: Type
     threads: int
-    grid: Walk
+    grid: Unravel
     channel: Channel | None
     words: tuple[tuple[Tracks | None, ...], ...]
     """For each element of each word, its offsets from the cell's start on the inputs' tracks. Padding has none."""
@@ -42,7 +42,7 @@ class CellKernel:
         assert rule.sampling
         _, dst = Surface.pair(code, rule, (None, self.channel))
         body = Body(code, rule, self.native)
-        number = intrinsic("group", I32) * self.threads + intrinsic("thread", I32)
+        number = intrinsic(Op.GROUP, I32) * self.threads + intrinsic(Op.THREAD, I32)
         with code.when(number < code.field("cells", I32)):
             cell = self.grid.advance(
                 code, indexing.origin(code, (SRC, DST, *rule.tracks), self.index_type), number
@@ -101,7 +101,7 @@ def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) 
         native,
         indexing.index_type(nest, tracks, 4 * surfaces.image_bytes),
         threads,
-        Walk("grid", rank_class(len(grid), 2)),
+        Unravel("grid", rank_class(len(grid), 2)),
         surfaces.channels[1],
         tuple(tuple(map(inputs, word)) for word in words),
     )

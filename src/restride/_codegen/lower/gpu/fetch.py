@@ -6,14 +6,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from restride._codegen.ir import I32, U8, Builder, Expr, all_of, const, maximum, minimum, select
+from restride._codegen.ir import (
+    I32,
+    U8,
+    Builder,
+    Expr,
+    Op,
+    all_of,
+    const,
+    maximum,
+    minimum,
+    select,
+)
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_type
 from restride._codegen.lower.body import Position
-from restride._codegen.lower.casts import COPY_TO_SHARED
 from restride._codegen.lower.frames.sampler import Sampler
-from restride._codegen.lower.gpu.shared import STAGE, Notes, Stage
-from restride._codegen.lower.indexing import Divisor, Walk
+from restride._codegen.lower.gpu.shared import STAGE, RowRecords, Stage
+from restride._codegen.lower.indexing import Divisor, Unravel
 from restride._codegen.lower.surfaces import Surface
 from restride._describe.nest import SRC
 from restride._format.pixels import Sampling
@@ -22,7 +32,7 @@ WORDS_PER_ROW = Divisor("fetch_words", is_small=True)
 
 
 class Fetching(NamedTuple):
-    rows: Walk
+    rows: Unravel
     turns: int
     """The most words that a thread fetches; 0 on a device that copies straight into shared memory."""
     sampling: Sampling | None
@@ -41,14 +51,14 @@ class Fetcher:
         self._code, self._key, self._stage, self._src = code, key, stage, src
         self._valid, self._exists = valid, exists
         self._word_bytes = src.word >> stage.packing.shift
-        self._notes = Notes(code, stage.threads)
+        self._rows = RowRecords(code, stage.threads)
         self.row_count = code.field("fetch_rows", I32)
 
     def _index(self, name: str) -> Expr:
         return self._code.field(name, self._stage.index_type)
 
     def locate(self, tile: Position, number: Expr) -> None:
-        """Note the words of one row, in bytes."""
+        """Record the words of one row, in bytes."""
         code, word, shift = self._code, self._src.word, self._stage.packing.shift
         counters = (*self._valid, *self._exists)
         row = self._key.rows.advance(code, {track: tile[track] for track in (SRC, STAGE, *counters)}, number)
@@ -65,7 +75,7 @@ class Fetcher:
         first = code.let(maximum(start, self._index("first_word")))
         last = code.let(maximum(minimum(stop, self._index("past_words")), first))
         stage_of_first = stage + (first - start).to(I32)
-        self._notes.write(number, {SRC: first, STAGE: stage_of_first, "length": (last - first).to(I32)})
+        self._rows.write(number, {SRC: first, STAGE: stage_of_first, "length": (last - first).to(I32)})
         if self._src.channel or self._key.sampling:
             return
         # A word that straddles an end of the array is fetched here, by the byte.
@@ -89,8 +99,8 @@ class Fetcher:
             return
         if not self._key.turns:
             with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, byte):
-                code.effect(COPY_TO_SHARED, stage.swizzled(byte), offset)
-            code.effect("wait_for_copies")
+                code.effect(Op.COPY_TO_SHARED, stage.swizzled(byte), offset)
+            code.effect(Op.WAIT_FOR_COPIES)
             return
         word = word_type(self._word_bytes)
         loaded = [
@@ -109,6 +119,6 @@ class Fetcher:
     def _word(self, slot: Expr) -> Iterator[tuple[Expr, Expr]]:
         """If a slot has a word to fetch: its offset in the source, and in the staged tile."""
         number, index = WORDS_PER_ROW.divmod(self._code, slot)
-        row, within = self._notes.read(number), index * self._word_bytes
+        row, within = self._rows.read(number), index * self._word_bytes
         with self._code.when(within < row["length"]):
             yield row[SRC] + within.to(row[SRC].type), row[STAGE] + within

@@ -138,7 +138,7 @@ class Geometry:
                     bound.track in other.steps for other in (*self.grid, *self.loops[count:])
                 ):
                     # The whole of a ragged axis is in the run, and the next loop starts where it really ends.
-                    length = bound.limit * self.run_place(bound, self.loops[:count])
+                    length = bound.limit * self.run_spacing(bound, self.loops[:count])
         return count, length
 
     @property
@@ -152,7 +152,7 @@ class Geometry:
     @property
     def run_share(self) -> int:
         """The elements from the start of a run to that of the next tile's."""
-        return self.run_length - (self.overlap[1] * self.run_places[-1] if self.overlap else 0)
+        return self.run_length - (self.overlap[1] * self.run_spacings[-1] if self.overlap else 0)
 
     @lazy
     def store_rows(self) -> list[Loop]:
@@ -165,17 +165,17 @@ class Geometry:
         return math.prod(loop.extent for loop in self.loops[self._run[0] :])
 
     @property
-    def run_places(self) -> list[int]:
+    def run_spacings(self) -> list[int]:
         return [loop.steps[DST] // self.rule.dst.size for loop in self.run]
 
-    def run_place(self, bound: Bound, run: Sequence[Loop]) -> int:
+    def run_spacing(self, bound: Bound, run: Sequence[Loop]) -> int:
         """The elements of the run that one step of a counter is worth, or 0 if it does not move there."""
-        places = (
+        spacings = (
             loop.steps[DST] // self.rule.dst.size // loop.steps[bound.track]
             for loop in run
             if bound.track in loop.steps
         )
-        return next(places, 0)
+        return next(spacings, 0)
 
     def ends_run(self, bound: Bound) -> bool:
         """Whether a bound can cut the run short."""
@@ -195,7 +195,11 @@ class Geometry:
     def words_are_whole(self) -> bool:
         ends = [
             self.run_length,
-            *(bound.limit * self.run_place(bound, self.run) for bound in self.exists if self.ends_run(bound)),
+            *(
+                bound.limit * self.run_spacing(bound, self.run)
+                for bound in self.exists
+                if self.ends_run(bound)
+            ),
         ]
         alignment = math.gcd(self.run_alignment, *(end * self.rule.dst.size for end in ends))
         return alignment % self.dst_word == 0 and not self.overlap
@@ -212,7 +216,9 @@ class Geometry:
 
     @property
     def words_are_regular(self) -> bool:
-        nested = all(self.per_word % place == 0 or place % self.per_word == 0 for place in self.run_places)
+        nested = all(
+            self.per_word % spacing == 0 or spacing % self.per_word == 0 for spacing in self.run_spacings
+        )
         return len(self.run) < 2 or (self.words_are_whole and nested)
 
     def read_together(self, max_depth: int) -> tuple[int, int]:

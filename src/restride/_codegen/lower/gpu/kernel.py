@@ -1,6 +1,6 @@
 """The GPU's tile kernel. One work-group moves one tile, in three phases.
 
-    locate  gives each thread a row of the source and one of the destination, and notes where they lie;
+    locate  gives each thread a row of the source and one of the destination, and records where they lie;
     fetch   copies the aligned words that hold the source's rows into shared memory, untouched;
     store   gives each thread an aligned word of the destination, for which it gathers the elements from
             shared memory, applies the rule and packs them.
@@ -14,27 +14,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from restride._codegen.ir import I32, Builder, Kernel, Type, intrinsic
+from restride._codegen.ir import I32, Builder, Kernel, Op, Type, intrinsic
 from restride._codegen.lower import indexing
 from restride._codegen.lower.body import Body
-from restride._codegen.lower.casts import Native
 from restride._codegen.lower.gpu.fetch import Fetcher, Fetching
 from restride._codegen.lower.gpu.shared import STAGE, Stage
 from restride._codegen.lower.gpu.store import Storer, Storing
-from restride._codegen.lower.indexing import Walk
+from restride._codegen.lower.indexing import Unravel
 from restride._codegen.lower.surfaces import Channel, Surface
+from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import Rule
 
 
 @dataclass(frozen=True)
-class TileKernel:
+class GpuTileKernel:
     rule: Rule
     native: Native
     index_type: Type
     threads: int
     stage_bytes: int
-    grid: Walk
+    grid: Unravel
     valid: tuple[str, ...]
     exists: tuple[str, ...]
     channels: tuple[Channel | None, Channel | None]
@@ -59,7 +59,7 @@ class TileKernel:
         has_fetch_row, has_store_row = fetch_row < fetcher.row_count, store_row < storer.row_count
         with code.when(has_fetch_row | has_store_row):
             start = indexing.origin(code, (track for track in self.tracks if track != STAGE), self.index_type)
-            tile = self.grid.advance(code, start, intrinsic("group", I32))
+            tile = self.grid.advance(code, start, intrinsic(Op.GROUP, I32))
             # A run that is stored backwards starts below its first element.
             lead = code.field("run_lead", I32)
             tile[SRC] = tile[SRC] - lead.to(self.index_type)
@@ -71,8 +71,8 @@ class TileKernel:
             with code.when(has_store_row):
                 storer.locate(tile | {STAGE: tile[STAGE] + lead}, store_row)
         storer.tabulate()
-        code.effect("barrier")
+        code.effect(Op.BARRIER)
         fetcher.fetch()
-        code.effect("barrier")
+        code.effect(Op.BARRIER)
         storer.store()
         return code.finish("tiles", self.threads)

@@ -7,31 +7,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div, round_down, round_up
+from restride._codegen.ir import Op
 from restride._codegen.lower import indexing
-from restride._codegen.lower.casts import COPY_TO_SHARED
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
 from restride._codegen.lower.gpu.banks import best_spread
 from restride._codegen.lower.gpu.cells import cell_schedule
 from restride._codegen.lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._codegen.lower.gpu.geometry import Geometry
-from restride._codegen.lower.gpu.kernel import TileKernel
+from restride._codegen.lower.gpu.kernel import GpuTileKernel
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
-from restride._codegen.lower.gpu.tiles import (
-    GpuOptions,
-    GpuTarget,
-    Room,
-    grid_order,
-    ranked_tiles,
-    with_least_tile,
-)
-from restride._codegen.lower.indexing import Arguments, Walk, rank_class
+from restride._codegen.lower.gpu.tiles import GpuKnobs, GroupLimits, grid_order, ranked_tiles, with_least_tile
+from restride._codegen.lower.indexing import Arguments, Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Surfaces
+from restride._codegen.target import GpuTarget
 from restride._describe.nest import SRC, Bound, Loop, Tracks, reach
 from restride._describe.work import Work
 
-__all__ = ["GpuOptions", "GpuTarget", "gpu_schedule"]
+__all__ = ["GpuKnobs", "gpu_schedule"]
 
 _MAX_GROUPS = (1 << 31) - 1
 _LARGE_BYTES = 32 << 20
@@ -40,40 +34,38 @@ _ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
 """Runs that start inside sectors pay at each end, so their tiles are larger."""
 
 
-def gpu_schedule(
-    work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions = GpuOptions()
-) -> Schedule:
-    options = replace(options, threads=min(options.threads, target.max_threads))
-    if options.driver_chooses:
-        return gather_schedule(work, target.native, surfaces, options.threads, driver_chooses=True)
+def gpu_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs = GpuKnobs()) -> Schedule:
+    knobs = replace(knobs, threads=min(knobs.threads, target.max_threads))
+    if knobs.driver_chooses:
+        return gather_schedule(work, target.native, surfaces, knobs.threads, driver_chooses=True)
     return (
-        cell_schedule(work, surfaces, target.native, options.threads)
-        or _tile_schedule(work, surfaces, target, options)
-        or gather_schedule(work, target.native, surfaces, options.threads)
+        cell_schedule(work, surfaces, target.native, knobs.threads)
+        or _tile_schedule(work, surfaces, target, knobs)
+        or gather_schedule(work, target.native, surfaces, knobs.threads)
     )
 
 
-def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Schedule | None:
+def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs) -> Schedule | None:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
     nest, least = with_least_tile(nest, rule, surfaces)
-    for words in (
-        [options.words] if options.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.sampling) :]
-    ):
-        room = Room.of(nest, rule, surfaces, target, replace(options, words=words))
-        ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
+    for words in [knobs.words] if knobs.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.sampling) :]:
+        limits = GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=words))
+        ranked = ranked_tiles(nest, rule, limits, least) or ranked_tiles(
+            nest, rule, limits, (1,) * len(least)
+        )
         ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
         if not ranked:
             return None
         is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
         if is_aligned or work.traffic < _LARGE_BYTES:
             break
-    if min(wanted := (options.src_run, options.dst_run)) > 0:
+    if min(wanted := (knobs.src_run, knobs.dst_run)) > 0:
         ranked.sort(
             key=lambda tile: sum(abs(math.log(a / b)) for a, b in zip(_runs(tile), wanted, strict=True))
         )
-    return _schedule_of(ranked[min(options.choice, len(ranked) - 1)], work, surfaces, room, target, options)
+    return _schedule_of(ranked[min(knobs.choice, len(ranked) - 1)], work, surfaces, limits, target, knobs)
 
 
 def _runs(tile: Geometry) -> tuple[int, int]:
@@ -81,37 +73,37 @@ def _runs(tile: Geometry) -> tuple[int, int]:
 
 
 def _schedule_of(
-    tile: Geometry, work: Work, surfaces: Surfaces, room: Room, target: GpuTarget, options: GpuOptions
+    tile: Geometry, work: Work, surfaces: Surfaces, limits: GroupLimits, target: GpuTarget, knobs: GpuKnobs
 ) -> Schedule | None:
     nest, rule = tile.nest, tile.rule
-    grid = grid_order(tile, options.order)
+    grid = grid_order(tile, knobs.order)
     tiles = math.prod(loop.extent for loop in grid)
     if tiles > _MAX_GROUPS:
         return None
 
     spare_counters = (Bound(f"cut{index}", 1) for index in range(len(tile.exists) - len(nest.exists), 2))
     exists = (*tile.exists, *spare_counters)
-    words, store_rows = _word_pattern(tile, options.max_depth)
+    words, store_rows = _word_pattern(tile, knobs.max_depth)
     padded = replace(nest, loops=(*tile.loops, *grid))
     moving = {track for loop in padded.loops for track in loop.steps}
-    key = TileKernel(
+    key = GpuTileKernel(
         rule,
         target.native,
         indexing.index_type(padded, moving, work.source.span.stop, 4 * surfaces.image_bytes),
-        options.threads,
-        room.stage_bytes,
-        grid=Walk("grid", rank_class(len(grid), 4)),
+        knobs.threads,
+        limits.stage_bytes,
+        grid=Unravel("grid", rank_class(len(grid), 4)),
         valid=tuple(bound.track for bound in nest.valid),
         exists=tuple(bound.track for bound in exists),
         channels=surfaces.channels,
         fetching=Fetching(
-            Walk("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True),
-            0 if COPY_TO_SHARED in target.native else room.fetch_turns,
+            Unravel("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True),
+            0 if Op.COPY_TO_SHARED in target.native else limits.fetch_turns,
             rule.sampling,
         ),
         storing=Storing(
-            Walk("store", rank_class(len(store_rows), 4), is_small=True),
-            Walk("run", rank_class(len(tile.run), 2 if words.are_regular else 4), is_small=True),
+            Unravel("store", rank_class(len(store_rows), 4), is_small=True),
+            Unravel("run", rank_class(len(tile.run), 2 if words.are_regular else 4), is_small=True),
             words,
         ),
     )
@@ -131,16 +123,16 @@ def _schedule_of(
 def _within_word(tile: Geometry, index: int) -> Tracks:
     """How far the tracks have moved at an element of the run's first word."""
     moved = Tracks()
-    for loop, place in reversed(list(zip(tile.run, tile.run_places, strict=True))):
-        moved, index = moved + loop.steps * (index // place), index % place
+    for loop, spacing in reversed(list(zip(tile.run, tile.run_spacings, strict=True))):
+        moved, index = moved + loop.steps * (index // spacing), index % spacing
     return moved
 
 
 def _word_pattern(tile: Geometry, max_depth: int) -> tuple[WordPattern, list[Loop]]:
     """The pattern, and the rows that are left once a thread takes several."""
     are_regular, rows = tile.words_are_regular, tile.store_rows
-    places = zip(tile.run, tile.run_places, strict=True)
-    inside = [loop for loop, place in places if place < tile.per_word or not are_regular]
+    spacings = zip(tile.run, tile.run_spacings, strict=True)
+    inside = [loop for loop, spacing in spacings if spacing < tile.per_word or not are_regular]
     others = (*(bound.track for bound in tile.nest.valid), *tile.rule.tracks)
     varying = (STAGE, *(track for track in others if any(track in loop.steps for loop in inside)))
     unit, depth = tile.read_together(max_depth)
@@ -163,7 +155,7 @@ def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:
     }
 
 
-def _fetch_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound]) -> Arguments:
+def _fetch_arguments(key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound]) -> Arguments:
     arguments = key.fetching.rows.arguments(tile.fetch_rows, key.tracks) | WORDS_PER_ROW.arguments(
         tile.words_per_row
     )
@@ -186,13 +178,15 @@ def _fetch_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound]) -
     return arguments
 
 
-def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]) -> Arguments:
-    row_walk, run_walk, pattern = key.storing
+def _store_arguments(
+    key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]
+) -> Arguments:
+    row_loops, run_loops, pattern = key.storing
     row_count = math.prod(loop.extent for loop in rows)
     spread = best_spread(tile, rows, pattern, is_image=bool(key.channels[1]))
 
-    arguments = row_walk.arguments(rows, key.tracks) | run_walk.arguments(
-        tile.run, key.tracks, tile.run_places
+    arguments = row_loops.arguments(rows, key.tracks) | run_loops.arguments(
+        tile.run, key.tracks, tile.run_spacings
     )
     arguments |= WORDS_SIDE_BY_SIDE.arguments(spread.side_by_side) | ROWS.arguments(row_count)
     arguments |= {
@@ -206,13 +200,13 @@ def _store_arguments(key: TileKernel, tile: Geometry, exists: Sequence[Bound], r
         "edges_from": tile.nest.loops[tile.overlap[0]].extent - tile.run[-1].extent if tile.overlap else 0,
     }
     for bound in exists:
-        place = tile.run_place(bound, tile.run) if tile.ends_run(bound) else tile.run_length
+        spacing = tile.run_spacing(bound, tile.run) if tile.ends_run(bound) else tile.run_length
         arguments |= {
-            f"run_place_{bound.track}": place,
-            f"run_span_{bound.track}": ceil_div(tile.run_length, place),
+            f"run_spacing_{bound.track}": spacing,
+            f"run_span_{bound.track}": ceil_div(tile.run_length, spacing),
         }
     if not pattern.are_regular:
-        arguments |= PERIOD.arguments(tile.run_places[-1])
+        arguments |= PERIOD.arguments(tile.run_spacings[-1])
         arguments |= {f"period_{track}": tile.run[-1].steps[track] for track in key.tracks}
     for bit in (1 << power for power in range(tile.per_word.bit_length() - 1)):
         arguments |= {f"word{bit}_{track}": _within_word(tile, bit)[track] for track in pattern.varying}

@@ -1,11 +1,11 @@
-"""A work-group's shared memory: the staged tile, and after it the notes on its rows."""
+"""A work-group's shared memory: the staged tile, and after it the records on its rows."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from restride._base.dtypes import Packing
-from restride._codegen.ir import I32, U32, Builder, Expr, Type, const, intrinsic, vector
+from restride._codegen.ir import I32, U32, Builder, Expr, Op, Type, const, intrinsic, vector
 from restride._codegen.lower.bits import join_bits, split_bits, word_type
 from restride._codegen.lower.surfaces import WORD_BYTES
 
@@ -23,7 +23,7 @@ class Stage:
     def __init__(self, code: Builder, size: int, threads: int, index_type: Type, packing: Packing) -> None:
         self._code, self._memory = code, code.memory(STAGE, "shared")
         self.size, self.threads, self.index_type, self.packing = size, threads, index_type, packing
-        self.thread = code.let(intrinsic("thread", I32))
+        self.thread = code.let(intrinsic(Op.THREAD, I32))
         code.reserve_shared(size)
 
     def load(self, place: Expr, word: Type) -> Expr:
@@ -51,7 +51,7 @@ class Table:
         return self._memory.load(index * self._type.size + self._start, self._type)
 
 
-class Notes:
+class RowRecords:
     """A record of a few named numbers for each of at most so many rows. One place writes them all."""
 
     def __init__(self, code: Builder, rows: int) -> None:

@@ -10,8 +10,8 @@ from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, elements_of, word_of, word_type
 from restride._codegen.lower.body import Body, Position
 from restride._codegen.lower.frames.drawer import Drawer
-from restride._codegen.lower.gpu.shared import STAGE, UNSWIZZLED, Notes, Stage, Table
-from restride._codegen.lower.indexing import Divisor, Walk
+from restride._codegen.lower.gpu.shared import STAGE, UNSWIZZLED, RowRecords, Stage, Table
+from restride._codegen.lower.indexing import Divisor, Unravel
 from restride._codegen.lower.surfaces import Surface
 from restride._describe.nest import DST
 
@@ -43,8 +43,8 @@ class WordPattern(NamedTuple):
 
 
 class Storing(NamedTuple):
-    rows: Walk
-    run: Walk
+    rows: Unravel
+    run: Unravel
     words: WordPattern
 
 
@@ -64,7 +64,7 @@ class Storer:
         self._tracks = (STAGE, *valid, *body.rule.tracks)
         self._size, self._packing = body.rule.dst.size, body.rule.dst_packing
         self._per_word = dst.word // self._size
-        self._notes, self._slots = Notes(code, stage.threads), Notes(code, 1)
+        self._rows, self._slots = RowRecords(code, stage.threads), RowRecords(code, 1)
         self._safe_offsets: dict[tuple[Expr, ...], Expr] = {}
         self._tables: dict[str, Table] = {}
         self.row_count = self._small(ROWS.name)
@@ -73,7 +73,7 @@ class Storer:
         return self._code.field(name, I32)
 
     def locate(self, tile: Position, number: Expr) -> None:
-        """Note which elements of one row's run are this tile's to store."""
+        """Record which elements of one row's run are this tile's to store."""
         code, index_type = self._code, self._stage.index_type
         taken = number
         if not self._key.words.are_whole:
@@ -85,10 +85,10 @@ class Storer:
         for track in self._exists:
             room = indexing.limit(code, track, index_type) - row[track]
             room = maximum(minimum(room, code.field(f"run_span_{track}", index_type)), 0)
-            end = minimum(room.to(I32) * self._small(f"run_place_{track}"), end)
-        notes = {track: row[track] for track in (DST, *self._tracks)}
+            end = minimum(room.to(I32) * self._small(f"run_spacing_{track}"), end)
+        records = {track: row[track] for track in (DST, *self._tracks)}
         if self._key.words.are_whole:
-            self._notes.write(number, notes | {"end": end})
+            self._rows.write(number, records | {"end": end})
             return
 
         def aligned(element: Expr, mask: Expr | int) -> Expr:
@@ -100,7 +100,7 @@ class Storer:
         overlap, is_first = self._small("overlap_mask"), tile[ALONG_RUN].equals(0)
         first_word = aligned(const(0, I32), select(is_first, 0, overlap) | self._dst.word - 1)
         end = minimum(end, aligned(self._small("run_share"), overlap))
-        self._notes.write(number, notes | {"first_word": first_word, "end": end})
+        self._rows.write(number, records | {"first_word": first_word, "end": end})
         with code.when(number.equals(0)):
             has_heads = is_first | overlap.equals(0)
             has_tails = tile[ALONG_RUN] >= code.field("edges_from", index_type)
@@ -151,7 +151,7 @@ class Storer:
         with code.loop(stage.thread, slots, stage.threads) as slot:
             rest, word = WORDS_SIDE_BY_SIDE.divmod(code, slot)
             column, number = ROWS.divmod(code, rest)
-            row = self._notes.read(number)
+            row = self._rows.read(number)
             first = (word + column * self._small(WORDS_SIDE_BY_SIDE.name)) * self._per_word + row.get(
                 "first_word", 0
             )
@@ -183,7 +183,7 @@ class Storer:
         per_word, per_byte = self._per_word, self._packing.per_byte
         number = skipped + (slot >> self._edge_slots.bit_length() - 1)
         is_head = number < self.row_count
-        row = self._notes.read(select(is_head, number, number - self.row_count))
+        row = self._rows.read(select(is_head, number, number - self.row_count))
         index, end = (slot & self._edge_slots - 1) * per_byte, row["end"]
         past_words = row["first_word"] + (maximum(end - row["first_word"], 0) & -per_word)
         first = index + select(is_head, 0, past_words)

@@ -10,13 +10,13 @@ from functools import cache
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_down
-from restride._codegen.lower.casts import Native
 from restride._codegen.lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._codegen.lower.gpu.shared import BANK_BYTES
 from restride._codegen.lower.gpu.store import MAX_PERIOD
-from restride._codegen.lower.options import Options, knob
+from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._codegen.lower.tiling import Extents, by_stride
+from restride._codegen.target import GpuTarget
 from restride._describe.nest import DST, SRC, Loop, Nest
 from restride._describe.rule import Rule
 
@@ -28,14 +28,8 @@ _IMAGE_ROWS = 8
 _TILES_IN_CACHE = 400
 
 
-class GpuTarget(NamedTuple):
-    native: Native
-    max_threads: int
-    shared_bytes: int
-
-
 @dataclass(frozen=True)
-class GpuOptions(Options):
+class GpuKnobs(Knobs):
     choice: int = knob(0, 1, 2, 4, 6, 9)
     """Which tile to take, counting from the one that looks best."""
     words: int = knob(0, 8, 4, 2)
@@ -51,7 +45,7 @@ class GpuOptions(Options):
     """If given, the tile whose runs are nearest to these lengths is taken."""
 
 
-class Room(NamedTuple):
+class GroupLimits(NamedTuple):
     """What a work-group can hold."""
 
     threads: int
@@ -61,15 +55,17 @@ class Room(NamedTuple):
     stage_bytes: int
 
     @classmethod
-    def of(cls, nest: Nest, rule: Rule, surfaces: Surfaces, target: GpuTarget, options: GpuOptions) -> Room:
+    def of(
+        cls, nest: Nest, rule: Rule, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs
+    ) -> GroupLimits:
         words = words_of(rule, surfaces.channels)
         src_word = words[0] // rule.src_packing.per_byte
         # Misaligned rows take a word more each, which one more turn makes up for.
-        turns = max(options.words * WORD_BYTES // src_word + (not rule.sampling), 1)
+        turns = max(knobs.words * WORD_BYTES // src_word + (not rule.sampling), 1)
         others = len(nest.valid) + len(rule.tracks)
-        notes = (options.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
-        stage_bytes = min(options.threads * turns * src_word, target.shared_bytes - notes)
-        return cls(options.threads, words, turns, round_down(stage_bytes, BANK_BYTES))
+        records = (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
+        stage_bytes = min(knobs.threads * turns * src_word, target.shared_bytes - records)
+        return cls(knobs.threads, words, turns, round_down(stage_bytes, BANK_BYTES))
 
     def holds(self, tile: Geometry) -> bool:
         return (
@@ -79,22 +75,22 @@ class Room(NamedTuple):
         )
 
 
-def ranked_tiles(nest: Nest, rule: Rule, room: Room, least: Extents) -> list[Geometry]:
+def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) -> list[Geometry]:
     """For each length of the source's run, the tiles with the longest destination runs that fit. Best first."""
-    capacity = min(room.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
+    capacity = min(limits.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
 
     @cache
     def fitting(extents: Extents) -> Geometry | None:
         if math.prod(extents) > capacity:
             return None
-        tile = Geometry(nest, rule, extents, room.words)
-        return tile if room.holds(tile) else None
+        tile = Geometry(nest, rule, extents, limits.words)
+        return tile if limits.holds(tile) else None
 
     @cache
     def overlapping(extents: Extents) -> Geometry | None:
         tile = fitting(extents)
         tile = tile and tile.overlapping()
-        return tile if tile and room.holds(tile) else None
+        return tile if tile and limits.holds(tile) else None
 
     lengths = [length for length in _RUN_LENGTHS if length <= capacity]
     found: dict[Geometry | None, None] = {}
@@ -121,10 +117,10 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
         if whole > length:
             # Cuts fall between sectors, and in long runs between lines.
             boundary = _LINE_BYTES if length * elements * element_bytes >= 3 * _LINE_BYTES else SECTOR_BYTES
-            granule = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
-            granule = math.gcd(granule, 1 << length.bit_length() - 1)
-            count = ceil_div(whole, round_down(length, granule))
-            grown[level] = max(grown[level], min(ceil_div(whole, count * granule) * granule, whole))
+            multiple = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
+            multiple = math.gcd(multiple, 1 << length.bit_length() - 1)
+            count = ceil_div(whole, round_down(length, multiple))
+            grown[level] = max(grown[level], min(ceil_div(whole, count * multiple) * multiple, whole))
             break
         grown[level], length, elements = whole, length // whole, elements * whole
     return tuple(grown)
@@ -156,7 +152,7 @@ def _cost(tile: Geometry) -> float:
     along = tile.overlap[0] if tile.overlap else None
     sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
     dst_row = 1.1 + 1.3 * dst_lines + 42 * dst_sectors / sharers
-    table = 0 if tile.words_are_regular else 2.6 * tile.run_places[-1]
+    table = 0 if tile.words_are_regular else 2.6 * tile.run_spacings[-1]
     per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
     reads = 0.16 / math.prod(tile.read_together(4))
     return tiles * per_tile + tile.nest.positions * reads
@@ -214,7 +210,7 @@ def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, E
                 break
 
     def least(loop: Loop) -> int:
-        if rule.drawing and loop.steps[DST] < rule.dst_granule:
+        if rule.drawing and loop.steps[DST] < rule.dst_unit:
             return loop.extent
         return (
             min(loop.extent, _IMAGE_ROWS)

@@ -15,7 +15,7 @@ def knob(default: float, *others: float) -> Any:
 
 
 @dataclass(frozen=True)
-class Options:
+class Knobs:
     @classmethod
     def from_changes(cls, changes: Mapping[str, float]) -> Self:
         """Stored results may come from anywhere, so a value that no tuner would have tried is ignored."""
