@@ -15,7 +15,7 @@ import restride as rs
 from restride._cli.files import npy, npz, pictures, safetensors
 from restride._cli.files.convert import _jobs
 from restride._cli.files.kinds import KINDS
-from restride._cli.files.request import Request
+from restride._cli.files.request import FileRequest
 from tests.cli.samples import DATA, counting, noise, npy_bytes, safetensors_bytes
 
 OPTIONS = "out.npz --from HWC --to CHW"
@@ -205,7 +205,7 @@ def test_any_record_gives_a_plan_of_the_right_size_or_an_error():
         }
         file = io.BytesIO(recording({"x": {"format": text, "sizes": sizes}}))
         try:
-            [job] = _jobs(safetensors.read(file).tensors, Request(rs.Format("CHW")), KINDS[".npy"])
+            [job] = _jobs(safetensors.read(file).tensors, FileRequest(rs.Format("CHW")), KINDS[".npy"])
         except rs.Error:
             continue
         assert job.change.src.nbytes(job.change.sizes) == 96

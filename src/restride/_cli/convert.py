@@ -39,7 +39,7 @@ def convert(
     patterns: options.Patterns = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    rounding: options.RoundingMode = options.Rounding.nearest,
+    rounding: options.RoundingMode = options.RoundingName.nearest,
     saturate: options.Saturate = False,
     device: options.Device = "cpu",
     pixel_format: frame_options.PixelFormat = None,
@@ -74,7 +74,7 @@ def convert(
     from restride._cli.files.convert import convert_file
     from restride._cli.files.frames import RawFrames, read_frames, write_frames
     from restride._cli.files.kinds import kind_to_write
-    from restride._cli.files.request import Request
+    from restride._cli.files.request import FileRequest
     from restride._cli.output import progress_bar
     from restride._format.formats import Format
     from restride._runtime.devices import read_device
@@ -102,7 +102,7 @@ def convert(
             "give the layout to convert to, as in --to NCHW4c; `restride formats` lists presets"
         )
     src_format = None if src is None else Format(src)
-    request = Request(
+    request = FileRequest(
         Format("HWC" if dst is None else dst),
         src_format,
         src_dtype=None if src_dtype is None else as_dtype(src_dtype),

@@ -20,7 +20,7 @@ def explain(
     dtype: options.DType = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    rounding: options.RoundingMode = options.Rounding.nearest,
+    rounding: options.RoundingMode = options.RoundingName.nearest,
     saturate: options.Saturate = False,
     device: options.Device = "cpu",
     show_source: Annotated[bool, Option("--source", help="Print the kernel's source as well.")] = False,

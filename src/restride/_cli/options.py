@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 
-class Rounding(StrEnum):
+class RoundingName(StrEnum):
     nearest = "nearest"
     toward_zero = "toward_zero"
 
@@ -39,7 +39,9 @@ Mean = Annotated[
 Std = Annotated[
     str | None, Option("--std", metavar="X,...", help="Then divide by this. 0.229*255 is a number too.")
 ]
-RoundingMode = Annotated[Rounding, Option("--rounding", help="How a cast rounds; nearest has ties to even.")]
+RoundingMode = Annotated[
+    RoundingName, Option("--rounding", help="How a cast rounds; nearest has ties to even.")
+]
 Saturate = Annotated[
     bool, Option("--saturate", help="Let overflow give a float type's largest value instead of infinity.")
 ]

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from restride._cli import options
 
 
-class Scheme(StrEnum):
+class SchemeName(StrEnum):
     gptq = "gptq"
     gptq_v2 = "gptq_v2"
     awq = "awq"
@@ -27,7 +27,7 @@ def repack(
         Path, Argument(metavar="MODEL_DIR", help="A folder with config.json and .safetensors shards.")
     ],
     target: Annotated[Path, Argument(metavar="OUT_DIR", help="The folder to write: a new or an empty one.")],
-    dst: Annotated[Scheme, Option("--to", case_sensitive=False, help="The scheme to write.")],
+    dst: Annotated[SchemeName, Option("--to", case_sensitive=False, help="The scheme to write.")],
     stored_15: Annotated[
         Stored15 | None,
         Option(

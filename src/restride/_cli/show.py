@@ -13,7 +13,7 @@ from restride._cli import options
 from restride._cli.parsing import read_sizes
 
 if TYPE_CHECKING:
-    from restride._cli.files.tensors import Record
+    from restride._cli.files.tensors import FormatRecord
     from restride._inspect.picture import Cell, Picture
 
 _MARKS = {"padding": ".", "gap": "-"}
@@ -75,7 +75,7 @@ def show(
         file.write(to_svg(picture).encode())
 
 
-def _recorded(path: Path, patterns: Sequence[str]) -> tuple[str, Record]:
+def _recorded(path: Path, patterns: Sequence[str]) -> tuple[str, FormatRecord]:
     from restride._cli.files import safetensors
     from restride._cli.files.convert import concerning
     from restride._cli.files.kinds import opened

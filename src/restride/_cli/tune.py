@@ -27,7 +27,7 @@ def tune(
     dtype: options.DType = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    rounding: options.RoundingMode = options.Rounding.nearest,
+    rounding: options.RoundingMode = options.RoundingName.nearest,
     saturate: options.Saturate = False,
     device: options.Device = "cpu",
     level: Annotated[

@@ -10,7 +10,7 @@ from restride._format.formats import Format, storage_of
 from restride._format.storage import Sizes
 
 
-class Digit(NamedTuple):
+class AxisDigit(NamedTuple):
     """Index i along the axis adds i // step % extent * stride elements to the offset."""
 
     axis: str
@@ -19,14 +19,14 @@ class Digit(NamedTuple):
     stride: int
 
 
-Digits = tuple[Digit, ...]
+Digits = tuple[AxisDigit, ...]
 
 
 def digits_of(fmt: Format, sizes: Sizes) -> Digits:
     """The digits that take more than one value, slowest first. They count from the start of `pad`."""
     placement = own_placement(storage_of(fmt), sizes)
     digits = (
-        Digit(axis, step, extent, stride // placement.element_size)
+        AxisDigit(axis, step, extent, stride // placement.element_size)
         for axis, along in placement.axes.items()
         for step, extent, stride in along.digits
         if extent != 1
@@ -36,7 +36,7 @@ def digits_of(fmt: Format, sizes: Sizes) -> Digits:
 
 def simplified(digits: Digits, sizes: Sizes) -> Digits:
     """One spelling for all digits that send each element to the same offset, whatever padding they have."""
-    merged: list[Digit] = []
+    merged: list[AxisDigit] = []
     for axis, step, stored, stride in sorted(digits):
         extent = min(stored, ceil_div(sizes[axis], step))
         if extent <= 1:
@@ -44,5 +44,5 @@ def simplified(digits: Digits, sizes: Sizes) -> Digits:
         if merged and merged[-1].axis == axis and merged[-1].extent * merged[-1].stride == stride:
             axis, step, faster, stride = merged.pop()
             extent = min(extent * faster, ceil_div(sizes[axis], step))
-        merged.append(Digit(axis, step, extent, stride))
+        merged.append(AxisDigit(axis, step, extent, stride))
     return tuple(merged)

@@ -19,7 +19,7 @@ from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.presets import PRESETS
 from restride._inspect.digits import Digits, digits_of, simplified
 from restride._inspect.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
-from restride._inspect.search import Guess, Search, TooManyFitsError, spellings
+from restride._inspect.search import Guess, LayoutSearch, TooManyFitsError, spellings
 from restride._plan.operands import host_array
 from restride._runtime.arrays import library_of
 
@@ -154,7 +154,7 @@ def _probes(dump: NDArray[np.uint8], reference: Reference, slack: float) -> Iter
 def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple[str, ...]]]:
     """For each way of placing the elements that passes the probe, its formats and their presets."""
     alike: dict[Digits, list[Guess]] = {}
-    for guess in Search(probe, is_thorough=is_thorough).guesses():
+    for guess in LayoutSearch(probe, is_thorough=is_thorough).guesses():
         alike.setdefault(simplified(guess.digits, probe.sizes), []).append(guess)
     if len(alike) > _MAX_ARRANGEMENTS:
         raise TooManyFitsError

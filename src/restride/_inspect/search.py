@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._format.formats import Format
-from restride._inspect.digits import Digit, Digits
+from restride._inspect.digits import AxisDigit, Digits
 from restride._inspect.probe import Elements, Probe
 
 _BLOCK_SIZES = (2, 4, 8, 16, 32, 64, 128, 3, 6, 12, 24)
@@ -56,7 +56,7 @@ class Guess(NamedTuple):
         return math.prod(block.extent for block in self.blocks if block.axis == axis)
 
 
-class Search:
+class LayoutSearch:
     """One that is not thorough stops at one block, and tries no gaps."""
 
     def __init__(self, probe: Probe, *, is_thorough: bool) -> None:
@@ -83,7 +83,7 @@ class Search:
             if not has_room or (guess.blocks and guess.blocks[-1].axis == axis):
                 continue
             for size in _BLOCK_SIZES:
-                grown = Guess((*guess.blocks, Digit(axis, step, size, guess.span)))
+                grown = Guess((*guess.blocks, AxisDigit(axis, step, size, guess.span)))
                 if self._fits(grown):
                     yield grown
 
@@ -97,7 +97,7 @@ class Search:
             if continues_block and self._sizes[axis] % step == 0:
                 continue
             for stride, gap in self._strides(guess, axis, math.prod(unplaced.values())).items():
-                grown = Guess(guess.blocks, (*guess.outer, Digit(axis, step, extent, stride)), gap)
+                grown = Guess(guess.blocks, (*guess.outer, AxisDigit(axis, step, extent, stride)), gap)
                 if self._fits(grown):
                     yield from self._with_outer_pieces(grown)
 

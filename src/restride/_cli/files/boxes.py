@@ -18,7 +18,7 @@ from restride._format.formats import Format, storage_of
 from restride._format.storage import Sizes
 
 
-class Box(NamedTuple):
+class FileBox(NamedTuple):
     indices: Mapping[str, range]
     src: Format
     dst: Format
@@ -38,7 +38,7 @@ class _Dimension(NamedTuple):
     is_outer: bool
 
 
-def cut_into_boxes(src: Format, dst: Format, sizes: Sizes, max_bytes: int) -> Iterator[Box]:
+def cut_into_boxes(src: Format, dst: Format, sizes: Sizes, max_bytes: int) -> Iterator[FileBox]:
     """Boxes whose source and result together take about `max_bytes` at most, in the order of the result."""
     source, result = _Side(src, sizes), _Side(dst, sizes)
     extents = _box_extents(source, result, max_bytes)
@@ -50,7 +50,7 @@ def cut_into_boxes(src: Format, dst: Format, sizes: Sizes, max_bytes: int) -> It
 def _box_extents(source: _Side, result: _Side, max_bytes: int) -> dict[str, int]:
     """For the axes that must be cut, in the result's padded indices. Halve whichever keeps the runs longest."""
 
-    def first_box(extents: Mapping[str, int]) -> Box:
+    def first_box(extents: Mapping[str, int]) -> FileBox:
         return _box(
             source, result, {axis: result.first_cut(axis, extents[axis]) for axis in extents}, extents
         )
@@ -81,7 +81,7 @@ def _box_extents(source: _Side, result: _Side, max_bytes: int) -> dict[str, int]
     return {axis: extents[axis] for axis in granules if axis in extents}
 
 
-def _box(source: _Side, result: _Side, corner: Mapping[str, int], extents: Mapping[str, int]) -> Box:
+def _box(source: _Side, result: _Side, corner: Mapping[str, int], extents: Mapping[str, int]) -> FileBox:
     indices = {axis: range(extent) for axis, extent in result.sizes.items()}
     read, written = {}, {}
     for axis, start in corner.items():
@@ -91,7 +91,7 @@ def _box(source: _Side, result: _Side, corner: Mapping[str, int], extents: Mappi
         if axis in source.stored:
             read[axis] = source.whole_granules(axis, indices[axis])
     (src, reads), (dst, writes) = source.part(read, indices), result.part(written, indices)
-    return Box(indices, src, dst, reads, writes)
+    return FileBox(indices, src, dst, reads, writes)
 
 
 class _Side:

@@ -20,7 +20,7 @@ from restride._cli.files.model_folder import CONFIG, ModelFolder, check_vacant, 
 from restride._cli.files.quantization_config import AWQ_FILE, GPTQ_FILE, Survey, read_quantization
 from restride._cli.files.region import Region
 from restride._cli.files.replacing import check_room, unwritable
-from restride._cli.files.tensors import Header, Stored, quoted
+from restride._cli.files.tensors import FileTensor, Header, quoted
 from restride._cli.files.transfer import copy_tensor
 from restride._codegen.lower.scales import MIDDLE_CODE
 from restride.weights._layer import Layer
@@ -42,7 +42,7 @@ class _Shard(NamedTuple):
     """What goes into one file of the output."""
 
     metadata: Mapping[str, str]
-    copied: list[Stored]
+    copied: list[FileTensor]
     repacked: dict[str, dict[str, Header]]
     """By layer and key. A layer's tensors may be spread over several shards."""
 
@@ -181,7 +181,7 @@ class _Checkpoint:
             )
         return layer
 
-    def _mapped(self, tensor: Stored) -> Any:
+    def _mapped(self, tensor: FileTensor) -> Any:
         if tensor.dtype.kind == "opaque":
             raise ArgumentTypeError(
                 f"{tensor.name.rpartition('.')[2]} has dtype {tensor.dtype}, which no scheme uses"

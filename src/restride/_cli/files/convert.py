@@ -15,15 +15,15 @@ from restride._cli.files import pictures
 from restride._cli.files.kinds import RAW, Kind, kind_to_read, kind_to_write, opened
 from restride._cli.files.region import Region
 from restride._cli.files.replacing import check_room, replacing
-from restride._cli.files.request import Request, change_for, is_current
+from restride._cli.files.request import FileRequest, change_for, is_current
 from restride._cli.files.selection import only, select
-from restride._cli.files.tensors import Header, Reader, Record, Stored, Writer, quoted
+from restride._cli.files.tensors import FileTensor, FormatRecord, Header, Reader, Writer, quoted
 from restride._cli.files.transfer import Change, convert_tensor, copy_tensor
 from restride._format.storage import Sizes
 
 
 class Job(NamedTuple):
-    source: Stored
+    source: FileTensor
     result: Header
     change: Change | None = None
     """None for a tensor that is copied."""
@@ -41,7 +41,7 @@ Progress = Callable[[str, int, int], None]
 def convert_file(
     source: Path,
     target: Path,
-    request: Request,
+    request: FileRequest,
     progress: Progress,
     *,
     read: Reader | None = None,
@@ -76,7 +76,7 @@ def concerning(subject: str) -> Iterator[None]:
         raise type(error)(f"{subject}: {error}") from None
 
 
-def _jobs(tensors: Sequence[Stored], request: Request, output: Kind) -> list[Job]:
+def _jobs(tensors: Sequence[FileTensor], request: FileRequest, output: Kind) -> list[Job]:
     chosen = select(tensors, request)
     if not output.holds_many:
         # Dropping the others must be asked for.
@@ -94,19 +94,19 @@ def _jobs(tensors: Sequence[Stored], request: Request, output: Kind) -> list[Job
     return jobs
 
 
-def _may_be_indices(tensor: Stored) -> bool:
+def _may_be_indices(tensor: FileTensor) -> bool:
     return tensor.dtype.is_integer and tensor.dtype.bits >= 32
 
 
-def _conversion(tensor: Stored, request: Request, output: Kind) -> Job:
+def _conversion(tensor: FileTensor, request: FileRequest, output: Kind) -> Job:
     change = change_for(tensor, request)
     if output.is_picture and not (request.dtype or request.dst.dtype):
         keeps_depth = change.dst.dtype == "uint16"
         change = change_for(tensor, replace(request, dtype=DTYPES["uint16"] if keeps_depth else UINT8))
-    record = Record(change.dst, {axis: change.sizes[axis] for axis in change.dst.axes})
+    record = FormatRecord(change.dst, {axis: change.sizes[axis] for axis in change.dst.axes})
     return Job(tensor, Header.of(tensor.name, record), change)
 
 
-def _copy(tensor: Stored) -> Job:
+def _copy(tensor: FileTensor) -> Job:
     record = tensor.record if is_current(tensor) else None
     return Job(tensor, Header(tensor.name, tensor.dtype, tensor.shape, record))

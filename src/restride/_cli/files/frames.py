@@ -16,9 +16,10 @@ from restride._base.errors import ArgumentError
 from restride._cli.files.convert import Job, Progress, concerning, convert_file
 from restride._cli.files.region import Region, length_of, scratch_region
 from restride._cli.files.replacing import check_room
-from restride._cli.files.request import Request, stand_in
-from restride._cli.files.tensors import Contents, Header, Record, Regions, Stored, name_after
+from restride._cli.files.request import FileRequest, stand_in
+from restride._cli.files.tensors import Contents, FileTensor, FormatRecord, Header, Regions, name_after
 from restride._cli.files.transfer import host_bytes, placed_on
+from restride._format.pixels import PIXEL_FORMATS
 from restride._frames.api import CHANNEL_NAMES, from_frame, to_frame
 from restride._frames.batch import PICTURES
 from restride._frames.frame import Frame
@@ -65,14 +66,14 @@ class _Measures(NamedTuple):
 
 
 def read_frames(
-    source: Path, target: Path, raw: RawFrames, request: Request, progress: Progress
+    source: Path, target: Path, raw: RawFrames, request: FileRequest, progress: Progress
 ) -> list[Job]:
     read = partial(_read, raw=replace(raw, channels=raw.channels or _own_channels(raw)), request=request)
     return convert_file(source, target, request, progress, read=read)
 
 
 def write_frames(
-    source: Path, target: Path, raw: RawFrames, request: Request, progress: Progress
+    source: Path, target: Path, raw: RawFrames, request: FileRequest, progress: Progress
 ) -> list[Job]:
     sizes = dict(request.sizes)
     for axis, option, side in (("W", "--width", raw.width), ("H", "--height", raw.height)):
@@ -88,27 +89,30 @@ def _own_channels(raw: RawFrames) -> str:
 
 def _measure(raw: RawFrames) -> _Measures:
     frame = raw.over(stand_in(MAX_BYTES))
-    if "U" in frame._pixels.names and raw.channels != "y" and not (raw.matrix and raw.range):
+    pixels = PIXEL_FORMATS[frame.pixel_format]
+    if "U" in pixels.names and raw.channels != "y" and not (raw.matrix and raw.range):
         raise ArgumentError(
             f"{frame.pixel_format} needs --matrix bt601, bt709 or bt2020 and --range limited or full; "
             "HD video is usually bt709 and limited, and a phone's camera bt601 and full"
         )
-    least = max(plane.offset + (plane.rows - 1) * plane.stride + plane.row_bytes for plane in frame._planes)
-    whole = max(plane.offset + plane.rows * plane.stride for plane in frame._planes)
+    least = whole = 0
+    for plane, offset, stride in zip(pixels.planes, frame.offsets, frame.strides, strict=True):
+        end = offset + pixels.rows(plane, frame.height) * stride
+        least, whole = max(least, end - stride + pixels.row_bytes(plane, frame.width)), max(whole, end)
     step = whole if raw.frame_bytes is None else raw.frame_bytes
     if step < least:
         raise ArgumentError(f"--frame-bytes is {step:,}, but the frame's last plane ends at {least:,}")
     return _Measures(frame, step, least)
 
 
-def _read(file: IO[bytes], *, raw: RawFrames, request: Request) -> Contents:
+def _read(file: IO[bytes], *, raw: RawFrames, request: FileRequest) -> Contents:
     frame, step, least = measures = _measure(raw)
     with concerning(repr(str(file.name))):
         indices = _chosen(_count(length_of(file), raw, measures), raw.index, request)
     crop, size = read_crop(raw.geometry.get("crop"), frame), raw.geometry.get("size")
     width, height = crop[2:] if size is None else read_size(size)
     sizes = {"N": len(indices), "C": _CHANNEL_COUNTS[str(raw.channels)], "H": height, "W": width}
-    header = Header.of(name_after(file), Record(PICTURES, sizes))
+    header = Header.of(name_after(file), FormatRecord(PICTURES, sizes))
     arguments = {"channels": raw.channels, **raw.geometry}
 
     @contextmanager
@@ -121,7 +125,7 @@ def _read(file: IO[bytes], *, raw: RawFrames, request: Request) -> Contents:
             pictures.file.flush()
             yield pictures
 
-    return Contents([Stored(header.name, header.dtype, header.shape, header.record, open=decoded)])
+    return Contents([FileTensor(header.name, header.dtype, header.shape, header.record, open=decoded)])
 
 
 def _count(length: int, raw: RawFrames, measures: _Measures) -> int:
@@ -138,7 +142,7 @@ def _count(length: int, raw: RawFrames, measures: _Measures) -> int:
     )
 
 
-def _chosen(count: int, index: int | None, request: Request) -> range:
+def _chosen(count: int, index: int | None, request: FileRequest) -> range:
     if index is None:
         if count > 1 and "N" not in request.dst.axes:
             raise ArgumentError(f"it holds {count:,} frames; pick one with --frame, or give --to an axis N")

@@ -16,7 +16,7 @@ from restride._cli.files.kinds import KINDS, RAW, Kind, kind_to_read, opened
 from restride._cli.files.region import Region
 from restride._cli.files.request import read_as
 from restride._cli.files.selection import only
-from restride._cli.files.tensors import Record, Stored
+from restride._cli.files.tensors import FileTensor, FormatRecord
 from restride._cli.files.transfer import copy_tensor
 from restride._format.formats import Format
 from restride._format.storage import Sizes
@@ -24,7 +24,7 @@ from restride._format.storage import Sizes
 
 def load_tensor(
     path: Path, patterns: Sequence[str], src: Format | None, dtype: DType | None, sizes: Sizes
-) -> tuple[NDArray[np.uint8], Record]:
+) -> tuple[NDArray[np.uint8], FormatRecord]:
     with _one_tensor(path, kind_to_read(path), patterns, sizes) as tensor:
         record = read_as(tensor, src, dtype, sizes)
         return _bytes_of(tensor), record
@@ -37,12 +37,12 @@ def load_dump(path: Path, patterns: Sequence[str]) -> NDArray[np.uint8]:
 
 
 @contextmanager
-def _one_tensor(path: Path, kind: Kind, patterns: Sequence[str], sizes: Sizes) -> Iterator[Stored]:
+def _one_tensor(path: Path, kind: Kind, patterns: Sequence[str], sizes: Sizes) -> Iterator[FileTensor]:
     with opened(path, reader_for(kind, sizes)) as (tensors, _), concerning(repr(str(path))):
         yield only(tensors, patterns if kind.holds_many else ())
 
 
-def _bytes_of(tensor: Stored) -> NDArray[np.uint8]:
+def _bytes_of(tensor: FileTensor) -> NDArray[np.uint8]:
     """In C order and the machine's byte order."""
     if not tensor.is_fortran and not tensor.is_byte_swapped:
         with tensor.open() as region:

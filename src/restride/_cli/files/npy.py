@@ -21,9 +21,9 @@ from restride._base.errors import ArgumentTypeError, FileError
 from restride._cli.files.region import Region, length_of, unreadable
 from restride._cli.files.tensors import (
     Contents,
+    FileTensor,
     Header,
     Regions,
-    Stored,
     in_place,
     is_shape,
     name_after,
@@ -43,7 +43,7 @@ def read(file: IO[bytes]) -> Contents:
         raise unreadable(file, str(error)) from None
 
 
-def read_array(stream: IO[bytes], length: int, name: str) -> Stored:
+def read_array(stream: IO[bytes], length: int, name: str) -> FileTensor:
     """The array in a stream of `length` bytes, which is left at the start of the data."""
     fields = _read_fields(stream)
     dtype, is_byte_swapped = _read_dtype(fields["descr"])
@@ -58,7 +58,7 @@ def read_array(stream: IO[bytes], length: int, name: str) -> Stored:
         raise FileError(
             f"{length - start - header.nbytes:,} bytes follow the array; save each array to a file of its own"
         )
-    return Stored(
+    return FileTensor(
         name,
         dtype,
         header.shape,

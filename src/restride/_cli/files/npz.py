@@ -14,7 +14,7 @@ from typing import IO
 from restride._base.errors import FileError
 from restride._cli.files import npy
 from restride._cli.files.region import COPY_BYTES, Region, length_of, reason, scratch_region, unreadable
-from restride._cli.files.tensors import Contents, Header, Regions, Stored, quoted
+from restride._cli.files.tensors import Contents, FileTensor, Header, Regions, quoted
 
 _SUFFIX = ".npy"
 _GREATEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -33,7 +33,9 @@ def read(file: IO[bytes]) -> Contents:
     return Contents(tensors)
 
 
-def _read_member(file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, length: int) -> Stored:
+def _read_member(
+    file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, length: int
+) -> FileTensor:
     with _blaming(file, member):
         if member.compress_type not in _GREATEST_RATIO:
             raise FileError("it is compressed in a way that NumPy does not use")

@@ -17,7 +17,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from restride._base.dtypes import as_dtype
 from restride._base.errors import FileError
 from restride._cli.files.region import Region, reason, unreadable
-from restride._cli.files.tensors import Contents, Header, Record, Regions, Stored, in_place, name_after
+from restride._cli.files.tensors import (
+    Contents,
+    FileTensor,
+    FormatRecord,
+    Header,
+    Regions,
+    in_place,
+    name_after,
+)
 from restride._format.formats import Format
 
 LAYOUT = "HWC"
@@ -59,11 +67,11 @@ def read(file: IO[bytes], *, as_rgb: bool = False) -> Contents:
     if as_rgb:
         pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     dtype = as_dtype(pixels.dtype)
-    tensor = Stored(
+    tensor = FileTensor(
         name_after(file),
         dtype,
         pixels.shape,
-        Record(Format(LAYOUT, dtype), dict(zip(LAYOUT, pixels.shape, strict=True))),
+        FormatRecord(Format(LAYOUT, dtype), dict(zip(LAYOUT, pixels.shape, strict=True))),
         open=in_place(io.BytesIO(pixels.tobytes()), 0, pixels.nbytes),
         is_byte_swapped=not pixels.dtype.isnative,
     )

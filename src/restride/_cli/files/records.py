@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 
 from restride._base.errors import Error, FileError
 from restride._cli.files.region import reason
-from restride._cli.files.tensors import Header, Record, quoted
+from restride._cli.files.tensors import FormatRecord, Header, quoted
 from restride._format.formats import Format, read_sizes
 
 VERSION = 1
@@ -30,7 +30,7 @@ def with_records(metadata: Mapping[str, str], headers: Iterable[Header]) -> dict
     return {**metadata, KEY: json.dumps(entries, ensure_ascii=False)} if entries else dict(metadata)
 
 
-def split_records(metadata: Mapping[str, str]) -> tuple[dict[str, Record], dict[str, str]]:
+def split_records(metadata: Mapping[str, str]) -> tuple[dict[str, FormatRecord], dict[str, str]]:
     """The records by tensor name, and the rest of the metadata."""
     others = dict(metadata)
     text = others.pop(KEY, "{}")
@@ -47,14 +47,14 @@ def split_records(metadata: Mapping[str, str]) -> tuple[dict[str, Record], dict[
     return {name: _read_record(name, entry) for name, entry in entries.items()}, others
 
 
-def _read_record(name: str, entry: object) -> Record:
+def _read_record(name: str, entry: object) -> FormatRecord:
     try:
         match entry:
             case {"format": str(text), "sizes": dict(given)}:
                 fmt, sizes = Format(text), read_sizes(given)
                 if fmt.dtype and sizes.keys() == set(fmt.axes):
                     fmt.shape(sizes)
-                    return Record(fmt, sizes)
+                    return FormatRecord(fmt, sizes)
         problem = "it needs a format with a dtype, and a size for each axis"
     except Error as error:
         problem = reason(error)

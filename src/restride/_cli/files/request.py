@@ -13,17 +13,17 @@ from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType, unsigned
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._cli.files.tensors import Header, Record, Stored
+from restride._cli.files.tensors import FileTensor, FormatRecord, Header
 from restride._cli.files.transfer import MOVABLE_BITS, Change
 from restride._describe.placement import ArraySpec, shown_extents, spell_sizes
 from restride._format.formats import Format, declared_quant, storage_of
 from restride._format.notation import Piece
-from restride._format.storage import Sizes
+from restride._format.storage import Sizes, Storage
 from restride._runtime.host import array_at
 
 
 @dataclass(frozen=True)
-class Request:
+class FileRequest:
     dst: Format
     src: Format | None = None
     """None leaves it to the file's records."""
@@ -42,7 +42,7 @@ class Request:
         return any((self.dtype, self.dst.dtype, self.dst.quant, self.mean, self.std))
 
 
-def change_for(tensor: Stored, request: Request) -> Change:
+def change_for(tensor: FileTensor, request: FileRequest) -> Change:
     """Every check is made here, before anything is written."""
     src, sizes = read_as(tensor, request.src, request.src_dtype, request.sizes)
     if _is_void(storage_of(src).element) and request.changes_values:
@@ -66,12 +66,12 @@ def stand_in(nbytes: int) -> NDArray[np.uint8]:
     return array_at(0, (nbytes,), (1,), "|u1", writable=False)
 
 
-def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Sizes) -> Record:
+def read_as(tensor: FileTensor, src: Format | None, dtype: DType | None, sizes: Sizes) -> FormatRecord:
     """A tensor's format and sizes, from its record or else from the options and its shape."""
     record = tensor.record
     if record and is_current(tensor):
         _check_against_record(record, src, dtype, sizes)
-        return Record(
+        return FormatRecord(
             Format(record.format, quant=declared_quant(src) if src else None), {**sizes, **record.sizes}
         )
     if src is None:
@@ -89,10 +89,10 @@ def read_as(tensor: Stored, src: Format | None, dtype: DType | None, sizes: Size
     if tensor.dtype.kind == "opaque" and tensor.dtype.bits not in MOVABLE_BITS:
         raise ArgumentTypeError(f"elements of dtype {tensor.dtype} can only be copied")
     src = Format(src, dtype or tensor.dtype)
-    return Record(src, _extents(tensor, src, sizes))
+    return FormatRecord(src, _extents(tensor, src, sizes))
 
 
-def is_current(tensor: Stored) -> bool:
+def is_current(tensor: FileTensor) -> bool:
     """Whether it has a record that fits it. Other tools change tensors and keep the metadata."""
     if tensor.record is None:
         return False
@@ -100,7 +100,7 @@ def is_current(tensor: Stored) -> bool:
     return (recorded.dtype, recorded.shape) == (tensor.dtype, tensor.shape)
 
 
-def can_hold(tensor: Stored, dtype: DType) -> bool:
+def can_hold(tensor: FileTensor, dtype: DType) -> bool:
     """Whether a tensor has this dtype, or is raw storage for it."""
     if tensor.dtype == dtype or (tensor.dtype == UINT8 and len(tensor.shape) == 1):
         return True
@@ -110,26 +110,22 @@ def can_hold(tensor: Stored, dtype: DType) -> bool:
     return is_unnamed and tensor.dtype.bits == dtype.bits
 
 
-def agrees(record: Record, src: Format) -> bool:
+def agrees(record: FormatRecord, src: Format) -> bool:
     """Whether `src` says what the record says, but for axes of extent 1 and for what it leaves open."""
 
-    def pieces(fmt: Format) -> list[Piece]:
-        return [
-            piece
-            for piece in storage_of(fmt).layout.pieces
-            if piece.size or record.sizes.get(piece.axis, 1) != 1
-        ]
+    def pieces(storage: Storage) -> list[Piece]:
+        return [each for each in storage.layout.pieces if each.size or record.sizes.get(each.axis, 1) != 1]
 
+    recorded, given = storage_of(record.format), storage_of(src)
+    options_agree = all(value in (None, {}, recorded.options[name]) for name, value in given.options.items())
     # Codes that were recorded without a scale may be given one.
-    recorded = storage_of(record.format).options | {
-        "quant": declared_quant(record.format) or declared_quant(src)
-    }
-    given = storage_of(src).options | {"quant": declared_quant(src)}
-    options_agree = all(value in (None, {}, recorded[name]) for name, value in given.items())
-    return options_agree and pieces(src) == pieces(record.format)
+    quants = declared_quant(record.format), declared_quant(src)
+    return options_agree and (None in quants or quants[0] == quants[1]) and pieces(given) == pieces(recorded)
 
 
-def _check_against_record(record: Record, src: Format | None, dtype: DType | None, sizes: Sizes) -> None:
+def _check_against_record(
+    record: FormatRecord, src: Format | None, dtype: DType | None, sizes: Sizes
+) -> None:
     if (src and not agrees(record, src)) or dtype not in (None, storage_of(record.format).element):
         raise ArgumentError(f"the file says that it is {record.format}; leave out --from and --from-dtype")
     for axis, extent in sizes.items():
@@ -143,16 +139,14 @@ def _is_void(dtype: DType) -> bool:
     return dtype.numpy_dtype is not None and dtype.numpy_dtype.kind == "V" and not dtype.numpy_dtype.names
 
 
-def _extents(tensor: Stored, src: Format, given: Sizes) -> dict[str, int]:
-    sizes = dict(given)
+def _extents(tensor: FileTensor, src: Format, given: Sizes) -> dict[str, int]:
+    storage, sizes = storage_of(src), dict(given)
     is_buffer = len(tensor.shape) == 1
     if not is_buffer:
-        element = (
-            storage_of(src).element if tensor.dtype.bits == storage_of(src).element.bits else tensor.dtype
-        )
-        sizes |= shown_extents("the array", storage_of(src), ArraySpec.dense(tensor.shape, element), sizes)
+        element = storage.element if tensor.dtype.bits == storage.element.bits else tensor.dtype
+        sizes |= shown_extents("the array", storage, ArraySpec.dense(tensor.shape, element), sizes)
     missing = [axis for axis in src.axes if axis not in sizes]
-    if is_buffer and len(missing) == 1 and missing[0] not in storage_of(src).layout.blocked_axes:
+    if is_buffer and len(missing) == 1 and missing[0] not in storage.layout.blocked_axes:
         axis = missing.pop()
         sizes[axis] = _extent_that_fills(tensor.nbytes, src, sizes, axis)
     if missing:
@@ -161,8 +155,8 @@ def _extents(tensor: Stored, src: Format, given: Sizes) -> dict[str, int]:
             f"give --size {','.join(f'{axis}=...' for axis in missing)}"
         )
     nbytes = src.nbytes(sizes)
-    has_own_shape = not is_buffer and tensor.dtype.size == storage_of(src).element.size
-    if has_own_shape and (src.is_texture or storage_of(src).has_gaps) and tensor.shape != src.shape(sizes):
+    has_own_shape = not is_buffer and tensor.dtype.size == storage.element.size
+    if has_own_shape and (storage.is_texture or storage.has_gaps) and tensor.shape != src.shape(sizes):
         raise ArgumentError(
             f"it has shape {tensor.shape}, but {src.layout} at {spell_sizes(sizes)} has {src.shape(sizes)}"
         )
@@ -191,7 +185,8 @@ def _extent_that_fills(nbytes: int, src: Format, sizes: Sizes, axis: str) -> int
 
 def _least_bytes(src: Format, sizes: Sizes) -> int:
     """A source with gaps may end right after its last element."""
-    if not storage_of(src).has_gaps or 0 in sizes.values():
+    storage = storage_of(src)
+    if not storage.has_gaps or 0 in sizes.values():
         return src.nbytes(sizes)
     last = src.offset({axis: sizes[axis] - 1 for axis in src.axes}, sizes)
-    return ceil_div((last + 1) * storage_of(src).element.bits, 8)
+    return ceil_div((last + 1) * storage.element.bits, 8)

@@ -19,7 +19,7 @@ from restride._base.dtypes import DTYPES, DType
 from restride._base.errors import FileError
 from restride._cli.files.records import split_records, with_records
 from restride._cli.files.region import Region, length_of, unreadable
-from restride._cli.files.tensors import Contents, Header, Regions, Stored, in_place, is_shape, quoted
+from restride._cli.files.tensors import Contents, FileTensor, Header, Regions, in_place, is_shape, quoted
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
@@ -73,7 +73,7 @@ def _read(file: IO[bytes]) -> Contents:
         fault = "truncated" if start + end > length else "damaged"
         raise FileError(f"it is {fault}: its header describes {start + end:,} bytes, but it has {length:,}")
     tensors = [
-        Stored(
+        FileTensor(
             header.name,
             header.dtype,
             header.shape,

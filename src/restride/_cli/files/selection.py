@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from restride._base.errors import ArgumentError
-from restride._cli.files.request import Request, agrees, can_hold, is_current
-from restride._cli.files.tensors import Stored, quoted
+from restride._cli.files.request import FileRequest, agrees, can_hold, is_current
+from restride._cli.files.tensors import FileTensor, quoted
 from restride._cli.files.transfer import MOVABLE_BITS
 from restride._format.formats import Format, storage_of
 
 
-def select(tensors: Sequence[Stored], request: Request) -> Sequence[Stored]:
+def select(tensors: Sequence[FileTensor], request: FileRequest) -> Sequence[FileTensor]:
     """Those that match and fit. If the user singled out only such as do not fit, converting will say why."""
     candidates = matching(tensors, request.patterns)
     chosen = {tensor.name for tensor in candidates if _fits(tensor, request)}
@@ -33,7 +33,7 @@ def select(tensors: Sequence[Stored], request: Request) -> Sequence[Stored]:
     )
 
 
-def matching(tensors: Sequence[Stored], patterns: Sequence[str]) -> Sequence[Stored]:
+def matching(tensors: Sequence[FileTensor], patterns: Sequence[str]) -> Sequence[FileTensor]:
     """All of them, if there are no patterns."""
     if not tensors:
         raise ArgumentError("it holds no tensors")
@@ -43,7 +43,7 @@ def matching(tensors: Sequence[Stored], patterns: Sequence[str]) -> Sequence[Sto
     return [tensor for tensor in tensors if any(_matches(tensor.name, each) for each in patterns or ["*"])]
 
 
-def only(tensors: Sequence[Stored], patterns: Sequence[str]) -> Stored:
+def only(tensors: Sequence[FileTensor], patterns: Sequence[str]) -> FileTensor:
     first, *others = chosen = matching(tensors, patterns)
     if others:
         raise ArgumentError(f"name one of its {len(chosen)} tensors with --match: {_examples(chosen)}")
@@ -55,7 +55,7 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _fits(tensor: Stored, request: Request) -> bool:
+def _fits(tensor: FileTensor, request: FileRequest) -> bool:
     src = request.src
     if tensor.record and is_current(tensor):
         if src is None:
@@ -80,7 +80,7 @@ def _ranks(fmt: Format) -> range:
     return range(len(list(itertools.groupby(piece.axis for piece in pieces))), len(pieces) + 1)
 
 
-def _examples(tensors: Sequence[Stored]) -> str:
+def _examples(tensors: Sequence[FileTensor]) -> str:
     shown = [
         f"{quoted(tensor.name)} ({tensor.record.format.layout})"
         if tensor.record

@@ -19,7 +19,7 @@ from restride._format.storage import Sizes
 MAX_RANK = 64
 
 
-class Record(NamedTuple):
+class FormatRecord(NamedTuple):
     """What an array's shape does not say: its format, with the dtype, and its logical extents."""
 
     format: Format
@@ -33,10 +33,10 @@ class Header:
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    record: Record | None = None
+    record: FormatRecord | None = None
 
     @classmethod
-    def of(cls, name: str, record: Record) -> Header:
+    def of(cls, name: str, record: FormatRecord) -> Header:
         dtype = storage_of(record.format).element
         return cls(name, dtype if dtype.bits >= 8 else UINT8, record.format.shape(record.sizes), record)
 
@@ -46,7 +46,7 @@ class Header:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stored(Header):
+class FileTensor(Header):
     """A tensor in an open file."""
 
     open: Callable[[], AbstractContextManager[Region]]
@@ -57,7 +57,7 @@ class Stored(Header):
 
 
 class Contents(NamedTuple):
-    tensors: Sequence[Stored]
+    tensors: Sequence[FileTensor]
     metadata: Mapping[str, str] = {}
 
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from restride._api import Rounding, convert, permute
 from restride._base.errors import FileError
-from restride._cli.files.boxes import Box, cut_into_boxes, with_layout
+from restride._cli.files.boxes import FileBox, cut_into_boxes, with_layout
 from restride._cli.files.region import COPY_BYTES, Region, scratch_region
-from restride._cli.files.tensors import Stored, in_place, quoted
+from restride._cli.files.tensors import FileTensor, in_place, quoted
 from restride._describe.conversion import CHANNELS
 from restride._format.formats import Format, storage_of
 from restride._format.notation import Layout
@@ -38,9 +38,10 @@ class Change:
     device: str = "cpu"
 
 
-def convert_tensor(tensor: Stored, change: Change, target: Region) -> Iterator[int]:
+def convert_tensor(tensor: FileTensor, change: Change, target: Region) -> Iterator[int]:
     """Yields the bytes written, box by box."""
-    if tensor.is_fortran and not _has_a_dimension_for_each_piece(tensor, change.src):
+    src = _as_it_lies(tensor, change.src)
+    if src is None:
         with scratch_region(tensor.nbytes, beside=target.file) as copy:
             yield from (0 for _ in copy_tensor(tensor, copy))
             copy.file.flush()
@@ -49,7 +50,6 @@ def convert_tensor(tensor: Stored, change: Change, target: Region) -> Iterator[i
             )
             yield from convert_tensor(ordered, change, target)
         return
-    src = _reversed(change.src) if tensor.is_fortran else change.src
     target.reserve()
     with tensor.open() as source:
         for box in cut_into_boxes(src, change.dst, change.sizes, BOX_BYTES):
@@ -57,7 +57,7 @@ def convert_tensor(tensor: Stored, change: Change, target: Region) -> Iterator[i
             yield box.writes.buffer_bytes
 
 
-def copy_tensor(tensor: Stored, target: Region) -> Iterator[int]:
+def copy_tensor(tensor: FileTensor, target: Region) -> Iterator[int]:
     """The same array, in C order and the machine's byte order. Yields the bytes written, piece by piece."""
     if tensor.is_fortran or tensor.is_byte_swapped:
         shape = tuple(extent for extent in tensor.shape if extent != 1) if tensor.is_fortran else None
@@ -70,7 +70,7 @@ def copy_tensor(tensor: Stored, target: Region) -> Iterator[int]:
             yield length
 
 
-def _reorder(tensor: Stored, target: Region) -> Iterator[int]:
+def _reorder(tensor: FileTensor, target: Region) -> Iterator[int]:
     axes = string.ascii_uppercase[: len(tensor.shape)]
     if len(axes) < len(tensor.shape) or tensor.dtype.bits not in MOVABLE_BITS:
         raise FileError(f"cannot reorder {quoted(tensor.name)} from Fortran order; save it in C order")
@@ -78,23 +78,22 @@ def _reorder(tensor: Stored, target: Region) -> Iterator[int]:
     return convert_tensor(tensor, Change(plain, plain, dict(zip(axes, tensor.shape, strict=True))), target)
 
 
-def _has_a_dimension_for_each_piece(tensor: Stored, fmt: Format) -> bool:
-    return (
-        len(tensor.shape) == len(storage_of(fmt).layout.pieces)
-        and not fmt.is_texture
-        and storage_of(fmt).element.bits >= 8
-    )
+def _as_it_lies(tensor: FileTensor, fmt: Format) -> Format | None:
+    """Fortran order reverses the pieces. None if the array's dimensions are not the pieces."""
+    if not tensor.is_fortran:
+        return fmt
+    storage = storage_of(fmt)
+    pieces = storage.layout.pieces
+    if len(tensor.shape) != len(pieces) or storage.is_texture or storage.element.bits < 8:
+        return None
+    return with_layout(fmt, str(Layout(pieces[::-1])))
 
 
-def _reversed(fmt: Format) -> Format:
-    return with_layout(fmt, str(Layout(storage_of(fmt).layout.pieces[::-1])))
-
-
-def _elements(tensor: Stored, data: NDArray[np.uint8]) -> NDArray[Any]:
+def _elements(tensor: FileTensor, data: NDArray[np.uint8]) -> NDArray[Any]:
     return data.view(tensor.dtype.to_numpy().newbyteorder()) if tensor.is_byte_swapped else data
 
 
-def _convert_box(x: Any, box: Box, change: Change) -> NDArray[np.uint8]:
+def _convert_box(x: Any, box: FileBox, change: Change) -> NDArray[np.uint8]:
     def in_box(values: tuple[float, ...] | None) -> tuple[float, ...] | None:
         if values is None or len(values) == 1:
             return values
