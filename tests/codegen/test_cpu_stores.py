@@ -3,14 +3,16 @@
 import contextlib
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import restride as rs
+from restride._runtime.cpu import device
 from tests.support import oracle
 from tests.support.backends import Placed
-from tests.support.cases import schedules
+from tests.support.cases import random_case, random_quantised_case, schedules
 from tests.support.internals import older_x86
 from tests.support.seeds import for_seeds
 from tests.support.tensors import counting, poisoned
@@ -23,11 +25,11 @@ def out_like(cpu, expected, lead=0):
     return Placed(cpu, poisoned(*expected.shape, dtype=expected.dtype.name), lead=lead, at_end=False)
 
 
-def check_transpose(cpu, seed):
+def check_transpose(cpu, seed, line_bytes=64):
     """Whether the plan made whole lines. Now and then the destination is a little too long for that."""
     draw = random.Random(seed)
     given, wanted = draw.choice(DTYPES), draw.choice(DTYPES)
-    per_line = 64 // np.dtype(wanted).itemsize
+    per_line = line_bytes // np.dtype(wanted).itemsize
     innermost = draw.choice([[per_line * draw.randint(1, 5)], [draw.randint(1, 3) * per_line // 4, 4]])
     innermost[0] += draw.random() < 0.15
     shape = [*innermost, *(draw.randint(2, 5) for _ in range(draw.randint(0, 1))), draw.randint(17, 150)]
@@ -105,3 +107,55 @@ def test_records_that_would_crowd_a_set_of_the_cache_go_through_scratch_memory(c
     plan = rs.plan(x, "NCW", "NWC")
     assert ("scratch memory" in plan.explain()) == is_staged
     oracle.assert_same(plan(x), x.transpose(0, 2, 1))
+
+
+@pytest.fixture
+def _long_lines():
+    """Lower for 128-byte lines. The code is right on any machine, if not as fast."""
+    target_of = device.target_of
+
+    def with_long_lines(processor):
+        return target_of(processor)._replace(line_bytes=128)
+
+    with mock.patch.object(device, "target_of", with_long_lines):
+        yield
+
+
+@pytest.mark.usefixtures("_long_lines")
+class TestLongLines:
+    def test_random_transposes(self, cpu):
+        made_lines = []
+        for_seeds(10, "long lines", lambda seed: made_lines.append(check_transpose(cpu, seed, 128)))
+        assert any(made_lines)
+
+    @pytest.mark.parametrize("make_case", [random_case, random_quantised_case])
+    def test_random_conversions(self, cpu, make_case):
+        def check(seed):
+            with schedules("large", seed):
+                make_case(seed).check(cpu, cpu)
+
+        for_seeds(15, f"long lines {make_case.__name__}", check)
+
+    @pytest.mark.parametrize(("height", "stores"), [(64, "whole lines"), (48, "streaming stores")])
+    def test_whole_lines_need_rows_and_an_out_that_fit_them(self, cpu, height, stores):
+        x = counting(height, 300, dtype="float32")
+        with schedules("large"):
+            plan = rs.plan(x, "HW", "WH", out=out_like(cpu, x.T).array)
+            assert stores in plan.explain()
+            for lead in (0, 64, 4):
+                out = out_like(cpu, x.T, lead)
+                plan(x, out=out.array)
+                oracle.assert_same(out.read(), x.T)
+
+    @pytest.mark.parametrize("name", ["uint4", "uint2"])
+    @pytest.mark.parametrize("lead", [1, 65])
+    def test_tiles_hand_on_a_line_of_packed_elements(self, cpu, name, lead):
+        """Unpacked, such a line can be longer than the room before the scratch memory."""
+        x = np.random.default_rng(0).integers(0, 4, 100_000, np.uint8)
+        expected = oracle.pack_bits(x.astype(oracle.numpy_dtype(name)), "little")
+        out = out_like(cpu, expected, lead)
+        with schedules("large"):
+            plan = rs.plan(x, "C", rs.Format("C", name), out=out.array)
+        plan(x, out=out.array)
+        assert "streaming stores" in plan.explain()
+        oracle.assert_same(out.read(), expected)

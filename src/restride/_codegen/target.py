@@ -18,6 +18,8 @@ class CpuTarget(NamedTuple):
     """If not, plain stores into prefetched lines are faster, unless those are scattered."""
     dst_is_aligned: bool = False
     """The destination starts on a line."""
+    line_bytes: int = 64
+    """Of the cache: a power of two, and at least a vector."""
 
 
 class GpuTarget(NamedTuple):

@@ -10,8 +10,9 @@ import numpy as np
 from restride._codegen.lower.cpu.arrangement import Arranger, Choice, Points, Steps, stretches_of
 from restride._codegen.lower.cpu.grid import Shape
 from restride._codegen.lower.cpu.records import OUT
-from restride._codegen.lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Read, Write
+from restride._codegen.lower.cpu.transposes import CELL_BYTES, Read, Write
 from restride._codegen.lower.tiling import by_stride
+from restride._codegen.target import CpuTarget
 from restride._describe.nest import SRC, Nest
 from restride._describe.rule import Rule
 
@@ -23,7 +24,7 @@ _BLOCK_BYTES = (16, 32, 64)
 
 
 def ranked_choices(
-    nest: Nest, shape: Shape, rule: Rule, vector_bytes: int, *, in_lines: bool
+    nest: Nest, shape: Shape, rule: Rule, target: CpuTarget, *, in_lines: bool
 ) -> Iterator[Choice]:
     """The choices that a shape allows, cheapest first. Each is worked out only once its lowest possible cost is due."""
     tiles = {
@@ -34,10 +35,10 @@ def ranked_choices(
         choice
         for levels, tile in tiles.items()
         if len(tile.rows) <= _MAX_ROWS
-        for choice in _choices(tile.rows, tile.lanes, levels, rule, vector_bytes, in_lines=in_lines)
+        for choice in _choices(tile.rows, tile.lanes, levels, rule, target, in_lines=in_lines)
     ]
     queue = sorted(
-        (_cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, vector_bytes), index, False)
+        (_cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, target), index, False)
         for index, choice in enumerate(choices)
     )
     while queue:
@@ -46,7 +47,7 @@ def ranked_choices(
         if is_exact:
             yield choice
         elif arrangement := tiles[choice.lane_levels].arrange(choice):
-            heapq.heappush(queue, (_cycles(arrangement.steps(rule), choice, rule, vector_bytes), index, True))
+            heapq.heappush(queue, (_cycles(arrangement.steps(rule), choice, rule, target), index, True))
 
 
 def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
@@ -70,9 +71,10 @@ def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
 
 
 def _choices(
-    rows: Points, lanes: Points, levels: tuple[int, ...], rule: Rule, vector_bytes: int, *, in_lines: bool
+    rows: Points, lanes: Points, levels: tuple[int, ...], rule: Rule, target: CpuTarget, *, in_lines: bool
 ) -> Iterator[Choice]:
     src_cell, dst_cell = CELL_BYTES // rule.src.size, CELL_BYTES // rule.dst.size
+    vector_bytes = target.vector_bytes
     src_stride, dst_stride = (
         int(lanes[track][1] - lanes[track][0]) // size if len(lanes) > 1 else 0
         for track, size in ((SRC, rule.src.size), (OUT, rule.dst.size))
@@ -100,7 +102,7 @@ def _choices(
     ]
 
     if in_lines:
-        writes = [Write(LINE_BYTES // rule.dst.size, is_dense=False, is_line=True)]
+        writes = [Write(target.line_bytes // rule.dst.size, is_dense=False, is_line=True)]
 
     widest = vector_bytes // min(rule.src.size, rule.dst.size)
     for read in reads:
@@ -117,11 +119,11 @@ def _choices(
             )
 
 
-def _cycles(steps: Steps, choice: Choice, rule: Rule, vector_bytes: int) -> float:
+def _cycles(steps: Steps, choice: Choice, rule: Rule, target: CpuTarget) -> float:
     """A rough count of the cycles that a tile takes when its data is in the cache."""
     _, lanes, read, write = choice
     src_registers, dst_registers, float_registers = (
-        max(1, lanes * size / vector_bytes) for size in (rule.src.size, rule.dst.size, 4)
+        max(1, lanes * size / target.vector_bytes) for size in (rule.src.size, rule.dst.size, 4)
     )
 
     def network(width: int, registers: float, *, rearranges: bool) -> float:

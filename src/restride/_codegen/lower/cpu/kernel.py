@@ -42,6 +42,7 @@ from restride._codegen.lower.bits import pack_lanes, unpack_lanes
 from restride._codegen.lower.body import Body, Position
 from restride._codegen.lower.cpu.grid import Tile, TileFinder
 from restride._codegen.lower.cpu.merge import Merger, Merging
+from restride._codegen.lower.cpu.pool import SCRATCH_HEADER_BYTES
 from restride._codegen.lower.cpu.records import (
     FILLS,
     MERGE,
@@ -57,7 +58,7 @@ from restride._codegen.lower.cpu.records import (
     TableRow,
     TableRows,
 )
-from restride._codegen.lower.cpu.transposes import LINE_BYTES, Read, part
+from restride._codegen.lower.cpu.transposes import Read, part
 from restride._codegen.lower.frames.drawer import Drawer
 from restride._codegen.lower.frames.sampler import Sampler
 from restride._codegen.target import Native
@@ -88,6 +89,11 @@ class CpuTileKernel:
         return self.rule.src_unit > 1
 
     @property
+    def scratch_lead(self) -> int:
+        """Flush keeps a line, unpacked, before the first run. This much of it does not fit the pool's header."""
+        return max(self.merging.line_bytes * self.rule.dst_packing.per_byte - (SCRATCH_HEADER_BYTES - 64), 0)
+
+    @property
     def split_columns(self) -> Columns:
         return (SRC, "stage", *(() if self.read and self.read.stride else ("lanes",)))
 
@@ -105,7 +111,8 @@ class _TileWriter:
         side_by_side = dict.fromkeys(key.merging.adjacent_operands, key.merging.lanes)
         self.body = Body(self.code, key.rule, key.native, side_by_side)
         self.records = TableRows(self.code, key.entry)
-        self.src, self.dst, self.scratch = (parameter(name) for name in (SRC, DST, "scratch"))
+        self.src, self.dst = parameter(SRC), parameter(DST)
+        self.scratch = parameter("scratch") + key.scratch_lead
 
     def kernel(self) -> Kernel:
         code, key = self.code, self.key
@@ -219,6 +226,7 @@ class _TileWriter:
     def _flush(self, shape: TableRow, tile: Tile) -> None:
         """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
         code, width, packing = self.code, self.key.vector_bytes, self.key.rule.dst_packing
+        line_bytes = self.key.merging.line_bytes
         with self.records.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
             begin = code.let(self.dst + (tile.origin[DST] + run[DST] >> packing.shift))
             end = code.let(begin + (run["length"] + (packing.per_byte - 1) >> packing.shift))
@@ -239,17 +247,17 @@ class _TileWriter:
             if not self.key.streams:
                 copy(begin, end)
                 return
-            rounded_up = minimum(begin + (LINE_BYTES - 1) & -LINE_BYTES, end)
-            first_line = code.let(select(tile.joins_previous, begin & -LINE_BYTES, rounded_up))
-            past_lines = code.let(first_line + (end - first_line & -LINE_BYTES))
+            rounded_up = minimum(begin + (line_bytes - 1) & -line_bytes, end)
+            first_line = code.let(select(tile.joins_previous, begin & -line_bytes, rounded_up))
+            past_lines = code.let(first_line + (end - first_line & -line_bytes))
             with code.when(begin < first_line):
                 copy(begin, first_line)
-            with code.loop(first_line, past_lines, LINE_BYTES) as line:
-                for offset in range(0, LINE_BYTES, width):
+            with code.loop(first_line, past_lines, line_bytes) as line:
+                for offset in range(0, line_bytes, width):
                     code.store(Memory.at(line), offset, piece(line + offset, width), streaming=True)
             with code.when(past_lines < end):
                 with code.when(tile.joins_next):
-                    line_type = U8.times(LINE_BYTES * packing.per_byte)
+                    line_type = U8.times(line_bytes * packing.per_byte)
                     code.store(staged(begin), -line_type.size, staged(end).load(-line_type.size, line_type))
                 with code.otherwise():
                     copy(past_lines, end)

@@ -16,7 +16,7 @@ from restride._base.arithmetic import round_up
 from restride._codegen.ir import I64, Builder, Expr, Memory, Op, const, instructions, vector
 from restride._codegen.lower.body import Body, Position
 from restride._codegen.lower.cpu.records import OUT, Columns, TableRow, TableRows
-from restride._codegen.lower.cpu.transposes import CELL_BYTES, LINE_BYTES, Write, interleave
+from restride._codegen.lower.cpu.transposes import CELL_BYTES, Write, interleave
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL, Rule
 
@@ -35,6 +35,7 @@ class Merging:
     """The operands that differ between the lanes of one vector: in any way, or by one value each."""
     prefetched: tuple[str, ...]
     """The arrays of which the next tile is asked for while this one is merged."""
+    line_bytes: int
 
     @property
     def row_bytes(self) -> int:
@@ -71,7 +72,7 @@ class Merging:
     def prefetch_columns(self, track: str) -> Columns:
         """Lines of the next tile that each step asks for, with some to spare for ragged rows."""
         touched = self.write.rows * self.lanes * self.rule.element_bytes[track == DST]
-        lines = round_up(math.ceil(touched * 9 / (8 * LINE_BYTES)), self.rounds)
+        lines = round_up(math.ceil(touched * 9 / (8 * self.line_bytes)), self.rounds)
         return tuple((f"{track} ahead", line) for line in range(lines))
 
 
@@ -114,7 +115,7 @@ class Merger:
             return
         self._prefetch(step, 0)
         rows = self._rows(step, 0, key.write.rows)
-        key.write.store_rows(self.code, target, rows, partial(step.lanes.item, OUT))
+        key.write.store_rows(self.code, target, rows, partial(step.lanes.item, OUT), key.line_bytes)
 
     def _stream_lines(self, step: _MergeStep, target: Memory) -> None:
         """A line may have more rows than there are registers, so each of its cells is transposed apart and waits."""

@@ -41,7 +41,7 @@ _SPINS_BEFORE_SLEEP = 4096
 _CHUNKS_PER_THREAD = 16
 _DEFAULT_FLOAT_MODE = 0x1F80
 SCRATCH_HEADER_BYTES = 320
-"""Before a thread's scratch memory: its floating-point mode, and four lines that kernels may use."""
+"""Before a thread's scratch memory: 64 bytes for its floating-point mode, then 256 that kernels may use."""
 
 
 def build_run() -> Kernel:

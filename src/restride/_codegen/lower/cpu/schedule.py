@@ -23,7 +23,6 @@ from restride._codegen.lower.cpu.records import OUT, RAW
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._codegen.lower.cpu.tables import Tables
 from restride._codegen.lower.cpu.tiles import CpuKnobs, line_tile_extents, ranked_tiles, should_stream
-from restride._codegen.lower.cpu.transposes import LINE_BYTES
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.tiling import Extents, tile_loops
@@ -47,7 +46,7 @@ def cpu_schedule(work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs()) ->
     nest, rule = widened(work.nest, work.rule)
     tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs)]
     may_make_lines = tiles and target.dst_is_aligned and knobs.in_lines
-    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], knobs)):
+    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], target.line_bytes, knobs)):
         tiles.insert(0, (flat, True))
     tried = (
         _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles
@@ -70,12 +69,13 @@ def _tile_schedule(
     if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
         return None
 
-    nest = with_output_in_scratch(nest, grid.largest_extents, rule.dst.size, rule.dst_packing.per_byte)
+    largest, line = grid.largest_extents, target.line_bytes
+    nest = with_output_in_scratch(nest, largest, rule.dst.size, rule.dst_packing.per_byte, line)
     if is_unpacked:
-        nest = with_source_in_scratch(nest, grid.largest_extents, rule.src.size, rule.src_unit)
+        nest = with_source_in_scratch(nest, largest, rule.src.size, rule.src_unit, line)
     tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
     typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
-    choices = ranked_choices(nest, typical, rule, target.vector_bytes, in_lines=in_lines)
+    choices = ranked_choices(nest, typical, rule, target, in_lines=in_lines)
     passed_over = list(itertools.islice(choices, knobs.choice))
     for choice in itertools.chain(choices, passed_over):
         arranged = {}
@@ -109,7 +109,7 @@ def _assemble(
     knobs: CpuKnobs,
 ) -> Schedule | None:
     nest, largest = grid.nest, tile_loops(staged, grid.largest_extents)
-    tracks = (SRC, DST, *rule.tracks)
+    tracks, line = (SRC, DST, *rule.tracks), target.line_bytes
     strides = {
         track: set().union(*(tile.lane_strides(track) for tile in arranged.values())) for track in rule.tracks
     }
@@ -121,20 +121,20 @@ def _assemble(
         for track in points.tracks
     )
     streams = should_stream(grid, rule, target, knobs)
-    needs_scratch = streams or rule.dst_unit > 1 or any(map(_crowds_the_cache, arranged.values()))
+    crowding = (_crowds_the_cache(tile, target) for tile in arranged.values())
+    needs_scratch = streams or rule.dst_unit > 1 or any(crowding)
     streams |= choice.write.is_line
     prefetched = _prefetched(nest, rule, streams=streams)
     key = CpuTileKernel(
         target.native,
         target.vector_bytes,
         choice.read,
-        Merging(rule, choice.lanes, choice.write, gathered, adjacent, prefetched),
+        Merging(rule, choice.lanes, choice.write, gathered, adjacent, prefetched, line),
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,
         streams=streams,
     )
-    per_byte = rule.dst_packing.per_byte
     tables = Tables(key)
     offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
@@ -143,17 +143,16 @@ def _assemble(
         return None
 
     # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
-    held = round_up(reach(largest, OUT)[1] + LINE_BYTES, LINE_BYTES)
-    stage = round_up(held + key.merging.held_bytes, LINE_BYTES)
+    held = round_up(reach(largest, OUT)[1] + line, line)
+    stage = round_up(held + key.merging.held_bytes, line)
     below, above = (abs(end) + rule.src_unit for end in reach(largest, SRC)) if key.unpacks else (0, 0)
-    unpacked = round_up(stage + tables.stage_bytes + below, LINE_BYTES)
-    if unpacked + above + LINE_BYTES > SCRATCH_BYTES:
+    unpacked = round_up(stage + tables.stage_bytes + below, line)
+    if key.scratch_lead + unpacked + above + line > SCRATCH_BYTES:
         return None
 
     grid_table = tables.add_words(key.finder.table(grid, [offsets[shape] for shape in shapes]))
-    arguments = key.finder.arguments(
-        grid, grid_table, runs_join=_runs_join(grid, tables.run_lengths, per_byte)
-    )
+    runs_join = _runs_join(grid, tables.run_lengths, line * rule.dst_packing.per_byte)
+    arguments = key.finder.arguments(grid, grid_table, runs_join=runs_join)
     arguments |= {"held": held, "stage": stage, "unpacked": unpacked}
     return Schedule(
         key,
@@ -161,7 +160,7 @@ def _assemble(
         grid.tiles,
         _summary(grid, key),
         {"tables": bytes(tables)},
-        dst_alignment=LINE_BYTES if choice.write.is_line else 1,
+        dst_alignment=line if choice.write.is_line else 1,
     )
 
 
@@ -172,19 +171,19 @@ def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
     return tuple(track for track in wanted if wanted[track])
 
 
-def _crowds_the_cache(tile: Arrangement) -> bool:
+def _crowds_the_cache(tile: Arrangement, target: CpuTarget) -> bool:
     """Whether a vector's records fall into so few sets that their lines are gone before the next step fills them."""
-    lines = set((tile.lanes[DST][tile.blocks[:1]] // LINE_BYTES).ravel().tolist())
+    lines = set((tile.lanes[DST][tile.blocks[:1]] // target.line_bytes).ravel().tolist())
     return max(Counter(line % _CACHE_SETS for line in lines).values(), default=0) >= _CACHE_WAYS
 
 
-def _runs_join(grid: Grid, run_lengths: list[set[int]], per_byte: int) -> bool:
+def _runs_join(grid: Grid, run_lengths: list[set[int]], line_length: int) -> bool:
     """Whether each run of a tile ends where the same run of the next tile starts."""
     if not grid.levels or any(bound.track in grid.loops[0].steps for bound in grid.nest.exists):
         return False
     whole, step = grid.nest.loops[grid.levels[0]], grid.loops[0].steps[DST]
     last = whole.extent * whole.steps[DST] - (grid.loops[0].extent - 1) * step
-    return min(step, last) >= LINE_BYTES * per_byte and all(
+    return min(step, last) >= line_length and all(
         lengths <= {step} or lengths <= {last} for lengths in run_lengths
     )
 

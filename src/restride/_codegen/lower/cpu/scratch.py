@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.lower.cpu.records import OUT, RAW
-from restride._codegen.lower.cpu.transposes import LINE_BYTES
 from restride._codegen.lower.tiling import Extents, by_stride
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 
@@ -15,9 +14,9 @@ SCRATCH_BYTES = 1 << 20
 """What each thread has for a tile. Only the part that is used gets real memory."""
 
 
-def with_output_in_scratch(nest: Nest, extents: Extents, size: int, per_byte: int) -> Nest:
+def with_output_in_scratch(nest: Nest, extents: Extents, size: int, per_byte: int, line: int) -> Nest:
     """Add the track OUT. A line before each run takes what the previous tile left over."""
-    strides = _runs_side_by_side(nest.loops, extents, DST, size, room=LINE_BYTES * per_byte, keeps_order=True)
+    strides = _runs_side_by_side(nest.loops, extents, DST, size, line, room=line * per_byte, keeps_order=True)
     loops = (
         Loop(loop.extent, loop.steps + {OUT: stride})
         for loop, stride in zip(nest.loops, strides, strict=True)
@@ -25,9 +24,9 @@ def with_output_in_scratch(nest: Nest, extents: Extents, size: int, per_byte: in
     return replace(nest, loops=tuple(loops))
 
 
-def with_source_in_scratch(nest: Nest, extents: Extents, size: int, granule: int) -> Nest:
-    """Make SRC the offsets in a copy of the tile, and RAW the source's own. Copies spill to whole granules."""
-    strides = _runs_side_by_side(nest.loops, extents, SRC, size, room=2 * granule, keeps_order=False)
+def with_source_in_scratch(nest: Nest, extents: Extents, size: int, unit: int, line: int) -> Nest:
+    """Make SRC the offsets in a copy of the tile, and RAW the source's own. A run is copied in whole units."""
+    strides = _runs_side_by_side(nest.loops, extents, SRC, size, line, room=2 * unit, keeps_order=False)
     loops = (
         Loop(loop.extent, Tracks({**loop.steps, RAW: loop.steps[SRC], SRC: stride}))
         for loop, stride in zip(nest.loops, strides, strict=True)
@@ -36,7 +35,7 @@ def with_source_in_scratch(nest: Nest, extents: Extents, size: int, granule: int
 
 
 def _runs_side_by_side(
-    loops: Sequence[Loop], extents: Extents, track: str, size: int, *, room: int, keeps_order: bool
+    loops: Sequence[Loop], extents: Extents, track: str, size: int, line: int, *, room: int, keeps_order: bool
 ) -> list[int]:
     """Strides that lay a tile out as on a track, but with its runs only `room` apart.
 
@@ -50,10 +49,10 @@ def _runs_side_by_side(
         continues = 0 < stride <= span if keeps_order else abs(stride) <= span + room
         if in_run and not continues:
             in_run = False
-            if span >= LINE_BYTES or not keeps_order:
-                span = (ceil_div(span + room, LINE_BYTES) | 1) * LINE_BYTES
+            if span >= line or not keeps_order:
+                span = (ceil_div(span + room, line) | 1) * line
             else:
-                span += size * room // LINE_BYTES
+                span += size * room // line
         strides[level] = stride if in_run else span
         span += (extents[level] - 1) * abs(strides[level])
     return strides

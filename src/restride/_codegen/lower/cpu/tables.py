@@ -24,7 +24,6 @@ from restride._codegen.lower.cpu.records import (
     UNPACK_COLUMNS,
     Columns,
 )
-from restride._codegen.lower.cpu.transposes import LINE_BYTES
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL
 
@@ -104,7 +103,7 @@ class Tables:
         staged = self._staged_bytes_per_block(tile)
         if not staged:
             return max(len(tile.blocks), 1)
-        per_line = ceil_div(LINE_BYTES, self._merging.row_bytes)
+        per_line = ceil_div(self._merging.line_bytes, self._merging.row_bytes)
         count = max(_STRIP_BYTES // staged // per_line, 1) * per_line
         self.stage_bytes = max(self.stage_bytes, count * staged)
         return count
@@ -157,7 +156,7 @@ class Tables:
                 offsets = np.add.outer(tile.rows[DST], tile.lanes[DST]).ravel() >> key.rule.dst_packing.shift
             else:
                 offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
-            lines, columns = _lines(offsets), merging.prefetch_columns(track)
+            lines, columns = _lines(offsets, merging.line_bytes), merging.prefetch_columns(track)
             slots = len(group) * len(columns)
             spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
             steps |= dict(zip(columns, spread.T, strict=True))
@@ -166,9 +165,9 @@ class Tables:
     def _merge_order(self, tile: Arrangement, per_strip: int) -> tuple[Indices, Indices]:
         """The group and the block of each step, ordered so that a line of the tile is written all at once."""
         group, block = np.indices((len(tile.groups), len(tile.blocks))).reshape(2, -1)
-        write = self._merging.write
+        write, line_bytes = self._merging.write, self._merging.line_bytes
         stored = write.rows * (self._merging.row_bytes if write.is_dense else self._key.rule.dst.size)
-        order = np.lexsort((group, block, group // max(LINE_BYTES // stored, 1), block // per_strip))
+        order = np.lexsort((group, block, group // max(line_bytes // stored, 1), block // per_strip))
         return group[order], block[order]
 
     def _spans(self, tile: Arrangement) -> tuple[dict[Hashable, Indices], dict[Hashable, Indices]]:
@@ -217,10 +216,10 @@ def _source_runs(tile: Arrangement, size: int) -> Table:
     return {SRC: staged[firsts], RAW: raw[firsts], "length": raw[lasts] + size - raw[firsts]}
 
 
-def _lines(offsets: Indices) -> Indices:
+def _lines(offsets: Indices, line_bytes: int) -> Indices:
     """Some of the offsets, in order, that touch every line that all do, however the tile is aligned."""
     offsets = np.sort(offsets)
-    starts_run = np.diff(offsets, prepend=offsets[0] - 2 * LINE_BYTES) > LINE_BYTES
-    line = (offsets - offsets[starts_run][starts_run.cumsum() - 1]) // LINE_BYTES
+    starts_run = np.diff(offsets, prepend=offsets[0] - 2 * line_bytes) > line_bytes
+    line = (offsets - offsets[starts_run][starts_run.cumsum() - 1]) // line_bytes
     lines: Indices = offsets[starts_run | (np.diff(line, prepend=0) > 0) | np.roll(starts_run, -1)]
     return lines

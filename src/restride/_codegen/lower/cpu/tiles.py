@@ -8,7 +8,6 @@ from functools import partial
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._codegen.lower.cpu.grid import Grid, tile_count
-from restride._codegen.lower.cpu.transposes import LINE_BYTES
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
 from restride._codegen.target import CpuTarget
@@ -121,17 +120,19 @@ def _evened(whole: int, extent: int) -> int:
     return min(round_up(ceil_div(whole, count), max(extent // 8, 1)), whole)
 
 
-def line_tile_extents(nest: Nest, rule: Rule, usual: Extents, knobs: CpuKnobs) -> Extents | None:
+def line_tile_extents(
+    nest: Nest, rule: Rule, usual: Extents, line_bytes: int, knobs: CpuKnobs
+) -> Extents | None:
     """A tile that makes whole lines of the destination, for a large transpose whose usual tile has short runs there."""
     is_plain = rule.src_unit == rule.dst_unit == 1 and not (nest.valid or nest.exists or nest.lookups)
     if not (is_plain and _is_large(nest, rule, knobs) and _has_short_runs(nest, rule, usual)):
         return None
-    line = _one_line(nest, rule.dst.size)
+    line = _one_line(nest, rule.dst.size, line_bytes)
     if line is None:
         return None
     # Vectors that overlap at the end of the source's fastest loop would stream many lines twice.
     (lanes, steps), per_line = nest.loops[by_stride(nest.loops, SRC)[0]], math.prod(line)
-    if steps[DST] < LINE_BYTES or (lanes % per_line and lanes < 2 * per_line):
+    if steps[DST] < line_bytes or (lanes % per_line and lanes < 2 * per_line):
         return None
 
     def fits(extents: Extents) -> bool:
@@ -139,24 +140,24 @@ def line_tile_extents(nest: Nest, rule: Rule, usual: Extents, knobs: CpuKnobs) -
 
     grown = grow_tile(nest, rule, fits, dst_weight=knobs.dst_weight / _LINE_TILE_FLATNESS, start=line)
     return tuple(
-        extent if loop.steps[DST] % LINE_BYTES else _evened(loop.extent, extent)
+        extent if loop.steps[DST] % line_bytes else _evened(loop.extent, extent)
         for loop, extent in zip(nest.loops, grown, strict=True)
     )
 
 
-def _one_line(nest: Nest, size: int) -> Extents | None:
+def _one_line(nest: Nest, size: int, line_bytes: int) -> Extents | None:
     """The tile that makes one line of the destination, if such tiles make all of it."""
     extents, length = [1] * len(nest.loops), size
     for level in by_stride(nest.loops, DST):
         extent, steps = nest.loops[level]
-        if length < LINE_BYTES and steps[DST] == length:
-            extents[level] = min(extent, LINE_BYTES // length)
+        if length < line_bytes and steps[DST] == length:
+            extents[level] = min(extent, line_bytes // length)
             length *= extents[level]
-            if extent % extents[level] or LINE_BYTES % length:
+            if extent % extents[level] or line_bytes % length:
                 return None
-        elif steps[DST] % LINE_BYTES:
+        elif steps[DST] % line_bytes:
             return None
-    return tuple(extents) if length == LINE_BYTES and nest.origin[DST] % LINE_BYTES == 0 else None
+    return tuple(extents) if length == line_bytes and nest.origin[DST] % line_bytes == 0 else None
 
 
 def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) -> bool:

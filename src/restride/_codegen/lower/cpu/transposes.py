@@ -22,7 +22,8 @@ from typing import NamedTuple
 from restride._base.arithmetic import power_of_two_from
 from restride._codegen.ir import Builder, Expr, Memory, Type, shuffle, uint, vector
 
-CELL_BYTES, LINE_BYTES = 16, 64
+CELL_BYTES = 16
+LINE_BYTES = 64  # For the host's allocations. Lowering asks its target.
 
 LaneOffset = Callable[[int], Expr]
 """Where the record of each lane lies, in bytes from the first."""
@@ -90,7 +91,9 @@ class Write(NamedTuple):
     def network(self) -> int:
         return power_of_two_from(self.rows)
 
-    def store_rows(self, code: Builder, memory: Memory, rows: Sequence[Expr], offset_of: LaneOffset) -> None:
+    def store_rows(
+        self, code: Builder, memory: Memory, rows: Sequence[Expr], offset_of: LaneOffset, line_bytes: int = 64
+    ) -> None:
         if self.rows == 1 and self.is_dense:
             code.store(memory, 0, rows[0])
             return
@@ -98,7 +101,7 @@ class Write(NamedTuple):
         cell = CELL_BYTES // size
         if self.rows > cell:
             assert self.is_dense, "other records of several cells are lines"
-            for offset, whole in _long_records(rows):
+            for offset, whole in _long_records(rows, line_bytes):
                 code.store(memory, offset, whole)
             return
         per_cell = cell // self.network
@@ -124,7 +127,7 @@ class Write(NamedTuple):
                     )
 
 
-def _long_records(rows: Sequence[Expr]) -> list[tuple[int, Expr]]:
+def _long_records(rows: Sequence[Expr], line_bytes: int) -> list[tuple[int, Expr]]:
     """Records of several cells as whole vectors, for which cells do change vectors, and where those would lie."""
     lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
     cell = CELL_BYTES // size
@@ -136,7 +139,7 @@ def _long_records(rows: Sequence[Expr]) -> list[tuple[int, Expr]]:
         for index, whole in enumerate(interleave(in_order[first : first + cells], cell, within=lanes))
     }
     # Vectors that are less than a line are stored in order, so that few lines are open at once.
-    return sorted(vectors.items()) if cells * CELL_BYTES < LINE_BYTES else list(vectors.items())
+    return sorted(vectors.items()) if cells * CELL_BYTES < line_bytes else list(vectors.items())
 
 
 def part(whole: Expr, start: int, lanes: int) -> Expr:
