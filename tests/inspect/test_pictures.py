@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import restride as rs
+from restride._format.drawing.picture import draw
+from restride._format.formats import storage_of
 from restride._format.presets import PRESETS
 from restride._inspect.facts import offset_formula
-from restride._inspect.picture import draw
-from restride._inspect.svg import format_svg
 from tests.cli.samples import counting, nchw4c, noise, packed
 from tests.inspect import presets_page
 
@@ -44,7 +44,7 @@ def svg_texts(svg):
 @pytest.mark.parametrize("text", FORMATS)
 def test_the_formula_gives_every_offset(text, dtype):
     fmt = rs.Format(text, dtype)
-    formula = offset_formula(fmt, SIZES)
+    formula = offset_formula(storage_of(fmt), SIZES)
     for index in indices():
         assert eval(formula, {axis.lower(): i for axis, i in index.items()}) == fmt.offset(index, SIZES)
 
@@ -53,7 +53,7 @@ def test_the_formula_gives_every_offset(text, dtype):
 @pytest.mark.parametrize("text", FORMATS)
 def test_the_picture_has_every_element_at_its_offset(text, width, dtype):
     fmt = rs.Format(text, dtype)
-    rows = draw(fmt, SIZES, width=width, max_rows=1000).rows
+    rows = draw(storage_of(fmt), text, SIZES, width=width, max_rows=1000).rows
     drawn = [(cell.label, row.offset + i) for row in rows for i, cell in enumerate(row.cells) if cell.label]
     expected = [(",".join(map(str, index.values())), fmt.offset(index, SIZES)) for index in indices()]
     assert sorted(drawn) == sorted(expected)
@@ -123,11 +123,11 @@ def test_show_keeps_a_tensors_name_as_text(restride):
 
 @pytest.mark.parametrize("name", [*PRESETS, ""])
 def test_a_notebook_can_draw_every_preset(name):
-    assert svg_texts(format_svg(rs.Format(name)))[0].startswith(f"{rs.Format(name)} at")
+    assert svg_texts(rs.Format(name)._repr_svg_())[0].startswith(f"{rs.Format(name)} at")
 
 
 def test_a_notebook_falls_back_to_text_if_small_sizes_do_not_suit():
-    assert format_svg(rs.Format("HW", "float32", strides={"H": 4})) is None
+    assert rs.Format("HW", "float32", strides={"H": 4})._repr_svg_() is None
 
 
 @pytest.mark.parametrize("dump", ["layer3.out", "dump.npy"])

@@ -19,7 +19,7 @@ import restride
 from restride._base.errors import Error, FormatError
 from restride._cli import cache, convert, devices, explain, formats, identify, repack, show, tune
 from restride._cli.parsing import with_lists_joined
-from restride._inspect.text import printable
+from restride._cli.text import printable
 
 app = typer.Typer(
     add_completion=False,

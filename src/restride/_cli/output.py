@@ -17,7 +17,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from restride._inspect.text import printable
+from restride._cli.text import printable
 
 _WIDEST_ALIGNED = 72
 

@@ -11,10 +11,11 @@ from typer import Argument, Option
 from restride._base.errors import ArgumentError
 from restride._cli import options
 from restride._cli.parsing import read_sizes
+from restride._cli.text import printable
 
 if TYPE_CHECKING:
     from restride._cli.files.tensors import FormatRecord
-    from restride._inspect.picture import Cell, Picture
+    from restride._format.drawing.picture import Cell, Picture
 
 _MARKS = {"padding": ".", "gap": "-"}
 
@@ -49,24 +50,26 @@ def show(
     """
     from restride._cli.files.replacing import replacing, unwritable
     from restride._cli.output import console
-    from restride._format.formats import Format
-    from restride._inspect.picture import draw
-    from restride._inspect.svg import to_svg, width_for
+    from restride._format import formats
+    from restride._format.drawing.picture import draw
+    from restride._format.drawing.svg import to_svg, width_for
 
     if svg and svg.suffix.lower() != ".svg":
         raise unwritable(svg, "the extension must be .svg")
     name, (fmt, extents) = (
         _recorded(Path(layout), patterns or ())
         if layout.lower().endswith(".safetensors")
-        else (None, (Format(layout), {}))
+        else (None, (formats.Format(layout), {}))
     )
+    fmt = formats.Format(fmt, dtype)
+    storage = formats.storage_of(fmt)
     picture = draw(
-        Format(fmt, dtype),
-        {**extents, **read_sizes(sizes, fmt)},
-        width=width_for(fmt) if svg else console().width,
+        storage,
+        f"{printable(name)}: {fmt}" if name else str(fmt),
+        formats.read_sizes({**extents, **read_sizes(sizes, fmt)}),
+        width=width_for(storage) if svg else console().width,
         max_rows=rows,
         colour_by=colour_by and colour_by.upper(),
-        name=name,
     )
     if svg is None:
         _print(picture)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
@@ -174,9 +173,11 @@ class Format:
     def __repr__(self) -> str:
         return f"Format({self._text!r})"
 
-    def _repr_svg_(self) -> Any:
-        """For notebooks. Pictures are drawn far above this layer, so they are found by name."""
-        return importlib.import_module("restride._inspect.svg").format_svg(self)
+    def _repr_svg_(self) -> str | None:
+        """For notebooks."""
+        from restride._format.drawing.svg import format_svg
+
+        return format_svg(self._storage, self._text)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Format) and self._storage == other._storage and self._quant == other._quant

@@ -1,1 +1,1 @@
-"""Tools for seeing a layout: its formula, its picture, and which layout some bytes are in."""
+"""Tools for seeing a layout: its formula, the presets, and which layout some bytes are in."""

@@ -15,9 +15,9 @@ from restride._api import Rounding, convert, permute
 from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec, shown_extents
+from restride._format.drawing.digits import Digits, digits_of, simplified
 from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.presets import PRESETS
-from restride._inspect.digits import Digits, digits_of, simplified
 from restride._inspect.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
 from restride._inspect.search import Guess, LayoutSearch, TooManyFitsError, spellings
 from restride._plan.operands import host_array
@@ -164,7 +164,8 @@ def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple
         best = min(guesses, key=lambda guess: (probe.spare_bytes(guess.span), guess.oddness))
         found[digits] = dict.fromkeys(spellings(best, tuple(probe.sizes), probe.elements), ())
     for name, fmt in _presets_for(probe):
-        digits = simplified(digits_of(fmt, _sizes_for(fmt, probe.sizes)), _sizes_for(fmt, probe.sizes))
+        sizes = _sizes_for(fmt, probe.sizes)
+        digits = simplified(digits_of(storage_of(fmt), sizes), sizes)
         if probe.fits(digits):
             formats = found.setdefault(digits, {})
             formats[fmt] = (*formats.get(fmt, ()), name)

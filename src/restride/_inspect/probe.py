@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.dtypes import DTYPES, DType
+from restride._format.drawing.digits import Digits, simplified
 from restride._format.formats import Format, storage_of
 from restride._format.quant import Quant
 from restride._format.storage import Sizes
-from restride._inspect.digits import Digits, simplified
 
 _FEW, _MANY = 48, 4096
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_up
+from restride._format.drawing.digits import AxisDigit, Digits
 from restride._format.formats import Format
-from restride._inspect.digits import AxisDigit, Digits
 from restride._inspect.probe import Elements, Probe
 
 _BLOCK_SIZES = (2, 4, 8, 16, 32, 64, 128, 3, 6, 12, 24)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._describe.placement import own_placement
-from restride._format.formats import Format, storage_of
-from restride._format.storage import Sizes
+from restride._format.storage import Sizes, Storage
 
 
 class AxisDigit(NamedTuple):
@@ -22,13 +20,11 @@ class AxisDigit(NamedTuple):
 Digits = tuple[AxisDigit, ...]
 
 
-def digits_of(fmt: Format, sizes: Sizes) -> Digits:
+def digits_of(storage: Storage, sizes: Sizes) -> Digits:
     """The digits that take more than one value, slowest first. They count from the start of `pad`."""
-    placement = own_placement(storage_of(fmt), sizes)
     digits = (
-        AxisDigit(axis, step, extent, stride // placement.element_size)
-        for axis, along in placement.axes.items()
-        for step, extent, stride in along.digits
+        AxisDigit(piece.axis, piece.step, extent, stride // storage.element.size)
+        for piece, extent, stride in storage.dimensions(sizes)
         if extent != 1
     )
     return tuple(sorted(digits, key=lambda digit: digit.stride, reverse=True))

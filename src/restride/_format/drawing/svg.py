@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from html import escape
 
 from restride._base.errors import Error
-from restride._format.formats import Format
-from restride._inspect.picture import Cell, Picture, draw
+from restride._format.drawing.picture import Cell, Picture, draw
+from restride._format.storage import Storage
 
 _FONT, _CHARACTER, _LINE, _MARGIN = 12, 7.3, 24, 12
 _INK, _FAINT_INK = "#1b1f24", "#57606a"
@@ -17,17 +17,17 @@ _STYLES = {
 }
 
 
-def format_svg(fmt: Format) -> str | None:
+def format_svg(storage: Storage, name: str) -> str | None:
     """What a notebook shows for a format. None, which makes it show the text, if small sizes do not suit it."""
     try:
-        return to_svg(draw(fmt, {}, width=width_for(fmt)))
+        return to_svg(draw(storage, name, {}, width=width_for(storage)))
     except Error:
         return None
 
 
-def width_for(fmt: Format) -> int:
+def width_for(storage: Storage) -> int:
     """In characters. A texture gets more, because its rows mean something."""
-    return 300 if fmt.is_texture else 146
+    return 300 if storage.is_texture else 146
 
 
 def to_svg(picture: Picture) -> str:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError
-from restride._describe.placement import spell_sizes
-from restride._format.formats import Format, storage_of
-from restride._format.storage import Sizes
-from restride._inspect.digits import Digits, digits_of
-from restride._inspect.facts import padding_share, stored_elements
-from restride._inspect.text import printable
+from restride._format.drawing.digits import Digits, digits_of
+from restride._format.storage import Sizes, Storage
 
 # Light enough for black text, and neighbours differ in lightness as well as in hue.
 PALETTE = ("#8ecae6", "#ffb703", "#b5e48c", "#f497b5", "#cdb4f6", "#fff099", "#5fd0b5", "#f9a070")
@@ -46,37 +43,33 @@ class Picture:
 
 
 def draw(
-    fmt: Format,
-    sizes: Sizes,
-    *,
-    width: int,
-    max_rows: int = 32,
-    colour_by: str | None = None,
-    name: str | None = None,
+    storage: Storage, name: str, sizes: Sizes, *, width: int, max_rows: int = 32, colour_by: str | None = None
 ) -> Picture:
     """`width` is in characters. An axis without a size gets a small one that shows its blocks and padding."""
     for axis in (*sizes, *filter(None, [colour_by])):
-        if axis not in fmt.axes:
-            raise ArgumentError(f"{fmt.layout} has no axis {axis!r}; its axes are {', '.join(fmt.axes)}")
-    sizes = {axis: sizes.get(axis, _telling_size(fmt, axis)) for axis in sorted(fmt.axes, key=_custom)}
-    title = ": ".join(filter(None, [name and printable(name), f"{fmt} at {spell_sizes(sizes)}"]))
-    if fmt.dtype is None:
-        title += " (as float32)" * storage_of(fmt).has_gaps
-        fmt = Format(fmt, FLOAT32)
+        if axis not in storage.axes:
+            raise ArgumentError(
+                f"{storage.layout} has no axis {axis!r}; its axes are {', '.join(storage.axes)}"
+            )
+    sizes = {
+        axis: sizes.get(axis, _telling_size(storage, axis)) for axis in sorted(storage.axes, key=_custom)
+    }
+    storage.check_sizes(sizes)
+    title = f"{name} at " + ", ".join(f"{axis}={extent}" for axis, extent in sizes.items())
+    if storage.dtype is None:
+        title += " (as float32)" * storage.has_gaps
+        storage = storage.with_dtype(FLOAT32)
 
-    stored, labelled = (
-        stored_elements(fmt, sizes),
-        [axis for axis in sizes if sizes[axis] != 1] or list(sizes),
-    )
-    colour_by = colour_by or _telling_axis(fmt, labelled)
-    cells = _Cells(fmt, sizes, labelled, colour_by)
+    stored = _stored_elements(storage, sizes)
+    labelled = [axis for axis in sizes if sizes[axis] != 1] or list(sizes)
+    colour_by = colour_by or _telling_axis(storage, labelled)
+    cells = _Cells(storage, sizes, labelled, colour_by)
     label_length = max(len(",".join(str(sizes[axis] - 1) for axis in labelled)), 1)
     columns = min(max((width - len(f"{stored} ")) // (label_length + 2), 1), _MAX_COLUMNS)
-    if fmt.is_texture and not storage_of(fmt).has_gaps and stored:
-        height, texels, _ = fmt.shape(sizes)
-        title += f", an image {texels} wide and {height} high" + " (rows wrapped)" * (
-            columns < stored // height
-        )
+    if storage.is_texture and not storage.has_gaps and stored:
+        height, texels, _ = storage.shape(sizes)
+        title += f", an image {texels} wide and {height} high"
+        title += " (rows wrapped)" * (columns < stored // height)
         columns = min(columns, stored // height)
     spans = itertools.islice(_row_spans(range(stored), cells.digits, columns), max_rows) if stored else ()
     rows = tuple(Row(span.start, tuple(map(cells.at, span))) for span in spans)
@@ -85,7 +78,7 @@ def draw(
     return Picture(
         title,
         f"Each cell holds its index ({','.join(labelled)}), each row starts with its offset. "
-        f"Padding: {padding_share(fmt, sizes)}",
+        f"Padding: {padding_share(storage, sizes)}",
         rows,
         label_length,
         _legend(rows, colour_by, sizes),
@@ -93,33 +86,42 @@ def draw(
     )
 
 
+def padding_share(storage: Storage, sizes: Sizes) -> str:
+    """Gaps count as padding."""
+    stored = _stored_elements(storage, sizes)
+    padding = stored - math.prod(sizes[axis] for axis in storage.axes)
+    return f"{padding / stored:.1%} ({padding:,} of {stored:,} elements)" if padding else "none"
+
+
+def _stored_elements(storage: Storage, sizes: Sizes) -> int:
+    return storage.nbytes(sizes) * 8 // storage.element.bits
+
+
 def _custom(axis: str) -> int:
     """So that an element has the same label in every layout."""
     return (_CUSTOMARY_ORDER + axis).index(axis) * 256 + ord(axis)
 
 
-def _telling_size(fmt: Format, axis: str) -> int:
-    if (preset := storage_of(fmt).preset) and axis in preset.unit_axes:
+def _telling_size(storage: Storage, axis: str) -> int:
+    if storage.preset and axis in storage.preset.unit_axes:
         return 1
-    block = next(
-        piece.step for piece in storage_of(fmt).layout.pieces if piece.axis == axis and piece.size is None
-    )
+    block = next(piece.step for piece in storage.layout.pieces if piece.axis == axis and piece.size is None)
     if block > 1:
         return block + min(block // 2, 2)
-    is_plain_batch = axis == "N" and fmt.axes[0] == "N" and len(fmt.axes) > 3
+    is_plain_batch = axis == "N" and storage.axes[0] == "N" and len(storage.axes) > 3
     return 1 if is_plain_batch else 3 if axis in "CW" else 2
 
 
-def _telling_axis(fmt: Format, labelled: list[str]) -> str | None:
+def _telling_axis(storage: Storage, labelled: list[str]) -> str | None:
     """The axis of the fastest block; else the channels, or failing that the first axis."""
-    blocked = [piece.axis for piece in reversed(storage_of(fmt).layout.pieces) if piece.size]
+    blocked = [piece.axis for piece in reversed(storage.layout.pieces) if piece.size]
     return next((axis for axis in (*blocked, "C", *labelled) if axis in labelled), None)
 
 
 class _Cells:
-    def __init__(self, fmt: Format, sizes: Sizes, labelled: list[str], colour_by: str | None) -> None:
-        self.digits = digits_of(fmt, sizes)
-        self._origin = {axis: -fmt.pad.get(axis, (0, 0))[0] for axis in sizes}
+    def __init__(self, storage: Storage, sizes: Sizes, labelled: list[str], colour_by: str | None) -> None:
+        self.digits = digits_of(storage, sizes)
+        self._origin = {axis: -storage.sides(axis)[0] for axis in sizes}
         self._sizes, self._labelled, self._colour_by = sizes, labelled, colour_by
 
     def at(self, offset: int) -> Cell:

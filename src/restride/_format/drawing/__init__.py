@@ -1,0 +1,1 @@
+"""A format at given sizes as a picture, for the terminal and for notebooks."""
