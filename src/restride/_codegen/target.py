@@ -11,6 +11,45 @@ Native = AbstractSet[Op]
 """The operations for which a device has an exact instruction. Each is tested equal to the rule that it replaces."""
 
 
+class CpuCosts(NamedTuple):
+    """What the CPU's cost models charge, in cycles unless noted. The defaults were fitted on one Skylake Xeon."""
+
+    step: float = 2  # To start a step of split or merge.
+    shuffle: float = 0.5  # For each register, in each round of a transpose.
+    cell_load: float = 0.6  # To load a cell, where the kernel knows the records' stride.
+    full_record_load: float = 0.9  # To load one lane's record, if it fills a cell.
+    short_record_load: float = 1.3  # The same, if it does not.
+    row: float = 0.4  # To find a row in merge.
+    row_load: float = 0.5  # For each register of that row.
+    cast: float = 2  # For each register of floats, if values change.
+    gathered_lane: float = 1.5  # To fetch an operand for one lane.
+    record_store: float = 1.2  # To store one lane's record on its own.
+    short_src_run: float = 16  # Runs of n bytes slow their side down by this / sqrt(n) of its time.
+    short_dst_run: float = 8
+    tile_byte: float = 0.8 / (1 << 20)  # The share of time that a tile's byte adds by crowding the cache.
+    cache_sets: int = 64  # The shape of the first-level cache.
+    cache_ways: int = 8
+
+
+class GpuCosts(NamedTuple):
+    """What the GPU's cost model charges, in arbitrary units. The defaults were fitted on an H100."""
+
+    tile: float = 30  # To start a tile.
+    src_row: float = 1.5  # To start fetching a row.
+    src_byte: float = 0.07  # For each byte fetched.
+    src_cut_sector: float = 7  # For a row that starts inside a sector.
+    src_cut_line: float = 0.6  # For one that starts inside a line.
+    dst_row: float = 1.1  # These three are the same for a row that is stored.
+    dst_cut_sector: float = 42
+    dst_cut_line: float = 1.3
+    table_entry: float = 2.6  # For each entry in the table of offsets that irregular words need.
+    shared_read: float = 0.16  # For each read of shared memory.
+    tiles_in_cache: int = 400  # So many tiles later, a line of the source is still in the cache.
+
+
+SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
+
+
 class CpuTarget(NamedTuple):
     vector_bytes: int
     native: Native
@@ -20,12 +59,14 @@ class CpuTarget(NamedTuple):
     """The destination starts on a line."""
     line_bytes: int = 64
     """Of the cache: a power of two, and at least a vector."""
+    costs: CpuCosts = SKYLAKE
 
 
 class GpuTarget(NamedTuple):
     native: Native
     max_threads: int
     shared_bytes: int
+    costs: GpuCosts = HOPPER
 
 
 Target = CpuTarget | GpuTarget

@@ -121,42 +121,32 @@ def _choices(
 
 def _cycles(steps: Steps, choice: Choice, rule: Rule, target: CpuTarget) -> float:
     """A rough count of the cycles that a tile takes when its data is in the cache."""
-    _, lanes, read, write = choice
+    (_, lanes, read, write), costs = choice, target.costs
     src_registers, dst_registers, float_registers = (
         max(1, lanes * size / target.vector_bytes) for size in (rule.src.size, rule.dst.size, 4)
     )
 
     def network(width: int, registers: float, *, rearranges: bool) -> float:
-        return 0.5 * (width.bit_length() - 1 + rearranges) * width * registers
+        return costs.shuffle * (width.bit_length() - 1 + rearranges) * width * registers
 
     split = 0.0
     if read:
         cells = read.network * lanes * rule.src.size / CELL_BYTES
         is_square = read.rows * rule.src.size == CELL_BYTES
-        loads = 0.6 * cells if read.stride else lanes * (0.9 if is_square else 1.3)
-        split = (
-            2
-            + loads
-            + network(read.network, src_registers, rearranges=not is_square)
-            + read.rows * src_registers
-        )
+        record_load = costs.full_record_load if is_square else costs.short_record_load
+        loads = costs.cell_load * cells if read.stride else lanes * record_load
+        shuffles = network(read.network, src_registers, rearranges=not is_square)
+        split = costs.step + loads + shuffles + read.rows * src_registers
 
-    arithmetic = 0 if rule.keeps_values else float_registers * (2 + rule.computes + steps.adjacent_operands)
-    per_row = (
-        0.4 + 0.5 * src_registers + arithmetic + len(rule.tracks) + 1.5 * lanes * steps.gathered_operands
-    )
-    stores = write.rows if write.is_line else 1.2 * lanes
+    per_register = 0 if rule.keeps_values else costs.cast + rule.computes + steps.adjacent_operands
+    arithmetic = float_registers * per_register
+    gathers = costs.gathered_lane * lanes * steps.gathered_operands
+    per_row = costs.row + costs.row_load * src_registers + arithmetic + len(rule.tracks) + gathers
+    stores = write.rows if write.is_line else costs.record_store * lanes
     if write.is_dense:
         cells = write.network * lanes * rule.dst.size / CELL_BYTES
-        stores = (
-            write.rows * dst_registers
-            if write.rows == 1 or write.rows * rule.dst.size > CELL_BYTES
-            else cells
-        )
-    merge = (
-        2
-        + write.rows * per_row
-        + network(write.network, dst_registers, rearranges=write.rows < write.network)
-        + stores
-    )
+        stores_whole_vectors = write.rows == 1 or write.rows * rule.dst.size > CELL_BYTES
+        stores = write.rows * dst_registers if stores_whole_vectors else cells
+    shuffles = network(write.network, dst_registers, rearranges=write.rows < write.network)
+    merge = costs.step + write.rows * per_row + shuffles + stores
     return steps.blocks * (steps.windows * split + steps.groups * merge)

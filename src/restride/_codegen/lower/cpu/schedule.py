@@ -35,8 +35,6 @@ from restride._describe.work import Work
 __all__ = ["CpuKnobs", "cpu_schedule"]
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
-_CACHE_SETS, _CACHE_WAYS = 64, 8
-"""Of the first level."""
 _PREFETCH_FROM_BYTES = 4 << 20
 """Less may well be in the cores' own caches."""
 
@@ -44,7 +42,7 @@ _PREFETCH_FROM_BYTES = 4 << 20
 def cpu_schedule(work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs()) -> Schedule:
     target = target._replace(vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
     nest, rule = widened(work.nest, work.rule)
-    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs)]
+    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs, target.costs)]
     may_make_lines = tiles and target.dst_is_aligned and knobs.in_lines
     if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], target.line_bytes, knobs)):
         tiles.insert(0, (flat, True))
@@ -174,7 +172,8 @@ def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
 def _crowds_the_cache(tile: Arrangement, target: CpuTarget) -> bool:
     """Whether a vector's records fall into so few sets that their lines are gone before the next step fills them."""
     lines = set((tile.lanes[DST][tile.blocks[:1]] // target.line_bytes).ravel().tolist())
-    return max(Counter(line % _CACHE_SETS for line in lines).values(), default=0) >= _CACHE_WAYS
+    per_set = Counter(line % target.costs.cache_sets for line in lines)
+    return max(per_set.values(), default=0) >= target.costs.cache_ways
 
 
 def _runs_join(grid: Grid, run_lengths: list[set[int]], line_length: int) -> bool:

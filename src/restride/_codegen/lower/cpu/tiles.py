@@ -10,7 +10,7 @@ from restride._base.arithmetic import ceil_div, round_up
 from restride._codegen.lower.cpu.grid import Grid, tile_count
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
-from restride._codegen.target import CpuTarget
+from restride._codegen.target import SKYLAKE, CpuCosts, CpuTarget
 from restride._describe.nest import DST, SRC, Nest, reach
 from restride._describe.rule import Rule
 
@@ -19,7 +19,6 @@ _FEW_TILES = 8
 _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
-_SHORT_RUN_COSTS, _TILE_BYTE_COST = (16, 8), 0.8 / (1 << 20)
 _LINE_TILE_FLATNESS = 16
 """Streaming whole lines is as fast in short runs as in long ones, and reading is not."""
 
@@ -42,7 +41,7 @@ class CpuKnobs(Knobs):
     """Whether merge streams whole lines itself, where that is possible."""
 
 
-def ranked_tiles(nest: Nest, rule: Rule, knobs: CpuKnobs) -> list[Extents]:
+def ranked_tiles(nest: Nest, rule: Rule, knobs: CpuKnobs, costs: CpuCosts = SKYLAKE) -> list[Extents]:
     """Tiles to try, best first. One more doubling may finish a loop, and so join many runs into one."""
     variants = [knobs]
     if rule.src_unit == rule.dst_unit == 1 and _is_large(nest, rule, knobs):
@@ -52,18 +51,18 @@ def ranked_tiles(nest: Nest, rule: Rule, knobs: CpuKnobs) -> list[Extents]:
             for flatter in (1, 4)
         ]
     tiles = dict.fromkeys(_grown(nest, rule, variant) for variant in variants)
-    return sorted((tile for tile in tiles if tile is not None), key=partial(_cost, nest, rule))
+    return sorted((tile for tile in tiles if tile is not None), key=partial(_cost, nest, rule, costs))
 
 
-def _cost(nest: Nest, rule: Rule, extents: Extents) -> float:
-    """What short runs and a crowded cache add to the time of an element, as fitted to random conversions."""
+def _cost(nest: Nest, rule: Rule, costs: CpuCosts, extents: Extents) -> float:
+    """What short runs and a crowded cache add to the time of an element."""
+    weights = {SRC: costs.short_src_run, DST: costs.short_dst_run}
     short_runs = sum(
-        weight * size / math.sqrt(run_elements(nest.loops, extents, track) * size)
-        for track, size, weight in zip((SRC, DST), rule.element_bytes, _SHORT_RUN_COSTS, strict=True)
+        weights[track] * size / math.sqrt(run_elements(nest.loops, extents, track) * size)
+        for track, size in zip((SRC, DST), rule.element_bytes, strict=True)
     )
-    return (
-        short_runs / sum(rule.element_bytes) + math.prod(extents) * sum(rule.element_bytes) * _TILE_BYTE_COST
-    )
+    both_sides = sum(rule.element_bytes)
+    return short_runs / both_sides + math.prod(extents) * both_sides * costs.tile_byte
 
 
 def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:

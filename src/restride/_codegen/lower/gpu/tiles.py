@@ -16,7 +16,7 @@ from restride._codegen.lower.gpu.store import MAX_PERIOD
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._codegen.lower.tiling import Extents, by_stride
-from restride._codegen.target import GpuTarget
+from restride._codegen.target import HOPPER, GpuCosts, GpuTarget
 from restride._describe.nest import DST, SRC, Loop, Nest
 from restride._describe.rule import Rule
 
@@ -25,7 +25,6 @@ _MAX_TILE_ELEMENTS = 1 << 15
 _RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
 _LINE_BYTES = 128
 _IMAGE_ROWS = 8
-_TILES_IN_CACHE = 400
 
 
 @dataclass(frozen=True)
@@ -46,13 +45,14 @@ class GpuKnobs(Knobs):
 
 
 class GroupLimits(NamedTuple):
-    """What a work-group can hold."""
+    """What a work-group can hold, and the costs that rank the tiles which fit."""
 
     threads: int
     words: tuple[int, int]
     """Of the source and the destination, as the nest's offsets count."""
     fetch_turns: int
     stage_bytes: int
+    costs: GpuCosts = HOPPER
 
     @classmethod
     def of(
@@ -65,7 +65,7 @@ class GroupLimits(NamedTuple):
         others = len(nest.valid) + len(rule.tracks)
         records = (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
         stage_bytes = min(knobs.threads * turns * src_word, target.shared_bytes - records)
-        return cls(knobs.threads, words, turns, round_down(stage_bytes, BANK_BYTES))
+        return cls(knobs.threads, words, turns, round_down(stage_bytes, BANK_BYTES), target.costs)
 
     def holds(self, tile: Geometry) -> bool:
         return (
@@ -106,7 +106,7 @@ def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) ->
         and (tile.run_length > 1 or nest.positions == 1)
         and tile.run_alignment % rule.dst_packing.per_byte == 0
     )
-    return sorted(usable, key=_cost)
+    return sorted(usable, key=lambda tile: _cost(tile, limits.costs))
 
 
 def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: int) -> Extents:
@@ -126,11 +126,8 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
     return tuple(grown)
 
 
-def _cost(tile: Geometry) -> float:
-    """What all tiles cost beyond the bytes that they must move, in arbitrary units.
-
-    The weights are fitted to timings of some thousands of tiles on an H100.
-    """
+def _cost(tile: Geometry, costs: GpuCosts) -> float:
+    """What all tiles cost beyond the bytes that they must move, in arbitrary units."""
     rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
     fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
 
@@ -146,19 +143,19 @@ def _cost(tile: Geometry) -> float:
         )
         for boundary in (SECTOR_BYTES, _LINE_BYTES)
     )
-    fetched = 0.07 * fullness * tile.run_bytes / rule.src_packing.per_byte
-    src_row = 1.5 + fetched + 7 * src_sectors + 0.6 * src_lines
+    fetched = costs.src_byte * fullness * tile.run_bytes / rule.src_packing.per_byte
+    src_row = costs.src_row + fetched + costs.src_cut_sector * src_sectors + costs.src_cut_line * src_lines
     # Tiles that overlap cut sectors only at the two ends of what they cover together.
     along = tile.overlap[0] if tile.overlap else None
     sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
-    dst_row = 1.1 + 1.3 * dst_lines + 42 * dst_sectors / sharers
-    table = 0 if tile.words_are_regular else 2.6 * tile.run_spacings[-1]
-    per_tile = 30 + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
-    reads = 0.16 / math.prod(tile.read_together(4))
+    dst_row = costs.dst_row + costs.dst_cut_line * dst_lines + costs.dst_cut_sector * dst_sectors / sharers
+    table = 0 if tile.words_are_regular else costs.table_entry * tile.run_spacings[-1]
+    per_tile = costs.tile + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
+    reads = costs.shared_read / math.prod(tile.read_together(4))
     return tiles * per_tile + tile.nest.positions * reads
 
 
-def grid_order(tile: Geometry, order: int) -> list[Loop]:
+def grid_order(tile: Geometry, order: int, costs: GpuCosts = HOPPER) -> list[Loop]:
     """Order 3 is the destination's. In 1, neighbours in the source come second, and in 4 first.
 
     In 2, all but the first loop are in the source's order.
@@ -166,10 +163,10 @@ def grid_order(tile: Geometry, order: int) -> list[Loop]:
     along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
     firsts = {1: along_dst[:1] + along_src[:1], 2: along_dst[:1] + along_src, 3: [], 4: along_src[:1]}
     orders = {number: list(dict.fromkeys(first + along_dst)) for number, first in firsts.items()}
-    return [tile.grid[level] for level in orders[order or _default_order(tile, orders)]]
+    return [tile.grid[level] for level in orders[order or _default_order(tile, orders, costs)]]
 
 
-def _default_order(tile: Geometry, orders: Mapping[int, list[int]]) -> int:
+def _default_order(tile: Geometry, orders: Mapping[int, list[int]], costs: GpuCosts) -> int:
     """Tiles that share lines of the source should run at about one time, while the cache has them."""
     if not tile.grid or tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
         return 3
@@ -179,9 +176,9 @@ def _default_order(tile: Geometry, orders: Mapping[int, list[int]]) -> int:
         levels = orders[order]
         return math.prod(tile.grid[level].extent for level in levels[: levels.index(fastest[track])])
 
-    if neighbours_apart(3, SRC) <= _TILES_IN_CACHE:
+    if neighbours_apart(3, SRC) <= costs.tiles_in_cache:
         return 3
-    if neighbours_apart(1, SRC) > max(_TILES_IN_CACHE, neighbours_apart(4, DST)):
+    if neighbours_apart(1, SRC) > max(costs.tiles_in_cache, neighbours_apart(4, DST)):
         return 4
     # The side with the shorter runs has more ends to share.
     runs = {
