@@ -57,7 +57,8 @@ class Points:
         exists, valid = np.ones((2, len(self._tracks[SRC])), bool)
         for counter, window in shape.windows:
             if owns(counter):
-                holds, values = valid if counter.startswith("valid") else exists, along(counter)
+                marks_padding = any(bound.track == counter for bound in nest.valid)
+                holds, values = valid if marks_padding else exists, along(counter)
                 holds &= (values >= window.start) & (values < window.stop)
         self._tracks = {track: values[exists] for track, values in self._tracks.items()}
         self.valid = valid[exists]

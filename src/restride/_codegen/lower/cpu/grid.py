@@ -37,6 +37,8 @@ class Counter(NamedTuple):
     thresholds: tuple[int, ...]
     cases: tuple[int | range, ...]
     """One more than the thresholds: a cut loop's extents, or a bound's windows."""
+    level: int | None = None
+    """The loop that was cut, if it counts that loop's tiles."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,15 @@ class Grid:
 
     @lazy
     def loops(self) -> tuple[Loop, ...]:
-        def across(level: int) -> Loop:
+        def across(level: int, counter: str) -> Loop:
             loop, extent = self.nest.loops[level], self.extents[level]
-            return Loop(tile_count(loop.extent, extent), loop.steps * extent + {f"cut{level}": 1})
+            return Loop(tile_count(loop.extent, extent), loop.steps * extent + {counter: 1})
 
-        return tuple(map(across, self.levels))
+        return tuple(map(across, self.levels, self._tile_counters))
+
+    @property
+    def _tile_counters(self) -> list[str]:
+        return [f"cut{level}" for level in self.levels]
 
     @property
     def tiles(self) -> int:
@@ -75,9 +81,9 @@ class Grid:
     @lazy
     def counters(self) -> tuple[Counter, ...]:
         cuts = [
-            Counter(f"cut{level}", (loop.extent - 1,), (self.extents[level], self._last_extent(level)))
-            for level, loop in zip(self.levels, self.loops, strict=True)
-            if self._last_extent(level) != self.extents[level]
+            Counter(track, (loop.extent - 1,), (self.extents[level], last), level)
+            for level, loop, track in zip(self.levels, self.loops, self._tile_counters, strict=True)
+            if (last := self._last_extent(level)) != self.extents[level]
         ]
         return (*cuts, *map(self._bound_counter, (*self.nest.valid, *self.nest.exists)))
 
@@ -91,14 +97,11 @@ class Grid:
 
     def shapes(self) -> Iterator[Shape]:
         """In the order of their numbers. Some of them may never occur."""
-        tracks = [counter.track for counter in self.counters]
         for cases in itertools.product(*(counter.cases for counter in self.counters)):
-            chosen = dict(zip(tracks, cases, strict=True))
-            cuts = {track: case for track, case in chosen.items() if isinstance(case, int)}
-            extents = tuple(cuts.get(f"cut{level}", extent) for level, extent in enumerate(self.extents))
-            yield Shape(
-                extents, tuple((track, case) for track, case in chosen.items() if isinstance(case, range))
-            )
+            chosen = list(zip(self.counters, cases, strict=True))
+            cuts = {counter.level: case for counter, case in chosen if isinstance(case, int)}
+            windows = tuple((counter.track, case) for counter, case in chosen if isinstance(case, range))
+            yield Shape(tuple(cuts.get(level, extent) for level, extent in enumerate(self.extents)), windows)
 
     def _last_extent(self, level: int) -> int:
         whole, extent = self.nest.loops[level].extent, self.extents[level]

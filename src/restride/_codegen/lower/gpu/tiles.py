@@ -6,6 +6,7 @@ import bisect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -27,6 +28,15 @@ _LINE_BYTES = 128
 _IMAGE_ROWS = 8
 
 
+class TileOrder(IntEnum):
+    """In which order tiles run. Tuning results store the numbers."""
+
+    DST_THEN_SRC_NEIGHBOURS = 1  # The destination's fastest loop, the source's, then the destination's order.
+    DST_THEN_SRC_ORDER = 2  # The destination's fastest loop, then the source's order.
+    DST_ORDER = 3
+    SRC_NEIGHBOURS_FIRST = 4  # The source's fastest loop, then the destination's order.
+
+
 @dataclass(frozen=True)
 class GpuKnobs(Knobs):
     choice: int = knob(0, 1, 2, 4, 6, 9)
@@ -34,7 +44,7 @@ class GpuKnobs(Knobs):
     words: int = knob(0, 8, 4, 2)
     """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
     order: int = knob(0, 1, 2, 3, 4)
-    """In which tiles run; see `grid_order`."""
+    """A TileOrder's number, or 0 to let `grid_order` choose."""
     threads: int = knob(256, 128, 512, 64)
     max_depth: int = knob(4, 2)
     driver_chooses: int = knob(0, 1)
@@ -156,36 +166,38 @@ def _cost(tile: Geometry, costs: GpuCosts) -> float:
 
 
 def grid_order(tile: Geometry, order: int, costs: GpuCosts = HOPPER) -> list[Loop]:
-    """Order 3 is the destination's. In 1, neighbours in the source come second, and in 4 first.
-
-    In 2, all but the first loop are in the source's order.
-    """
+    """The grid's loops, fastest first, in a TileOrder or, for 0, in the one that looks best."""
     along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
-    firsts = {1: along_dst[:1] + along_src[:1], 2: along_dst[:1] + along_src, 3: [], 4: along_src[:1]}
-    orders = {number: list(dict.fromkeys(first + along_dst)) for number, first in firsts.items()}
-    return [tile.grid[level] for level in orders[order or _default_order(tile, orders, costs)]]
+    firsts = {
+        TileOrder.DST_THEN_SRC_NEIGHBOURS: along_dst[:1] + along_src[:1],
+        TileOrder.DST_THEN_SRC_ORDER: along_dst[:1] + along_src,
+        TileOrder.DST_ORDER: [],
+        TileOrder.SRC_NEIGHBOURS_FIRST: along_src[:1],
+    }
+    orders = {each: list(dict.fromkeys(first + along_dst)) for each, first in firsts.items()}
+    chosen = TileOrder(order or _default_order(tile, orders, costs))
+    return [tile.grid[level] for level in orders[chosen]]
 
 
-def _default_order(tile: Geometry, orders: Mapping[int, list[int]], costs: GpuCosts) -> int:
+def _default_order(tile: Geometry, orders: Mapping[TileOrder, list[int]], costs: GpuCosts) -> TileOrder:
     """Tiles that share lines of the source should run at about one time, while the cache has them."""
     if not tile.grid or tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
-        return 3
-    fastest = {SRC: orders[4][0], DST: orders[3][0]}
+        return TileOrder.DST_ORDER
+    fastest = {SRC: orders[TileOrder.SRC_NEIGHBOURS_FIRST][0], DST: orders[TileOrder.DST_ORDER][0]}
 
-    def neighbours_apart(order: int, track: str) -> int:
+    def neighbours_apart(order: TileOrder, track: str) -> int:
         levels = orders[order]
         return math.prod(tile.grid[level].extent for level in levels[: levels.index(fastest[track])])
 
-    if neighbours_apart(3, SRC) <= costs.tiles_in_cache:
-        return 3
-    if neighbours_apart(1, SRC) > max(costs.tiles_in_cache, neighbours_apart(4, DST)):
-        return 4
+    if neighbours_apart(TileOrder.DST_ORDER, SRC) <= costs.tiles_in_cache:
+        return TileOrder.DST_ORDER
+    dst_apart = neighbours_apart(TileOrder.SRC_NEIGHBOURS_FIRST, DST)
+    if neighbours_apart(TileOrder.DST_THEN_SRC_NEIGHBOURS, SRC) > max(costs.tiles_in_cache, dst_apart):
+        return TileOrder.SRC_NEIGHBOURS_FIRST
     # The side with the shorter runs has more ends to share.
-    runs = {
-        track: tile.grid[level].extent * abs(tile.grid[level].steps[track])
-        for track, level in fastest.items()
-    }
-    return 2 if tile.overlap and runs[SRC] < runs[DST] else 1
+    runs = {side: tile.grid[at].extent * abs(tile.grid[at].steps[side]) for side, at in fastest.items()}
+    follows_src = tile.overlap and runs[SRC] < runs[DST]
+    return TileOrder.DST_THEN_SRC_ORDER if follows_src else TileOrder.DST_THEN_SRC_NEIGHBOURS
 
 
 def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
