@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.lazy import lazy
 from restride._codegen.lower.cpu.grid import Shape
-from restride._codegen.lower.cpu.records import OUT
+from restride._codegen.lower.cpu.table_rows import OUT
 from restride._codegen.lower.cpu.transposes import Read, Write
 from restride._describe.nest import SRC, Nest
 from restride._describe.rule import Rule

@@ -9,7 +9,7 @@ import numpy as np
 
 from restride._codegen.lower.cpu.arrangement import Arranger, Choice, Points, Steps, stretches_of
 from restride._codegen.lower.cpu.grid import Shape
-from restride._codegen.lower.cpu.records import OUT
+from restride._codegen.lower.cpu.table_rows import OUT
 from restride._codegen.lower.cpu.transposes import CELL_BYTES, Read, Write
 from restride._codegen.lower.tiling import by_stride
 from restride._codegen.target import CpuTarget

@@ -43,7 +43,7 @@ from restride._codegen.lower.body import Body, Position
 from restride._codegen.lower.cpu.grid import Tile, TileFinder
 from restride._codegen.lower.cpu.merge import Merger, Merging
 from restride._codegen.lower.cpu.pool import SCRATCH_HEADER_BYTES
-from restride._codegen.lower.cpu.records import (
+from restride._codegen.lower.cpu.table_rows import (
     FILLS,
     MERGE,
     OUT,
@@ -110,15 +110,15 @@ class _TileWriter:
         self.key, self.code = key, Builder()
         side_by_side = dict.fromkeys(key.merging.adjacent_operands, key.merging.lanes)
         self.body = Body(self.code, key.rule, key.native, side_by_side)
-        self.records = TableRows(self.code, key.entry)
+        self.tables = TableRows(self.code, key.entry)
         self.src, self.dst = parameter(SRC), parameter(DST)
         self.scratch = parameter("scratch") + key.scratch_lead
 
     def kernel(self) -> Kernel:
         code, key = self.code, self.key
         first, last = parameter("first"), parameter("last")
-        with key.finder.each_tile(code, self.records.address, first, last) as (tile, following):
-            shape = self.records.at(tile.shape, SHAPE_COLUMNS)
+        with key.finder.each_tile(code, self.tables.address, first, last) as (tile, following):
+            shape = self.tables.at(tile.shape, SHAPE_COLUMNS)
             out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
             if key.rule.has(FILL):
                 self._fill(shape, out)
@@ -149,7 +149,7 @@ class _TileWriter:
         }
         held = self.scratch + code.field("held", I64)
         return Merger(
-            code, key.merging, self.body, self.records, key.vector_bytes, held, tile.origin, out, ahead
+            code, key.merging, self.body, self.tables, key.vector_bytes, held, tile.origin, out, ahead
         )
 
     @contextmanager
@@ -160,7 +160,7 @@ class _TileWriter:
         length = shape[table, "strip"]
         start = shape[table, "start"] + strip * length
         self.code.let(source)
-        with self.records.each(start, minimum(start + length, shape[table, "stop"]), columns) as step:
+        with self.tables.each(start, minimum(start + length, shape[table, "stop"]), columns) as step:
             yield step, source + step[SRC]
 
     def _source(self, shape: TableRow, tile: Tile) -> Expr:
@@ -168,7 +168,7 @@ class _TileWriter:
         if not self.key.unpacks:
             return self.src + tile.origin[SRC]
         start = self.code.let(self.scratch + self.code.field("unpacked", I64))
-        with self.records.each(shape[UNPACK, "start"], shape[UNPACK, "stop"], UNPACK_COLUMNS) as run:
+        with self.tables.each(shape[UNPACK, "start"], shape[UNPACK, "stop"], UNPACK_COLUMNS) as run:
             begin = tile.origin[SRC] + run[RAW]
             first, end = (
                 self.code.let(begin & -self.key.rule.src_unit),
@@ -201,14 +201,14 @@ class _TileWriter:
         code, drawing = self.code, self.key.rule.drawing
         assert drawing
         with (
-            self.records.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run,
+            self.tables.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run,
             code.loop(0, run["length"], drawing.word) as word,
         ):
             staged = Memory.at(code.let(self.scratch + run[OUT] + word))
             Drawer(code, drawing).word(tile.origin[DST] + run[DST] + word, staged.load)
 
     def _split(self, read: Read, step: TableRow, start: Expr) -> None:
-        pattern = self.records.at(step["lanes"], self.key.split_lane_columns)
+        pattern = self.tables.at(step["lanes"], self.key.split_lane_columns)
         row_type = self.body.src_type.times(self.key.merging.lanes)
         stage = Memory.at(self._stage + step["stage"])
         for index, row in enumerate(read.load_rows(Memory.at(start), row_type, partial(pattern.item, SRC))):
@@ -220,14 +220,14 @@ class _TileWriter:
         # The two halves of a complex number may have different fills.
         halves = vector([const(lane % 2 * size, I64) for lane in range(count)])
         pattern = self.code.let(self.body.fill({FILL: halves}).spread(count).view(U8))
-        with self.records.each(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
+        with self.tables.each(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
             self._write_span(out + span[OUT], span["length"], lambda _, width: part(pattern, 0, width))
 
     def _flush(self, shape: TableRow, tile: Tile) -> None:
         """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
         code, width, packing = self.code, self.key.vector_bytes, self.key.rule.dst_packing
         line_bytes = self.key.merging.line_bytes
-        with self.records.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
+        with self.tables.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
             begin = code.let(self.dst + (tile.origin[DST] + run[DST] >> packing.shift))
             end = code.let(begin + (run["length"] + (packing.per_byte - 1) >> packing.shift))
             to_scratch = code.let(self.scratch + run[OUT] - (begin << packing.shift))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from restride._base.arithmetic import round_up
 from restride._codegen.ir import I64, Builder, Expr, Memory, Op, const, instructions, vector
 from restride._codegen.lower.body import Body, Position
-from restride._codegen.lower.cpu.records import OUT, Columns, TableRow, TableRows
+from restride._codegen.lower.cpu.table_rows import OUT, Columns, TableRow, TableRows
 from restride._codegen.lower.cpu.transposes import CELL_BYTES, Write, interleave
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL, Rule
@@ -77,7 +77,7 @@ class Merging:
 
 
 class _MergeStep(NamedTuple):
-    record: TableRow
+    offsets: TableRow
     rows: TableRow
     lanes: TableRow
     source: Memory
@@ -92,7 +92,7 @@ class Merger:
     code: Builder
     key: Merging
     body: Body
-    records: TableRows
+    tables: TableRows
     vector_bytes: int
     held: Expr
     origin: Position
@@ -100,16 +100,16 @@ class Merger:
     ahead: Mapping[str, Expr]
     """The address of the next tile in each array that is prefetched."""
 
-    def merge(self, record: TableRow, source: Expr) -> None:
+    def merge(self, offsets: TableRow, source: Expr) -> None:
         key = self.key
         step = _MergeStep(
-            record,
-            rows=self.records.at(record["rows"], key.row_columns),
-            lanes=self.records.at(record["lanes"], key.lane_columns),
+            offsets,
+            rows=self.tables.at(offsets["rows"], key.row_columns),
+            lanes=self.tables.at(offsets["lanes"], key.lane_columns),
             source=Memory.at(source),
-            position={track: self.origin[track] + record[track] for track in key.rule.tracks},
+            position={track: self.origin[track] + offsets[track] for track in key.rule.tracks},
         )
-        target = Memory.at(self.out + record[OUT])
+        target = Memory.at(self.out + offsets[OUT])
         if key.write.is_line:
             self._stream_lines(step, target)
             return
@@ -157,7 +157,7 @@ class Merger:
         code = self.code
         for track, address in self.ahead.items():
             count = len(self.key.prefetch_columns(track)) // self.key.rounds
-            offset_of = partial(step.record.item, f"{track} ahead")
+            offset_of = partial(step.offsets.item, f"{track} ahead")
             if count <= _MAX_UNROLLED_PREFETCHES:
                 for index in range(count):
                     code.effect(Op.PREFETCH, address + offset_of(round_ * count + index))

@@ -26,13 +26,13 @@ from restride._codegen.ir import (
     select,
 )
 
-# A job: these three words, then the kernel's block of arguments.
+# A job: these three 64-bit fields, then the kernel's block of arguments.
 _KERNEL, _UNITS, _LONG_CHUNK, _ARGUMENTS = 0, 8, 16, 24
 
-# The pool. Words that different threads write lie on different cache lines.
+# The pool. Fields that different threads write lie on different cache lines.
 ACQUIRE_LOCK, RELEASE_LOCK, _BUSY = 0, 8, 16
 _JOB, _SRC, _DST, _CHUNK, _PAST_THREADS = 128, 136, 144, 152, 160
-# A record for each thread: the caller's, and then the workers'.
+# A slot for each thread: the caller's, and then the workers'.
 _CALLER, WORKERS, WORKER_BYTES = 256, 512, 256
 _STATE, LOCK, _NEXT_UNIT, _PAST_UNITS = 0, 8, 128, 136
 

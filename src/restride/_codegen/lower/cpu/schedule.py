@@ -9,18 +9,13 @@ from dataclasses import replace
 
 from restride._base.arithmetic import round_up
 from restride._codegen.ir import I32, I64
-from restride._codegen.lower.cpu.arrangement import (
-    Arrangement,
-    Arranger,
-    Choice,
-    operands_in_lanes,
-)
+from restride._codegen.lower.cpu.arrangement import Arrangement, Arranger, Choice, operands_in_lanes
 from restride._codegen.lower.cpu.choices import ranked_choices
 from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.merge import Merging
-from restride._codegen.lower.cpu.records import OUT, RAW
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
+from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
 from restride._codegen.lower.cpu.tiles import CpuKnobs, line_tile_extents, ranked_tiles, should_stream
 from restride._codegen.lower.gather import gather_schedule
@@ -148,7 +143,7 @@ def _assemble(
     if key.scratch_lead + unpacked + above + line > SCRATCH_BYTES:
         return None
 
-    grid_table = tables.add_words(key.finder.table(grid, [offsets[shape] for shape in shapes]))
+    grid_table = tables.add_integers(key.finder.table(grid, [offsets[shape] for shape in shapes]))
     runs_join = _runs_join(grid, tables.run_lengths, line * rule.dst_packing.per_byte)
     arguments = key.finder.arguments(grid, grid_table, runs_join=runs_join)
     arguments |= {"held": held, "stage": stage, "unpacked": unpacked}

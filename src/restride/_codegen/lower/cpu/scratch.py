@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div
-from restride._codegen.lower.cpu.records import OUT, RAW
+from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.tiling import Extents, by_stride
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 

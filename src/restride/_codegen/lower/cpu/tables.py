@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from restride._base.arithmetic import ceil_div
 from restride._codegen.lower.cpu.arrangement import Arrangement, Indices
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
-from restride._codegen.lower.cpu.records import (
+from restride._codegen.lower.cpu.table_rows import (
     FILLS,
     MERGE,
     OUT,
@@ -45,8 +45,8 @@ class Tables:
     def __bytes__(self) -> bytes:
         return bytes(self._data)
 
-    def add_words(self, words: Sequence[int]) -> int:
-        return self._append(np.array(words, np.int64)).start
+    def add_integers(self, values: Sequence[int]) -> int:
+        return self._append(np.array(values, np.int64)).start
 
     def add_shape(self, tile: Arrangement) -> int:
         """Write all that the kernel needs for one shape, and return where it starts."""
@@ -80,13 +80,13 @@ class Tables:
         return self._append(stacked.astype(f"i{self._key.entry.size}"))
 
     def _add_patterns(self, columns: Columns, table: Table) -> Indices:
-        """Where each of a table's records is. Most are alike, and those are stored once."""
-        records = np.stack([table[column] for column in columns], axis=-1).astype(f"i{self._key.entry.size}")
-        places: dict[bytes, int] = {}
-        for record in records:
-            if record.tobytes() not in places:
-                places[record.tobytes()] = self._append(record).start
-        return np.array([places[record.tobytes()] for record in records])
+        """Where each of a table's rows is. Most are alike, and those are stored once."""
+        rows = np.stack([table[column] for column in columns], axis=-1).astype(f"i{self._key.entry.size}")
+        starts: dict[bytes, int] = {}
+        for row in rows:
+            if row.tobytes() not in starts:
+                starts[row.tobytes()] = self._append(row).start
+        return np.array([starts[row.tobytes()] for row in rows])
 
     @property
     def _out(self) -> str:
@@ -117,9 +117,8 @@ class Tables:
             "stage": block % per_strip * staged + window * (staged // len(tile.windows)),
         }
         if "lanes" in self._key.split_columns:
-            steps["lanes"] = self._add_patterns(self._key.split_lane_columns, _from_first({SRC: lanes}))[
-                block
-            ]
+            patterns = self._add_patterns(self._key.split_lane_columns, _from_first({SRC: lanes}))
+            steps["lanes"] = patterns[block]
         return steps
 
     def _merge_steps(self, tile: Arrangement, per_strip: int) -> Table:
@@ -138,9 +137,8 @@ class Tables:
             window = np.searchsorted(tile.windows, rows[SRC], side="right") - 1
             within = (rows[SRC] - tile.windows[window]) // key.rule.src.size
             rows[SRC] = (window * key.read.rows + within) * self._row_bytes
-            lanes[SRC] = (np.arange(len(tile.blocks)) % per_strip * self._staged_bytes_per_block(tile))[
-                :, None
-            ]
+            in_strip = np.arange(len(tile.blocks))[:, None] % per_strip
+            lanes[SRC] = in_strip * self._staged_bytes_per_block(tile)
 
         group, block = self._merge_order(tile, per_strip)
         steps: dict[Hashable, ArrayLike] = {
