@@ -1,4 +1,12 @@
-"""Choosing the cheapest way to see a tile as rows of lanes."""
+"""Choosing the cheapest way to see a tile as rows of lanes.
+
+Take 1024 float32 RGB pixels from HWC to CHW, with 32-byte vectors. Of the 28 possible choices, the best two are:
+
+    lanes: 8 pixels; rows: R, G, B   load 8 pixels, shuffle them into 3 rows, store each whole   3520 cycles
+    lanes: 8 values as they lie      load one vector, store its lanes one by one                 4800 cycles
+
+A choice says which loops make the lanes, how many lanes a vector has, and how records are read and written.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +26,15 @@ from restride._describe.rule import Rule
 
 _MAX_ROWS = 1 << 13
 _MAX_LANE_LOOPS = 8
-"""So many of the fastest loops fill any vector, and to try more would make planning slow."""
+"""Eight loops are enough to fill any vector, and trying more would only slow planning down."""
 _BLOCK_BYTES = (16, 32, 64)
-"""Layouts have so few strides like these that each may have a kernel of its own."""
+"""Strides of blocked layouts such as NCHW16c. There are only three, so we can afford a kernel for each."""
 
 
 def ranked_choices(
     nest: Nest, shape: Shape, rule: Rule, target: CpuTarget, *, in_lines: bool
 ) -> Iterator[Choice]:
-    """The choices that a shape allows, cheapest first. Each is worked out only once its lowest possible cost is due."""
+    """The choices that a shape allows, cheapest first."""
     tiles = {
         levels: Arranger(nest, shape, levels, (SRC, OUT, *rule.tracks), rule)
         for levels in _lane_levels(nest, shape)
@@ -37,6 +45,7 @@ def ranked_choices(
         if len(tile.rows) <= _MAX_ROWS
         for choice in _choices(tile.rows, tile.lanes, levels, rule, target, in_lines=in_lines)
     ]
+    # Arranging is slow, so queue each choice by a lower bound, and price it exactly when it reaches the front.
     queue = sorted(
         (_cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, target), index, False)
         for index, choice in enumerate(choices)
@@ -51,7 +60,7 @@ def ranked_choices(
 
 
 def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
-    """Neighbouring loops of the source or of the destination. Loops that share a counter stay together."""
+    """The sets of loops that could make the lanes: those that are neighbours in the source or the destination."""
     counters = [*(track for track, _ in shape.windows), *(lookup.counter for lookup in nest.lookups)]
     found: dict[tuple[int, ...], None] = {}
     for track in (SRC, OUT):
@@ -59,7 +68,7 @@ def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
         for stop in range(1, min(len(order), _MAX_LANE_LOOPS) + 1):
             for start in range(stop):
                 levels = order[start:stop]
-                # A partner may bring another counter, and with it partners of its own.
+                # Loops that share a counter go together. Repeat, since a loop we add may have another counter.
                 for _ in counters:
                     shared = {
                         name for name in counters for level in levels if name in nest.loops[level].steps
@@ -82,7 +91,7 @@ def _choices(
     offsets = np.sort(rows[SRC][rows.valid]) // rule.src.size
     if not len(offsets):
         return
-    # What one load of a cell can bring: the rows within a cell of the first.
+    # `near` spans the rows that a single 16-byte load would reach, and `reach` spans them all.
     near = int(offsets[np.searchsorted(offsets, offsets[0] + src_cell) - 1] - offsets[0]) + 1
     reach = int(offsets[-1] - offsets[0]) + 1
     reads: list[Read | None] = [None] * (src_stride == 1)
@@ -97,9 +106,8 @@ def _choices(
         rows for rows in (4, 8, 16) if dst_cell < rows <= shortest and rows >= vector_bytes // CELL_BYTES
     ]
     writes = [Write(dst_stride, is_dense=True)] * (1 <= dst_stride <= dst_cell or dst_stride in long_records)
-    writes += [Write(rows, is_dense=False) for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)][
-        :1
-    ]
+    scattered = [rows for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)]
+    writes += [Write(rows, is_dense=False) for rows in scattered[:1]]
 
     if in_lines:
         writes = [Write(target.line_bytes // rule.dst.size, is_dense=False, is_line=True)]

@@ -1,4 +1,11 @@
-"""Choosing the GPU's tile, and the order in which tiles run."""
+"""Choosing the GPU's tile, and the order in which tiles run.
+
+Transpose 1024 x 1024 float32 with 256 threads, which can stage 20 kB. Of the 39 tiles tried, the best is 64 x 80:
+it fetches 64 rows of 320 bytes and stores 80 rows of 256, and 208 such tiles cover the matrix. A 4 x 256 tile
+is priced 17 times as high, because its stored rows are 16 bytes long and so share sectors with other tiles.
+
+Each row has a price, and a higher one if it starts inside a sector or a line. So long, aligned rows win.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +29,7 @@ from restride._describe.nest import DST, SRC, Loop, Nest
 from restride._describe.rule import Rule
 
 _MAX_TILE_ELEMENTS = 1 << 15
-"""Keeps the divisions within a tile small."""
+"""Keeps indices within a tile small, so that dividing them is cheap."""
 _RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
 _LINE_BYTES = 128
 _IMAGE_ROWS = 8
@@ -59,7 +66,7 @@ class GroupLimits(NamedTuple):
 
     threads: int
     words: tuple[int, int]
-    """Of the source and the destination, as the nest's offsets count."""
+    """The length of a word in the source and in the destination, in the units of the nest's offsets."""
     fetch_turns: int
     stage_bytes: int
     costs: GpuCosts = HOPPER
@@ -70,11 +77,11 @@ class GroupLimits(NamedTuple):
     ) -> GroupLimits:
         words = words_of(rule, surfaces.channels)
         src_word = words[0] // rule.src_packing.per_byte
-        # Misaligned rows take a word more each, which one more turn makes up for.
+        # A misaligned row spills into one more word, so give the threads one more turn to fetch those.
         turns = max(knobs.words * WORD_BYTES // src_word + (not rule.sampling), 1)
         others = len(nest.valid) + len(rule.tracks)
-        records = (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
-        stage_bytes = min(knobs.threads * turns * src_word, target.shared_bytes - records)
+        tables = (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
+        stage_bytes = min(knobs.threads * turns * src_word, target.shared_bytes - tables)
         return cls(knobs.threads, words, turns, round_down(stage_bytes, BANK_BYTES), target.costs)
 
     def holds(self, tile: Geometry) -> bool:
@@ -86,7 +93,7 @@ class GroupLimits(NamedTuple):
 
 
 def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) -> list[Geometry]:
-    """For each length of the source's run, the tiles with the longest destination runs that fit. Best first."""
+    """Tiles to try, best first: for each length of source run, the few longest destination runs that fit."""
     capacity = min(limits.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
 
     @cache
@@ -120,12 +127,12 @@ def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) ->
 
 
 def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: int) -> Extents:
-    """A tile grown until its run on a track has at most so many elements, with the last loop cut evenly."""
+    """Grow a tile until its run on a track nears `length` elements. The last loop is cut into even parts."""
     grown, element_bytes, elements = list(extents), rule.element_bytes[track == DST], 1
     for level in by_stride(nest.loops, track):
         whole = nest.loops[level].extent
         if whole > length:
-            # Cuts fall between sectors, and in long runs between lines.
+            # Cut at a sector's boundary, or at a line's if the run is three lines or longer.
             boundary = _LINE_BYTES if length * elements * element_bytes >= 3 * _LINE_BYTES else SECTOR_BYTES
             multiple = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
             multiple = math.gcd(multiple, 1 << length.bit_length() - 1)
@@ -155,7 +162,7 @@ def _cost(tile: Geometry, costs: GpuCosts) -> float:
     )
     fetched = costs.src_byte * fullness * tile.run_bytes / rule.src_packing.per_byte
     src_row = costs.src_row + fetched + costs.src_cut_sector * src_sectors + costs.src_cut_line * src_lines
-    # Tiles that overlap cut sectors only at the two ends of what they cover together.
+    # Overlapping tiles meet at sector boundaries, so a whole row of them pays for a cut sector just once.
     along = tile.overlap[0] if tile.overlap else None
     sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
     dst_row = costs.dst_row + costs.dst_cut_line * dst_lines + costs.dst_cut_sector * dst_sectors / sharers
@@ -180,7 +187,7 @@ def grid_order(tile: Geometry, order: int, costs: GpuCosts = HOPPER) -> list[Loo
 
 
 def _default_order(tile: Geometry, orders: Mapping[TileOrder, list[int]], costs: GpuCosts) -> TileOrder:
-    """Tiles that share lines of the source should run at about one time, while the cache has them."""
+    """Tiles that share a line of the source should run close together, before the cache drops that line."""
     if not tile.grid or tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
         return TileOrder.DST_ORDER
     fastest = {SRC: orders[TileOrder.SRC_NEIGHBOURS_FIRST][0], DST: orders[TileOrder.DST_ORDER][0]}
@@ -194,16 +201,16 @@ def _default_order(tile: Geometry, orders: Mapping[TileOrder, list[int]], costs:
     dst_apart = neighbours_apart(TileOrder.SRC_NEIGHBOURS_FIRST, DST)
     if neighbours_apart(TileOrder.DST_THEN_SRC_NEIGHBOURS, SRC) > max(costs.tiles_in_cache, dst_apart):
         return TileOrder.SRC_NEIGHBOURS_FIRST
-    # The side with the shorter runs has more ends to share.
+    # Shorter runs mean more lines that two tiles share, so follow the side that has them.
     runs = {side: tile.grid[at].extent * abs(tile.grid[at].steps[side]) for side, at in fastest.items()}
     follows_src = tile.overlap and runs[SRC] < runs[DST]
     return TileOrder.DST_THEN_SRC_ORDER if follows_src else TileOrder.DST_THEN_SRC_NEIGHBOURS
 
 
 def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
-    """A nest with a loop down each image, and the least that a tile takes.
+    """Split the nest so that one loop steps down each image's rows, and find the smallest tile allowed.
 
-    That is some rows of an image, whose neighbours lie in two dimensions, and a whole word of a frame's pixels.
+    It takes several rows of an image, which is cached in 2-D patches, and a whole word of a frame's pixels.
     """
     loops, downwards = list(nest.loops), []
     sides = ((SRC, surfaces.src_image, rule.src_packing), (DST, surfaces.dst_image, rule.dst_packing))
