@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
+from restride._describe.cuts import Cuts, array_cuts, common_cuts
 from restride._describe.nest import SRC
 from restride._describe.placement import AxisPlacement, Digit, Placement
 from restride._describe.rule import FILL
@@ -97,13 +98,13 @@ def cut_multiple(work: Work, name: str, word: int) -> int:
     if FILL in work.inputs and name in work.inputs[FILL].axes:
         # The two halves of one element, which are filled together.
         return axis.stored
-    if any(stride % word for _, stride in work.target.dimensions if abs(stride) > abs(outer.stride)):
-        return axis.stored
+    slower = (stride for _, stride in work.target.dimensions if abs(stride) > abs(outer.stride))
     blocks = {
         operand: each.axes[name].digits[-1].step for operand, each in work.inputs.items() if name in each.axes
     }
-    kept_whole = (step for operand, step in blocks.items() if operand == SRC or step <= _SHORT_BLOCK)
-    return math.lcm(outer.step * word // math.gcd(word, outer.stride), *kept_whole)
+    kept_whole = (Cuts(step) for operand, step in blocks.items() if operand == SRC or step <= _SHORT_BLOCK)
+    cuts = common_cuts(array_cuts(outer.step, outer.stride, word, slower), *kept_whole)
+    return cuts.period if cuts else axis.stored
 
 
 def window(work: Work, box: Mapping[str, range]) -> Chunk:

@@ -23,7 +23,7 @@ from restride._describe.rule import DST_SCALE
 from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.storage import Sizes
 from restride._interop.arguments import Options, request_for, snapshot, with_scales
-from restride._interop.cuts import chunk_lengths, cuts_near, runs
+from restride._interop.dask_chunks import chunk_lengths, cuts_near, runs
 from restride._plan.operands import Operands
 from restride._runtime.devices import read_device
 from restride._runtime.host import array_at

@@ -8,12 +8,12 @@ slab of a transpose takes a little of every row of the source. Boxes are shaped 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_down, round_up
 from restride._cli.files.region import Runs
+from restride._describe.cuts import Cuts, array_cuts, common_cuts
 from restride._format.formats import Format, storage_of
 from restride._format.storage import Sizes
 
@@ -63,22 +63,19 @@ def _box_extents(source: _Side, result: _Side, max_bytes: int) -> dict[str, int]
         box = first_box(extents)
         return 1 / max(box.reads.length, 1) + 1 / max(box.writes.length, 1)
 
-    granules = {
-        axis: math.lcm(source.granule(axis), result.granule(axis))
-        for axis in result.format.axes
-        if source.can_cut(axis) and result.can_cut(axis)
-    }
+    allowed = {axis: common_cuts(source.cuts(axis), result.cuts(axis)) for axis in result.format.axes}
+    periods = {axis: cuts.period for axis, cuts in allowed.items() if cuts}
     extents: dict[str, int] = {}
     while (taken := nbytes(extents)) > max_bytes:
         halvings = [
-            extents | {axis: ceil_div(extents.get(axis, result.stored[axis]), 2 * granule) * granule}
-            for axis, granule in granules.items()
+            extents | {axis: ceil_div(extents.get(axis, result.stored[axis]), 2 * period) * period}
+            for axis, period in periods.items()
         ]
         smaller = [halved for halved in halvings if nbytes(halved) < taken]
         if not smaller:
             break
         extents = min(smaller, key=calls_per_byte)
-    return {axis: extents[axis] for axis in granules if axis in extents}
+    return {axis: extents[axis] for axis in periods if axis in extents}
 
 
 def _box(source: _Side, result: _Side, corner: Mapping[str, int], extents: Mapping[str, int]) -> FileBox:
@@ -89,7 +86,7 @@ def _box(source: _Side, result: _Side, corner: Mapping[str, int], extents: Mappi
         lead = result.lead(axis)
         indices[axis] = indices[axis][max(start - lead, 0) : max(written[axis].stop - lead, 0)]
         if axis in source.stored:
-            read[axis] = source.whole_granules(axis, indices[axis])
+            read[axis] = source.window(axis, indices[axis])
     (src, reads), (dst, writes) = source.part(read, indices), result.part(written, indices)
     return FileBox(indices, src, dst, reads, writes)
 
@@ -111,23 +108,21 @@ class _Side:
         """The start of the first box that holds more than padding."""
         return round_down(self.lead(axis), extent)
 
-    def granule(self, axis: str) -> int:
-        """Cuts fall on whole blocks and whole bytes."""
-        step = self._outer[axis].step if axis in self._outer else 1
-        return step * storage_of(self.format).element.per_byte
+    def cuts(self, axis: str) -> Cuts | None:
+        """In padded indices."""
+        outer = self._outer.get(axis)
+        if outer is None:
+            return Cuts(1)
+        slower = self._dimensions[: self._dimensions.index(outer)]
+        strides = (each.stride_bits for each in slower if each.extent != 1)
+        return array_cuts(outer.step, outer.stride_bits, 8, strides)
 
-    def can_cut(self, axis: str) -> bool:
-        """Not if that would make runs start within a byte."""
-        if axis not in self._outer:
-            return True
-        slower = self._dimensions[: self._dimensions.index(self._outer[axis])]
-        return all(dimension.stride_bits % 8 == 0 or dimension.extent == 1 for dimension in slower)
-
-    def whole_granules(self, axis: str, indices: range) -> range:
+    def window(self, axis: str, indices: range) -> range:
         """The padded indices that must be read to get these logical ones."""
-        granule, lead = self.granule(axis), self.lead(axis)
-        stop = round_up(indices.stop + lead, granule)
-        return range(round_down(indices.start + lead, granule), min(stop, self.stored[axis]))
+        cuts, lead = self.cuts(axis), self.lead(axis)
+        assert cuts
+        stop = round_up(indices.stop + lead, cuts.period)
+        return range(round_down(indices.start + lead, cuts.period), min(stop, self.stored[axis]))
 
     def part(self, window: Mapping[str, range], indices: Mapping[str, range]) -> tuple[Format, Runs]:
         """The format of a window of padded indices that holds these logical ones, and where its bytes lie."""
@@ -172,8 +167,9 @@ def _offsets(pairs: list[tuple[_Dimension, _Dimension]], start_bits: int) -> Ite
 
 def _dimensions(fmt: Format, sizes: Sizes) -> list[_Dimension]:
     """One for each piece, slowest first."""
-    dtype = storage_of(fmt).element
+    storage = storage_of(fmt)
+    dtype = storage.element
     return [
         _Dimension(piece.axis, piece.step, extent, stride // dtype.size * dtype.bits, piece.size is None)
-        for piece, extent, stride in storage_of(fmt).dimensions(sizes)
+        for piece, extent, stride in storage.dimensions(sizes)
     ]

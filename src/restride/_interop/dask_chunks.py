@@ -1,22 +1,19 @@
-"""Where a tensor can be cut into chunks that convert on their own.
+"""The chunks of a Dask array and of its result: the legal cuts that lie nearest to the array's own.
 
-Take NCHW4c to NCHW16c. Each array has a dimension that runs along C, so both can be cut there, but only
-at multiples of 16 channels: anywhere else a block would straddle two chunks. The dimensions 4c and 16c are
-never cut.
-
-In general an axis can be cut if, in both arrays, its outer piece is the slowest piece of a dimension.
+Dask cuts an array's dimensions, so an axis can be cut only if, in both arrays, its outer piece is the slowest
+piece of a dimension. From NCHW4c to NCHW16c, both have one that runs along C; 4c and 16c are never cut.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from restride._base.arithmetic import round_down
 from restride._base.dtypes import UINT8
+from restride._describe.cuts import Cuts, array_cuts, common_cuts
 from restride._describe.placement import ArraySpec, match_shape
 from restride._format.notation import Piece
 from restride._format.storage import Sizes, Storage
@@ -34,8 +31,8 @@ class Run(NamedTuple):
     """The padding before index 0."""
 
     @property
-    def period(self) -> int:
-        return self.step * self.items.denominator
+    def cuts(self) -> Cuts | None:
+        return array_cuts(self.step, self.items.numerator, self.items.denominator, lead=self.lead)
 
     def position_of(self, index: int) -> int:
         return int((index + self.lead) * self.items / self.step)
@@ -46,17 +43,14 @@ class Run(NamedTuple):
 
 def runs(fmt: Storage, array: ArraySpec, sizes: Sizes) -> dict[str, Run]:
     """For each axis that has one."""
+    if 0 in sizes.values():
+        return {}
     if array.dtype.bits < 8:
         fmt = fmt.with_dtype(UINT8)
     found = {}
-    for dimension, pieces in enumerate(
-        _pieces_by_dimension(fmt, array, sizes) if 0 not in sizes.values() else ()
-    ):
+    for dimension, pieces in enumerate(_pieces_by_dimension(fmt, array, sizes)):
         # Even a piece of extent 1 brings gaps, where the format has any.
-        slowest = next(
-            (piece for piece in pieces if fmt.has_gaps or fmt.extent(piece, sizes) > 1),
-            None,
-        )
+        slowest = next((piece for piece in pieces if fmt.has_gaps or fmt.extent(piece, sizes) > 1), None)
         if slowest is None or slowest.size:
             continue
         if len(array.shape) == 1:
@@ -85,20 +79,11 @@ def cuts_near(
     chunks: Sequence[int], source: Run, target: Run, extent: int, scale_blocks: Iterable[int]
 ) -> list[int]:
     """The indices, from 0 to the extent, that lie nearest to where the source is already cut."""
-    first, period = 0, 1
-    for lead, multiple in [
-        *((run.lead, run.period) for run in (source, target)),
-        *((0, block) for block in scale_blocks),
-    ]:
-        common = math.lcm(period, multiple)
-        fitting = next(
-            (index for index in range(first, common, period) if (index + lead) % multiple == 0), None
-        )
-        if fitting is None:
-            return [0, extent]
-        first, period = fitting, common
+    cuts = common_cuts(source.cuts, target.cuts, *map(Cuts, scale_blocks))
+    if cuts is None:
+        return [0, extent]
     wanted = map(source.index_at, itertools.accumulate(chunks[:-1]))
-    nearest = {first + round_down(index - first + period // 2, period) for index in wanted}
+    nearest = {round_down(index + cuts.lead + cuts.period // 2, cuts.period) - cuts.lead for index in wanted}
     return [0, *sorted(index for index in nearest if 0 < index < extent), extent]
 
 
