@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 
 import restride as rs
-from benchmarks import calls, cases, devices, frames, transfers, weights
+from benchmarks import beside, calls, cases, devices, frames, report, streams, transfers, weights
 from benchmarks.growth import growth
-from benchmarks.report import ratios, summaries, with_best_peer
 
 LISTED = ("large", "small", "ttc")
 OTHERS = {
@@ -26,7 +25,7 @@ MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="+", choices=[*LISTED, "random", "growth", *OTHERS])
+    parser.add_argument("groups", nargs="+", choices=[*LISTED, "random", "growth", "streams", *OTHERS])
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
         "--peers",
@@ -39,6 +38,26 @@ def parse_arguments():
         "--match", nargs="+", default=["*"], metavar="GLOB", help="only the cases with such a name"
     )
     parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="TEXT",
+        help="only the cases with such a part in their name",
+    )
+    parser.add_argument(
+        "--inputs",
+        type=int,
+        default=streams.INPUTS,
+        metavar="COUNT",
+        help="for streams: the distinct inputs of a row, of which half warm up",
+    )
+    parser.add_argument(
+        "--beside",
+        type=Path,
+        metavar="SRC",
+        help="time the restride in this folder too, in place of the copy and the peers",
+    )
+    parser.add_argument(
         "--seeds", nargs=2, type=int, default=(0, 24), metavar=("FIRST", "COUNT"), help="for random"
     )
     parser.add_argument("--tune", default="none", help="the level; the cache starts empty in any case")
@@ -46,22 +65,50 @@ def parse_arguments():
     arguments = parser.parse_args()
     if "growth" in arguments.groups and arguments.device != "cpu":
         parser.error("growth is measured on the CPU")
+    if not 2 <= arguments.inputs <= streams.MOST_INPUTS:
+        parser.error(f"--inputs goes from 2 to {streams.MOST_INPUTS}")
+    if arguments.beside:
+        if arguments.device == "opencl" or not set(arguments.groups) <= {*LISTED, "random"}:
+            parser.error(f"--beside is for {', '.join(LISTED)} and random, on cpu or cuda")
+        if not (arguments.beside / "restride" / "__init__.py").is_file():
+            parser.error(f"{arguments.beside} has no package restride; name a checkout's src folder")
     return arguments
+
+
+def is_wanted(arguments, name):
+    matches = any(fnmatch.fnmatch(name, pattern) for pattern in arguments.match)
+    return matches and any(part in name for part in arguments.only)
+
+
+def each_case(group, arguments, measure):
+    first, count = arguments.seeds
+    seeds = range(first, first + count)
+    chosen = map(cases.random_case, seeds) if group == "random" else cases.listed_cases(group)
+    return ((case.name, measure(case)) for case in chosen if is_wanted(arguments, case.name))
 
 
 def measure(group, arguments):
     if group in OTHERS:
-        yield from OTHERS[group](arguments.device)
-        return
-    first, count = arguments.seeds
-    if group == "random":
-        chosen = map(cases.random_case, range(first, first + count))
-    else:
-        chosen = cases.listed_cases("large" if group == "growth" else group)
+        return OTHERS[group](arguments.device)
+    if group == "streams":
+        return streams.streams(arguments.device, partial(is_wanted, arguments), arguments.inputs)
+    if group == "growth":
+        return each_case("large", arguments, growth)
     on_device = partial(MEASURE[arguments.device], chosen=arguments.peers, options={"tune": arguments.tune})
-    for case in chosen:
-        if any(fnmatch.fnmatch(case.name, pattern) for pattern in arguments.match):
-            yield case.name, (growth if group == "growth" else on_device)(case)
+    return each_case(group, arguments, on_device)
+
+
+def tables(arguments):
+    """Each table's title, and its rows, which are measured as they are read."""
+    if not arguments.beside:
+        yield from ((group, measure(group, arguments)) for group in arguments.groups)
+        return
+    both = partial(beside.beside, beside.Checkout(arguments.beside.resolve()), arguments.device)
+    plan_call = partial(beside.plan_call, options={"tune": arguments.tune})
+    for group in arguments.groups:
+        yield f"{group} beside", each_case(group, arguments, partial(both, plan_call))
+        if group == "small":
+            yield "small convert beside", each_case(group, arguments, partial(both, beside.convert_call))
 
 
 def print_row(name, microseconds, values):
@@ -72,6 +119,34 @@ def print_row(name, microseconds, values):
     )
 
 
+def print_fractions(title, measured):
+    print(f"\n{title:<24}{'restride':>12}  speed, as a fraction of a copy's, or else of restride's")
+    rows = {}
+    for name, seconds in measured:
+        rows[name] = seconds
+        print_row(name, f"{seconds['restride'] * 1e6:,.1f} us", report.ratios(seconds))
+    fractions = [report.with_best_peer(report.ratios(seconds)) for seconds in rows.values()]
+    for name, values in report.summaries(fractions).items():
+        print_row(name, "", values)
+    return rows
+
+
+def print_pair(name, cells):
+    print("{:<36}{:>14}  {:<8}{:>14}{:>11}".format(name, *cells).rstrip(), flush=True)
+
+
+def print_pairs(title, measured):
+    print()
+    print_pair(title, report.PAIR_HEAD)
+    rows = {}
+    for name, seconds in measured:
+        rows[name] = seconds
+        print_pair(name, report.pair_cells(seconds))
+    for label, cells in report.pair_summaries(rows).items():
+        print_pair(label, cells)
+    return rows
+
+
 def main():
     # JAX would take most of the GPU's memory for itself.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -80,14 +155,8 @@ def main():
     hardware = device.problem or f"{device.description}; {', '.join(device.features)}"
     print(f"{device.name}: {hardware}")
     results = {}
-    for group in arguments.groups:
-        print(f"\n{group:<24}{'restride':>12}  speed, as a fraction of a copy's, or else of restride's")
-        rows = results[group] = {}
-        for name, seconds in measure(group, arguments):
-            rows[name] = seconds
-            print_row(name, f"{seconds['restride'] * 1e6:,.1f} us", ratios(seconds))
-        for name, values in summaries([with_best_peer(ratios(seconds)) for seconds in rows.values()]).items():
-            print_row(name, "", values)
+    for title, rows in tables(arguments):
+        results[title] = (print_pairs if report.is_paired(title) else print_fractions)(title, rows)
         if arguments.json:
             run = {"device": device.name, "hardware": hardware, "seconds": results}
             arguments.json.write_text(json.dumps(run, indent=1))

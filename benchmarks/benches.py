@@ -7,6 +7,10 @@ from benchmarks.timing import aligned_empty, graph_replay, host_copy, wall_clock
 
 
 class _Cpu:
+    device = "cpu"
+    alignment = 64
+    """Of what the device's allocators return, in bytes."""
+
     def put(self, array):
         placed = aligned_empty(array.shape, array.dtype)
         placed[...] = array
@@ -32,8 +36,13 @@ class _Cpu:
     def whole_call(self, call):
         return wall_clock(call)
 
+    def wait(self):
+        pass
+
 
 class _Cuda(_Cpu):
+    device, alignment = "cuda", 512
+
     def __init__(self):
         import torch
 
@@ -41,6 +50,12 @@ class _Cuda(_Cpu):
 
     def put(self, array):
         return self._torch.from_numpy(array).cuda()
+
+    def on_host(self, array):
+        return self._torch.from_numpy(array)
+
+    def destination(self):
+        return "cuda"
 
     def get(self, array):
         return array.cpu().numpy()
@@ -55,14 +70,25 @@ class _Cuda(_Cpu):
         return graph_replay(call)
 
     def whole_call(self, call):
-        return wall_clock(call, lambda _: self._torch.cuda.synchronize())
+        return wall_clock(call, lambda _: self.wait())
+
+    def wait(self):
+        self._torch.cuda.synchronize()
 
 
 class _OpenCl:
+    device, alignment = "opencl", 512
+
     def put(self, array):
         import pyopencl.array
 
         return pyopencl.array.to_device(profiling_queue(), array)
+
+    def on_host(self, array):
+        return array
+
+    def destination(self):
+        return profiling_queue()
 
     def get(self, array):
         return array.get()
@@ -77,7 +103,10 @@ class _OpenCl:
         return opencl_seconds(plan, x, out)
 
     def whole_call(self, call):
-        return wall_clock(call, lambda _: profiling_queue().finish())
+        return wall_clock(call, lambda _: self.wait())
+
+    def wait(self):
+        profiling_queue().finish()
 
 
 BENCHES = {"cpu": _Cpu, "cuda": _Cuda, "opencl": _OpenCl}

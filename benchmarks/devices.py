@@ -26,7 +26,7 @@ def check(name, result, expected):
         raise AssertionError(f"{name} gave a wrong result")
 
 
-def _if_installed():
+def if_installed():
     return contextlib.suppress(ImportError, NotImplementedError)
 
 
@@ -50,11 +50,17 @@ def _jax_clock(case, whole, expected, platform, count):
     return lambda: wall_clock(timed, jax.block_until_ready) / count
 
 
-def on_cpu(case, chosen, options):
+def cpu_arrays(case):
+    """What the source is sliced from, the source, an output, and what that should come to hold."""
     whole = case.random_source()
     x = case.sliced(whole)
     expected = expected_result(case, x)
     out = (np.empty if case.numpy_out else aligned_empty)(case.dst_shape, expected.dtype)
+    return whole, x, out, expected
+
+
+def on_cpu(case, chosen, options):
+    whole, x, out, expected = cpu_arrays(case)
     plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
     makers = {
         "restride": lambda: lambda: plan(x, out=out),
@@ -65,7 +71,7 @@ def on_cpu(case, chosen, options):
     }
     clocks = {"copy": host_copy(case.nbytes, cpu_threads())}
     for name in ("restride", *chosen):
-        with _if_installed():
+        with if_installed():
             if name == "jax":
                 clocks[name] = _jax_clock(case, whole, expected, "cpu", 1)
                 continue
@@ -88,7 +94,8 @@ def cuda_copy(nbytes, clock=graph_replay):
     return lambda: clock(lambda: into.copy_(origin)) * nbytes / (2 * half)
 
 
-def on_cuda(case, chosen, options):
+def cuda_arrays(case):
+    """As `cpu_arrays`. The first stays on the host."""
     import torch
 
     whole = case.random_source()
@@ -97,6 +104,21 @@ def on_cuda(case, chosen, options):
         torch.empty(case.dst_shape, dtype=getattr(torch, case.dst_dtype), device="cuda") for _ in range(2)
     )
     peers.torch_peer(case, x, expected)()
+    return whole, x, out, expected
+
+
+def cuda_clock(case):
+    import torch
+
+    if case.nbytes > _LONG_ENOUGH_FOR_A_GRAPH:
+        return graph_replay
+    return lambda call: wall_clock(call, lambda _: torch.cuda.synchronize())
+
+
+def on_cuda(case, chosen, options):
+    import torch
+
+    whole, x, out, expected = cuda_arrays(case)
     plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
     makers = {
         "restride": lambda: lambda: plan(x, out=out),
@@ -104,10 +126,10 @@ def on_cuda(case, chosen, options):
         "torch.compile": lambda: peers.torch_compile_peer(case, x, out),
     }
     is_large = case.nbytes > _LONG_ENOUGH_FOR_A_GRAPH
-    clock = graph_replay if is_large else lambda call: wall_clock(call, lambda _: torch.cuda.synchronize())
+    clock = cuda_clock(case)
     seconds = {"copy": cuda_copy(case.nbytes, clock)()}
     for name in ("restride", *chosen):
-        with _if_installed():
+        with if_installed():
             if name == "jax":
                 on_host = expected.view(-1).view(torch.uint8).cpu().numpy()
                 seconds[name] = _jax_clock(

@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+PAIR_HEAD = ("restride", "beside", "its time", "over ours")
 _ROW, _PANEL, _LABELS, _TOP = 15, 250, 150, 62
 _LONGEST = 1.25
 _OURS, _THEIRS = "#2a6fdb", "#e08a1e"
@@ -33,15 +34,44 @@ def summaries(rows):
     }
 
 
+def is_paired(group):
+    """Whether each row has restride and at most one other, and its figure is the other's time over ours."""
+    return group == "streams" or group.endswith(" beside")
+
+
+def pair_cells(seconds):
+    """Our time, and if there is another: its name, its time and the ratio."""
+    cells = [f"{seconds['restride'] * 1e6:,.1f} us", "", "", ""]
+    for name in seconds.keys() - {"restride"}:
+        ratio = seconds[name] / seconds["restride"]
+        cells[1:] = name, f"{seconds[name] * 1e6:,.1f} us", f"{ratio:.{3 if ratio > 0.01 else 4}f}"
+    return cells
+
+
+def pair_summaries(rows):
+    """Only beside another checkout: the rows of streams have unlike others, so a mean would say nothing."""
+    values = [{"other": each["other"] / each["restride"]} for each in rows.values() if "other" in each]
+    return {label: ["", "", "", f"{row['other']:.3f}"] for label, row in summaries(values).items() if row}
+
+
+def _markdown(head, lines):
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *lines))
+
+
+def pair_table(rows):
+    lines = [[case, *pair_cells(seconds)] for case, seconds in rows.items()]
+    lines += [[f"**{label}**", *cells] for label, cells in pair_summaries(rows).items()]
+    return _markdown(["", *PAIR_HEAD], lines)
+
+
 def table(rows):
     rows = {case: with_best_peer(ratios(seconds)) for case, seconds in rows.items()}
     rows |= {f"**{label}**": row for label, row in summaries(list(rows.values())).items()}
     names = sorted(rows["**worst**"], key=lambda name: name == "best peer")
-    lines = [["", *names], ["---"] * (len(names) + 1)]
-    lines += [
+    lines = [
         [case, *(f"{row[name]:.2f}" if name in row else "" for name in names)] for case, row in rows.items()
     ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _markdown(["", *names], lines)
 
 
 def chart(runs):
@@ -89,7 +119,7 @@ def main():
     runs = [json.loads(path.read_text()) for path in arguments.files]
     for run in runs:
         for group, rows in run["seconds"].items():
-            print(f"{group}, {run['hardware']}\n\n{table(rows)}\n")
+            print(f"{group}, {run['hardware']}\n\n{(pair_table if is_paired(group) else table)(rows)}\n")
     if arguments.chart:
         arguments.chart.write_text(chart(runs))
 

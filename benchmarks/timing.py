@@ -48,6 +48,15 @@ def in_turns(clocks, turns=3):
     return seconds
 
 
+def median_turn(clocks, turns=5):
+    """The readings of two clocks in the turn that has the median ratio. They swap places from turn to turn."""
+    first, second = clocks
+    orders = ((second, first) if turn % 2 else (first, second) for turn in range(turns))
+    readings = [{name: clocks[name]() for name in order} for order in orders]
+    median = sorted(readings, key=lambda seconds: seconds[first] / seconds[second])[turns // 2]
+    return {name: median[name] for name in clocks}
+
+
 def graph_replay(call, repeats=10):
     """On CUDA, with no Python between the kernels."""
     import torch

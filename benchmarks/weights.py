@@ -1,6 +1,5 @@
 """Quantising, dequantising and repacking one large weight. Every result is checked."""
 
-import contextlib
 import functools
 import operator
 
@@ -8,7 +7,7 @@ import numpy as np
 
 import restride as rs
 from benchmarks.benches import BENCHES
-from benchmarks.devices import check
+from benchmarks.devices import check, if_installed
 from benchmarks.timing import in_turns, wall_clock
 
 SHAPE = (14336, 8192)
@@ -92,17 +91,13 @@ def _compiled(function):
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _if_installed():
-    return contextlib.suppress(ImportError, NotImplementedError)
-
-
 def _one_pass(bench, layer, source, src, dst, expected, peer, operands=()):
     x, out = bench.put(source), bench.put(np.zeros_like(expected))
     plan = rs.plan(x, src, dst, sizes=layer.sizes, out=out)
     copy = bench.copy_clock(source.nbytes + expected.nbytes)
     seconds = in_turns({"copy": copy, "restride": lambda: bench.plan(plan, x, out)})
     check("restride", bench.get(out), expected)
-    with _if_installed():
+    with if_installed():
         into, *tensors = map(bench.as_tensor, (out, x, *operands))
         call = _compiled(lambda into, *tensors: into.copy_(peer(*tensors)))
         into.zero_()
@@ -126,7 +121,7 @@ def _whole_repack(bench, layer):
         "copy": bench.copy_clock(2 * sum(values.nbytes for values in layer.gptq.values()))(),
         "restride": checked("restride", lambda: rs.weights.repack(tensors, "gptq", "awq")),
     }
-    with _if_installed():
+    with if_installed():
         theirs, call = {key: bench.as_tensor(each) for key, each in tensors.items()}, _compiled(_torch_repack)
         seconds["torch.compile"] = checked("torch.compile", lambda: call(**theirs))
     return seconds
@@ -157,5 +152,5 @@ def weights(device, shape=SHAPE):
     for name, arguments in passes.items():
         yield name, _one_pass(bench, layer, *arguments)
     yield "all of repack", _whole_repack(bench, layer)
-    with _if_installed():
+    with if_installed():
         yield "q4_0 with its scales", _q4_0(bench, layer)

@@ -1,0 +1,31 @@
+"""The benchmark's commands run, on their smallest cases. They check their own results."""
+
+import json
+import subprocess
+import sys
+
+from tests.support.processes import ROOT
+
+
+def run_module(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_streams_runs_only_the_rows_asked_for(tmp_path):
+    path = tmp_path / "run.json"
+    run_module("benchmarks", "streams", "--inputs", 4, "--only", "tiny", "crop", "--json", path)
+    rows = json.loads(path.read_text())["seconds"]["streams"]
+    assert list(rows) == ["tiny to NHWC", "from_frame, each crop new"]
+    assert "| from_frame, each crop new |" in run_module("benchmarks.report", path)
+
+
+def test_small_is_timed_beside_a_checkout_as_plans_and_as_calls(tmp_path):
+    path = tmp_path / "run.json"
+    printed = run_module("benchmarks", "small", "--only", "tiny", "--beside", ROOT / "src", "--json", path)
+    tables = json.loads(path.read_text())["seconds"]
+    assert list(tables) == ["small beside", "small convert beside"]
+    assert all(list(rows["tiny"]) == ["restride", "other"] for rows in tables.values())
+    assert printed.count("geometric mean") == 2
