@@ -86,7 +86,7 @@ class Region:
 
 @contextmanager
 def scratch_region(nbytes: int, *, beside: IO[bytes] | None = None) -> Iterator[Region]:
-    """GroupLimits for a tensor on its way. A large one goes to a nameless file, on the disk of `beside` if given."""
+    """Room for a tensor on its way. A large one goes to a nameless file, on the disk of `beside` if given."""
     name = getattr(beside, "name", None)
     folder = Path(name).parent if isinstance(name, str) else None
     with io.BytesIO() if nbytes <= COPY_BYTES else tempfile.TemporaryFile(dir=folder) as file:

@@ -10,7 +10,8 @@ from restride._base.errors import ArgumentError
 from restride._cli.files.request import FileRequest, agrees, can_hold, is_current
 from restride._cli.files.tensors import FileTensor, quoted
 from restride._cli.files.transfer import MOVABLE_BITS
-from restride._format.formats import Format, storage_of
+from restride._format.formats import storage_of
+from restride._format.storage import Storage
 
 
 def select(tensors: Sequence[FileTensor], request: FileRequest) -> Sequence[FileTensor]:
@@ -63,20 +64,21 @@ def _fits(tensor: FileTensor, request: FileRequest) -> bool:
         return agrees(tensor.record, src) and set(tensor.record.format.axes) == set(src.axes)
     if src is None:
         return False
-    dtype = request.src_dtype or storage_of(src).dtype
+    storage = storage_of(src)
+    dtype = request.src_dtype or storage.dtype
     if dtype and not can_hold(tensor, dtype):
         return False
     is_inert = tensor.dtype.bits not in MOVABLE_BITS or (
         (dtype or tensor.dtype).kind == "opaque" and request.changes_values
     )
-    return len(tensor.shape) in _ranks(src) and not is_inert
+    return len(tensor.shape) in _ranks(storage) and not is_inert
 
 
-def _ranks(fmt: Format) -> range:
+def _ranks(storage: Storage) -> range:
     """Adjacent pieces of one axis may share a dimension."""
-    if storage_of(fmt).has_gaps or fmt.is_texture:
-        return range(1, 2) if storage_of(fmt).has_gaps else range(3, 4)
-    pieces = storage_of(fmt).layout.pieces
+    if storage.has_gaps or storage.is_texture:
+        return range(1, 2) if storage.has_gaps else range(3, 4)
+    pieces = storage.layout.pieces
     return range(len(list(itertools.groupby(piece.axis for piece in pieces))), len(pieces) + 1)
 
 
