@@ -1,5 +1,6 @@
 """`restride convert` on files of one tensor."""
 
+import io
 from pathlib import Path
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from restride._cli.files import npy
 from tests.cli.samples import assert_equal, counting, nchw4c, npy_bytes, raw_tensors
 from tests.support.oracle import convert_values
 
@@ -73,6 +75,15 @@ def test_reads_packed_arrays_in_fortran_order(restride, layout, shape):
     np.save("y.npy", np.asfortranarray(nchw4c(X).reshape(shape).astype(">f4")))
     restride(f"convert y.npy z.npy --from '{layout}' --to NCHW --size N=2 C=3 H=4 W=5")
     assert_equal(np.load("z.npy"), X)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_reads_field_names_beyond_latin_1():
+    dtype = np.dtype([("é名", "f4")])
+    file = io.BytesIO()
+    np.save(file, np.zeros(3, dtype))
+    file.name = "x.npy"
+    assert npy.read(file).tensors[0].dtype.to_numpy() == dtype
 
 
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])

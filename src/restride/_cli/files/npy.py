@@ -1,17 +1,16 @@
 """NumPy's .npy: a magic string, a Python literal that describes the array, then its bytes.
 
-NumPy's own reader takes the header's length on trust, and cannot read back the float8_e5m2 that it writes.
+NumPy parses the header, but we fetch it: NumPy takes its length on trust, has no public reader for version 3,
+and cannot read back the float8_e5m2 that it writes.
 """
 
 from __future__ import annotations
 
-import ast
 import io
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -19,21 +18,12 @@ from numpy.lib import format as npy_format
 from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentTypeError, FileError
 from restride._cli.files.region import Region, length_of, unreadable
-from restride._cli.files.tensors import (
-    Contents,
-    FileTensor,
-    Header,
-    Regions,
-    in_place,
-    is_shape,
-    name_after,
-    quoted,
-)
+from restride._cli.files.tensors import Contents, FileTensor, Header, Regions, in_place, is_shape, name_after
 
-_MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {1: 2, 2: 4, 3: 4}
 _MAX_HEADER_BYTES = 1 << 16
-_FLOAT8_E5M2 = ("<f1", "|f1")
+_DAMAGED = "its header is damaged: it does not give a dtype, an order and a possible shape"
+_FLOAT8_E5M2 = re.compile(rb"""(descr['"]\s*:\s*['"])[<|]f1(?=['"])""")
 
 
 def read(file: IO[bytes]) -> Contents:
@@ -45,9 +35,8 @@ def read(file: IO[bytes]) -> Contents:
 
 def read_array(stream: IO[bytes], length: int, name: str) -> FileTensor:
     """The array in a stream of `length` bytes, which is left at the start of the data."""
-    fields = _read_fields(stream)
-    dtype, is_byte_swapped = _read_dtype(fields["descr"])
-    header = Header(name, dtype, tuple(fields["shape"]))
+    shape, is_fortran, dtype, is_byte_swapped = _parse(*_read_header(stream))
+    header = Header(name, dtype, shape)
     start = stream.tell()
     if length - start < header.nbytes:
         raise FileError(
@@ -64,15 +53,16 @@ def read_array(stream: IO[bytes], length: int, name: str) -> FileTensor:
         header.shape,
         open=in_place(stream, start, header.nbytes),
         is_byte_swapped=is_byte_swapped,
-        is_fortran=fields["fortran_order"] and header.nbytes > 0 and sum(n > 1 for n in header.shape) > 1,
+        is_fortran=is_fortran and header.nbytes > 0 and sum(n > 1 for n in header.shape) > 1,
     )
 
 
-def _read_fields(stream: IO[bytes]) -> dict[str, Any]:
-    lead = stream.read(len(_MAGIC) + 2)
-    if len(lead) < len(_MAGIC) + 2 or not lead.startswith(_MAGIC):
-        raise FileError("it is not in the .npy format" if lead else "it is empty")
-    version = lead[len(_MAGIC)]
+def _read_header(stream: IO[bytes]) -> tuple[bytes, str]:
+    """Its text and the text's encoding."""
+    try:
+        version, _ = npy_format.read_magic(stream)
+    except ValueError:
+        raise FileError("it is not in the .npy format" if stream.tell() else "it is empty") from None
     if version not in _LENGTH_BYTES:
         raise FileError(f"it has .npy version {version}, but only 1 to 3 are known")
     length = int.from_bytes(stream.read(_LENGTH_BYTES[version]), "little")
@@ -81,33 +71,31 @@ def _read_fields(stream: IO[bytes]) -> dict[str, Any]:
     header = stream.read(length)
     if len(header) < max(length, 1):
         raise FileError("it is truncated within its header")
-    with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # Python 2 wrote shapes as (3L, 4L).
-        text = re.sub(r"(?<=[0-9])L(?=[,)])", "", header.decode("utf-8" if version == 3 else "latin-1"))
-        match ast.literal_eval(text):
-            case {"descr": _, "fortran_order": bool(), "shape": shape} as fields if is_shape(shape):
-                return dict(fields)
-    raise FileError("its header is damaged: it does not give a dtype, an order and a possible shape")
+    return header, "utf-8" if version == 3 else "latin-1"
 
 
-def _read_dtype(description: Any) -> tuple[DType, bool]:
-    if description in _FLOAT8_E5M2:
-        return DTYPES["float8_e5m2"], False
+def _parse(header: bytes, encoding: str) -> tuple[tuple[int, ...], bool, DType, bool]:
+    """The shape, whether it is in Fortran order, the dtype, and whether its bytes are swapped."""
+    header, is_e5m2 = _FLOAT8_E5M2.subn(rb"\1|u1", header)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            dtype = npy_format.descr_to_dtype(description)
-    except (TypeError, ValueError, LookupError, SyntaxError, OverflowError, RecursionError):
-        raise FileError(f"its dtype {quoted(description)} is unknown") from None
+        # With escapes for what Latin-1 lacks, every header is one of version 2.
+        header = header.decode(encoding).encode("latin-1", "backslashreplace")
+        stream = io.BytesIO(len(header).to_bytes(4, "little") + header)
+        with warnings.catch_warnings(action="ignore"):
+            shape, is_fortran, dtype = npy_format.read_array_header_2_0(stream, max_header_size=len(header))
+    except Exception as error:  # Python's parser reports damage with many types of exception.
+        description = str(error).partition("descr is not a valid dtype descriptor: ")[2]
+        raise FileError(f"its dtype {description[:120]} is unknown" if description else _DAMAGED) from None
+    if not is_shape(shape):
+        raise FileError(_DAMAGED)
     if dtype.hasobject:
         raise FileError("it holds pickled Python objects, which are never loaded; save an array of numbers")
     try:
-        known = as_dtype(dtype)
+        known = DTYPES["float8_e5m2"] if is_e5m2 else as_dtype(dtype)
     except ArgumentTypeError:
         # Such as the strings that label the other arrays of an .npz: they can still be copied.
         known = DType(str(dtype), 8 * dtype.itemsize, "opaque", numpy_dtype=dtype)
-    return known, known.numpy_dtype is None and not dtype.isnative
+    return shape, is_fortran, known, known.numpy_dtype is None and not dtype.isnative
 
 
 def write(file: IO[bytes], headers: Sequence[Header], metadata: Mapping[str, str]) -> Regions:
