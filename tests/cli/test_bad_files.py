@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
+from imagecodecs import png_encode
 from PIL import Image
 
 import restride as rs
@@ -48,6 +50,8 @@ def recording(entries):
 
 
 GOOD = {
+    "deep.png": bytes(png_encode(noise(9, 8, 3, dtype="uint16"))),
+    "deep.tif": written_by(tifffile.imwrite, noise(9, 8, 3, dtype="uint16")),
     "a.npy": written_by(np.save, counting(2, 3, 4)),
     "a.npz": written_by(np.savez, x=counting(2, 3, 4), y=counting(3)),
     "b.npz": written_by(np.savez_compressed, x=counting(2, 3, 4), y=counting(3)),

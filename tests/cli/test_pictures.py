@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, ImageOps
 
 from tests.cli.samples import assert_equal, nchw4c, noise
 from tests.support.backends import need
@@ -19,7 +20,7 @@ def pixels(restride, name, options=""):
     return np.load("pixels.npy")
 
 
-def save_16_bit_png(name, samples):
+def save_16_bit_png(name, samples, **more_chunks):
     """Pillow writes only grey ones."""
 
     def chunk(kind, body):
@@ -30,7 +31,8 @@ def save_16_bit_png(name, samples):
     above = np.vstack([np.zeros_like(rows[:1]), rows[:-1]])
     up_filtered = b"".join(b"\2" + row.tobytes() for row in rows - above)
     header = width.to_bytes(4) + height.to_bytes(4) + bytes([16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0])
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(up_filtered)) + chunk(b"IEND", b"")
+    more = b"".join(chunk(kind.encode(), body) for kind, body in more_chunks.items())
+    chunks = chunk(b"IHDR", header) + more + chunk(b"IDAT", zlib.compress(up_filtered)) + chunk(b"IEND", b"")
     Path(name).write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
 
 
@@ -121,17 +123,54 @@ def test_keeps_all_16_bits_of_a_png(restride, channels):
     assert_equal(pixels(restride, "a.png"), samples)
 
 
-@pytest.mark.parametrize("options", [{"byteorder": "<"}, {"byteorder": ">"}, {"compression": "zlib"}])
-@pytest.mark.parametrize("channels", [1, 3])
+def test_a_transparent_colour_adds_no_channel_to_a_16_bit_png(restride):
+    samples = noise(5, 7, 3, dtype="uint16")
+    save_16_bit_png("a.png", samples, tRNS=bytes(6))
+    assert_equal(pixels(restride, "a.png"), samples)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_turns_16_bit_colour_upright(restride, orientation):
+    image, samples = Image.fromarray(RGB), RGB.astype("uint16")
+    image.getexif()[0x0112] = orientation
+    save_16_bit_png("a.png", samples, eXIf=image.getexif().tobytes()[6:])
+    tifffile.imwrite("a.tif", samples, extratags=[(0x0112, "H", 1, orientation)])
+    for name in ("a.png", "a.tif"):
+        assert_equal(pixels(restride, name), np.asarray(ImageOps.exif_transpose(image), "uint16"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"byteorder": "<"}, {"byteorder": ">"}, {"compression": "zlib"}, {"compression": "lzw"}]
+)
+@pytest.mark.parametrize("channels", [1, 3, 4])
 def test_keeps_all_16_bits_of_a_tiff(restride, options, channels):
     samples = noise(5, 7, channels, dtype="uint16")
-    need("tifffile", "examples").imwrite("a.tif", samples.squeeze(), **options)
+    tifffile.imwrite("a.tif", samples.squeeze(), **options)
     assert_equal(pixels(restride, "a.tif"), samples)
 
 
 def test_refuses_16_bit_colour_that_would_lose_bits(restride):
     Path("a.ppm").write_bytes(b"P6 1 1 65535\n" + bytes(6))
-    assert "without loss" in restride.refuses("convert a.ppm x.npy --to HWC")
+    tifffile.imwrite("planar.tif", noise(3, 5, 7, dtype="uint16"), photometric="rgb", planarconfig="separate")
+    tifffile.imwrite("cmyk.tif", noise(5, 7, 4, dtype="uint16"), photometric="separated")
+    for name in ("a.ppm", "planar.tif", "cmyk.tif"):
+        assert "without loss" in restride.refuses(f"convert {name} x.npy --to HWC")
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [
+        ({"ImageLength": 50}, "it is damaged"),
+        ({"StripByteCounts": 0}, "it is damaged"),
+        ({"ImageLength": 60_000, "ImageWidth": 60_000}, "exceeds limit"),
+    ],
+)
+def test_refuses_a_16_bit_tiff_that_claims_more_pixels_than_it_has(restride, tags, message):
+    tifffile.imwrite("a.tif", noise(5, 7, 3, dtype="uint16"), compression="zlib", metadata=None)
+    with tifffile.TiffFile("a.tif", mode="r+b") as tiff:
+        for name, value in tags.items():
+            tiff.pages.first.tags[name].overwrite(value)
+    assert message in restride.refuses("convert a.tif x.npy --to HWC")
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])

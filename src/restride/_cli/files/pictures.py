@@ -5,14 +5,14 @@ from __future__ import annotations
 import io
 import logging
 import math
-import sys
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from restride._base.dtypes import as_dtype
 from restride._base.errors import FileError
@@ -33,7 +33,9 @@ LAYOUT = "HWC"
 # Pillow knows more, but some of those hand the file to other programs.
 _READABLE = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
-_TIFF_BITS_PER_SAMPLE, _TIFF_PLANAR_CONFIGURATION = 258, 284
+_LOSSY = "its 16-bit colour cannot be read without loss; save it as a PNG"
+# For each EXIF orientation, the dimensions to flip. From 5 on, rows and columns are swapped first.
+_FLIPS = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
 
 # For each format, the channel counts that it can be written with in each dtype.
 _CHANNELS: dict[str, dict[str, tuple[int, ...]]] = {
@@ -50,19 +52,19 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "WEBP": {"lossless": True, "exact": True},
 }
 
-# Without a handler, Python would print what Pillow logs about a damaged file ahead of the error.
-logging.getLogger("PIL").addHandler(logging.NullHandler())
+# Without a handler, Python would print what these log about a damaged file ahead of the error.
+for _library in ("PIL", "imagecodecs", "tifffile"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
 def read(file: IO[bytes], *, as_rgb: bool = False) -> Contents:
     """`as_rgb` drops alpha and repeats grey."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             pixels = _decode(file)
     except UnidentifiedImageError:
         raise unreadable(file, f"it is not a picture in any of {', '.join(_READABLE)}") from None
-    except Exception as error:  # Pillow's decoders report damage with many types of exception.
+    except Exception as error:  # Decoders report damage with many types of exception.
         raise unreadable(file, reason(error)) from None
     if as_rgb:
         pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
@@ -79,59 +81,54 @@ def read(file: IO[bytes], *, as_rgb: bool = False) -> Contents:
 
 
 def _decode(file: IO[bytes]) -> NDArray[Any]:
-    image = Image.open(file, formats=_READABLE)
+    # This reads only the header, and refuses too many pixels for every decoder below.
+    image: Image.Image = Image.open(file, formats=_READABLE)
     # The further frames of a phone's JPEG are previews and depth maps.
     if getattr(image, "is_animated", False) and image.format != "MPO":
         raise FileError("it has several frames; save the one you mean as a picture of its own")
-    if _has_16_bit_colour(image):
-        return _decode_16_bit_colour(file, image)
-    pixels = _pixels(image)
-    return pixels.astype(np.uint16) if image.mode == "I" and image.format in ("PNG", "PPM") else pixels
-
-
-def _pixels(image: Image.Image) -> NDArray[Any]:
+    if (pixels := _deep_colour(file, image)) is not None:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+        return np.flip(pixels, _FLIPS.get(orientation, ()))
+    is_16_bit_grey = image.mode == "I" and image.format in ("PNG", "PPM")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode not in _PLAIN_MODES:
         image = image.convert("L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB")
-    return np.atleast_3d(np.asarray(image))
+    return np.atleast_3d(np.asarray(image, np.uint16 if is_16_bit_grey else None))
 
 
-def _has_16_bit_colour(image: Any) -> bool:
-    if image.mode not in ("RGB", "RGBA", "CMYK") or not image.tile:
-        return False
-    if image.format == "PPM":
-        decoder, _, _, arguments = image.tile[0]
-        return bool(decoder != "raw" and arguments[-1] > 255)
-    if image.format == "TIFF":
-        return 16 in image.tag_v2.get(_TIFF_BITS_PER_SAMPLE, ())
-    return image.format == "PNG" and _raw_mode(image.tile[0]).endswith(";16B")
+def _deep_colour(file: IO[bytes], image: Any) -> NDArray[Any] | None:
+    """The pixels if they have several samples of 16 bits, of which Pillow would keep only the high bytes."""
+    if image.mode not in ("RGB", "RGBA", "RGBX", "CMYK"):
+        return None
+    file.seek(0)
+    if image.format == "TIFF" and 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ()):
+        return _deep_tiff(file, image)
+    # The third number after the magic is the largest value.
+    if image.format == "PPM" and int(re.sub(rb"#[^\r\n]*[\r\n]", b"", file.read()).split(None, 4)[3]) > 255:
+        raise FileError(_LOSSY)
+    # The bits per sample follow the width and the height.
+    if image.format == "PNG" and (data := file.read())[data.index(b"IHDR") + 12] == 16:
+        from imagecodecs import png_decode
+
+        # A transparent colour comes as a further channel, which it does not with 8 bits.
+        return np.asarray(png_decode(data))[..., : len(image.mode)]
+    return None
 
 
-def _decode_16_bit_colour(file: IO[bytes], image: Any) -> NDArray[np.uint16]:
-    """Pillow keeps only the high byte of each sample. Told the other byte order, it keeps the low one."""
-    channels, _, order = _raw_mode(image.tile[0]).partition(";16")
-    if channels == "LA":
-        return _pixels(_read_as(image, "RGBA")).view(">u2")
-    is_planar = image.format == "TIFF" and image.tag_v2.get(_TIFF_PLANAR_CONFIGURATION, 1) != 1
-    if channels not in ("RGB", "RGBA", "RGBX") or not order or is_planar:
-        raise FileError("its 16-bit colour cannot be read without loss; save it as a PNG")
-    is_little = order == "L" or (order == "N" and sys.byteorder == "little")
-    high = _pixels(image).astype(np.uint16)
-    low = _pixels(_read_as(Image.open(file, formats=_READABLE), f"{channels};16{'B' if is_little else 'L'}"))
-    return np.asarray(high << 8 | low)
+def _deep_tiff(file: IO[bytes], image: Image.Image) -> NDArray[Any]:
+    import tifffile
 
-
-def _raw_mode(tile: Any) -> str:
-    return str(tile[3] if isinstance(tile[3], str) else tile[3][0])
-
-
-def _read_as(image: Any, raw_mode: str) -> Any:
-    def changed(tile: Any) -> Any:
-        arguments = raw_mode if isinstance(tile[3], str) else (raw_mode, *tile[3][1:])
-        return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)
-
-    image.tile = [changed(tile) for tile in image.tile]
-    return image
+    with tifffile.TiffFile(file) as tiff:
+        page = tiff.pages.first
+        is_premultiplied = tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples
+        if image.mode == "CMYK" or page.axes != "YXS" or is_premultiplied:
+            raise FileError(_LOSSY)
+        # tifffile would put zeros in place of missing strips.
+        present = sum(map(all, zip(page.dataoffsets, page.databytecounts, strict=False)))
+        if present < math.prod(page.chunked) or sorted(page.shape[:2]) != sorted(image.size):
+            raise FileError("it is damaged: its strips or tiles do not make up the picture")
+        return page.asarray()[..., : 4 if image.mode == "RGBA" else 3]
 
 
 def write(
