@@ -18,7 +18,16 @@ from numpy.lib import format as npy_format
 from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentTypeError, FileError
 from restride._cli.files.region import Region, length_of, unreadable
-from restride._cli.files.tensors import Contents, FileTensor, Header, Regions, in_place, is_shape, name_after
+from restride._cli.files.tensors import (
+    Contents,
+    FileTensor,
+    Header,
+    Regions,
+    in_place,
+    is_shape,
+    name_after,
+    quoted,
+)
 
 _LENGTH_BYTES = {1: 2, 2: 4, 3: 4}
 _MAX_HEADER_BYTES = 1 << 16
