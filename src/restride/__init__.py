@@ -22,14 +22,11 @@ from restride._base.errors import (
 )
 
 if TYPE_CHECKING:
-    from restride._api import convert, permute, plan
+    from restride._api import Plan, convert, permute, plan
     from restride._format.formats import Format
     from restride._format.quant import Quant
-    from restride._frames.api import from_frame, to_frame
-    from restride._frames.frame import Frame
-    from restride._frames.geometry import Letterbox, letterbox
+    from restride._frames import Frame, Letterbox, from_frame, letterbox, to_frame
     from restride._inspect.identify import Match, identify
-    from restride._plan.plan import Plan
     from restride._runtime.arrays.cuda_arrays import DeviceArray
     from restride._runtime.devices import DeviceInfo, devices
 
@@ -68,12 +65,12 @@ _HOMES = {
     "plan": "_api",
     "DeviceArray": "_runtime.arrays.cuda_arrays",
     "Format": "_format.formats",
-    "Frame": "_frames.frame",
-    "Letterbox": "_frames.geometry",
-    "letterbox": "_frames.geometry",
-    "from_frame": "_frames.api",
-    "to_frame": "_frames.api",
-    "Plan": "_plan.plan",
+    "Frame": "_frames",
+    "Letterbox": "_frames",
+    "letterbox": "_frames",
+    "from_frame": "_frames",
+    "to_frame": "_frames",
+    "Plan": "_api",
     "Quant": "_format.quant",
     "DeviceInfo": "_runtime.devices",
     "devices": "_runtime.devices",

@@ -76,7 +76,7 @@ def test_a_small_new_result_need_not_start_on_a_line():
         plan = rs.plan(x, "HW", "WH")
         for result in [plan(x) for _ in range(8)]:
             oracle.assert_same(result, x.T)
-    assert "whole lines" in plan.explain()
+    assert "streaming stores" in plan.explain()
 
 
 def test_a_large_result_is_made_in_whole_lines_by_default():

@@ -197,12 +197,13 @@ def test_a_moving_crop_compiles_nothing_new(cpu):
     picture = Picture.random(0, "nv12", 64, 48)
     frame = picture.on(cpu)
     rs.from_frame(frame, "CHW", crop=(0, 0, 9, 9), size=(8, 8))
-    with internals.no_new_schedules():
+    with internals.lowerings() as made:
         for crop in [(1, 2, 30, 20), (7, 0, 11, 47)]:
             assert_close(
                 rs.from_frame(frame, "CHW", crop=crop, size=(8, 8)),
                 reference.expected(picture, crop=crop, size=(8, 8)),
             )
+    assert not made
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """Random conversions, each with its right answer."""
 
 import contextlib
+import functools
 import math
 import random
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 
@@ -12,11 +12,10 @@ import restride as rs
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
-from restride._plan import cache as _plan_cache
-from restride._runtime import gpu
-from restride._runtime.cpu import device as cpu
+from restride._codegen.target import CpuTarget
 from tests.support import oracle
 from tests.support.backends import POISON, Placed
+from tests.support.internals import lowering_with
 
 EXTENTS = [1, 2, 3, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 31, 32, 33, 48, 64, 70, 129, 256, 300]
 BLOCKS = [2, 3, 4, 4, 4, 8, 8, 16, 32]
@@ -72,13 +71,16 @@ class Case:
         arrays = f"x strides {self.x.strides}, out strides {self.out.strides}, leads {self.leads}"
         return f"{self.src!r} to {self.dst!r}, {self.options}, {arrays}"
 
-    def check(self, source, target):
+    def check(self, source, target, *, is_planned=True):
         """Convert from one back end into a poisoned array on another."""
         x = Placed(source, self.x, lead=self.leads[0], at_end=self.at_end)
         out = Placed(target, self.out, lead=self.leads[1], at_end=self.at_end)
         gpu = next((each for each in (source, target) if each.name != "cpu"), source)
         src, dst = (_with_scales_on(gpu, fmt) if self.moves_scales else fmt for fmt in (self.src, self.dst))
-        plan = rs.plan(x.array, src, dst, out=out.array, **self.options)
+        if is_planned:
+            plan = rs.plan(x.array, src, dst, out=out.array, **self.options)
+        else:
+            plan = functools.partial(rs.convert, src=src, dst=dst, **self.options)
         assert plan(x.array, out=out.array) is out.array
         untouched = (
             self.src.dtype == self.dst.dtype
@@ -111,6 +113,32 @@ def _random_layouts(draw, most_elements):
             return axes, sizes, src, dst
 
 
+def _start(seed, variant, most_elements):
+    """The variants of a seed share its formats and rules, but have extents, strides and values of their own.
+
+    Returns what draws the former, what draws the latter, a source of values, and the layouts with their sizes.
+    """
+    draw = random.Random(seed)
+    axes, sizes, src, dst = _random_layouts(draw, most_elements)
+    if not variant:
+        return draw, draw, np.random.default_rng(seed), (axes, sizes, src, dst)
+    vary, changing = random.Random(f"{seed} {variant}"), draw.sample(axes, draw.randint(1, len(axes)))
+    for _ in range(20):
+        other = sizes | {axis: vary.choice([vary.choice(EXTENTS), vary.randint(1, 80)]) for axis in changing}
+        if all(
+            math.prod(rs.Format(each.text, pad=each.pad).shape(other)) <= most_elements for each in (src, dst)
+        ):
+            sizes = other
+            break
+    # Most calls of a real stream have their strides in the same order.
+    return (
+        draw,
+        random.Random(f"{seed} {vary.choice([0, 0, 0, 1, variant])}"),
+        np.random.default_rng([seed, variant]),
+        (axes, sizes, src, dst),
+    )
+
+
 def _poisoned(like):
     return np.frombuffer(bytes([POISON]) * like.nbytes, like.dtype).reshape(like.shape)
 
@@ -123,9 +151,8 @@ def _per_channel(rules, axes):
     }
 
 
-def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128")):
-    draw, rng = random.Random(seed), np.random.default_rng(seed)
-    axes, sizes, src, dst = _random_layouts(draw, most_elements)
+def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128"), variant=0):
+    draw, vary, rng, (axes, sizes, src, dst) = _start(seed, variant, most_elements)
     given = draw.choice(dtypes)
     wanted = (
         given
@@ -145,23 +172,22 @@ def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128
         else array
         for array in (x, out)
     )
-    leads = tuple(draw.choice([0, 0, 0, array.itemsize, 3 * array.itemsize, 16, 32, 1]) for array in (x, out))
+    leads = tuple(vary.choice([0, 0, 0, array.itemsize, 3 * array.itemsize, 16, 32, 1]) for array in (x, out))
     formats = rs.Format(src.text, given, pad=src.pad), rs.Format(dst.text, wanted, pad=dst.pad, fill=fill)
     return Case(
-        restrided(draw, x),
+        restrided(vary, x),
         *formats,
         {"sizes": sizes, **rules},
         expected,
-        restrided(draw, out),
+        restrided(vary, out),
         leads,
-        draw.random() < 0.5,
+        vary.random() < 0.5,
     )
 
 
-def random_quantised_case(seed, most_elements=20_000):
+def random_quantised_case(seed, most_elements=20_000, variant=0):
     """With elements that share bytes, or scales, or both, on either side."""
-    draw, rng = random.Random(seed), np.random.default_rng(seed)
-    axes, sizes, src, dst = _random_layouts(draw, most_elements)
+    draw, vary, rng, (axes, sizes, src, dst) = _start(seed, variant, most_elements)
     codes = [
         *oracle.PACKED,
         "uint4",
@@ -197,7 +223,7 @@ def random_quantised_case(seed, most_elements=20_000):
         oracle.pack_bits(array, order) if array.dtype.name in oracle.PACKED and draw.random() < 0.9 else array
         for array, order in zip(arrays, orders, strict=True)
     )
-    x, out = (array if array.ndim == 1 else restrided(draw, array) for array in (x, _poisoned(expected)))
+    x, out = (array if array.ndim == 1 else restrided(vary, array) for array in (x, _poisoned(expected)))
     return Case(
         x,
         rs.Format(src.text, given, pad=src.pad, bitorder=orders[0], quant=src_quant),
@@ -205,7 +231,7 @@ def random_quantised_case(seed, most_elements=20_000):
         {"sizes": sizes, **rules},
         expected,
         out,
-        leads=tuple(draw.choice([0, 0, 0, array.itemsize, 16]) for array in (x, out)),
+        leads=tuple(vary.choice([0, 0, 0, array.itemsize, 16]) for array in (x, out)),
         at_end=draw.random() < 0.5,
         moves_scales=draw.random() < 0.5,
     )
@@ -244,29 +270,20 @@ def schedules(kind, seed=0):
     With "large", the CPU also treats every tensor as one that would not stay in the cache.
     """
     draw = random.Random(seed)
-    cpu_options = CpuKnobs(
-        tile_bytes=draw.choice([256, 1024, 4096]), stream_from=draw.choice([0, 0, 1 << 30])
-    )
-    gpu_options = GpuKnobs(threads=draw.choice([8, 32]), words=draw.choice([1, 4]))
-    on_cpu, on_gpu = {
-        "default": (cpu.default_schedule, gpu.default_schedule),
-        "small tiles": (
-            lambda work, target: cpu_schedule(work, target, cpu_options),
-            lambda work, surfaces, target: gpu_schedule(work, surfaces, target, gpu_options),
-        ),
-        "large": (
-            lambda work, target: cpu_schedule(work, target, CpuKnobs(cpu_options.tile_bytes, stream_from=0)),
-            gpu.default_schedule,
-        ),
-        "gather": (
-            lambda work, target: gather_schedule(work, target.native),
-            lambda work, surfaces, target: gather_schedule(work, target.native, surfaces, 32),
-        ),
-    }[kind]
-    with (
-        mock.patch.object(cpu, "default_schedule", on_cpu),
-        mock.patch.object(gpu, "default_schedule", on_gpu),
-        mock.patch.dict(_plan_cache._plans, clear=True),
-        mock.patch.dict(_plan_cache._shortcuts, clear=True),
-    ):
+    cpu_knobs = CpuKnobs(tile_bytes=draw.choice([256, 1024, 4096]), stream_from=draw.choice([0, 0, 1 << 30]))
+    gpu_knobs = GpuKnobs(threads=draw.choice([8, 32]), words=draw.choice([1, 4]))
+    if kind == "large":
+        cpu_knobs = CpuKnobs(cpu_knobs.tile_bytes, stream_from=0)
+
+    def lower(real, work, target, surfaces, knobs):
+        is_cpu = isinstance(target, CpuTarget)
+        if kind == "gather":
+            return gather_schedule(work, target.native, *() if is_cpu else (surfaces, 32))
+        if kind == "small tiles" and not is_cpu:
+            return gpu_schedule(work, surfaces, target, gpu_knobs)
+        if kind != "default" and is_cpu and not work.nest.is_open:
+            return cpu_schedule(work, target, cpu_knobs, surfaces.dst_alignment)
+        return real(work, target, surfaces, knobs)
+
+    with lowering_with(lower):
         yield

@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import platform
 from unittest import mock
 
 import pytest
 
-from restride._codegen.lower.surfaces import Surfaces
+from restride._codegen.lower import lower
+from restride._codegen.lower.cpu import open_schedule
+from restride._codegen.lower.gpu import schedule as gpu_schedule
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
 from restride._codegen.render.llvm import render_llvm
-from restride._plan.routes import crossing
-from restride._runtime import gpu
+from restride._plan import cache, conversions, crossing
+from restride._runtime import loading
 from restride._runtime.cpu import device as cpu
 from restride._runtime.cpu import jit
 from restride._runtime.cuda import device as cuda
@@ -30,29 +33,54 @@ def older_x86(level):
     if not host.is_x86 or not all(map(host.has, features)):
         pytest.skip(f"this {platform.machine()} CPU cannot run code for {name}")
     processor = jit.Processor(host.triple, name, ",".join(f"+{feature}" for feature in features))
-    with mock.patch.object(jit, "host_processor", return_value=processor):
+    with no_programs(), mock.patch.object(jit, "host_processor", return_value=processor):
         yield
 
 
 @contextlib.contextmanager
+def no_programs():
+    """Calls start with an empty cache of programs, and leave nothing in it."""
+    with contextlib.ExitStack() as stack:
+        for kept in (cache._exact, cache._bound, cache._kinds, conversions._shortcuts):
+            stack.enter_context(mock.patch.dict(kept, clear=True))
+        yield
+
+
+@contextlib.contextmanager
+def lowering_with(function):
+    """The function is given the real lowering, and then its arguments."""
+    with no_programs(), mock.patch.object(loading, "lower", functools.partial(function, loading.lower)):
+        yield
+
+
 def portable_casts():
-    """Make new plans use the integer rules, even where the device has an instruction."""
-    on_cpu, on_gpu = cpu.default_schedule, gpu.default_schedule
+    """Make new programs use the integer rules, even where the device has an instruction."""
+    return lowering_with(
+        lambda real, work, target, *rest: real(work, target._replace(native=frozenset()), *rest)
+    )
 
-    def bare(target):
-        return target._replace(native=frozenset())
 
+@contextlib.contextmanager
+def tiles_for_small_tensors():
+    """Open extents get the schedules that are otherwise kept for large tensors."""
     with (
-        mock.patch.object(cpu, "default_schedule", lambda work, target: on_cpu(work, bare(target))),
-        mock.patch.object(
-            gpu, "default_schedule", lambda work, ends, target: on_gpu(work, ends, bare(target))
-        ),
+        mock.patch.object(open_schedule, "_SMALL_ELEMENTS", 0),
+        mock.patch.object(gpu_schedule, "_GATHERED_BYTES", 0),
     ):
         yield
 
 
-def no_new_schedules():
-    return mock.patch.object(cpu, "default_schedule", side_effect=AssertionError("a new schedule was made"))
+@contextlib.contextmanager
+def lowerings():
+    """A list that gains each schedule that is made."""
+    made, real = [], loading.lower
+
+    def counted(*arguments):
+        made.append(real(*arguments))
+        return made[-1]
+
+    with mock.patch.object(loading, "lower", counted):
+        yield made
 
 
 class _ScheduledError(Exception):
@@ -62,17 +90,17 @@ class _ScheduledError(Exception):
 def work_of(make_plan):
     """The work that a function would plan on the CPU. Nothing is compiled."""
 
-    def stop(work, target):
+    def stop(real, work, *rest):
         raise _ScheduledError(work)
 
-    with mock.patch.object(cpu, "default_schedule", stop), pytest.raises(_ScheduledError) as stopped:
+    with lowering_with(stop), pytest.raises(_ScheduledError) as stopped:
         make_plan()
     return stopped.value.args[0]
 
 
 def aarch64_object(work):
     processor = jit.Processor("aarch64-unknown-linux-gnu", "generic")
-    kernel = cpu.default_schedule(work, cpu.target_of(processor)).key.build()
+    kernel = lower(work, cpu.target_of(processor)).key.build()
     return jit.to_object(render_llvm([kernel], x86=False), processor)
 
 
@@ -81,7 +109,7 @@ def aarch64_object_of_text(source):
 
 
 def cubin(work, capability):
-    kernel = gpu.default_schedule(work, Surfaces(), cuda.target_for(capability)).key.build()
+    kernel = lower(work, cuda.target_for(capability)).key.build()
     return compile_cubin(render_c(kernel, CUDA), capability)
 
 
@@ -121,12 +149,12 @@ def small_chunks(nbytes):
 @contextlib.contextmanager
 def staged_chunks():
     """A list that gains an entry for each chunk that goes through the ring of pinned buffers."""
-    staged, free_slots = [], crossing._Crossing._free_slots
+    staged, free_slots = [], crossing._Trip._free_slots
 
     def counted(route):
         for slot in free_slots(route):
             staged.append(slot)
             yield slot
 
-    with mock.patch.object(crossing._Crossing, "_free_slots", counted):
+    with mock.patch.object(crossing._Trip, "_free_slots", counted):
         yield staged

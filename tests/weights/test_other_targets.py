@@ -6,36 +6,27 @@ import numpy as np
 import pytest
 
 import restride as rs
-from restride._base.dtypes import DTYPES
-from restride._codegen.lower.scales import Fit, Search, scales_schedule
-from restride._codegen.render.c import render_c
-from restride._codegen.render.dialects import CUDA
-from restride._codegen.render.llvm import render_llvm
-from restride._describe.placement import ArraySpec
-from restride._runtime.cuda.device import target_for
-from restride._runtime.cuda.driver import compile_cubin
 from tests.codegen.test_gpu_schedules import KINDS, simulator
 from tests.codegen.test_other_targets import (  # noqa: F401
     ELF_CUDA,
     _nvrtc,
     check_aarch64,
     machine,
-    undefined_symbols,
 )
 from tests.support.cases import random_quantised_case, schedules
-from tests.support.internals import aarch64_object_of_text, cubin, work_of
+from tests.support.internals import cubin, work_of
 from tests.support.seeds import for_seeds
 from tests.weights.reference import weight
 from tests.weights.test_schemes import check_quantize
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
-SEARCHES = {
-    Fit.SYMMETRIC: ("bfloat16", "bfloat16", 0),
-    Fit.ASYMMETRIC: ("float64", "float32", 0),
-    Fit.Q4_0: ("float16", "float16", 0),
-    Fit.Q8_0: ("float32", "float16", 1),
+LAYERS = {
+    "bfloat16, in one pass": ("bfloat16", "gptq", {}),
+    "float16, in one pass": ("float16", "awq", {"symmetric": False}),
+    "records, in one pass": ("float32", "q8_0", {}),
+    "float64": ("float64", "matmulnbits", {"symmetric": False}),
+    "whole rows": ("float16", "gptq_v2", {"group": -1}),
 }
-"""The dtypes of the weight and the scales, and the weight's misalignment."""
 
 
 def check_every_way_to_read(backend):
@@ -78,12 +69,9 @@ def random_work(seed):
     return work_of(lambda: rs.plan(case.x, case.src, case.dst, out=case.out.copy(), **case.options))
 
 
-def scales_kernel(fit, native, threads):
-    dtype, scale_dtype, misalignment = SEARCHES[fit]
-    search = Search(
-        ArraySpec.dense((8, 64), DTYPES[dtype]), 32, fit, DTYPES[scale_dtype], is_transposed=False
-    )
-    return scales_schedule(search, native, threads, misalignment if threads else 0).key.build()
+def first_work(name):
+    dtype, scheme, options = LAYERS[name]
+    return work_of(lambda: rs.weights.quantize(weight(64, 256, dtype), scheme, **options))
 
 
 @pytest.mark.usefixtures("_nvrtc")
@@ -97,17 +85,15 @@ def test_nvrtc_compiles_schedules(kind):
 
 
 @pytest.mark.usefixtures("_nvrtc")
-@pytest.mark.parametrize("fit", Fit)
-def test_nvrtc_compiles_the_search_for_scales(fit):
-    source = render_c(scales_kernel(fit, target_for(90).native, 128), CUDA)
-    assert machine(compile_cubin(source, 90)) == ELF_CUDA
+@pytest.mark.parametrize("name", LAYERS)
+def test_nvrtc_compiles_the_search_for_scales(name):
+    assert machine(cubin(first_work(name), 90)) == ELF_CUDA
 
 
 def test_schedules_compile_for_aarch64():
     for_seeds(6, "quantised, aarch64", lambda seed: check_aarch64(random_work(seed)))
 
 
-@pytest.mark.parametrize("fit", Fit)
-def test_the_search_for_scales_compiles_for_aarch64(fit):
-    source = render_llvm([scales_kernel(fit, frozenset(["division"]), 0)], x86=False)
-    assert undefined_symbols(aarch64_object_of_text(source)) == []
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_search_for_scales_compiles_for_aarch64(name):
+    check_aarch64(first_work(name))

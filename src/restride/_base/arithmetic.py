@@ -8,7 +8,7 @@ _Whole = TypeVar("_Whole", bound=Any)
 
 
 def ceil_div(count: _Whole, divisor: int) -> _Whole:
-    quotient: _Whole = -(-count // divisor)
+    quotient: _Whole = (count + (divisor - 1)) // divisor
     return quotient
 
 

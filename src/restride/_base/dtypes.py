@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 
 from restride._base.errors import ArgumentTypeError, FormatError
+from restride._base.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @lazy
     def size(self) -> int:
         """How far apart neighbouring elements lie.
 
@@ -75,6 +79,10 @@ class DType:
         return self.name == "bfloat16" or self.name.startswith("float8_") or self.bits < 8
 
     def to_numpy(self) -> np.dtype[Any]:
+        return self._numpy
+
+    @lazy
+    def _numpy(self) -> np.dtype[Any]:
         if self.numpy_dtype is not None:
             return self.numpy_dtype
         if self.needs_ml_dtypes:

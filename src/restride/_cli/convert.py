@@ -77,6 +77,7 @@ def convert(
     from restride._cli.files.request import FileRequest
     from restride._cli.output import progress_bar
     from restride._format.formats import Format
+    from restride._plan import Options
     from restride._runtime.devices import read_device
 
     describing = {
@@ -106,13 +107,15 @@ def convert(
         Format("HWC" if dst is None else dst),
         src_format,
         src_dtype=None if src_dtype is None else as_dtype(src_dtype),
-        dtype=None if dtype is None else as_dtype(dtype),
-        sizes=read_sizes(sizes, src_format),
+        options=Options(
+            None if dtype is None else as_dtype(dtype),
+            read_sizes(sizes, src_format),
+            read_numbers("--mean", mean),
+            read_numbers("--std", std),
+            rounding.value,
+            saturate,
+        ),
         patterns=tuple(patterns or ()),
-        mean=read_numbers("--mean", mean),
-        std=read_numbers("--std", std),
-        rounding=rounding.value,
-        saturate=saturate,
         device="cpu" if read_device(device).kind == "cpu" else device,
     )
     with progress_bar(is_wanted=not quiet) as progress:
@@ -129,7 +132,7 @@ def convert(
             )  # fmt: skip
             jobs = (read_frames if reads_frames else write_frames)(source, target, raw, request, progress)
     if reads_frames or any(job.change and job.change.src.dtype == "uint8" for job in jobs):
-        _warn_about_units(request.mean)
+        _warn_about_units(request.options.mean)
     if not quiet:
         _summarise(
             jobs, target, pixel_format if reads_frames else None, pixel_format if writes_frames else None

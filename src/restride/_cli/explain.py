@@ -33,19 +33,18 @@ def explain(
       restride explain NCHW mnn.NC4HW4 --size 1x3x224x224 --dtype float16
     """
     from restride._cli.output import say
-    from restride._cli.planning import plan_for, source_format
+    from restride._cli.planning import compile_for, source_format
     from restride._describe.placement import spell_sizes
     from restride._format.formats import Format
     from restride._inspect.facts import facts
+    from restride._plan import Options
 
     source, result = source_format(src, src_dtype), Format(dst)
-    planned = plan_for(
-        source, result, sizes, device, dtype=dtype,
-        mean=read_numbers("--mean", mean), std=read_numbers("--std", std),
-        rounding=rounding.value, saturate=saturate,
-    )  # fmt: skip
-
-    conversion = planned._into_out.conversion
+    values = Options(
+        dtype, None, read_numbers("--mean", mean), read_numbers("--std", std), rounding.value, saturate
+    )
+    planned = compile_for(source, result, sizes, device, values)
+    conversion = planned.conversion
     say(f"{'sizes':<10}{spell_sizes(conversion.sizes)}")
     for heading, fmt in (("from", source), ("to", Format(result, conversion.dst.element))):
         say(f"{heading:<10}{fmt}", style="bold")

@@ -44,8 +44,9 @@ def tune(
       restride tune NCHW NHWC --size 32x64x56x56 --dtype float16 --device cuda
     """
     from restride._cli.output import progress_bar, say, spell_changes, spell_seconds
-    from restride._cli.planning import plan_for, source_format
+    from restride._cli.planning import compile_for, source_format
     from restride._format.formats import Format
+    from restride._plan import Options
     from restride._runtime import disk, tuned
     from restride._runtime.tuning.conversions import stored_result
     from restride._runtime.tuning.search import reporting
@@ -54,12 +55,10 @@ def tune(
         progress_bar(is_wanted=not quiet, counts_bytes=False) as progress,
         reporting(lambda done, total: progress("candidates", done, total)) as winners,
     ):
-        planned = plan_for(
-            source_format(src, src_dtype), Format(dst), sizes, device, dtype=dtype, tune=level.value,
-            mean=read_numbers("--mean", mean), std=read_numbers("--std", std),
-            rounding=rounding.value, saturate=saturate,
-        )  # fmt: skip
-    launches = planned._into_out.route.launches
+        numbers = read_numbers("--mean", mean), read_numbers("--std", std)
+        values = Options(dtype, None, *numbers, rounding.value, saturate, level.value)
+        planned = compile_for(source_format(src, src_dtype), Format(dst), sizes, device, values)
+    launches = planned.program.setting.loaded
     result = stored_result(launches[0]) if launches else None
     if result and not tuned.is_on_disk(result):
         raise FileError(

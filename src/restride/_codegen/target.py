@@ -55,8 +55,6 @@ class CpuTarget(NamedTuple):
     native: Native
     streams_quickly: bool = True
     """If not, plain stores into prefetched lines are faster, unless those are scattered."""
-    dst_is_aligned: bool = False
-    """The destination starts on a line."""
     line_bytes: int = 64
     """Of the cache: a power of two, and at least a vector."""
     costs: CpuCosts = SKYLAKE

@@ -9,8 +9,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
+from restride._base.symbols import (
+    magnitude,
+)
 from restride._describe.cuts import Cuts, array_cuts, common_cuts
-from restride._describe.nest import SRC
+from restride._describe.nest import DST, SRC
 from restride._describe.placement import AxisPlacement, Digit, Placement
 from restride._describe.rule import FILL
 from restride._describe.work import Work
@@ -21,10 +24,8 @@ _SHORT_BLOCK = 256
 class Chunk(NamedTuple):
     work: Work
     """Chunks that are alike share one object."""
-    src_offset: int
-    dst_offset: int
-    operand_offsets: tuple[tuple[str, int], ...]
-    """All in bytes."""
+    offsets: Mapping[str, int] = {}
+    """Where it starts in each array, in bytes."""
 
 
 def cut_into_chunks(work: Work, along: Placement, elements: int, word: int) -> Iterator[Chunk]:
@@ -40,10 +41,10 @@ def cut_into_chunks(work: Work, along: Placement, elements: int, word: int) -> I
             work,
             {name: range(start, start + extents[name]) for name, start in zip(extents, corner, strict=True)},
         )
-        yield chunk._replace(work=alike.setdefault(shape_of(chunk.work), chunk.work))
+        yield chunk._replace(work=alike.setdefault(_shape_of(chunk.work), chunk.work))
 
 
-def shape_of(work: Work) -> Hashable:
+def _shape_of(work: Work) -> Hashable:
     """Equal for chunks of one work that the same launch can do."""
     placements = (work.target, *work.inputs.values())
     return *work.sizes.values(), *(axis for placement in placements for axis in placement.axes.values())
@@ -55,23 +56,20 @@ def compacted(placement: Placement, like: Placement | None = None) -> Placement:
     Those that repeat an element still do.
     """
 
-    def distance(name: str, digit: Digit) -> int:
+    def distance(place: tuple[str, int]) -> tuple[int, int]:
+        name, digit = place[0], placement.axes[place[0]].digits[place[1]]
         if like is None or name not in like.axes:
-            return abs(digit.stride)
+            return magnitude(digit.stride)
         within = next(each for each in reversed(like.axes[name].digits) if each.step <= digit.step)
-        return abs(within.stride) * digit.step // within.step
+        return magnitude(within.stride * digit.step // within.step)
 
-    digits = [(name, digit) for name, axis in placement.axes.items() for digit in axis.digits]
-    strides, stride = {}, placement.element_size
-    for name, digit in sorted(digits, key=lambda pair: distance(*pair)):
-        strides[name, digit] = stride if digit.stride else 0
-        stride *= digit.extent if digit.stride else 1
-    axes = {
-        name: axis._replace(
-            digits=tuple(digit._replace(stride=strides[name, digit]) for digit in axis.digits)
-        )
-        for name, axis in placement.axes.items()
-    }
+    digits = {name: list(axis.digits) for name, axis in placement.axes.items()}
+    stride = placement.element_size
+    every = [(name, index) for name in digits for index in range(len(digits[name]))]
+    for name, index in sorted(every, key=distance):
+        if (digit := digits[name][index]).stride:
+            digits[name][index], stride = digit._replace(stride=stride), stride * digit.extent
+    axes = {name: axis._replace(digits=tuple(digits[name])) for name, axis in placement.axes.items()}
     return replace(placement, axes=axes)
 
 
@@ -132,7 +130,7 @@ def window(work: Work, box: Mapping[str, range]) -> Chunk:
             offsets[operand] += offset
     placements = {operand: replace(work.inputs[operand], axes=axes) for operand, axes in inputs.items()}
     part = replace(work, sizes=sizes, target=replace(work.target, axes=target), inputs=placements)
-    return Chunk(part, offsets.pop(SRC), dst_offset, tuple(offsets.items()))
+    return Chunk(part, offsets | {DST: dst_offset})
 
 
 def _part_of_axis(axis: AxisPlacement, stored: range, per_byte: int) -> tuple[AxisPlacement, int]:

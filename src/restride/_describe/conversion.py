@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import FLOAT32, UINT8, DType, unsigned
 from restride._base.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from restride._base.symbols import (
+    is_known,
+)
 from restride._describe.nest import SRC
 from restride._describe.placement import (
     ArraySpec,
@@ -24,11 +26,11 @@ from restride._describe.placement import (
     spell_sizes,
 )
 from restride._describe.rule import (
-    DIVIDE,
     DST_SCALE,
     DST_ZERO_POINT,
     FILL,
     SHORT_OPERAND,
+    SIDES,
     SRC_SCALE,
     SRC_ZERO_POINT,
     Operand,
@@ -66,15 +68,13 @@ class Request(NamedTuple):
     operands: tuple[OperandSpec, ...] = ()
     toward_zero: bool = False
     saturate: bool = False
-    quantiser: str = DIVIDE
     has_same_quants: bool = False
-    default_fill: OperandSpec | None = None
 
     def has(self, operand_name: str) -> bool:
         return any(spec.name == operand_name for spec in self.operands)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Conversion:
     src: Storage
     dst: Storage
@@ -82,10 +82,7 @@ class Conversion:
     sizes: Sizes
     result: ArraySpec
     work: Work
-
-    @property
-    def has_gaps(self) -> bool:
-        return self.dst.has_gaps
+    fills_with_zero_point: bool
 
 
 def resolve(request: Request) -> tuple[Storage, Storage, dict[str, int]]:
@@ -101,12 +98,11 @@ def resolve(request: Request) -> tuple[Storage, Storage, dict[str, int]]:
     return src, dst, sizes
 
 
-@lru_cache(maxsize=512)
 def describe(request: Request) -> Conversion:
     src, dst, sizes = resolve(request)
     src.check_sizes(sizes)
     dst.check_sizes(sizes)
-    if max(src.nbytes(sizes), dst.nbytes(sizes)) > MAX_BYTES // 8:
+    if any(side.nbytes(sizes) > MAX_BYTES // 8 for side in (src, dst)):
         raise OutOfMemoryError(f"a tensor of {spell_sizes(sizes)} is too large to address")
 
     result = ArraySpec.dense(dst.shape(sizes), dst.array_dtype)
@@ -125,8 +121,10 @@ def describe(request: Request) -> Conversion:
     placements = {spec.name: _operand_placement(spec, sizes) for spec in request.operands}
     rule = replace(_rule(request, src, dst), src_packing=read.packing, dst_packing=written.packing)
     work = Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
-    fill = request.default_fill if dst.fill is None else None
-    return Conversion(src, dst, sizes, result, _with_fill(_as_plain_bits(work), fill))
+    # Padding stands for 0, if there is one zero point to say what that is.
+    zero_points = (spec for spec in request.operands if spec.name == DST_ZERO_POINT and not spec.block)
+    fill = next(zero_points, None) if dst.fill is None else None
+    return Conversion(src, dst, sizes, result, _with_fill(_as_plain_bits(work), fill), fill is not None)
 
 
 def _as_stored(fmt: Storage, array: ArraySpec | None) -> Storage:
@@ -214,7 +212,6 @@ def _rule(request: Request, src: Storage, dst: Storage) -> Rule:
         saturate=wanted.kind == "float" and request.saturate,
         swap_src=request.x.byte_swapped,
         swap_dst=bool(request.out and request.out.byte_swapped),
-        quantiser=request.quantiser,
     )
     if rule.keeps_values:
         return replace(rule, toward_zero=False)
@@ -258,8 +255,8 @@ def _operand_placement(spec: OperandSpec, sizes: Mapping[str, int]) -> Placement
 
 
 def _shape_problem(spec: OperandSpec, expected: tuple[int, ...], sizes: Mapping[str, int]) -> str:
-    side, name = spec.name[:3], spoken_name(spec.name)
-    if side not in ("src", "dst"):
+    side, name = SIDES.get(spec.name), spoken_name(spec.name)
+    if side is None:
         channels = f"C is {sizes[CHANNELS]}" if CHANNELS in sizes else "the layouts have no axis C"
         count = spec.array.shape[0]
         return f"{name} has {count} values, but {channels}; give one value, or one for each channel"
@@ -288,12 +285,15 @@ def _as_plain_bits(work: Work) -> Work:
 
 def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
     """The fill is a stored value, unless it is a zero point that only the device knows."""
-    if all(axis.stored == work.sizes[name] for name, axis in work.target.axes.items()):
+    if all(is_known(axis.stored, work.sizes[name]) for name, axis in work.target.axes.items()):
         return work
     inputs, dtype = dict(work.inputs), work.rule.dst
     if _HALF in work.sizes:
         inputs[FILL] = Placement({_HALF: work.target.axes[_HALF]}, dtype.size)
     fill = Operand(FILL, dtype, inline=2 if FILL in inputs else 1)
     if zero_point and not zero_point.is_on_host:
-        fill, inputs[FILL] = _operand(zero_point), Placement({}, zero_point.array.dtype.size)
+        fill, inputs[FILL] = (
+            _operand(zero_point._replace(name=FILL)),
+            Placement({}, zero_point.array.dtype.size),
+        )
     return replace(work, inputs=inputs, rule=replace(work.rule, operands=(*work.rule.operands, fill)))

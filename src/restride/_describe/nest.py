@@ -23,7 +23,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +31,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import ceil_div
+from restride._base.symbols import (
+    is_known,
+    is_known_below,
+    known_divisor,
+    larger,
+    magnitude,
+    smaller,
+)
 from restride._describe.placement import AxisPlacement, Digit, Placement
 
 SRC, DST = "src", "dst"
@@ -44,7 +52,7 @@ class Tracks(Mapping[str, int]):
     __slots__ = ("_values",)
 
     def __init__(self, values: Mapping[str, int] = {}) -> None:
-        self._values = {track: value for track, value in values.items() if value}
+        self._values = {track: value for track, value in values.items() if not is_known(value, 0)}
 
     def __getitem__(self, track: str) -> int:
         return self._values.get(track, 0)
@@ -59,7 +67,12 @@ class Tracks(Mapping[str, int]):
         return len(self._values)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tracks) and self._values == other._values
+        """In every call, where they hold symbols."""
+        return (
+            isinstance(other, Tracks)
+            and self._values.keys() == other.keys()
+            and all(is_known(value, other[track]) for track, value in self._values.items())
+        )
 
     def __hash__(self) -> int:
         return hash(frozenset(self._values.items()))
@@ -109,6 +122,14 @@ class Nest:
     lookups: tuple[Lookup, ...] = ()
 
     @property
+    def is_open(self) -> bool:
+        """Whether any of its numbers is a symbol."""
+        numbers = [*self.origin.values(), *(bound.limit for bound in (*self.valid, *self.exists))]
+        numbers += (number for extent, steps in self.loops for number in (extent, *steps.values()))
+        numbers += (number for lookup in self.lookups for digit in lookup.digits for number in digit)
+        return not all(type(number) is int for number in numbers)
+
+    @property
     def positions(self) -> int:
         return math.prod(loop.extent for loop in self.loops)
 
@@ -119,17 +140,29 @@ class Nest:
 
     def is_multiple(self, track: str, size: int) -> bool:
         """Whether every value of a track is a multiple of `size`."""
-        return self.origin[track] % size == 0 and self.steps_by(track, size)
+        return known_divisor(self.origin[track]) % size == 0 and self.steps_by(track, size)
 
     def steps_by(self, track: str, size: int) -> bool:
         """Whether a track moves only by multiples of `size`."""
         looked_up = (
             digit.stride for lookup in self.lookups if lookup.array == track for digit in lookup.digits
         )
-        return math.gcd(*(loop.steps[track] for loop in self.loops), *looked_up) % size == 0
+        return known_divisor(*(loop.steps[track] for loop in self.loops), *looked_up) % size == 0
 
     def shifted(self, by: Mapping[str, int]) -> Nest:
         return replace(self, origin=self.origin + by)
+
+    def with_numbers(self, change: Callable[[int], int]) -> Nest:
+        """With a function applied to each extent, step and limit, but for those of lookups."""
+
+        def changed(tracks: Tracks) -> Tracks:
+            return Tracks({track: change(value) for track, value in tracks.items()})
+
+        valid, exists = (
+            tuple(Bound(track, change(limit)) for track, limit in each) for each in (self.valid, self.exists)
+        )
+        loops = tuple(Loop(change(extent), changed(steps)) for extent, steps in self.loops)
+        return Nest(loops, changed(self.origin), valid, exists, self.lookups)
 
     def __str__(self) -> str:
         lines = [f"from {self.origin}"] if self.origin else []
@@ -143,7 +176,7 @@ class Nest:
 def reach(loops: Iterable[Loop], track: str) -> tuple[int, int]:
     """How far below and above its start some loops take a track."""
     moves = [(loop.extent - 1) * loop.steps[track] for loop in loops]
-    return sum(move for move in moves if move < 0), sum(move for move in moves if move > 0)
+    return sum(smaller(move, 0) for move in moves), sum(larger(move, 0) for move in moves)
 
 
 def build_nest(
@@ -170,7 +203,8 @@ def build_nest(
 
 def merge_loops(loops: Iterable[Loop]) -> tuple[Loop, ...]:
     merged: list[Loop] = []
-    for loop in sorted((loop for loop in loops if loop.extent != 1), key=lambda loop: abs(loop.steps[DST])):
+    moving = (loop for loop in loops if not is_known(loop.extent, 1))
+    for loop in sorted(moving, key=lambda loop: magnitude(loop.steps[DST])):
         if merged and loop.steps == merged[-1].steps * merged[-1].extent:
             merged[-1] = Loop(merged[-1].extent * loop.extent, merged[-1].steps)
         else:
@@ -194,7 +228,7 @@ def _add_axis(
         whole_blocks, phase = divmod(placement.lead - written.lead, last.step)
         nest = nest.shifted({name: whole_blocks * last.stride})
         period = math.lcm(last.step, *cuts)
-        can_cut = may_overshoot or stored % period == 0
+        can_cut = may_overshoot or is_known(stored % period, 0)
         if can_cut and phase == 0 and _each_divides_the_next(cuts | {digit.step for digit in digits}):
             tracks[name] = digits
         else:
@@ -205,14 +239,14 @@ def _add_axis(
             nest = replace(nest, lookups=(*nest.lookups, Lookup(counter, name, digits))).shifted(
                 {counter: phase}
             )
-        cuts |= {digit.step for digit in tracks[name] if digit.step < stored}
+        cuts |= {digit.step for digit in tracks[name] if not is_known_below(stored, digit.step + 1)}
 
     steps = sorted(cuts)
-    if stored % steps[-1]:
+    if not is_known(stored % steps[-1], 0):
         bound = Bound(f"exists{len(nest.exists)}", stored // tracks[DST][-1].step)
         tracks[bound.track] = (Digit(tracks[DST][-1].step, bound.limit, 1),)
         nest = replace(nest, exists=(*nest.exists, bound))
-    if stored > size:
+    if not is_known(stored, size):
         bound = Bound(f"valid{len(nest.valid)}", size)
         tracks[bound.track] = (Digit(1, stored, 1),)
         nest = replace(nest, valid=(*nest.valid, bound)).shifted({bound.track: -written.lead})
@@ -228,9 +262,9 @@ def _simplify(digits: Sequence[Digit], used: int) -> tuple[Digit, ...]:
     """Drop the digits that are 0 for all indices below `used`, and join those that continue one another."""
     kept: list[Digit] = []
     for digit in digits:
-        if digit.extent == 1 or digit.step >= used:
+        if is_known(digit.extent, 1) or is_known_below(used, digit.step + 1):
             continue
-        if kept and digit.stride == kept[-1].stride * kept[-1].extent:
+        if kept and is_known(digit.stride, kept[-1].stride * kept[-1].extent):
             kept[-1] = kept[-1]._replace(extent=kept[-1].extent * digit.extent)
         else:
             kept.append(digit)

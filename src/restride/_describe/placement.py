@@ -18,6 +18,13 @@ from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType
 from restride._base.errors import ArgumentError
 from restride._base.lazy import lazy
+from restride._base.symbols import (
+    hint,
+    is_known,
+    larger,
+    magnitude,
+    smaller,
+)
 from restride._format.notation import Piece
 from restride._format.storage import Dimension, Sizes, Storage
 
@@ -35,6 +42,10 @@ class ArraySpec(NamedTuple):
         strides = [dtype.size * math.prod(shape[position + 1 :]) for position in range(len(shape))]
         return cls(tuple(shape), tuple(strides), dtype)
 
+    @classmethod
+    def scalar(cls, dtype: DType = UINT8) -> ArraySpec:
+        return cls((), (), dtype)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
@@ -47,9 +58,23 @@ class ArraySpec(NamedTuple):
     def is_dense(self) -> bool:
         wanted = ArraySpec.dense(self.shape, self.dtype).strides
         return 0 in self.shape or all(
-            extent == 1 or stride == dense
+            is_known(stride, dense) or extent == 1 or stride == dense
             for extent, stride, dense in zip(self.shape, self.strides, wanted, strict=True)
         )
+
+
+class Span(NamedTuple):
+    """A range of offsets. Unlike a `range`, it may hold symbols."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def __bool__(self) -> bool:
+        return self.stop > self.start
 
 
 class Digit(NamedTuple):
@@ -81,11 +106,16 @@ class Placement:
     @property
     def dimensions(self) -> list[tuple[int, int]]:
         """The extent and the stride of each digit that moves, fastest first."""
-        digits = (digit for axis in self.axes.values() for digit in axis.digits if digit.extent != 1)
-        return [(digit.extent, digit.stride) for digit in sorted(digits, key=lambda digit: abs(digit.stride))]
+        digits = (
+            digit for axis in self.axes.values() for digit in axis.digits if not is_known(digit.extent, 1)
+        )
+        return [
+            (digit.extent, digit.stride)
+            for digit in sorted(digits, key=lambda digit: magnitude(digit.stride))
+        ]
 
     @lazy
-    def span(self) -> range:
+    def span(self) -> Span:
         """From the lowest to the highest offset, padding included."""
         return _span(self.dimensions, self.element_size)
 
@@ -110,12 +140,12 @@ class Placement:
         return False
 
 
-def _span(dimensions: list[tuple[int, int]], element_size: int) -> range:
+def _span(dimensions: list[tuple[int, int]], element_size: int) -> Span:
     if any(extent == 0 for extent, _ in dimensions):
-        return range(0)
+        return Span(0, 0)
     reaches = [(extent - 1) * stride for extent, stride in dimensions]
-    return range(
-        sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + element_size
+    return Span(
+        sum(smaller(reach, 0) for reach in reaches), sum(larger(reach, 0) for reach in reaches) + element_size
     )
 
 
@@ -199,7 +229,9 @@ def _placement(fmt: Storage, dimensions: Sequence[Dimension]) -> Placement:
         digits = (
             Digit(piece.step, extent, stride) for piece, extent, stride in dimensions if piece.axis == axis
         )
-        return AxisPlacement(tuple(sorted(digits)), lead=fmt.sides(axis)[0])
+        return AxisPlacement(
+            tuple(sorted(digits, key=lambda digit: (digit.step, hint(digit.extent)))), lead=fmt.sides(axis)[0]
+        )
 
     return Placement(
         {axis: axis_placement(axis) for axis in fmt.axes}, fmt.element.size, fmt.packing.per_byte

@@ -1,4 +1,4 @@
-"""What happens to each value on its way, as data. `_lower.body` turns it into code."""
+"""What happens to each value on its way, as data. `lower.body` turns it into code."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride._base.dtypes import UNPACKED, DType, Packing
+from restride._format.groups import DIVIDE, Grouping
 from restride._format.pixels import Drawing, Sampling
 
 SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
@@ -14,16 +15,24 @@ OUTPUT_STD, OUTPUT_MEAN = "output_std", "output_mean"
 DST_SCALE, DST_ZERO_POINT = "dst_scale", "dst_zero_point"
 FILL = "fill"
 
-DIVIDE, TIES_UP, TIES_AWAY = "divide", "ties up", "ties away"
-"""Ways to quantise. The last two are GGUF's, which multiply: their scale operand is the inverse."""
+SIDES = {SRC_SCALE: "src", SRC_ZERO_POINT: "src", DST_SCALE: "dst", DST_ZERO_POINT: "dst"}
+"""The format whose quant each of these comes from."""
+_SPOKEN = {
+    **dict.fromkeys((SRC_SCALE, DST_SCALE), "scale"),
+    **dict.fromkeys((SRC_ZERO_POINT, DST_ZERO_POINT), "zero_point"),
+    **dict.fromkeys((INVERSE_STD, OUTPUT_STD), STD),
+    OUTPUT_MEAN: MEAN,
+}
 
 SHORT_OPERAND = 4
 """Up to this many values travel with a kernel's arguments, which spares a GPU an upload."""
 
+Loader = Sampling | Grouping
+
 
 def spoken_name(operand: str) -> str:
     """As the caller knows it."""
-    return operand.partition("_")[2] or operand
+    return _SPOKEN.get(operand, operand)
 
 
 class Operand(NamedTuple):
@@ -47,9 +56,12 @@ class Rule:
     src_packing: Packing = UNPACKED
     dst_packing: Packing = UNPACKED
     quantiser: str = DIVIDE
-    sampling: Sampling | None = None
+    loader: Loader | None = None
+    """If the source lies nowhere, but is computed a patch at a time."""
     drawing: Drawing | None = None
-    """If the source, or the destination, stands for frames."""
+    """If the destination stands for frames."""
+    accepts: tuple[int, int] | None = None
+    """If given, a value outside this range sets the alarm, as it stands before it is cast or quantised."""
 
     def has(self, operand_name: str) -> bool:
         return any(operand.name == operand_name for operand in self.operands)
@@ -73,17 +85,28 @@ class Rule:
 
     @property
     def keeps_values(self) -> bool:
-        return self.src == self.dst and not (self.computes or self.saturate)
+        return self.src == self.dst and not (self.computes or self.saturate or self.accepts)
+
+    @property
+    def is_reduction(self) -> bool:
+        """Whether each element of the source is the scale of a group."""
+        return isinstance(self.loader, Grouping) and self.loader.codes is None
+
+    def is_within_patch(self, src_step: int, dst_step: int) -> bool:
+        """Whether a loop stays inside a patch that must be made, or drawn, as a whole."""
+        if isinstance(self.loader, Grouping):
+            return src_step < self.src_unit
+        return self.drawing is not None and dst_step < self.dst_unit
 
     @property
     def src_unit(self) -> int:
         """The least of the source that can be read, as offsets count; 1 if any element can."""
-        return self.sampling.word if self.sampling else self.src_packing.per_byte
+        return self.loader.patch_bytes if self.loader else self.src_packing.per_byte
 
     @property
     def dst_unit(self) -> int:
         """The least of the destination that can be written, likewise."""
-        return self.drawing.word if self.drawing else self.dst_packing.per_byte
+        return self.drawing.patch_bytes if self.drawing else self.dst_packing.per_byte
 
     @property
     def element_bytes(self) -> tuple[float, float]:

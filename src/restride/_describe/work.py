@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from restride._base.arithmetic import ceil_div
 from restride._base.lazy import lazy
 from restride._describe.nest import SRC, Nest, build_nest
 from restride._describe.placement import Placement
@@ -19,6 +19,8 @@ class Work:
     target: Placement
     inputs: Mapping[str, Placement]
     """The source, and the operands that differ from element to element."""
+    loader_traffic: int = 0
+    """The bytes that a loader reads to make the source."""
 
     @property
     def source(self) -> Placement:
@@ -27,7 +29,9 @@ class Work:
     @property
     def traffic(self) -> int:
         """About how many bytes are read and written."""
-        return math.ceil(self.nest.positions * sum(self.rule.element_bytes))
+        return (
+            ceil_div(self.nest.positions * round(8 * sum(self.rule.element_bytes)), 8) + self.loader_traffic
+        )
 
     @lazy
     def nest(self) -> Nest:

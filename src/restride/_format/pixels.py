@@ -1,8 +1,8 @@
 """Pixel formats, and what shapes the code that reads or writes frames.
 
-To the engine a frame is a float32 tensor that exists only a word at a time. A word is a few neighbouring
-pixels with all their channels. `Sampling` computes the source's words from a frame's bytes, and `Drawing`
-turns the destination's words into them, so that layouts, casts and padding are the engine's as ever.
+To the engine a frame is a float32 tensor that exists only a patch at a time. A patch is a few neighbouring
+pixels with all their channels. `Sampling` computes the source's patches from a frame's bytes, and `Drawing`
+turns the destination's patches into them, so that layouts, casts and padding are the engine's as ever.
 """
 
 from __future__ import annotations
@@ -116,36 +116,43 @@ def pixel_format_name(given: object) -> str:
 
 
 def channel_slots(channels: str) -> int:
-    """A power of two, and so is a word."""
+    """A power of two, and so is a patch."""
     return 1 if len(channels) == 1 else 4
 
 
+class FrameList(NamedTuple):
+    room: int
+    """How many frames a kernel's parameters have room for."""
+    has_one_array: bool
+    """All planes of a frame are in one array, and not each in its own."""
+
+
 class Sampling(NamedTuple):
-    """A word holds `width` pixels of one row, channel by channel."""
+    """A patch holds `width` pixels of one row, channel by channel."""
 
     pixels: Pixels
     channels: str
     filter: str
     starts_odd: bool
-    """When copying: a word starts at an odd column of the frame."""
+    """When copying: a patch starts at an odd column of the frame."""
     has_short_rows: bool
     """Some plane's rows have fewer than four bytes."""
-    frames: int
-    """How many frames the arguments have room for."""
+    frames: FrameList
     width: int
 
     @property
-    def word(self) -> int:
+    def patch_bytes(self) -> int:
         return channel_slots(self.channels) * self.width * 4
 
 
 class Drawing(NamedTuple):
-    """A word holds `blocks` neighbouring blocks of 2 x 2 pixels, by row, column, channel and then block."""
+    """A patch holds `blocks` neighbouring blocks of 2 x 2 pixels, by row, column, channel and then block."""
 
     pixels: Pixels
     channels: str
+    frames: FrameList
     blocks: int
 
     @property
-    def word(self) -> int:
+    def patch_bytes(self) -> int:
         return 4 * channel_slots(self.channels) * self.blocks * 4

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from restride._api import convert, permute
 from restride._base.dtypes import FLOAT32
-from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.errors import ArgumentError
 from restride._describe.conversion import check_says_dtype
+from restride._describe.nest import DST, SRC
+from restride._describe.rule import FILL
 from restride._format.formats import Format, as_format, read_sizes, storage_of
-from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST, Pixels
-from restride._frames import colour
-from restride._frames.batch import PICTURES, Batch, Member, Reading
-from restride._frames.frame import Form, Frame
+from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST
+from restride._frames.frame import Frame, with_copies
 from restride._frames.geometry import LETTERBOX, STRETCH, Box, placed, read_crop, read_size
-from restride._frames.routes import FromFrames, ToFrames
-from restride._plan.cache import cached_plan, stream_or_queue
-from restride._plan.plan import view_of_out
-from restride._plan.planning import choose_devices, near_device
+from restride._frames.lists import Frames
+from restride._frames.numbers import coding_of, cropping, drawing, filter_for, placing
+from restride._frames.tasks import FIRST_FRAME, PICTURES, Series, frames_task, patch_width
+from restride._plan import Options, find_program, read_call, run, stream_or_queue, view_of_out
 from restride._runtime.arrays import Device, View, library_of
-from restride._runtime.devices import read_device
 from restride._runtime.opencl.device import OpenCl
 
 Channels = Literal["rgb", "bgr", "rgba", "bgra", "gray", "y"]
@@ -35,6 +34,7 @@ CHANNEL_NAMES = {
     "grey": GRAY,
     "y": LUMA,
 }
+_OPAQUE = FLOAT32.encode(255)
 
 
 def from_frame(
@@ -72,52 +72,71 @@ def from_frame(
         device: Where the result is to live. Only the frame's own bytes cross to a GPU.
         stream: The CUDA stream or OpenCL queue for the work.
     """
-    frames, names = _read_frames(frame_or_list), _read_channels(channels)
+    stream = stream_or_queue(stream, device)
+    frames, names = Frames(frame_or_list, stream, are_written=False), _read_channels(channels)
     _check_choice("fit", fit, (STRETCH, LETTERBOX))
     _check_choice("interpolation", interpolation, (BILINEAR, NEAREST))
-    crops = [read_crop(crop, frame) for frame in frames]
+    crops = [read_crop(crop, form) for form, _ in frames.series]
     if size is None and len({box[2:] for box in crops}) > 1:
         raise ArgumentError("the frames differ in size; give size=(width, height) for all of them")
     result_size = crops[0][2:] if size is None else read_size(size)
-    borders = _read_border(border, len(names))
-    stream = stream_or_queue(stream, device)
-
-    def batch_of(frames: Sequence[Frame]) -> Batch:
-        readings = (
-            _sampling(frame._form, names, box, result_size, fit, interpolation, borders)
-            for frame, box in zip(frames, crops, strict=True)
-        )
-        members = [Member.of(*pair, stream, is_written=False) for pair in zip(frames, readings, strict=True)]
-        return Batch(members, names, result_size)
+    reading = _Reading(names, crops, result_size, fit, interpolation, _read_border(border, len(names)))
 
     target = None if out is None else view_of_out(out, stream)
-    wanted = None if device is None else read_device(device)
-    near = near_device(stream, wanted, target)
-    source = batch_of(frames).view(near)
-    source_device, target_device = choose_devices(source, target, wanted, near)
-    options = {"dtype": dtype, "mean": mean, "std": std}
+    source_device, target_device = frames.devices(target, device, stream)
     if source_device and not target_device:
         named, out_spec = dtype or as_format(dst).dtype, target and target.library.spec(target)
         fmt = Format(dst, named or (out_spec.dtype if out_spec else FLOAT32))
-        plan = cached_plan(
-            source, None, PICTURES, fmt, stream, options, library_of(frames[0]._arrays[0]), FromFrames
-        )
-        sizes = plan._into_out.conversion.sizes
-        sizes = {axis: sizes[axis] for axis in fmt.axes}
+        shown = {"N": len(frames.frames), "C": len(names), "H": result_size[1], "W": result_size[0]}
+        sizes = {axis: shown.get(axis, 1) for axis in fmt.axes}
         if out_spec and not named:
             check_says_dtype(out_spec, storage_of(fmt), FLOAT32, sizes)
-        return convert(
-            plan._run(source, None, None, stream), fmt, fmt, sizes=sizes, out=out, device="cpu", stream=stream
-        )
+        result = _sample(frames, reading, fmt, Options(dtype, mean=mean, std=std), None, stream)
+        return convert(result, fmt, fmt, sizes=sizes, out=out, device="cpu", stream=stream)
     if target_device and not source_device:
-        frames = [
-            frame._with_arrays(lambda array: _copied_to(target_device, array, stream)) for frame in frames
-        ]
-        source = batch_of(frames).view(target_device)
-    plan = cached_plan(
-        source, target, PICTURES, dst, stream, options, library_of(frames[0]._arrays[0]), FromFrames
-    )
-    return plan._run(source, target, out, stream)
+        copies = [with_copies(frame, partial(_copied_to, target_device, stream)) for frame in frames.frames]
+        frames = Frames(copies, stream, are_written=False)
+        reading = reading._replace(crops=[read_crop(crop, form) for form, _ in frames.series])
+    result = _sample(frames, reading, dst, Options(dtype, mean=mean, std=std), target, stream)
+    return result if out is None else out
+
+
+class _Reading(NamedTuple):
+    channels: str
+    crops: Sequence[Box]
+    """One for each series of frames."""
+    size: tuple[int, int]
+    fit: str
+    interpolation: str
+    borders: tuple[float, ...]
+
+
+def _sample(
+    frames: Frames, reading: _Reading, dst: str | Format, options: Options, out: View | None, stream: Any
+) -> Any:
+    channels, crops, size, fit, interpolation, borders = reading
+    tensor, operands, _ = read_call(PICTURES, dst, options, stream, has_out=out is not None)
+    lead, series, parts = tensor.dst.sides("W")[0], [], []
+    for (form, length), crop in zip(frames.series, crops, strict=True):
+        coding, picture = coding_of(form, channels, draws=False), placed(crop, size, fit)
+        filter_ = filter_for(crop, picture, interpolation)
+        starts_odd = filter_ == COPY and (crop.x - picture.x - lead) % 2 == 1
+        series.append(
+            Series(coding.pixels, len(form.spans), length, filter_, starts_odd, coding.has_short_rows)
+        )
+        parts.append((coding.numbers | cropping(crop), picture, filter_))
+    task = frames_task(tensor, channels, tuple(series), draws=False)
+    views = {FIRST_FRAME: frames.first, **({DST: out} if out else {}), **operands.views}
+    sizes = len(frames.frames), size[1], size[0]
+    program = find_program(task, list(views.values()), sizes, frames.library, None, stream)
+    if out:
+        frames.check_apart_from(out, *program.footprints)
+    gpu, shared = program.setting.gpu, operands.values_for(program.setting.job.about)
+    values = [
+        {**shared, **numbers, **placing(picture, size, lead, patch_width(gpu, filter_), borders)}
+        for numbers, picture, filter_ in parts
+    ]
+    return run(program, {**views, **frames.named(task)}, values, stream).get(DST)
 
 
 def to_frame(
@@ -143,36 +162,46 @@ def to_frame(
         std: As given to `from_frame`; one number, or one for each channel.
         stream: The CUDA stream or OpenCL queue for the work.
     """
-    frames, names, fmt = _read_frames(frame), _read_channels(channels), as_format(src)
-    if len({(each.width, each.height) for each in frames}) > 1:
+    frames, names, fmt = Frames(frame, stream, are_written=True), _read_channels(channels), as_format(src)
+    (width, height), *others = {(form.width, form.height) for form, _ in frames.series}
+    if others:
         raise ArgumentError("the frames differ in size, but a tensor has one height and one width")
-    shown = {"N": len(frames), "C": len(names), "H": frames[0].height, "W": frames[0].width}
+    shown = {"N": len(frames.frames), "C": len(names), "H": height, "W": width}
     given = read_sizes(sizes)
     for axis in shown.keys() & given.keys():
         if shown[axis] != given[axis]:
             raise ArgumentError(
                 f"sizes says that {axis} is {given[axis]}, but the frame and channels make it {shown[axis]}"
             )
-    members = [Member.of(each, _drawing(each._form, names), stream, is_written=True) for each in frames]
-    batch, source = Batch(members, names, (shown["W"], shown["H"])), library_of(x).view(x, stream)
-
-    near = near_device(stream, None, source)
-    target = batch.view(near)
-    source_device, target_device = choose_devices(source, target, None, near)
+    codings = [coding_of(form, names, draws=True) for form, _ in frames.series]
+    source = library_of(x).view(x, stream)
+    target_device, source_device = frames.devices(source, None, stream)
     all_sizes = dict.fromkeys(fmt.axes, 1) | given | shown
     if bool(source_device) != bool(target_device):
         own_sizes = {axis: all_sizes[axis] for axis in fmt.axes}
         fmt = Format(fmt, fmt.dtype or source.library.spec(source).dtype)
-        stream = _stream_on(target_device, stream, target) if target_device else stream
+        stream = _stream_on(target_device, stream, frames.first) if target_device else stream
         x = convert(
             x, fmt, fmt, dtype=fmt.dtype, sizes=own_sizes, device=str(target_device or "cpu"), stream=stream
         )
         stream = stream if target_device else None
         source = library_of(x).view(x, stream)
-    options = {"sizes": all_sizes, "mean": mean, "std": std, "denormalises": True}
-    cached_plan(source, target, fmt, PICTURES, stream, options, library_of(x), ToFrames)._run(
-        source, target, batch, stream
+    options = Options(sizes=all_sizes, mean=mean, std=std)
+    tensor, operands, extents = read_call(fmt, PICTURES, options, stream, has_out=True, denormalises=True)
+    pairs = zip(frames.series, codings, strict=True)
+    series = tuple(Series(coding.pixels, len(form.spans), length) for (form, length), coding in pairs)
+    task = frames_task(tensor, names, series, draws=True)
+    views = {SRC: source, FIRST_FRAME: frames.first, **operands.views}
+    program = find_program(
+        task, list(views.values()), (*extents, shown["N"], height, width), library_of(x), None, stream
     )
+    frames.check_apart_from(source, *program.footprints)
+    shared = {
+        **operands.values_for(program.setting.job.about),
+        **drawing(width, height, patch_width(target_device, None)),
+        FILL: _OPAQUE,
+    }
+    run(program, {**views, **frames.named(task)}, [shared | coding.numbers for coding in codings], stream)
     return frame
 
 
@@ -183,84 +212,10 @@ def _stream_on(device: Device, stream: Any, view: View) -> Any:
     return stream
 
 
-def _copied_to(device: Device, array: Any, stream: Any) -> Any:
+def _copied_to(device: Device, stream: Any, array: Any) -> Any:
     view = library_of(array).view(array, None)
     rank = len(view.library.spec(view).shape)
     return permute(array, range(rank), device=str(device), stream=_stream_on(device, stream, view))
-
-
-@lru_cache(maxsize=256)
-def _sampling(
-    frame: Form,
-    channels: str,
-    crop: Box,
-    size: tuple[int, int],
-    fit: str,
-    interpolation: str,
-    borders: tuple[float, ...],
-) -> Reading:
-    picture = placed(crop, size, fit)
-    pixels = _components(frame, channels).only("YUVRGB" + "A" * ("A" in channels))
-    pairs = ((crop.width, picture.width), (crop.height, picture.height))
-    if all(whole == part for whole, part in pairs):
-        interpolation = COPY
-    elif all(whole % (2 * part) == part for whole, part in pairs):
-        # Shrunk by an odd factor, each pixel's centre is that of one pixel of the frame.
-        interpolation = NEAREST
-    values: dict[str, float] = {
-        **_plane_numbers(frame),
-        **colour.decoding(pixels, channels, frame.matrix, frame.range),
-        **{f"border{index}": value for index, value in enumerate(borders)},
-        "left": picture.x,
-        "top": picture.y,
-    }
-    for extent, start, (whole, part) in zip(("width", "height"), crop[:2], pairs, strict=True):
-        values |= {
-            extent: part,
-            f"crop_{extent}": whole,
-            f"start_{extent}": start,
-            f"fraction_{extent}": 0.5 / part,
-        }
-    return Reading(pixels, interpolation, values)
-
-
-@lru_cache(maxsize=64)
-def _drawing(frame: Form, channels: str) -> Reading:
-    pixels = _components(frame, channels)
-    values = {
-        "width": frame.width,
-        "height": frame.height,
-        **colour.encoding(pixels, channels, frame.matrix, frame.range),
-    }
-    return Reading(pixels, COPY, values | _plane_numbers(frame))
-
-
-def _components(frame: Form, channels: str) -> Pixels:
-    if channels != LUMA:
-        return frame.pixels
-    if LUMA not in frame.pixels.names:
-        raise ArgumentError(f'a {frame.pixel_format} frame has no luma plane; use channels="gray"')
-    return frame.pixels.only(LUMA)
-
-
-def _plane_numbers(frame: Form) -> dict[str, float]:
-    values: dict[str, float] = {}
-    for index, (stride, row_bytes) in enumerate(frame.planes):
-        values |= {f"stride{index}": stride, f"row_bytes{index}": row_bytes}
-    return values
-
-
-def _read_frames(given: Any) -> list[Frame]:
-    frames = list(given) if isinstance(given, (list, tuple)) else [given]
-    for frame in frames:
-        if not isinstance(frame, Frame):
-            raise ArgumentTypeError(
-                f"expected a Frame, not {type(frame).__name__}; wrap a buffer in Frame(data, ...), "
-                "or a PyAV frame in Frame.from_av"
-            )
-    if not frames:
-        raise ArgumentError("the list of frames is empty")
-    return frames
 
 
 def _read_channels(given: object) -> str:

@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
-from restride._base.arguments import read_integer
-from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec
 from restride._format.pixels import PIXEL_FORMATS, Pixels, pixel_format_name, planar_420
-from restride._frames.colour import read_matrix, read_range
+from restride._frames.form import Form, lay_out, per_plane
+from restride._plan import view_of_out
 from restride._runtime.arrays import View, library_of
 
-MAX_SIDE = (1 << 15) - 1
-"""Keeps the exact coordinates of a resize within 31 bits."""
 _MAX_PIXEL_STRIDE = 4
-
 _AV_MATRICES = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020"}
 _AV_RANGES = {1: "limited", 2: "full"}
-
-
-class Plane(NamedTuple):
-    array: int
-    """Which of the frame's arrays holds it."""
-    offset: int
-    stride: int
-    rows: int
-    row_bytes: int
-
-
-class Form(NamedTuple):
-    """A frame apart from where its bytes are."""
-
-    pixel_format: str
-    pixels: Pixels
-    width: int
-    height: int
-    planes: tuple[tuple[int, int], ...]
-    """The stride of each, and the bytes in its rows."""
-    matrix: str | None
-    range: str | None
 
 
 class Frame:
@@ -106,7 +79,7 @@ class Frame:
         range: str | None = None,
     ) -> Self:
         """The Y, U and V planes of a YUV_420_888 image or a locked hardware buffer, with their strides in bytes."""
-        steps = _per_plane("pixel_strides", pixel_strides, 3)
+        steps = per_plane("pixel_strides", pixel_strides, 3)
         if not all(1 <= step <= _MAX_PIXEL_STRIDE for step in steps):
             raise ArgumentError(
                 f"pixel_strides is {steps}, but each must be from 1 to {_MAX_PIXEL_STRIDE} bytes"
@@ -126,138 +99,20 @@ class Frame:
         offsets: Any,
         colour: tuple[str | None, str | None],
     ) -> None:
-        self._name, self._pixels, self._given = name, pixels, (strides, offsets)
-        self._width, self._height = read_side("width", size[0]), read_side("height", size[1])
-        self._matrix, self._range = read_matrix(colour[0]), read_range(colour[1])
         self._arrays = tuple(data) if isinstance(data, (list, tuple)) else (data,)
-        if len(self._arrays) not in (1, len(pixels.planes)):
-            raise ArgumentError(
-                f"{name} has {len(pixels.planes)} planes, but data is a list of {len(self._arrays)}"
-            )
-        self._locate_planes()
-
-    def _locate_planes(self) -> None:
-        pixels, (strides, offsets) = self._pixels, self._given
         views = [library_of(array).view(array, None) for array in self._arrays]
-        self._signatures = [view.signature for view in views]
-        self._specs = specs = list(map(self._spec_of, views))
-        homes = [plane if len(specs) > 1 else 0 for plane in pixels.planes]
-        if strides is not None or offsets is not None:
-            for spec in specs:
-                if not spec.is_dense and (offsets is not None or spec.strides[0] not in _as_list(strides)):
-                    raise ArgumentError(
-                        "data is an array with gaps, which has its own strides; give none, and no offsets"
-                    )
-        row_strides = self._row_strides(strides, specs, homes)
-        starts = None if offsets is None else _per_plane("offsets", offsets, len(homes))
-
-        self._planes: list[Plane] = []
-        for plane, (home, stride) in enumerate(zip(homes, row_strides, strict=True)):
-            before = self._planes[-1] if plane and not home else None
-            start = starts[plane] if starts else before.offset + before.rows * before.stride if before else 0
-            rows, row_bytes = pixels.rows(plane, self._height), pixels.row_bytes(plane, self._width)
-            self._planes.append(Plane(home, start, stride, rows, row_bytes))
-            self._check_fits(plane, specs[home])
-
-    def _spec_of(self, view: View) -> ArraySpec:
-        spec = view.library.spec(view)
-        if view.library.image(view):
+        if any(view.library.channel(view) for view in views):
             raise ArgumentTypeError(
                 "an OpenCL image is no frame's buffer; convert reads and writes it as a texture"
             )
-        is_bytes = spec.dtype.is_integer and spec.dtype.bits in (8, 8 * self._pixels.sample_bytes)
-        if spec.byte_swapped or not (is_bytes or (spec.dtype.is_integer and len(spec.shape) == 1)):
-            raise ArgumentTypeError(
-                f"data has dtype {spec.dtype}, but must hold the bytes of {self._name} pixels"
-            )
-        if not (
-            spec.is_dense
-            or (len(spec.shape) > 1 and ArraySpec(spec.shape[1:], spec.strides[1:], spec.dtype).is_dense)
-        ):
-            raise ArgumentError(
-                f"the rows of data must be contiguous, but it has shape {spec.shape} and strides {spec.strides}"
-            )
-        return spec
-
-    def _row_strides(self, given: Any, specs: Sequence[ArraySpec], homes: Sequence[int]) -> list[int]:
-        pixels = self._pixels
-        if given is not None and len(_as_list(given)) != 1:
-            return _per_plane("strides", given, len(homes))
-        strides: list[int] = []
-        for plane, home in enumerate(homes):
-            first = pixels.in_plane(plane)[0]
-            unit = max(pixels.in_plane(plane), key=lambda component: component.step)
-            packed = ((self._width - 1 >> unit.x_shift) + 1) * unit.step
-            spec = specs[home]
-            if not plane and given is not None:
-                strides += _per_plane("strides", given, 1)
-            elif (
-                len(spec.shape) > 1
-                and (home or not plane)
-                and spec.nbytes >= spec.shape[0] * pixels.row_bytes(plane, self._width) > 0
-            ):
-                self._check_rows(plane, spec, unit.step if unit.x_shift == first.x_shift else first.step)
-                strides.append(spec.strides[0] if spec.shape[0] > 1 else packed)
-            elif plane:
-                in_proportion = ceil_div(strides[0] * unit.step, pixels.components[0].step << unit.x_shift)
-                strides.append(max(in_proportion, packed) if strides[0] > 0 else in_proportion)
-            else:
-                strides.append(packed)
-        return strides
-
-    def _check_rows(self, plane: int, spec: ArraySpec, pixel_bytes: int) -> None:
-        if len(spec.shape) > 3 or (len(spec.shape) == 3 and spec.shape[2] * spec.dtype.size != pixel_bytes):
-            raise ArgumentError(
-                f"data has shape {spec.shape}, but a pixel in plane {plane} of {self._name} has {pixel_bytes} bytes"
-            )
-
-    def _check_fits(self, index: int, spec: ArraySpec) -> None:
-        plane, described = (
-            self._planes[index],
-            f"plane {index} of a {self._width} x {self._height} {self._name} frame",
+        self._specs = [view.library.spec(view) for view in views]
+        self._form, starts = lay_out(
+            self._specs, name, pixels, size, strides, offsets, colour, tuple(map(_home, views))
         )
-        is_own_stride = not spec.is_dense and plane.stride == spec.strides[0]
-        if (abs(plane.stride) if is_own_stride else plane.stride) < plane.row_bytes:
-            raise ArgumentError(
-                f"the stride of {described} is {plane.stride}, but a row has {plane.row_bytes} bytes; "
-                "strides count bytes, not pixels"
-            )
-        if spec.is_dense:
-            needed = plane.offset + (plane.rows - 1) * plane.stride + plane.row_bytes
-            if plane.offset < 0 or needed > spec.nbytes:
-                raise ArgumentError(
-                    f"the buffer is too short: it has {spec.nbytes} bytes, but {described}, "
-                    f"at offset {plane.offset} with stride {plane.stride}, ends at {needed}"
-                )
-        elif (
-            not is_own_stride
-            or plane.offset // plane.stride + plane.rows > spec.shape[0]
-            or spec.nbytes < spec.shape[0] * plane.row_bytes
-        ):
-            raise ArgumentError(
-                f"data has shape {spec.shape} and gaps between its rows, and does not hold the {plane.rows} rows "
-                f"of {plane.row_bytes} bytes of {described}; pass a contiguous buffer, or a list of planes"
-            )
-
-    @property
-    def _form(self) -> Form:
-        planes = tuple((plane.stride, plane.row_bytes) for plane in self._planes)
-        return Form(self._name, self._pixels, self._width, self._height, planes, self._matrix, self._range)
-
-    def _with_arrays(self, replace: Callable[[Any], Any]) -> Self:
-        """The same frame in contiguous copies of its arrays."""
-        frame = copy.copy(self)
-        frame._arrays = tuple(map(replace, self._arrays))
-        frame._specs = [ArraySpec.dense(spec.shape, spec.dtype) for spec in self._specs]
-        frame._signatures, frame._planes = [None] * len(self._arrays), []
-        for plane in self._planes:
-            old, new = self._specs[plane.array], frame._specs[plane.array]
-            if not old.is_dense:
-                plane = plane._replace(
-                    offset=plane.offset // plane.stride * new.strides[0], stride=new.strides[0]
-                )
-            frame._planes.append(plane)
-        return frame
+        self._known = [
+            (array, library_of(array), view.signature, start)
+            for array, view, start in zip(self._arrays, views, starts, strict=True)
+        ]
 
     @property
     def data(self) -> Any:
@@ -266,50 +121,77 @@ class Frame:
 
     @property
     def pixel_format(self) -> str:
-        return self._name
+        return self._form.pixel_format
 
     @property
     def width(self) -> int:
-        return self._width
+        return self._form.width
 
     @property
     def height(self) -> int:
-        return self._height
+        return self._form.height
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return tuple(plane.stride for plane in self._planes)
+        return tuple(plane.stride for plane in self._form.planes)
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        return tuple(plane.offset for plane in self._planes)
+        return tuple(self._known[plane.array][-1] + plane.offset for plane in self._form.planes)
 
     @property
     def matrix(self) -> str | None:
-        return self._matrix
+        return self._form.matrix
 
     @property
     def range(self) -> str | None:
-        return self._range
+        return self._form.range
 
     def __repr__(self) -> str:
-        colour = "".join(f" {each}" for each in (self._matrix, self._range) if each)
-        return f"<Frame {self._width} x {self._height} {self._name}{colour}, strides {self.strides}>"
+        colour = "".join(f" {each}" for each in (self.matrix, self.range) if each)
+        return f"<Frame {self.width} x {self.height} {self.pixel_format}{colour}, strides {self.strides}>"
 
 
-def read_side(name: str, given: object) -> int:
-    side = read_integer(name, given)
-    if not 1 <= side <= MAX_SIDE:
-        raise ArgumentError(f"{name} is {side}, but must be from 1 to {MAX_SIDE} pixels")
-    return side
+def forms_of(frames: Sequence[Frame]) -> list[Form]:
+    return [frame._form for frame in frames]
 
 
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Sequence) or getattr(given, "shape", ()) != () else [given]
+def views_of(frames: Sequence[Frame], stream: object, *, are_written: bool) -> list[View]:
+    """Of each array of each frame in turn, from the first plane in it."""
+    views = []
+    for frame in frames:
+        for array, library, signature, start in frame._known:
+            view = view_of_out(array, stream) if are_written else library.view(array, stream)
+            if view.signature != signature:
+                _check_unchanged(frame, array, view)
+            if view.memory is not None and not are_written:
+                view.library.check_readable(view.array)
+            views.append(view._replace(address=view.address + start) if start else view)
+    return views
 
 
-def _per_plane(name: str, given: Any, count: int) -> list[int]:
-    values = [read_integer(name, value) for value in _as_list(given)]
-    if len(values) != count:
-        raise ArgumentError(f"{name} has {len(values)} values, but needs {count}: one for each plane")
-    return values
+def with_copies(frame: Frame, copy: Callable[[Any], Any]) -> Frame:
+    """The same frame in contiguous copies of its arrays."""
+    form, strides, offsets = frame._form, list(frame.strides), list(frame.offsets)
+    for index, plane in enumerate(form.planes):
+        if not (spec := frame._specs[plane.array]).is_dense:
+            strides[index] = ArraySpec.dense(spec.shape, spec.dtype).strides[0]
+            offsets[index] = offsets[index] // plane.stride * strides[index]
+    other, size = Frame.__new__(Frame), (form.width, form.height)
+    arrays = list(map(copy, frame._arrays))
+    other._set_up(arrays, form.pixel_format, form.pixels, size, strides, offsets, (form.matrix, form.range))
+    return other
+
+
+def _home(view: View) -> Hashable:
+    if view.memory is None:
+        return view.library.device(view, None)
+    # Shared virtual memory does not say which context it is in.
+    return "opencl", getattr(view.array, "context", None)
+
+
+def _check_unchanged(frame: Frame, array: Any, view: View) -> None:
+    index = next(index for index, each in enumerate(frame._arrays) if each is array)
+    homes: Any = frame._form.home
+    if view.library.spec(view) != frame._specs[index] or _home(view) != homes[index]:
+        raise ArgumentError("an array has changed its shape since its Frame was made; make the Frame anew")

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from restride._base.arguments import read_integer
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._frames.frame import Frame, read_side
+from restride._frames.form import Form, read_side
+from restride._frames.frame import Frame
 
 STRETCH, LETTERBOX = "stretch", "letterbox"
 
@@ -37,7 +38,7 @@ def letterbox(frame: Frame, size: Sequence[int], *, crop: Sequence[int] | None =
 
 
 def placed(crop: Box, size: tuple[int, int], fit: str) -> Box:
-    """The picture within the result. Of a border's two sides, the last gets the odd pixel."""
+    """The picture within the result. If the border is odd, its right or bottom side is a pixel wider."""
     width, height = size
     if fit == LETTERBOX and width * crop.height <= height * crop.width:
         height = max(round(crop.height * width / crop.width), 1)
@@ -51,7 +52,7 @@ def read_size(given: Any) -> tuple[int, int]:
     return read_side("the width in size", width), read_side("the height in size", height)
 
 
-def read_crop(given: Any, frame: Frame) -> Box:
+def read_crop(given: Any, frame: Frame | Form) -> Box:
     if given is None:
         return Box(0, 0, frame.width, frame.height)
     box = Box(*_numbers("crop", given, Box._fields))
@@ -65,6 +66,8 @@ def read_crop(given: Any, frame: Frame) -> Box:
 
 
 def _numbers(name: str, given: Any, fields: Sequence[str]) -> list[int]:
+    if type(given) is tuple and len(given) == len(fields) and all(type(each) is int for each in given):
+        return list(given)
     if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != len(fields):
         raise ArgumentTypeError(f"{name} must be ({', '.join(fields)}), not {given!r}")
     return [read_integer(f"the {field} in {name}", value) for field, value in zip(fields, given, strict=True)]

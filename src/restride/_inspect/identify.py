@@ -20,7 +20,7 @@ from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.presets import PRESETS
 from restride._inspect.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
 from restride._inspect.search import Guess, LayoutSearch, TooManyFitsError, spellings
-from restride._plan.operands import host_array
+from restride._plan import host_array
 from restride._runtime.arrays import library_of
 
 Values = Literal["equal", "nearest", "toward_zero", "close"]

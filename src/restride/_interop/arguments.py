@@ -3,52 +3,26 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from restride._base.dtypes import as_dtype
-from restride._describe.conversion import Request
-from restride._describe.placement import ArraySpec
-from restride._format.formats import Format, as_format, declared_quant, storage_of
+from restride._format.formats import Format, as_format, declared_quant
 from restride._format.quant import Quant, has_arrays
-from restride._plan.operands import Operands, host_array
+from restride._plan import Options, host_array
 from restride._runtime.arrays import library_of
-
-
-class Options(TypedDict):
-    """Those of `convert` that say what the result is, as opposed to where it goes."""
-
-    dtype: Any
-    sizes: Mapping[str, int] | None
-    mean: Any
-    std: Any
-    rounding: Any
-    saturate: bool
-    tune: str
-
-
-def request_for(
-    x: ArraySpec, src: Format, dst: Format, dtype: object, sizes: Mapping[str, int], operands: Operands
-) -> Request:
-    """Enough to tell the result's shape and dtype."""
-    return Request(
-        storage_of(src),
-        storage_of(dst),
-        x,
-        dtype=None if dtype is None else as_dtype(dtype),
-        sizes=tuple(sizes.items()),
-        operands=tuple(operand.spec for operand in operands),
-    )
 
 
 def snapshot(src: str | Format, dst: str | Format, options: Options) -> tuple[Format, Format, Options]:
     """Valid arguments as they are now, with all arrays on the host copied into NumPy's."""
-    kept = options.copy()
-    kept["sizes"] = dict(options["sizes"] or {})
-    kept["dtype"] = None if options["dtype"] is None else as_dtype(options["dtype"])
-    kept["mean"], kept["std"] = copied(options["mean"]), copied(options["std"])
+    kept = options._replace(
+        dtype=None if options.dtype is None else as_dtype(options.dtype),
+        sizes=dict(options.sizes or {}),
+        mean=copied(options.mean),
+        std=copied(options.std),
+    )
     return with_scales(as_format(src), copied), with_scales(as_format(dst), copied), kept
 
 

@@ -13,20 +13,18 @@ from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from restride import _api
+from restride import _plan
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError
-from restride._describe.conversion import CHANNELS, describe
+from restride._describe.conversion import CHANNELS, OperandSpec
 from restride._describe.placement import ArraySpec
-from restride._describe.rule import DST_SCALE
-from restride._format.formats import Format, as_format, read_sizes, storage_of
+from restride._format.formats import Format, as_format, storage_of
 from restride._format.storage import Sizes
-from restride._interop.arguments import Options, request_for, snapshot, with_scales
+from restride._interop.arguments import snapshot, with_scales
 from restride._interop.dask_chunks import chunk_lengths, cuts_near, runs
-from restride._plan.operands import Operands
+from restride._plan import Options, describe_on_host
 from restride._runtime.devices import read_device
-from restride._runtime.host import array_at
 
 
 class _ChunkConversion(NamedTuple):
@@ -39,46 +37,34 @@ class _ChunkConversion(NamedTuple):
         is_storage = chunk.ndim == 1 or self.src.is_texture or storage_of(self.src).packing.per_byte > 1
         if is_storage and not chunk.flags.c_contiguous:
             chunk = chunk.copy()
-        return _api.convert(chunk, self.src, self.dst, device=self.device, **self.options)
-
-    def check(self, chunk: ArraySpec) -> None:
-        """Raise now what `run` would raise on a worker. Planning does not touch the memory."""
-        nothing = array_at(0, chunk.shape, chunk.strides, f"|V{chunk.dtype.size}").view(
-            chunk.dtype.to_numpy()
-        )
-        _api.plan(nothing, self.src, self.dst, **self.options)
+        return _plan.convert(chunk, self.src, self.dst, self.options, device=self.device)
 
     def within(self, box: Mapping[str, range], sizes: Sizes) -> _ChunkConversion:
         """The same conversion for a box of the tensor."""
-        options = self.options.copy()
-        options["sizes"] = {**sizes, **{axis: len(indices) for axis, indices in box.items()}}
-        options["mean"], options["std"] = (
-            _channels_within(values, box) for values in (options["mean"], options["std"])
+        options = self.options._replace(
+            sizes={**sizes, **{axis: len(indices) for axis, indices in box.items()}},
+            mean=_channels_within(self.options.mean, box),
+            std=_channels_within(self.options.std, box),
         )
         src, dst = (_format_within(fmt, box, sizes) for fmt in (self.src, self.dst))
         return self._replace(src=src, dst=dst, options=options)
 
 
 def convert(
-    x: Any, src: str | Format, dst: str | Format, options: Options, *, out: Any, device: Any, stream: Any
+    x: Any, src: str | Format, dst: str | Format, options: Options, out: Any, device: Any, stream: Any
 ) -> Any:
     src, dst = as_format(src), as_format(dst)
     _check_can_wait(x, out, device, stream)
     operands = _host_operands(src, dst, options)
     given = ArraySpec.dense(x.shape, as_dtype(x.dtype))
-    conversion = describe(
-        request_for(given, src, dst, options["dtype"], read_sizes(options["sizes"]), operands)
-    )
-    operands.check_values(
-        conversion.src.element, conversion.dst.element, quantises=conversion.work.rule.has(DST_SCALE)
-    )
+    conversion = describe_on_host(given, src, dst, options)
     sizes, result = conversion.sizes, conversion.result
     whole = _ChunkConversion(*snapshot(src, dst, options), None if device is None else "cpu")
 
     source, target = runs(conversion.src, given, sizes), runs(conversion.dst, result, sizes)
     cuts = {}
     for axis in (axis for axis in source if axis in target):
-        blocks = [block for operand in operands for along, block in operand.spec.block if along == axis]
+        blocks = [block for operand in operands for along, block in operand.block if along == axis]
         cuts[axis] = cuts_near(
             x.chunks[source[axis].dimension], source[axis], target[axis], sizes[axis], blocks
         )
@@ -92,7 +78,8 @@ def convert(
             read[source[axis].dimension] = written[target[axis].dimension] = number
         part = whole.within(box, sizes)
         if not any(numbers):
-            part.check(ArraySpec.dense([lengths[0] for lengths in x.chunks], given.dtype))
+            # Raise now what would be raised on a worker.
+            describe_on_host(ArraySpec.dense([lengths[0] for lengths in x.chunks], given.dtype), *part[:3])
         tasks[name, *written] = (part.run, (x.name, *read))
 
     meta = meta_from_array(x if device is None else np.empty(0), len(result.shape), result.dtype.to_numpy())
@@ -111,13 +98,13 @@ def _check_can_wait(x: Any, out: Any, device: Any, stream: Any) -> None:
         raise ArgumentError("the shape of this Dask array is not known; call its compute_chunk_sizes() first")
 
 
-def _host_operands(src: Format, dst: Format, options: Options) -> Operands:
-    operands = Operands(src.quant, dst.quant, options["mean"], options["std"], None, None)
-    if any(operand.device for operand in operands):
+def _host_operands(src: Format, dst: Format, options: Options) -> list[OperandSpec]:
+    _, operands, _ = _plan.read_call(src, dst, options, None, has_out=False)
+    if operands.on_device:
         raise ArgumentError(
             "a mean, a std or scales for a Dask array go to its workers; pass them from the host"
         )
-    return operands
+    return [kind.spec(type_) for kind, type_ in zip(operands.kinds, operands.types().values(), strict=True)]
 
 
 def _channels_within(values: Any, box: Mapping[str, range]) -> Any:

@@ -12,55 +12,59 @@ from typing import Any
 import numpy as np
 import torch
 
-from restride import _api
+from restride import _plan
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError
+from restride._describe.nest import SRC
 from restride._format.formats import Format, as_format, declared_quant, read_sizes
 from restride._format.quant import has_arrays
 from restride._interop import pytorch_ops
-from restride._interop.arguments import Options, copied
-from restride._plan.operands import Operands
-from restride._plan.plan import Plan
+from restride._interop.arguments import copied
+from restride._plan import Compiled, Options
+from restride._runtime.arrays import ArrayType
 from restride._runtime.arrays.tracking import is_stand_in
 
 _OUTSIDE_GRAPH = "restride's operators take no out, stream, OpenCL device, plan or Quant with arrays"
 
 
 def convert(
-    x: Any, src: str | Format, dst: str | Format, options: Options, *, out: Any, device: Any, stream: Any
+    x: Any, src: str | Format, dst: str | Format, options: Options, out: Any, device: Any, stream: Any
 ) -> Any:
     if obstacle := _obstacle(out, device, stream) or _scales_obstacle(src, dst):
-        return _outside_graph(
-            obstacle, _api.convert, x, src, dst, out=out, device=device, stream=stream, **options
-        )
-    sizes = options["sizes"] or {}
+        return _outside_graph(obstacle, _plan.convert, x, src, dst, options, out, device, stream)
+    sizes = options.sizes or {}
     if not (torch.compiler.is_dynamo_compiling() or is_stand_in(x)):
         # PyTorch's own complaints about an operator's arguments would name none of the caller's.
-        src, dst, sizes = as_format(src), as_format(dst), read_sizes(options["sizes"])
+        src, dst, sizes = as_format(src), as_format(dst), read_sizes(options.sizes)
         _check_letters(sizes)
-        Operands(None, None, options["mean"], options["std"], None, None)
+        _check_numbers(options)
     return pytorch_ops.convert(
-        x, str(src), str(dst), _dtype_name(options["dtype"]), "".join(sizes), list(sizes.values()), _name(device),
-        *_tensor_or_numbers(options["mean"]), *_tensor_or_numbers(options["std"]),
-        str(options["rounding"]), bool(options["saturate"]), str(options["tune"]),
+        x, str(src), str(dst), _dtype_name(options.dtype), "".join(sizes), list(sizes.values()), _name(device),
+        *_tensor_or_numbers(options.mean), *_tensor_or_numbers(options.std),
+        str(options.rounding), bool(options.saturate), str(options.tune),
     )  # fmt: skip
 
 
-def permute(x: Any, axes: Sequence[int], *, out: Any, device: Any, stream: Any) -> Any:
+def permute(x: Any, axes: Sequence[int], out: Any, device: Any, stream: Any) -> Any:
     if obstacle := _obstacle(out, device, stream):
-        return _outside_graph(obstacle, _api.permute, x, axes, out=out, device=device, stream=stream)
+        return _outside_graph(obstacle, pytorch_ops.permute_now, x, axes, device, out, stream)
     return pytorch_ops.permute(x, list(axes), _name(device))
 
 
 def call_plan(
-    plan: Plan, x: Any, src: Format, dst: Format, options: Options, *, out: Any, stream: Any
+    plan: Compiled, x: Any, src: Format, dst: Format, options: Options, out: Any, stream: Any
 ) -> Any:
     if torch.compiler.is_dynamo_compiling() or is_stand_in(x):
-        return _outside_graph("through a plan", Plan.__call__, plan, x, out=out, stream=stream)
-    plan._view(x.detach(), stream)
-    conversion, options = plan._into_out.conversion, options.copy()
-    options["dtype"], options["sizes"] = conversion.dst.element.name, conversion.sizes
-    return convert(x, src, dst, options, out=out, device=str(plan._target_device or "cpu"), stream=stream)
+        return _outside_graph("through a plan", Compiled.__call__, plan, x, out, stream)
+    plan.check(SRC, plan.view(x.detach(), stream))
+    options = options._replace(dtype=plan.conversion.dst.element.name, sizes=plan.conversion.sizes)
+    return convert(x, src, dst, options, out, str(plan.device or "cpu"), stream)
+
+
+def _check_numbers(options: Options) -> None:
+    operands = _plan.Operands(None, None, options.mean, options.std, None, denormalises=False)
+    for kind, view in zip(operands.kinds, operands.views.values(), strict=True):
+        kind.spec(ArrayType(view.library.spec(view)))
 
 
 def _obstacle(out: Any, device: Any, stream: Any) -> str | None:
@@ -84,14 +88,14 @@ def _scales_obstacle(*formats: str | Format) -> str | None:
 
 
 @torch.compiler.disable(reason=_OUTSIDE_GRAPH)  # type: ignore[untyped-decorator]
-def _outside_graph(obstacle: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _outside_graph(obstacle: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """torch.compile ends its graph here. Other tracers cannot, and autograd must not."""
     x = next(each for each in arguments if isinstance(each, torch.Tensor))
     if x.requires_grad and torch.is_grad_enabled():
         raise pytorch_ops.no_gradient(obstacle)
     if is_stand_in(x) or torch.jit.is_tracing():
         raise ArgumentError(f"PyTorch cannot trace a conversion {obstacle}")
-    return function(*arguments, **options)
+    return function(*arguments)
 
 
 def _check_letters(sizes: dict[str, int]) -> None:

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from restride import _api
+from restride import _plan
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError
 from restride._describe.conversion import resolve
+from restride._describe.nest import SRC
 from restride._describe.placement import ArraySpec
 from restride._format.formats import Format
 from restride._format.storage import Sizes, Storage
-from restride._interop.arguments import request_for
-from restride._plan.operands import Operands
+from restride._plan import Options
+from restride._runtime.arrays import ArrayType
 from restride._runtime.devices import read_device
 
 _CONVERT = (
@@ -54,13 +55,13 @@ class Call(NamedTuple):
 
     def resolve(self) -> tuple[Storage, Storage, Sizes]:
         """Both formats with their dtypes, and all extents, which under torch.compile may be symbols."""
-        src, dst = Format(self.src), Format(self.dst)
         normalises = any(
             each is not None for each in (self.mean, self.mean_values, self.std, self.std_values)
         )
-        operands = Operands(src.quant, dst.quant, 0 if normalises else None, None, None, None)
-        x = ArraySpec.dense(self.x.shape, as_dtype(self.x.dtype))
-        return resolve(request_for(x, src, dst, self.dtype, self.sizes, operands))
+        options = Options(self.dtype, dict.fromkeys(self.axes, 1), mean=0 if normalises else None)
+        task, operands, _ = _plan.read_call(self.src, self.dst, options, None, has_out=False)
+        x = ArrayType(ArraySpec.dense(self.x.shape, as_dtype(self.x.dtype)))
+        return resolve(task.request({SRC: x, **operands.types()}, self.extents))
 
 
 def no_gradient(reason: str) -> ArgumentError:
@@ -71,15 +72,13 @@ def no_gradient(reason: str) -> ArgumentError:
 
 def _convert(*arguments: Any) -> Any:
     call = Call(*arguments)
-    return _api.convert(
-        call.x, call.src, call.dst, dtype=call.dtype, sizes=call.sizes, device=call.device,
-        mean=_operand(call.mean, call.mean_values), std=_operand(call.std, call.std_values),
-        rounding=call.rounding, saturate=call.saturate, tune=call.tune,
-    )  # fmt: skip
+    mean, std = _operand(call.mean, call.mean_values), _operand(call.std, call.std_values)
+    options = Options(call.dtype, call.sizes, mean, std, call.rounding, call.saturate, call.tune)
+    return _plan.convert(call.x, call.src, call.dst, options, device=call.device)
 
 
 def _operand(tensor: Tensor | None, values: Sequence[float] | None) -> Any:
-    """Numbers, unlike a tensor, let `convert` find its plan again."""
+    """Numbers, unlike a tensor, are read only once."""
     if tensor is None:
         return values
     return tensor.tolist() if tensor.is_cpu and tensor.ndim < 2 else tensor
@@ -88,7 +87,7 @@ def _operand(tensor: Tensor | None, values: Sequence[float] | None) -> Any:
 def _converted_shape(*arguments: Any) -> Tensor:
     call = Call(*arguments)
     _, dst, sizes = call.resolve()
-    dtype = torch.uint8 if dst.element.bits < 8 else getattr(torch, dst.element.name)
+    dtype = getattr(torch, dst.array_dtype.name)
     return call.x.new_empty(dst.shape(sizes), dtype=dtype, device=_destination(call.x, call.device))
 
 
@@ -127,12 +126,12 @@ def _conversion_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
     return result.reshape(ctx.shape), *[None] * (len(Call._fields) - 1)
 
 
-def _permute(x: Tensor, axes: Sequence[int], device: str | None) -> Any:
-    return _api.permute(x, axes, device=device)
+def permute_now(x: Tensor, axes: Sequence[int], device: Any, out: Any = None, stream: Any = None) -> Any:
+    return _plan.convert(x, *_plan.permutation(tuple(axes), x.ndim), Options(x.dtype), out, device, stream)
 
 
 def _permuted_shape(x: Tensor, axes: Sequence[int], device: str | None) -> Tensor:
-    _api.permutation(tuple(axes), x.ndim)
+    _plan.permutation(tuple(axes), x.ndim)
     return x.new_empty([x.shape[axis] for axis in axes], device=_destination(x, device))
 
 
@@ -150,7 +149,7 @@ convert.register_fake(_converted_shape)
 convert.register_autograd(_conversion_gradient, setup_context=_note_conversion)
 
 permute = torch.library.custom_op(
-    "restride::permute", _permute, mutates_args=(), schema="(Tensor x, int[] axes, str? device) -> Tensor"
+    "restride::permute", permute_now, mutates_args=(), schema="(Tensor x, int[] axes, str? device) -> Tensor"
 )
 permute.register_fake(_permuted_shape)
 permute.register_autograd(_permutation_gradient, setup_context=_note_permutation)

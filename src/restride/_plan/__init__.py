@@ -1,1 +1,28 @@
-"""The fourth step: binding a call's arrays to a loaded program, and running it."""
+"""The fourth step: finding the program for a call, binding the call's arrays to it, and running it.
+
+Tensors, frames and weights all come through here. Each says what it wants as a `Task`.
+"""
+
+from restride._plan.cache import find_program
+from restride._plan.compiled import Compiled
+from restride._plan.conversions import (
+    ConvertTask,
+    Options,
+    convert,
+    describe_on_host,
+    permutation,
+    read_call,
+    repeated,
+    view_of_out,
+)
+from restride._plan.devices import choose_devices, stream_or_queue
+from restride._plan.operands import Operands, host_array, host_values
+from restride._plan.overlap import Footprint, check_apart
+from restride._plan.running import AlarmError, run
+from restride._plan.task import Task, Types
+
+__all__ = [
+    "AlarmError", "Compiled", "ConvertTask", "Footprint", "Operands", "Options", "Task", "Types",
+    "check_apart", "choose_devices", "convert", "describe_on_host", "find_program", "host_array", "host_values",
+    "permutation", "read_call", "repeated", "run", "stream_or_queue", "view_of_out",
+]  # fmt: skip

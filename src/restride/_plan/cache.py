@@ -1,113 +1,133 @@
-"""The plans of recent calls."""
+"""The one cache of programs.
+
+The first call of a kind gets a program for exactly its extents. Once calls of that kind have differed, the extents
+that changed are left open, and a new shape costs only a bind. A shape that keeps returning gets a program of
+its own again, when it has run for about as long as making one takes.
+"""
 
 from __future__ import annotations
 
-import array
-import contextlib
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any
 
-import numpy as np
-
-from restride._format.formats import Format
-from restride._plan.plan import Plan
-from restride._plan.planning import RouteMaker, make_plan
-from restride._plan.routes import choose_route
-from restride._plan.routes.direct import OnCpu
-from restride._plan.shortcuts import Shortcut
+from restride._base.recent import Recent
+from restride._base.replay import Replay
+from restride._describe.nest import DST
+from restride._plan.binding import EXACT, Numbers, Place, make_binder, numbers_of
+from restride._plan.devices import queue_only, types_of
+from restride._plan.program import Program, build_program
+from restride._plan.task import Task
 from restride._runtime import tuned
-from restride._runtime.arrays import Library, View
+from restride._runtime.arrays import Library, View, line_offset
 
-_Value = TypeVar("_Value")
-_MAX_PLANS = 256
-_MAX_KEYED_VALUES = 4096
-_plans: dict[Hashable, Plan] = {}
-_shortcuts: dict[Hashable, Shortcut] = {}
+_MAX_BINDERS = 64
+"""For one kind of call. Shapes that none of them takes get programs of their own."""
+_PATIENCE_ON_CPU, _PATIENCE_ON_GPU = 1 << 30, 1 << 35
+"""The bytes that pass in some tens of milliseconds."""
 
 
-def cached_plan(
-    source: View,
-    target: View | None,
-    src: str | Format,
-    dst: str | Format,
-    stream: Any,
-    options: Mapping[str, Any],
+class _Kind:
+    """Calls that differ only in their extents and strides."""
+
+    def __init__(self, first: Numbers) -> None:
+        self.first = first
+        self.changed: set[Place] = set()
+        self.binders: list[Replay] = []
+        self.generation = tuned.generation
+
+    def note(self, numbers: Numbers) -> None:
+        for group, pair in enumerate(zip(self.first, numbers, strict=True)):
+            self.changed |= {
+                (group, at) for at, (old, new) in enumerate(zip(*pair, strict=True)) if old != new
+            }
+
+
+_exact: Recent[Hashable, Program] = Recent(256)
+_bound: Recent[Hashable, list[Any]] = Recent(1024)
+"""Each program with the number of calls that it has left."""
+_kinds: Recent[Hashable, _Kind] = Recent(256)
+
+
+def find_program(
+    task: Task,
+    views: Sequence[View],
+    sizes: tuple[int, ...],
     library: Library,
-    route: RouteMaker = choose_route,
-) -> Plan:
-    """The arguments are those of `make_plan`. Each caller must list its options in one order."""
+    device: Any = None,
+    stream: Any = None,
+) -> Program:
+    """The views are those of `task.arrays`. `library` is the source's own, even if it is viewed through another."""
+    into_line = line_offset(views[1].address) if task.written == (DST,) else None
+    call = (task, library, device, stream and queue_only(stream), into_line)
+    key = (call, tuned.generation, sizes, *[view.signature for view in views])
     try:
-        values = [
-            value if value is None or name not in _KEYS else _KEYS[name](value)
-            for name, value in options.items()
-        ]
-        key: Hashable = (
-            tuned.generation,
-            library,
-            route,
-            source.signature,
-            target and target.signature,
-            src,
-            dst,
-            _queue_only(stream),
-            *values,
-        )
-        plan = _plans.get(key)
-    except (TypeError, AttributeError):
-        key = plan = None
-    if plan is None:
-        plan = make_plan(source, target, src, dst, stream=stream, library=library, route=route, **options)
-        # Each call brings its own stream, which the cache must not keep alive.
-        plan._stream = None
-        if key is not None and plan._is_reusable:
-            _keep(_plans, key, plan)
-    return plan
+        if (program := _exact.get(key)) is not None:
+            return program
+    except TypeError:
+        # No device is unhashable, so this says what is wrong.
+        types_of(dict(zip(task.arrays, views, strict=True)), device, stream)
+        raise
+    if task.is_exact or task.tune != "none":
+        pass
+    elif (entry := _bound.get(key)) is None:
+        kind_key = (call, *[(len(view.signature[0]), view.signature[2:]) for view in views])
+        numbers = numbers_of(views, sizes)
+        kind = _kinds.get(kind_key) or _kinds.keep(kind_key, _Kind(numbers))
+        if program := _bind(kind, numbers, task, views, library, device, stream):
+            return _bound.keep(key, [program, _patience(program)])[0]  # type: ignore[no-any-return]
+    elif entry[1]:
+        entry[1] -= 1
+        return entry[0]  # type: ignore[no-any-return]
+    types, target_device = _checked_types(task, views, device, stream)
+    program = build_program(task, task.describe(types, sizes), types, target_device, library)
+    _bound.pop(key, None)
+    return _exact.keep(key, program)
 
 
-def repeated(call: Hashable, sizes: Any, x: Any, out: Any) -> Any:
-    """The result, if `remember` has been told of a call like this one, and else None."""
-    try:
-        shortcut = _shortcuts.get((tuned.generation, call, sizes and tuple(sizes.items())))
-    except (TypeError, AttributeError):
+def is_settled(program: Program) -> bool:
+    """Whether calls can go on using it without coming here, where it would be replaced in time."""
+    return not program.setting.is_open or _patience(program) > 1 << 14
+
+
+def _bind(
+    kind: _Kind,
+    numbers: Numbers,
+    task: Task,
+    views: Sequence[View],
+    library: Library,
+    device: Any,
+    stream: Any,
+) -> Program | None:
+    if kind.generation != tuned.generation:
+        kind.binders, kind.generation = [], tuned.generation
+    for binder in kind.binders:
+        if (program := binder.function(*numbers)) is not None:
+            return None if program is EXACT else program
+    types, target_device = _checked_types(task, views, device, stream)
+    # A fault is reported with real numbers, and does not count as a change.
+    task.describe(types, numbers[-1])
+    is_empty = any(0 in extents for extents in numbers[::2])
+    if is_empty or len(kind.binders) >= _MAX_BINDERS:
         return None
-    return shortcut and shortcut(x, out)
+    kind.note(numbers)
+    if not kind.changed:
+        return None
+    binder = make_binder(task, views, numbers[-1], kind.changed, types, target_device, library)
+    kind.binders.append(binder)
+    program = binder.function(*numbers)
+    return None if program is EXACT else program
 
 
-def remember(call: Hashable, sizes: Any, plan: Plan, source: View, target: View | None) -> None:
-    if plan._is_reusable and type(plan._into_out.route) is OnCpu:
-        with contextlib.suppress(TypeError):
-            _keep(
-                _shortcuts,
-                (tuned.generation, call, sizes and tuple(sizes.items())),
-                plan._shortcut(source, target),
-            )
+def _checked_types(task: Task, views: Sequence[View], device: Any, stream: Any) -> tuple[Any, Any]:
+    named = dict(zip(task.arrays, views, strict=True))
+    for name, view in named.items():
+        if name not in task.written:
+            view.library.check_readable(view.array)
+    return types_of(named, device, stream)
 
 
-def _keep(cache: dict[Hashable, _Value], key: Hashable, value: _Value) -> None:
-    cache[key] = value
-    if len(cache) > _MAX_PLANS:
-        for oldest in list(cache)[:-_MAX_PLANS]:
-            cache.pop(oldest, None)
-
-
-def stream_or_queue(stream: Any, device: Any) -> Any:
-    return _queue_only(device) if stream is None and device is not None else stream
-
-
-def _queue_only(stream: Any) -> Any:
-    """An OpenCL queue brings its context, and so shapes a plan. A CUDA stream does not."""
-    return stream if hasattr(stream, "flush") else None
-
-
-def _values_key(values: Any) -> Hashable:
-    """Raises TypeError for values that cannot be part of a key, such as those on a device."""
-    if isinstance(values, (int, float)):
-        values = (values,)
-    if isinstance(values, (list, tuple)):
-        return array.array("d", values).tobytes()
-    if isinstance(values, (np.ndarray, np.generic)) and values.size <= _MAX_KEYED_VALUES:
-        return values.dtype, values.shape, values.tobytes()
-    raise TypeError
-
-
-_KEYS = {"sizes": lambda sizes: tuple(sizes.items()), "mean": _values_key, "std": _values_key}
+def _patience(program: Program) -> int:
+    setting = program.setting
+    if setting.has_stored_tuning:
+        return 0
+    return (_PATIENCE_ON_GPU if setting.gpu else _PATIENCE_ON_CPU) // (program.traffic + 1)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import array
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._describe.conversion import CHANNELS, OperandSpec
+from restride._base.recent import Recent
+from restride._describe.conversion import CHANNELS, Conversion, OperandSpec
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import (
     DST_SCALE,
@@ -21,173 +23,248 @@ from restride._describe.rule import (
     MEAN,
     OUTPUT_MEAN,
     OUTPUT_STD,
+    SIDES,
     SRC_SCALE,
     SRC_ZERO_POINT,
     STD,
     spoken_name,
 )
-from restride._format.quant import Quant
-from restride._runtime.arrays import Device, View, library_of
-from restride._runtime.gpu import Location
-from restride._runtime.host import array_at
+from restride._format.formats import Format
+from restride._format.quant import Quant, has_arrays
+from restride._plan.devices import types_beside
+from restride._runtime.arrays import ArrayType, Device, Library, View, library_of
+from restride._runtime.host import address_of_bytes, array_at
 
 _EXACT_IN_FLOAT32 = (FLOAT32, FLOAT16, BFLOAT16)
+_ZERO_POINTS = (SRC_ZERO_POINT, DST_ZERO_POINT)
+_MAX_KEYED_VALUES = 4096
 
 
-class GivenOperand(NamedTuple):
-    spec: OperandSpec
-    value: bytes | View
-    """Copied from the host, or left on its device."""
-    device: Device = None
+class OperandKind(NamedTuple):
+    name: str
+    block: tuple[tuple[str, int], ...] = ()
 
-    @property
-    def on_host(self) -> Any:
-        """The values, or None if they are on a device."""
-        if isinstance(self.value, View):
-            return None
-        return np.frombuffer(self.value, self.spec.array.dtype.to_numpy()).reshape(self.spec.array.shape)
-
-    def is_same(self, other: GivenOperand) -> bool:
-        values = [each.value[3:] if isinstance(each.value, View) else each.value for each in (self, other)]
-        return self.spec[1:] == other.spec[1:] and values[0] == values[1]
+    def spec(self, type_: ArrayType) -> OperandSpec:
+        """With every check that does not depend on its values."""
+        spec, name, block = type_.spec, spoken_name(self.name), self.block
+        if type_.device:
+            _check_on_device(self.name, type_)
+        if self.name not in SIDES:
+            kept = [pair for pair in zip(spec.shape, spec.strides, strict=True) if pair[0] != 1]
+            if len(kept) > 1:
+                raise ArgumentError(f"{name} has shape {spec.shape}; give one value, or one for each channel")
+            spec = ArraySpec(tuple(pair[0] for pair in kept), tuple(pair[1] for pair in kept), spec.dtype)
+            block = ((CHANNELS, 1),) * len(kept)
+        elif not spec.shape or (not block and all(extent == 1 for extent in spec.shape)):
+            spec, block = ArraySpec.scalar(spec.dtype), ()
+        return OperandSpec(self.name, spec, block, is_on_host=type_.device is None)
 
 
 class Operands:
-    """All that one conversion was given."""
+    """All that one call was given. Those on the host are copied, and those on a device are left there."""
 
     def __init__(
-        self,
-        src: Quant | None,
-        dst: Quant | None,
-        mean: Any,
-        std: Any,
-        stream: object,
-        near: Device,
-        *,
-        denormalises: bool = False,
+        self, src: Quant | None, dst: Quant | None, mean: Any, std: Any, stream: object, *, denormalises: bool
     ) -> None:
-        self._stream, self._near, self._dst = stream, near, dst
-        given = [
-            *self._quant(src, SRC_SCALE, SRC_ZERO_POINT),
-            *(
-                self._per_channel(name, value)
-                for name, value in zip(
-                    (OUTPUT_MEAN, OUTPUT_STD) if denormalises else (MEAN, STD), (mean, std), strict=True
-                )
-                if value is not None
-            ),
-            *self._quant(dst, DST_SCALE, DST_ZERO_POINT),
-        ]
-        self.by_name = {operand.spec.name: operand for operand in given}
-        zero_point = self.by_name.get(DST_ZERO_POINT)
-        self.default_fill = None
-        """The destination's zero point, if it has just one."""
-        if zero_point and not zero_point.spec.block:
-            self.default_fill = zero_point._replace(spec=zero_point.spec._replace(name=FILL))
-
-    def __iter__(self) -> Iterator[GivenOperand]:
-        return iter(self.by_name.values())
+        self._stream = stream
+        self.views: dict[str, View] = {}
+        kinds = self._read_quant(src, SRC_SCALE, SRC_ZERO_POINT)
+        for name, given in zip(
+            (OUTPUT_MEAN, OUTPUT_STD) if denormalises else (MEAN, STD), (mean, std), strict=True
+        ):
+            kinds += [] if given is None else [self._read_per_channel(name, given)]
+        self.kinds = (*kinds, *self._read_quant(dst, DST_SCALE, DST_ZERO_POINT))
+        self.has_same_quants = (
+            bool(src and dst) and self._are_same(SRC_SCALE, DST_SCALE) and self._are_same(*_ZERO_POINTS)
+        )
+        self._checked: tuple[Conversion | None, dict[str, bytes]] = None, {}
 
     @property
-    def has_same_quants(self) -> bool:
-        pairs = ((SRC_SCALE, DST_SCALE), (SRC_ZERO_POINT, DST_ZERO_POINT))
-        return all(
-            src in self.by_name and dst in self.by_name and self.by_name[src].is_same(self.by_name[dst])
-            for src, dst in pairs
-        )
+    def on_device(self) -> bool:
+        return any(view.library is not _HOST_VALUES for view in self.views.values())
 
-    def check_values(self, src: DType, dst: DType, *, quantises: bool) -> None:
-        """Those on a device are not checked: that would mean waiting for it."""
-        for name, dtype in ((SRC_ZERO_POINT, src), (DST_ZERO_POINT, dst)):
-            given = self.by_name.get(name)
-            if given and not dtype.is_integer and (given.device or given.on_host.any()):
-                raise ArgumentError(f"{dtype} has no zero point; leave out zero_point")
-        if not (self._dst and self._dst._is_checked):
-            return
-        scales, zero_points = (self.by_name[name].on_host for name in (DST_SCALE, DST_ZERO_POINT))
-        if quantises and scales is not None:
-            _refuse_any("scale", scales, _is_zero_or_not_finite(scales), "finite and not 0 as a float32")
+    def types(self, gpu: Device = None) -> dict[str, ArrayType]:
+        return types_beside(self.views, gpu)
+
+    def values_for(self, conversion: Conversion) -> dict[str, bytes]:
+        """Those on the host, checked, with the fill. To check those on a device would mean waiting for it."""
+        known, values = self._checked
+        if known is not conversion:
+            self._check(conversion)
+            values = {name: view.array for name, view in self.views.items() if view.library is _HOST_VALUES}
+            dtype, fill, zero_point = (
+                conversion.dst.element,
+                conversion.dst.fill,
+                self._on_host(DST_ZERO_POINT),
+            )
+            if fill is None and conversion.fills_with_zero_point and zero_point is not None:
+                fill = zero_point.item()
+            values[FILL] = bytes(dtype.size) if fill is None else dtype.encode(fill)
+            self._checked = conversion, values
+        return values
+
+    def _check(self, conversion: Conversion) -> None:
+        dst = conversion.dst.element
+        for name, dtype in zip(_ZERO_POINTS, (conversion.src.element, dst), strict=True):
+            if name in self.views and not dtype.is_integer:
+                given = self._on_host(name)
+                if given is None or given.any():
+                    raise ArgumentError(f"{dtype} has no zero point; leave out zero_point")
+        scales, zero_points = self._on_host(DST_SCALE), self._on_host(DST_ZERO_POINT)
+        if scales is not None and conversion.work.rule.has(DST_SCALE):
+            _check_scales(scales)
         if zero_points is not None and dst.is_integer:
-            # Limits beyond the array's own dtype cannot be compared with it, and need not be.
-            own = as_dtype(zero_points.dtype)
-            is_outside = (zero_points < max(dst.lowest, own.lowest)) | (
-                zero_points > min(dst.highest, own.highest)
-            )
-            _refuse_any(
-                "zero_point", zero_points, is_outside, f"from {dst.lowest} to {dst.highest} for {dst}"
-            )
+            _check_zero_points(zero_points, dst)
 
-    def _per_channel(self, name: str, given: Any) -> GivenOperand:
+    def _are_same(self, *names: str) -> bool:
+        blocks, views = dict(self.kinds), [self.views[name] for name in names]
+        first, second = (
+            (
+                view.signature,
+                view.signature[0] and blocks[name],
+                view.array if view.library is _HOST_VALUES else view[3:],
+            )
+            for name, view in zip(names, views, strict=True)
+        )
+        return first == second
+
+    def _on_host(self, name: str) -> Any:
+        view = self.views.get(name)
+        if view is None or view.library is not _HOST_VALUES:
+            return None
+        shape, _, dtype, _ = view.signature
+        return np.frombuffer(view.array, dtype.to_numpy()).reshape(shape)
+
+    def _read_per_channel(self, name: str, given: Any) -> OperandKind:
         values = self._read(name, given)
-        shape = values.spec.array.shape if isinstance(values, GivenOperand) else values.shape
-        if sum(extent != 1 for extent in shape) > 1:
-            raise ArgumentError(
-                f"{spoken_name(name)} has shape {shape}; give one value, or one for each channel"
-            )
-        block = ((CHANNELS, 1),) * (math.prod(shape) != 1)
-        if isinstance(values, GivenOperand):
-            array = values.spec.array
-            kept = [index for index, extent in enumerate(shape) if extent != 1]
-            vector = ArraySpec(
-                tuple(shape[i] for i in kept), tuple(array.strides[i] for i in kept), array.dtype
-            )
-            return values._replace(spec=OperandSpec(name, vector, block, is_on_host=False))
-        values = _as_float32(values).reshape([-1] * len(block))
-        if name in (STD, OUTPUT_STD) and not values.all():
-            raise ArgumentError(f"std must not be 0 as a float32, but it is {given}")
-        if name == STD:
-            with np.errstate(over="ignore"):
-                name, values = INVERSE_STD, np.float32(1) / values
-        return _copied(name, values, block)
+        if not isinstance(values, View):
+            values = _as_float32(values)
+            if name in (STD, OUTPUT_STD) and not values.all():
+                raise ArgumentError(f"std must not be 0 as a float32, but it is {given}")
+            if name == STD:
+                with np.errstate(over="ignore"):
+                    name, values = INVERSE_STD, np.float32(1) / values
+            values = host_values(values)
+        self.views[name] = values
+        return OperandKind(name)
 
-    def _quant(self, quant: Quant | None, scale: str, zero_point: str) -> Iterator[GivenOperand]:
+    def _read_quant(self, quant: Quant | None, scale: str, zero_point: str) -> list[OperandKind]:
         if quant is None:
-            return
+            return []
         for name, given in (
             (scale, quant.scale),
             (zero_point, 0 if quant.zero_point is None else quant.zero_point),
         ):
-            values = self._read(name, given)
-            shape = values.spec.array.shape if isinstance(values, GivenOperand) else values.shape
-            is_scalar = not shape or (math.prod(shape) == 1 and not quant.block)
-            block = () if is_scalar else tuple(quant.block.items())
-            if isinstance(values, GivenOperand):
-                array = values.spec.array
-                if name == zero_point and not array.dtype.is_integer:
-                    raise ArgumentTypeError(f"zero_point has dtype {array.dtype}, but must hold integers")
-                array = ArraySpec((), (), array.dtype) if is_scalar else array
-                yield values._replace(spec=OperandSpec(name, array, block, is_on_host=False))
+            if type(given) is int and name == zero_point and abs(given) < 1 << 31:
+                self.views[name] = _small_integer(given)
+            elif isinstance(values := self._read(name, given), View):
+                self.views[name] = values
             else:
-                values = values.reshape(()) if is_scalar else values
-                yield _copied(name, _as_integers(values) if name == zero_point else _as_scales(values), block)
+                values = values.reshape(()) if values.size == 1 and not quant.block else values
+                self.views[name] = host_values(_as_scales(values) if name == scale else _as_integers(values))
+        block = tuple(quant.block.items())
+        return [OperandKind(scale, block), OperandKind(zero_point, block)]
 
     def _read(self, name: str, given: Any) -> Any:
-        """A `GivenOperand` for an array on a device, else a NumPy array."""
-        spoken = spoken_name(name)
-        if not isinstance(given, (numbers.Number, np.generic, list, tuple, str)):
-            view = library_of(given).view(given, self._stream)
-            spec, device = view.library.spec(view), view.library.device(view, self._near)
-            if spec.dtype.kind == "opaque":
-                raise ArgumentTypeError(f"{spoken} has dtype {spec.dtype}, but must hold real numbers")
-            if not device:
-                return host_array(view)
-            steps = (device.misalignment(Location(view.address, view.memory)), *spec.strides)
-            if (
-                spec.byte_swapped
-                or view.library.image(view)
-                or any(step is None or step % spec.dtype.size for step in steps)
-            ):
+        """A view of an array on a device, else a NumPy array."""
+        if isinstance(given, (numbers.Number, np.generic, list, tuple, str)):
+            try:
+                values = np.asarray(given)
+            except (TypeError, ValueError):
+                values = np.asarray(None)
+            if values.dtype.kind in "cOSU":
                 raise ArgumentTypeError(
-                    f"{spoken} on a device must be a plain array, aligned and in native byte order"
+                    f"{spoken_name(name)} must be a number or an array of numbers, not {given!r}"
                 )
-            return GivenOperand(OperandSpec(name, spec, (), is_on_host=False), view, device)
-        try:
-            values = np.asarray(given)
-        except (TypeError, ValueError):
-            values = np.asarray(None)
-        if values.dtype.kind in "cOSU":
-            raise ArgumentTypeError(f"{spoken} must be a number or an array of numbers, not {given!r}")
-        return values
+            return values
+        view = library_of(given).view(given, self._stream)
+        if view.memory is not None or view.library.device(view, None):
+            return view
+        _check_is_real(name, view.library.spec(view).dtype)
+        return host_array(view)
+
+
+_recent: Recent[Hashable, Operands] = Recent()
+
+
+def read_operands(
+    src: Format, dst: Format, mean: Any, std: Any, stream: object, *, denormalises: bool
+) -> Operands:
+    """Reading takes longer than a launch, so plain numbers that have come before are not read again."""
+    quants = src.quant, dst.quant
+    try:
+        key: Hashable = (quants[0] and _quant_key(quants[0]), quants[1] and _quant_key(quants[1]))
+        key = (key, mean is None or _values_key(mean), std is None or _values_key(std), denormalises)
+    except (TypeError, OverflowError):
+        return Operands(*quants, mean, std, stream, denormalises=denormalises)
+    return _recent.get(key) or _recent.keep(
+        key, Operands(*quants, mean, std, None, denormalises=denormalises)
+    )
+
+
+def _quant_key(quant: Quant) -> Hashable:
+    if has_arrays(quant):
+        raise TypeError
+    return repr(quant.scale), quant.zero_point, *quant.block.items()
+
+
+def _values_key(values: Any) -> Hashable:
+    """Raises TypeError for values that cannot be part of a key, such as those on a device."""
+    if isinstance(values, (int, float)):
+        values = (values,)
+    if isinstance(values, (list, tuple)):
+        return array.array("d", values).tobytes()
+    if type(values) is np.ndarray and values.size <= _MAX_KEYED_VALUES:
+        return values.dtype, values.shape, values.tobytes()
+    raise TypeError
+
+
+class _HostValues(Library):
+    """Its arrays are bytes, which nobody can change before a kernel has read them."""
+
+    def spec(self, view: View) -> ArraySpec:
+        return ArraySpec(*view.signature)
+
+
+_HOST_VALUES = _HostValues()
+
+
+def host_values(values: Any) -> View:
+    """A copy of a NumPy array, which any device can take as an operand."""
+    dtype = as_dtype(values.dtype)
+    data = np.asarray(values, dtype.to_numpy()).tobytes()
+    return View(data, _HOST_VALUES, tuple(ArraySpec.dense(values.shape, dtype)), address_of_bytes(data))
+
+
+@lru_cache(maxsize=256)
+def _small_integer(value: int) -> View:
+    return host_values(np.int32(value))
+
+
+def _check_is_real(name: str, dtype: DType) -> None:
+    if dtype.kind == "opaque":
+        raise ArgumentTypeError(f"{spoken_name(name)} has dtype {dtype}, but must hold real numbers")
+
+
+def _check_on_device(name: str, type_: ArrayType) -> None:
+    _, strides, dtype, is_swapped = type_.spec
+    _check_is_real(name, dtype)
+    if (
+        is_swapped
+        or type_.channel
+        or any(step is None or step % dtype.size for step in (type_.misalignment, *strides))
+    ):
+        raise ArgumentTypeError(
+            f"{spoken_name(name)} on a device must be a plain array, aligned and in native byte order"
+        )
+    if name in _ZERO_POINTS and not dtype.is_integer:
+        raise ArgumentTypeError(f"zero_point has dtype {dtype}, but must hold integers")
+
+
+def host_bytes(view: View) -> bytes:
+    """Of an array without gaps."""
+    data: bytes = view.array if view.library is _HOST_VALUES else host_array(view).tobytes()
+    return data
 
 
 def host_array(view: View) -> Any:
@@ -197,12 +274,6 @@ def host_array(view: View) -> Any:
     spec = view.library.spec(view)
     raw = array_at(view.address, spec.shape, spec.strides, f"|V{spec.dtype.size}", view.array)
     return raw.view(spec.dtype.to_numpy())
-
-
-def _copied(name: str, values: Any, block: Sequence[tuple[str, int]]) -> GivenOperand:
-    dtype = as_dtype(values.dtype)
-    spec = OperandSpec(name, ArraySpec.dense(values.shape, dtype), tuple(block), is_on_host=True)
-    return GivenOperand(spec, np.ascontiguousarray(values, dtype.to_numpy()).tobytes())
 
 
 def _as_float32(values: Any) -> Any:
@@ -229,11 +300,24 @@ def _as_integers(values: Any) -> Any:
     return narrowed if (narrowed == values).all() else values
 
 
-def _is_zero_or_not_finite(scales: Any) -> Any:
+def _check_scales(scales: Any) -> None:
     """By their bits, since NumPy is slow with narrow floats."""
     dtype = as_dtype(scales.dtype)
     magnitudes = scales.view(f"u{dtype.size}") & (1 << dtype.bits - 1) - 1
-    return (magnitudes == 0) | (magnitudes > dtype.largest_code)
+    if magnitudes.size and (magnitudes.min() == 0 or magnitudes.max() > dtype.largest_code):
+        is_wrong = (magnitudes == 0) | (magnitudes > dtype.largest_code)
+        _refuse_any("scale", scales, is_wrong, "finite and not 0 as a float32")
+
+
+def _check_zero_points(zero_points: Any, dtype: DType) -> None:
+    if zero_points.size == 1 and dtype.lowest <= zero_points.item() <= dtype.highest:
+        return
+    # Limits beyond the array's own dtype cannot be compared with it, and need not be.
+    own = as_dtype(zero_points.dtype)
+    is_outside = (zero_points < max(dtype.lowest, own.lowest)) | (
+        zero_points > min(dtype.highest, own.highest)
+    )
+    _refuse_any("zero_point", zero_points, is_outside, f"from {dtype.lowest} to {dtype.highest} for {dtype}")
 
 
 def _refuse_any(name: str, values: Any, is_wrong: Any, expected: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,22 +16,38 @@ _SOME_BASE = 1 << 40
 """Keeps offsets into an OpenCL buffer from looking like null pointers."""
 
 
-def check_apart(source: View, read: Placement, target: View, written: Placement) -> None:
+class Footprint(NamedTuple):
+    """The bytes of an array, counted from its first element."""
+
+    start: int
+    stop: int
+    dimensions: tuple[tuple[int, int], ...]
+    element_size: int = 1
+
+    @classmethod
+    def of(cls, placement: Placement) -> Footprint:
+        in_bytes = placement.in_bytes
+        return cls(*in_bytes.span, tuple(in_bytes.dimensions), in_bytes.element_size)
+
+
+def check_apart(source: View, read: Footprint, target: View, written: Footprint) -> None:
+    """Also between the host and a device, which can share memory."""
     src_memory, src = source.library.place_in_memory(source)
     dst_memory, dst = target.library.place_in_memory(target)
-    if src + read.span.stop <= dst + written.span.start or dst + written.span.stop <= src + read.span.start:
+    if src + read.stop <= dst + written.start or dst + written.stop <= src + read.start:
         return
-    if src_memory != dst_memory or not (read.span and written.span):
+    if src_memory != dst_memory or read.start == read.stop or written.start == written.stop:
         return
     # Views can interleave without touching, as do the even and the odd rows of one array.
     try:
-        overlap = np.shares_memory(_stand_in(src, read), _stand_in(dst, written), max_work=_MAX_WORK)  # type: ignore[arg-type]
+        overlap = np.shares_memory(_as_numpy(src, read), _as_numpy(dst, written), max_work=_MAX_WORK)  # type: ignore[arg-type]
     except (OverflowError, RuntimeError, ValueError):
         overlap = True
     if overlap:
         raise ArgumentError("out overlaps x, and a conversion cannot work in place; pass separate memory")
 
 
-def _stand_in(address: int, placement: Placement) -> Any:
-    shape, strides = zip((1, 0), *placement.dimensions, strict=True)
-    return array_at(_SOME_BASE + address, shape, strides, f"|V{placement.element_size}")
+def _as_numpy(address: int, footprint: Footprint) -> Any:
+    """For NumPy's solver, which looks only at addresses."""
+    shape, strides = zip((1, 0), *footprint.dimensions, strict=True)
+    return array_at(_SOME_BASE + address, shape, strides, f"|V{footprint.element_size}")

@@ -1,24 +1,25 @@
-"""Quick ways through a plan, for the calls in which Python would take longer than the kernel.
+"""Quick ways through a program, for the calls in which Python would take longer than the kernel.
 
-Each knows one exact kind of array, for which the plan's own checks have passed already. Given anything else,
-it returns None, and the plan takes its usual way.
+Each knows one exact kind of array, for which all checks have passed already. Given anything else, it returns None,
+and the call takes its usual way.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from restride._codegen.lower.surfaces import WORD_BYTES
-from restride._describe.conversion import Conversion
-from restride._plan.routes import Route
-from restride._plan.routes.direct import OnCpu, OnGpu
-from restride._runtime.arrays import View, numpy_arrays
-from restride._runtime.cpu.device import CpuLaunch
+from restride._describe.nest import DST, SRC
+from restride._plan.direct import Direct
+from restride._plan.program import Program
+from restride._runtime.arrays import View, line_offset, numpy_arrays
+from restride._runtime.cpu.device import whole_job
+from restride._runtime.cpu.threads import shared_pool
 from restride._runtime.host import address_of
+from restride._runtime.launch import Launch, Location, Memories, Values
 
 Shortcut = Callable[[Any, Any], Any]
 """Takes x and out."""
@@ -28,70 +29,98 @@ def no_shortcut(x: Any, out: Any) -> None:
     return None
 
 
-def shortcut_for(conversion: Conversion, route: Route, source: View, target: View | None) -> Shortcut:
-    if target is None and conversion.has_gaps:
+def shortcut_for(
+    program: Program, views: Mapping[str, View], values: Values, stored: Mapping[str, Location]
+) -> Shortcut:
+    """For operands that are all on the host, and that stay as they are."""
+    route, gpu = program.route, program.setting.gpu
+    if (
+        type(route) is not Direct
+        or len(route.launches) != 1
+        or any(each.is_zeroed for each in program.allocations)
+    ):
         return no_shortcut
-    types = {type(view.array) for view in (source, target) if view}
-    read, written = conversion.work.source.in_bytes.span, conversion.work.target.in_bytes.span
-    overlapping = range(read.start - written.stop + 1, read.stop - written.start)
-    if type(route) is OnCpu and types == {np.ndarray}:
-        return _numpy(conversion, route.launch, source, target, overlapping)
-    if type(route) is OnGpu and types == {getattr(sys.modules.get("torch"), "Tensor", None)}:
-        return _pytorch_on_cuda(conversion, route, source, target, overlapping)
+    types = {type(views[name].array) for name in (SRC, DST) if name in views}
+    operands = {name: view for name, view in views.items() if name not in (SRC, DST)}
+    overlapping = range(0)
+    if program.footprints:
+        read, written = program.footprints
+        overlapping = range(read.start - written.stop + 1, read.stop - written.start)
+    if types == {np.ndarray}:
+        return _numpy(program, route.launches[0], views, operands, values, overlapping)
+    if gpu and types == {getattr(sys.modules.get("torch"), "Tensor", None)}:
+        return _pytorch_on_cuda(program, route.launches[0], views, stored, values, overlapping)
     return no_shortcut
 
 
 def _numpy(
-    conversion: Conversion, launch: CpuLaunch, source: View, target: View | None, overlapping: range
+    program: Program,
+    launch: Launch,
+    views: Mapping[str, View],
+    operands: Memories,
+    values: Values,
+    overlapping: range,
 ) -> Shortcut:
     """`overlapping` holds the distances from x to out at which they may share bytes."""
-    x_signature, out_signature = source.signature, target and target.signature
-    empty, run = numpy_arrays.maker_of(conversion.result), launch.on_arrays()
+    pool, job, threads = shared_pool(), whole_job(launch, operands, values), launch.width
+    x_signature, run = views[SRC].signature, pool.on_arrays(job, threads, owner=(launch, operands))
+    if DST not in views:
+        empty = numpy_arrays.maker_of(program.allocations[0].spec)
 
-    def into_new(x: Any, out: None) -> Any:
-        if type(x) is not np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
-            return None
-        result = empty()
-        run(x, result)
-        return result
+        def into_new(x: Any, out: None) -> Any:
+            if type(x) is not np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
+                return None
+            result = empty()
+            run(x, result)
+            return result
+
+        return into_new
+    out_signature, into_line = views[DST].signature, program.setting.types[DST].misalignment
 
     def into_out(x: Any, out: Any) -> Any:
         if not type(x) is type(out) is np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
             return None
         if (out.shape, out.strides, out.dtype) != out_signature or not out.flags.writeable:
             return None
-        src, dst = address_of(x), address_of(out)
-        if dst - src in overlapping:
+        dst = address_of(out)
+        if dst - address_of(x) in overlapping or (into_line is not None and line_offset(dst) != into_line):
             return None
-        launch(src, dst)
+        run(x, out)
         return out
 
-    return into_out if target else into_new
+    return into_out
 
 
 def _pytorch_on_cuda(
-    conversion: Conversion, route: OnGpu, source: View, target: View | None, overlapping: range
+    program: Program,
+    launch: Launch,
+    views: Mapping[str, View],
+    stored: Memories,
+    values: Values,
+    overlapping: range,
 ) -> Shortcut:
-    torch, library, device = sys.modules["torch"], source.library, route.launch.device
-    bound = route.launch.bound_for_aligned_arrays()
-    if bound is None:
-        return no_shortcut
-    x_signature, out_signature = source.signature, target and target.signature
-    shape, dtype, place = (
-        conversion.result.shape,
-        getattr(torch, conversion.result.dtype.name, None),
-        source.array.device,
-    )
+    torch, library, gpu = sys.modules["torch"], views[SRC].library, program.setting.gpu
+    assert gpu
+    kernel, _, function = launch.loaded.binary
+    (_, src_offset), (_, dst_offset), *others = launch.memories
+    rest = [
+        *(stored[name].address + offset for name, offset in others),
+        launch.block,
+        kernel.values.pack(values),
+    ]
+    x_signature, out_signature = views[SRC].signature, DST in views and views[DST].signature
+    spec, place = program.setting.types[DST].spec, views[SRC].array.device
+    shape, dtype = spec.shape or [()], getattr(torch, spec.dtype.name, None)
 
     def address(tensor: Any, signature: object) -> int:
-        """0 unless it is the kind of tensor that the kernel was prepared for."""
+        """0 unless it is the kind of tensor that the program is for."""
         if type(tensor) is not torch.Tensor:
             return 0
         array, _, found, start, _ = library.view(tensor, None)
-        return start if array is tensor and found == signature and start % WORD_BYTES == 0 else 0
+        return start if array is tensor and found == signature else 0
 
     def shortcut(x: Any, out: Any) -> Any:
-        if not (src := address(x, x_signature)):
+        if not (src := address(x, x_signature)) or not gpu.is_in_this_process:
             return None
         if out_signature:
             if not (dst := address(out, out_signature)) or dst - src in overlapping:
@@ -99,9 +128,11 @@ def _pytorch_on_cuda(
             library.written(out)
         else:
             try:
-                dst = (out := torch.empty(shape, dtype=dtype, device=place)).data_ptr()
+                dst = (out := torch.empty(*shape, dtype=dtype, device=place)).data_ptr()
             except torch.cuda.OutOfMemoryError:
                 return None
-        return out if bound.launch_if_current(src, dst, library.stream(None, device)) else None
+        # The device's context is not entered, so this fails if the thread is in another.
+        parameters = [src + src_offset, dst + dst_offset, *rest]
+        return None if function(library.stream(None, gpu), launch.width, parameters, stored)[0] else out
 
     return shortcut

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.errors import OutOfMemoryError
-from restride._codegen.lower.cpu.transposes import LINE_BYTES
 
+LINE_BYTES = 64
+ALIGNED_FROM_BYTES = 16 << 10
+"""A result of this size starts on a line, whichever library's it is."""
 DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -18,6 +20,10 @@ _pointer_at = ctypes.c_size_t.from_address
 def address_of(array: NDArray[Any]) -> int:
     """`array.ctypes.data` in a tenth of the time: NumPy's ABI has it as the first field after the header."""
     return _pointer_at(id(array) + DATA_FIELD).value
+
+
+def address_of_bytes(data: bytes) -> int:
+    return address_of(np.frombuffer(data, np.uint8))
 
 
 def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:

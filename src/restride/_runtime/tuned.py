@@ -7,6 +7,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from restride._base.recent import Recent
+from restride._base.symbols import (
+    hint,
+)
 from restride._describe.placement import Placement
 from restride._describe.work import Work
 from restride._runtime import disk
@@ -15,7 +19,6 @@ LEVELS = ("none", "fast", "normal", "wide", "heavy")
 NEAR = 2
 """A result serves other sizes of its conversion if no extent differs by more than this factor."""
 _MAX_TEXT, _MAX_NUMBERS = 4096, 256
-_MAX_UNSAVED = 256
 
 
 class Result(NamedTuple):
@@ -60,7 +63,7 @@ class Result(NamedTuple):
         return LEVELS.index(self.level) >= LEVELS.index(level)
 
 
-_unsaved: dict[str, Result] = {}
+_unsaved: Recent[str, Result] = Recent()
 generation = 0
 """Grows with each new result, after which plans that were made earlier may not be the best."""
 
@@ -73,9 +76,7 @@ def keep(result: Result) -> bool:
     if disk.write(disk.TUNING, name, json.dumps(result._asdict()).encode()):
         _unsaved.pop(name, None)
         return True
-    _unsaved[name] = result
-    for oldest in list(_unsaved)[:-_MAX_UNSAVED]:
-        _unsaved.pop(oldest, None)
+    _unsaved.keep(name, result)
     return False
 
 
@@ -99,6 +100,11 @@ def _parsed(contents: bytes) -> Result | None:
         return Result.from_record(json.loads(contents))
     except (ValueError, RecursionError):
         return None
+
+
+def has_any(device: str, conversion: str) -> bool:
+    """Whether something beat the default at some sizes."""
+    return any(result.options for result in stored(disk.digest(device, conversion)))
 
 
 def nearest(device: str, conversion: str, sizes: tuple[int, ...]) -> Result | None:
@@ -126,13 +132,13 @@ def identity(work: Work, images: Iterable[object] = ()) -> tuple[str, tuple[int,
         return "".join(pieces) + " image" * bool(image)
 
     src, dst = map(spelled, (work.source, work.target), [*images, None, None])
-    return f"{src} to {dst}; {work.rule}", tuple(max(work.sizes[name], 1) for name in order)
+    return f"{src} to {dst}; {work.rule}", tuple(max(hint(work.sizes[name]), 1) for name in order)
 
 
 def _pieces(placement: Placement) -> list[tuple[str, int]]:
     """Each digit's axis, and its extent if it is a block, slowest first."""
     digits = [
-        (abs(digit.stride), name, 0 if digit is axis.digits[-1] else digit.extent)
+        (abs(hint(digit.stride)), name, 0 if digit is axis.digits[-1] else hint(digit.extent))
         for name, axis in placement.axes.items()
         for digit in axis.digits
     ]

@@ -1,15 +1,17 @@
 """`tune=`, and later calls that use what it found."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import restride as rs
 from restride._runtime import tuned
 from restride._runtime.cpu import device as cpu
-from restride._runtime.tuning import conversions
 from restride._runtime.tuning.search import reporting
 from tests.cli.samples import assert_equal, counting
 from tests.runtime.tuning.rigging import later_is_faster, result
+from tests.support.internals import lowering_with
 
 
 def searches(x, level):
@@ -58,14 +60,13 @@ def test_only_a_higher_level_searches_again(monkeypatch):
 
 def test_a_kernel_that_writes_wrong_bytes_cannot_win(monkeypatch):
     later_is_faster(monkeypatch)
-    honest = conversions.cpu_schedule
 
-    def leaving_work_out(work, target, options):
-        schedule = honest(work, target, options)
-        return conversions.replace(schedule, units=schedule.units - 1) if options.changes else schedule
+    def leaving_work_out(real, work, target, surfaces, knobs):
+        schedule = real(work, target, surfaces, knobs)
+        return dataclasses.replace(schedule, units=schedule.units - 1) if knobs else schedule
 
-    monkeypatch.setattr(conversions, "cpu_schedule", leaving_work_out)
-    assert searches(counting(300, 400), "fast") == 1
+    with lowering_with(leaving_work_out):
+        assert searches(counting(300, 400), "fast") == 1
     assert [each.options for each in tuned.stored()] == [{}]
 
 

@@ -22,11 +22,8 @@ from restride._cli.files.region import Region
 from restride._cli.files.replacing import check_room, unwritable
 from restride._cli.files.tensors import FileTensor, Header, quoted
 from restride._cli.files.transfer import copy_tensor
-from restride._codegen.lower.scales import MIDDLE_CODE
-from restride.weights._layer import Layer
-from restride.weights._reading import read_layer
-from restride.weights._schemes import G_IDX, QWEIGHT, QZEROS, SCALES, SCHEMES
-from restride.weights._writing import check_holds, write_layer
+from restride._format.groups import MIDDLE_CODE
+from restride._weights import G_IDX, QWEIGHT, QZEROS, SCALES, SCHEMES, Findings, examine, repack
 
 
 class Outcome(NamedTuple):
@@ -53,9 +50,7 @@ class _Shard(NamedTuple):
         return sorted((*copies, *repacked), key=lambda header: header.name)
 
 
-def repack_checkpoint(
-    source: Path, target: Path, dst: str, stored_15: int | None, progress: Progress
-) -> Outcome:
+def repack_checkpoint(source: Path, target: Path, dst: str, stored_15: Any, progress: Progress) -> Outcome:
     folder = ModelFolder(source)
     if folder.contains(target):
         raise unwritable(target, "it is within the model's folder, which stays untouched; name another")
@@ -88,7 +83,7 @@ def repack_checkpoint(
 class _Checkpoint:
     """The input, with its shards open."""
 
-    def __init__(self, folder: ModelFolder, stack: ExitStack, dst: str, stored_15: int | None) -> None:
+    def __init__(self, folder: ModelFolder, stack: ExitStack, dst: str, stored_15: Any) -> None:
         self._folder, self._stored_15 = folder, stored_15
         self._quantization = read_quantization(folder)
         self.src, self._dst = SCHEMES[self._quantization.scheme], SCHEMES[dst]
@@ -138,8 +133,8 @@ class _Checkpoint:
         is_symmetric = True
         for name in self.layers:
             progress(f"checking {name}", 0, 1)
-            layer = self._checked(name)
-            is_symmetric &= bool((layer.zero_points_on_host() == MIDDLE_CODE).all())
+            layer, zero_points, _ = self._checked(name)
+            is_symmetric &= bool((zero_points == MIDDLE_CODE).all())
             for key, spec in layer.specs(self._dst).items():
                 shard = shards[self._shard_of.get(f"{name}.{key}") or self._shard_of[f"{name}.{QWEIGHT}"]]
                 shard.repacked.setdefault(name, {})[key] = Header(f"{name}.{key}", spec.dtype, spec.shape)
@@ -158,28 +153,26 @@ class _Checkpoint:
             yield name, sum(header.nbytes for header in headers.values())
 
     def _write_layer(self, name: str, regions: Mapping[str, Region]) -> None:
-        tensors = write_layer(self._read(name), self._dst)
+        tensors = repack(self._read(name), self.src.name, self._dst.name, stored_15=self._stored_15)
         for key, region in regions.items():
             region.write(0, tensors[key].reshape(-1).view(np.uint8))
 
-    def _read(self, name: str) -> Layer:
+    def _read(self, name: str) -> dict[str, Any]:
         tensors = (self._tensors.get(f"{name}.{key}") for key in self.src.keys)
-        arrays = {key: self._mapped(each) for key, each in zip(self.src.keys, tensors, strict=True) if each}
-        return read_layer(arrays, self.src, None, self._stored_15)
+        return {key: self._mapped(each) for key, each in zip(self.src.keys, tensors, strict=True) if each}
 
-    def _checked(self, name: str) -> Layer:
+    def _checked(self, name: str) -> Findings:
         try:
-            layer = self._read(name)
-            check_holds(layer, self.src, self._dst)
+            layer, _, order = found = examine(self._read(name), self.src, self._dst, None, self._stored_15)
         except (ArgumentError, ArgumentTypeError) as error:
             # These messages start with a tensor's key.
             raise type(error)(f"{name}.{error}") from None
         expected = self._quantization.group_size(layer.k, self._dst.name)
-        if layer.order is None and expected not in (None, layer.group):
+        if order is None and expected not in (None, layer.group):
             raise self._folder.refusal(
                 f"{name}.{SCALES} has groups of {layer.group}, but the configuration says {expected}"
             )
-        return layer
+        return found
 
     def _mapped(self, tensor: FileTensor) -> Any:
         if tensor.dtype.kind == "opaque":

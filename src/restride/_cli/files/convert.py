@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -83,13 +82,19 @@ def _jobs(tensors: Sequence[FileTensor], request: FileRequest, output: Kind) -> 
         tensors = chosen = [only(chosen if request.patterns else tensors, ())]
     names = {tensor.name for tensor in chosen}
     # A checkpoint that is cast to a float type keeps its indices and packed codes, unless they are asked for.
-    casts_to_float = request.dtype is not None and request.dtype.kind == "float"
+    casts_to_float = request.options.dtype is not None and request.options.dtype.kind == "float"
     has_floats = any(tensor.dtype.kind == "float" for tensor in chosen)
-    spares_indices = casts_to_float and has_floats and not (request.patterns or request.mean or request.std)
+    spares_indices = (
+        casts_to_float
+        and has_floats
+        and not (request.patterns or request.options.mean or request.options.std)
+    )
     jobs = []
     for tensor in tensors:
         with concerning(f"tensor {quoted(tensor.name)}") if len(tensors) > 1 else nullcontext():
-            wanted = replace(request, dtype=None) if spares_indices and _may_be_indices(tensor) else request
+            wanted = (
+                request.with_options(dtype=None) if spares_indices and _may_be_indices(tensor) else request
+            )
             jobs.append(_conversion(tensor, wanted, output) if tensor.name in names else _copy(tensor))
     return jobs
 
@@ -100,9 +105,9 @@ def _may_be_indices(tensor: FileTensor) -> bool:
 
 def _conversion(tensor: FileTensor, request: FileRequest, output: Kind) -> Job:
     change = change_for(tensor, request)
-    if output.is_picture and not (request.dtype or request.dst.dtype):
+    if output.is_picture and not (request.options.dtype or request.dst.dtype):
         keeps_depth = change.dst.dtype == "uint16"
-        change = change_for(tensor, replace(request, dtype=DTYPES["uint16"] if keeps_depth else UINT8))
+        change = change_for(tensor, request.with_options(dtype=DTYPES["uint16"] if keeps_depth else UINT8))
     record = FormatRecord(change.dst, {axis: change.sizes[axis] for axis in change.dst.axes})
     return Job(tensor, Header.of(tensor.name, record), change)
 

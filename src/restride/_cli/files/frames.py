@@ -12,18 +12,27 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from restride._base.arguments import MAX_BYTES
+from restride._base.dtypes import UINT8
 from restride._base.errors import ArgumentError
 from restride._cli.files.convert import Job, Progress, concerning, convert_file
 from restride._cli.files.region import Region, length_of, scratch_region
 from restride._cli.files.replacing import check_room
-from restride._cli.files.request import FileRequest, stand_in
+from restride._cli.files.request import FileRequest
 from restride._cli.files.tensors import Contents, FileTensor, FormatRecord, Header, Regions, name_after
 from restride._cli.files.transfer import host_bytes, placed_on
-from restride._format.pixels import PIXEL_FORMATS
-from restride._frames.api import CHANNEL_NAMES, from_frame, to_frame
-from restride._frames.batch import PICTURES
-from restride._frames.frame import Frame
-from restride._frames.geometry import read_crop, read_size
+from restride._describe.placement import ArraySpec
+from restride._format.pixels import PIXEL_FORMATS, pixel_format_name
+from restride._frames import (
+    CHANNEL_NAMES,
+    PICTURES,
+    Form,
+    Frame,
+    from_frame,
+    lay_out,
+    read_crop,
+    read_size,
+    to_frame,
+)
 
 _CHANNEL_COUNTS = {name: len(letters) for name, letters in CHANNEL_NAMES.items()}
 _USUAL_CHANNELS = {1: "gray", 3: "rgb", 4: "rgba"}
@@ -47,18 +56,21 @@ class RawFrames:
     geometry: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of `from_frame` that crop and resize."""
 
-    def over(self, data: Any) -> Frame:
+    @property
+    def size(self) -> tuple[int, int]:
         if self.width is None or self.height is None:
             raise ArgumentError("a raw frame does not say its size; give --width and --height")
+        return self.width, self.height
+
+    def over(self, data: Any) -> Frame:
         return Frame(
-            data, self.pixel_format, self.width, self.height,
+            data, self.pixel_format, *self.size,
             strides=self.strides, offsets=self.offsets, matrix=self.matrix, range=self.range,
         )  # fmt: skip
 
 
 class _Measures(NamedTuple):
-    frame: Frame
-    """With no memory behind it."""
+    frame: Form
     step: int
     """From one frame to the next."""
     least: int
@@ -80,25 +92,28 @@ def write_frames(
         if side is not None and sizes.setdefault(axis, side) != side:
             raise ArgumentError(f"{option} is {side}, but --size says {axis}={sizes[axis]}")
     write = partial(_write, raw=raw, target=target, device=request.device)
-    return convert_file(source, target, replace(request, dst=PICTURES, sizes=sizes), progress, write=write)
+    return convert_file(
+        source, target, replace(request, dst=PICTURES).with_options(sizes=sizes), progress, write=write
+    )
 
 
 def _own_channels(raw: RawFrames) -> str:
-    return "gray" if raw.over(stand_in(MAX_BYTES)).pixel_format == "gray" else "rgb"
+    return "gray" if pixel_format_name(raw.pixel_format) == "gray" else "rgb"
 
 
 def _measure(raw: RawFrames) -> _Measures:
-    frame = raw.over(stand_in(MAX_BYTES))
-    pixels = PIXEL_FORMATS[frame.pixel_format]
-    if "U" in pixels.names and raw.channels != "y" and not (raw.matrix and raw.range):
+    name, endless = pixel_format_name(raw.pixel_format), ArraySpec.dense((MAX_BYTES,), UINT8)
+    colour = raw.matrix, raw.range
+    frame, (start,) = lay_out(
+        [endless], name, PIXEL_FORMATS[name], raw.size, raw.strides, raw.offsets, colour
+    )
+    if "U" in frame.pixels.names and raw.channels != "y" and not (raw.matrix and raw.range):
         raise ArgumentError(
             f"{frame.pixel_format} needs --matrix bt601, bt709 or bt2020 and --range limited or full; "
             "HD video is usually bt709 and limited, and a phone's camera bt601 and full"
         )
-    least = whole = 0
-    for plane, offset, stride in zip(pixels.planes, frame.offsets, frame.strides, strict=True):
-        end = offset + pixels.rows(plane, frame.height) * stride
-        least, whole = max(least, end - stride + pixels.row_bytes(plane, frame.width)), max(whole, end)
+    least = start + frame.spans[0].stop
+    whole = start + max(plane.offset + plane.rows * plane.stride for plane in frame.planes)
     step = whole if raw.frame_bytes is None else raw.frame_bytes
     if step < least:
         raise ArgumentError(f"--frame-bytes is {step:,}, but the frame's last plane ends at {least:,}")
@@ -137,7 +152,7 @@ def _count(length: int, raw: RawFrames, measures: _Measures) -> int:
         return count
     raise ArgumentError(
         f"it has {length:,} bytes, but a {frame.width} x {frame.height} {frame.pixel_format} frame with stride "
-        f"{frame.strides[0]} takes {step:,}; check --width, --height and --stride, "
+        f"{frame.planes[0].stride} takes {step:,}; check --width, --height and --stride, "
         "and give --offsets or --frame-bytes for padded planes"
     )
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from restride._api import Rounding, plan
 from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType, unsigned
@@ -19,7 +16,7 @@ from restride._describe.placement import ArraySpec, shown_extents, spell_sizes
 from restride._format.formats import Format, declared_quant, storage_of
 from restride._format.notation import Piece
 from restride._format.storage import Sizes, Storage
-from restride._runtime.host import array_at
+from restride._plan import Options, describe_on_host
 
 
 @dataclass(frozen=True)
@@ -28,18 +25,20 @@ class FileRequest:
     src: Format | None = None
     """None leaves it to the file's records."""
     src_dtype: DType | None = None
-    dtype: DType | None = None
-    sizes: Sizes = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
     patterns: tuple[str, ...] = ()
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    rounding: Rounding = "nearest"
-    saturate: bool = False
     device: str = "cpu"
 
     @property
+    def sizes(self) -> Sizes:
+        return self.options.sizes or {}
+
+    def with_options(self, **changes: Any) -> FileRequest:
+        return replace(self, options=self.options._replace(**changes))
+
+    @property
     def changes_values(self) -> bool:
-        return any((self.dtype, self.dst.dtype, self.dst.quant, self.mean, self.std))
+        return any((self.options.dtype, self.dst.dtype, self.dst.quant, self.options.mean, self.options.std))
 
 
 def change_for(tensor: FileTensor, request: FileRequest) -> Change:
@@ -49,21 +48,16 @@ def change_for(tensor: FileTensor, request: FileRequest) -> Change:
         raise ArgumentTypeError(
             "its dtype has no name in the file, as happens to bfloat16 and float8; give it with --from-dtype"
         )
-    conversion = plan(
-        stand_in(src.nbytes(sizes)), src, request.dst, dtype=request.dtype, sizes=sizes,
-        mean=request.mean, std=request.std, rounding=request.rounding, saturate=request.saturate,
-    )._into_out.conversion  # fmt: skip
-    return Change(
-        src, Format(request.dst, conversion.dst.element), conversion.sizes,
-        request.mean, request.std, request.rounding, request.saturate, request.device,
-    )  # fmt: skip
+    options = request.options._replace(sizes=sizes)
+    conversion = describe_on_host(flat_buffer(src.nbytes(sizes)), src, request.dst, options)
+    dst = Format(request.dst, conversion.dst.element)
+    return Change(src, dst, conversion.sizes, options, request.device)
 
 
-def stand_in(nbytes: int) -> NDArray[np.uint8]:
-    """A buffer to plan with. Planning reads nothing, so it has no memory behind it."""
+def flat_buffer(nbytes: int) -> ArraySpec:
     if nbytes > MAX_BYTES:
         raise ArgumentError("a tensor of these sizes is too large to address")
-    return array_at(0, (nbytes,), (1,), "|u1", writable=False)
+    return ArraySpec.dense((nbytes,), UINT8)
 
 
 def read_as(tensor: FileTensor, src: Format | None, dtype: DType | None, sizes: Sizes) -> FormatRecord:

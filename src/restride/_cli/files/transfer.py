@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import string
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._api import Rounding, convert, permute
+from restride._api import permute
 from restride._base.errors import FileError
 from restride._cli.files.boxes import FileBox, cut_into_boxes, with_layout
 from restride._cli.files.region import COPY_BYTES, Region, scratch_region
@@ -19,6 +19,7 @@ from restride._describe.conversion import CHANNELS
 from restride._format.formats import Format, storage_of
 from restride._format.notation import Layout
 from restride._format.storage import Sizes
+from restride._plan import Options, convert
 
 BOX_BYTES = 128 << 20
 MOVABLE_BITS = (8, 16, 32, 64, 128)
@@ -31,10 +32,7 @@ class Change:
     src: Format
     dst: Format
     sizes: Sizes
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    rounding: Rounding = "nearest"
-    saturate: bool = False
+    options: Options = field(default_factory=Options)
     device: str = "cpu"
 
 
@@ -100,11 +98,10 @@ def _convert_box(x: Any, box: FileBox, change: Change) -> NDArray[np.uint8]:
         return values[box.indices[CHANNELS].start : box.indices[CHANNELS].stop] or values[:1]
 
     # Left to itself, the engine would convert on whichever side makes fewer bytes cross the bus.
-    result = convert(
-        placed_on(change.device, x), box.src, box.dst, sizes=box.sizes, mean=in_box(change.mean),
-        std=in_box(change.std), rounding=change.rounding, saturate=change.saturate,
-    )  # fmt: skip
-    return host_bytes(result)
+    options = change.options._replace(
+        dtype=None, sizes=box.sizes, mean=in_box(change.options.mean), std=in_box(change.options.std)
+    )
+    return host_bytes(convert(placed_on(change.device, x), box.src, box.dst, options))
 
 
 def placed_on(device: str, buffer: NDArray[Any]) -> Any:

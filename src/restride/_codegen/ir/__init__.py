@@ -13,7 +13,9 @@ from restride._codegen.ir.expressions import (
     Expr,
     Memory,
     Type,
+    address_of,
     all_of,
+    any_lane,
     const,
     instructions,
     intrinsic,
@@ -28,8 +30,8 @@ from restride._codegen.ir.expressions import (
 from restride._codegen.ir.operations import OPERATORS, Op
 from restride._codegen.ir.printer import print_kernel
 from restride._codegen.ir.statements import (
-    LATE,
     Assign,
+    Block,
     Builder,
     Declare,
     Effect,
@@ -37,7 +39,6 @@ from restride._codegen.ir.statements import (
     For,
     If,
     Kernel,
-    LateValues,
     Let,
     Statement,
     Store,
@@ -46,9 +47,10 @@ from restride._codegen.ir.statements import (
 )
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "LATE", "OPERATORS", "U8", "U16", "U32", "U64",
-    "Assign", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "LateValues", "Let", "Memory",
+    "BOOL", "F32", "F64", "I32", "I64", "OPERATORS", "U8", "U16", "U32", "U64",
+    "Assign", "Block", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "Let", "Memory",
     "Op", "Statement", "Store", "Type", "Variable", "While",
-    "all_of", "const", "instructions", "intrinsic", "maximum", "minimum", "parameter", "print_kernel",
+    "address_of", "all_of", "any_lane", "const",
+    "instructions", "intrinsic", "maximum", "minimum", "parameter", "print_kernel",
     "select", "shuffle", "uint", "vector",
 ]  # fmt: skip

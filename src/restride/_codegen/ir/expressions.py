@@ -197,6 +197,10 @@ def maximum(value: Expr, limit: Expr | float) -> Expr:
     return select(value > limit, value, limit)
 
 
+def any_lane(condition: Expr) -> Expr:
+    return condition if condition.type.lanes == 1 else condition.view(uint(condition.type.lanes)).differs(0)
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
     listed = list(conditions)
     return functools.reduce(operator.and_, listed) if listed else const(1, BOOL)
@@ -224,6 +228,11 @@ def shuffle(first: Expr, second: Expr, order: Iterable[int | None]) -> Expr:
 
 def intrinsic(op: Op, type_: Type, *args: Expr) -> Expr:
     return Expr(op, type_, args)
+
+
+def address_of(memory: Memory) -> Expr:
+    """On a CPU."""
+    return Expr(Op.ADDRESS, I64, detail=memory)
 
 
 def parameter(name: str) -> Expr:

@@ -61,6 +61,7 @@ class Op(StrEnum):
     WRITE_UINT = auto()
 
     # Intrinsics and effects of a CPU.
+    ADDRESS = auto()
     ATOMIC_LOAD = auto()
     ATOMIC_ADD = auto()
     ATOMIC_EXCHANGE = auto()

@@ -21,7 +21,7 @@ def print_kernel(kernel: st.Kernel) -> str:
     memories = ", ".join(memory.name + f"[{memory.count}]" * bool(memory.count) for memory in kernel.memories)
     fields = ", ".join(
         f"{field.name}: {field.type}" + f"[{field.length}]" * (field.length > 1)
-        for field in (*kernel.fields, *kernel.values)
+        for field in (*kernel.arguments.fields, *kernel.values.fields)
     )
     return "\n".join([f"kernel {kernel.name}({memories}; {fields})", *_Printer(kernel).lines])
 
@@ -100,6 +100,8 @@ class _Printer:
         match expr.op:
             case Op.CONST | Op.PARAMETER:
                 return str(expr.detail)
+            case Op.ADDRESS:
+                return f"&{self._memory(expr.detail)}"
             case Op.VARIABLE:
                 return self._names[expr.detail]
             case Op.FIELD:

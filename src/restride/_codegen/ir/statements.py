@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from restride._base.lazy import lazy
+from restride._base.replay import defer
 from restride._codegen.ir.expressions import F32, I64, Expr, Memory, Space, Type, const
 from restride._codegen.ir.operations import Op
-
-LATE = "late_"
-"""Starts the names of fields and memories that are given with each call, and not once for all calls."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,79 +74,67 @@ Statement = Let | Declare | Assign | Store | Effect | For | While | If
 
 
 class Field(NamedTuple):
-    """A run-time number, or a few of them, in a kernel's block of arguments."""
+    """A run-time number, or a few of them, among a kernel's arguments."""
 
     name: str
     type: Type
     length: int = 1
+    is_value: bool = False
+    """It comes with each call, like a scale or a crop. The others follow from extents and strides."""
+    is_raw: bool = False
+    """It is given as its bytes."""
 
     @property
     def size(self) -> int:
         return self.type.size * self.length
 
 
+class Block:
+    """Fields side by side, as in a C struct. The widest come first, so that none needs padding before it."""
+
+    def __init__(self, fields: Iterable[Field] = ()) -> None:
+        self.fields = sorted(fields, key=lambda field: -field.type.bits)
+        starts = itertools.accumulate((field.size for field in self.fields), initial=0)
+        self.offsets = dict(zip((field.name for field in self.fields), starts, strict=False))
+        codes = "=" + "".join(map(_struct_code, self.fields))
+        self.layout = struct.Struct(codes + "x" * (-struct.calcsize(codes) % 8))
+
+    def pack(self, values: Mapping[str, Any]) -> bytes:
+        return self.layout.pack(*[values[name] for name in self.offsets])
+
+    def pack_wrapped(self, numbers: Mapping[str, int]) -> bytes:
+        """Integers of any size, which may be symbols."""
+        return defer(
+            self.layout.pack, *(numbers[name] & (1 << type_.bits) - 1 for name, type_, *_ in self.fields)
+        )
+
+
+def _struct_code(field: Field) -> str:
+    if field.is_raw:
+        return f"{field.size}s"
+    if field.type == F32:
+        return "f"
+    code = {32: "i", 64: "q"}[field.type.bits]
+    return code if field.is_value and field.type.kind == "int" else code.upper()
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
     memories: tuple[Memory, ...]
-    fields: tuple[Field, ...]
-    """Widest first, so that none needs padding before it."""
+    arguments: Block
+    values: Block
     body: list[Statement]
     threads: int = 1
-    values: tuple[Field, ...] = ()
     shared_bytes: int = 0
     """On a GPU, the size of a work-group, and of the memory that it shares."""
     driver_chooses: bool = False
     """The kernel runs in work-groups of any size."""
 
-    def pack(self, values: Mapping[str, float | bytes]) -> bytes:
-        """The block of arguments, but for the late ones."""
-        block = b"".join(
-            _pack_field(field, b"" if field.name.startswith(LATE) else values[field.name])
-            for field in self.fields
-        )
-        return block + bytes(-len(block) % 8)
-
-    @lazy
-    def late_fields(self) -> list[tuple[Field, int]]:
-        """Each with its offset in the block."""
-        starts = itertools.accumulate((field.size for field in self.fields), initial=0)
-        return [pair for pair in zip(self.fields, starts, strict=False) if pair[0].name.startswith(LATE)]
-
-
-class LateValues:
-    """Those late arguments that seldom change, and so are packed only once."""
-
-    def __init__(self, values: Mapping[str, float]) -> None:
-        self._values = values
-        self._packed: dict[tuple[int, bytes], tuple[bytes, list[tuple[Field, int]]]] = {}
-
-    def complete(self, kernel: Kernel, block: bytes, others: Mapping[str, float | bytes]) -> bytes:
-        """A block from `Kernel.pack`, with these values and all other late ones."""
-        key = id(kernel), block
-        if key not in self._packed:
-            ours = [pair for pair in kernel.late_fields if pair[0].name in self._values]
-            self._packed[key] = (
-                _patched(block, ours, self._values),
-                [pair for pair in kernel.late_fields if pair not in ours],
-            )
-        return _patched(*self._packed[key], others)
-
-
-def _patched(block: bytes, fields: list[tuple[Field, int]], values: Mapping[str, float | bytes]) -> bytes:
-    whole = bytearray(block)
-    for field, start in fields:
-        packed = _pack_field(field, values[field.name])
-        whole[start : start + len(packed)] = packed
-    return bytes(whole)
-
-
-def _pack_field(field: Field, value: float | bytes) -> bytes:
-    if isinstance(value, bytes):
-        return struct.pack(f"{field.size}s", value)
-    if field.type == F32:
-        return struct.pack("f", value)
-    return (int(value) % (1 << field.type.bits)).to_bytes(field.size, "little")
+    @property
+    def parameters(self) -> list[Memory]:
+        """The memories that it is passed."""
+        return [memory for memory in self.memories if memory.space != "shared"]
 
 
 class Builder:
@@ -162,13 +147,17 @@ class Builder:
         self._shared_bytes = 0
 
     def finish(self, name: str, threads: int = 1) -> Kernel:
-        fields = sorted(self._fields.values(), key=lambda field: -field.type.bits)
+        arguments, values = (
+            Block(field for field in self._fields.values() if field.is_value == wanted)
+            for wanted in (False, True)
+        )
         return Kernel(
-            name, tuple(self._memories.values()), tuple(fields), self._body, threads, (), self._shared_bytes
+            name, tuple(self._memories.values()), arguments, values, self._body, threads, self._shared_bytes
         )
 
-    def memory(self, name: str, space: Space) -> Memory:
-        return self._memories.setdefault(name, Memory(name, space))
+    def memory(self, name: str, space: Space, count: int = 0) -> Memory:
+        """With a count, a list of memories, to be indexed."""
+        return self._memories.setdefault(name, Memory(name, space, count=count))
 
     def reserve_shared(self, size: int) -> int:
         """The offset of so many more bytes of shared memory."""
@@ -178,9 +167,13 @@ class Builder:
     def field(self, name: str, type_: Type) -> Expr:
         return Expr(Op.FIELD, type_, detail=self._fields.setdefault(name, Field(name, type_)))
 
-    def field_item(self, name: str, type_: Type, length: int, offset: Expr) -> Expr:
-        """One of a field's few values, by its offset in bytes."""
-        return Expr(Op.FIELD, type_, (offset,), self._fields.setdefault(name, Field(name, type_, length)))
+    def value(self, name: str, type_: Type) -> Expr:
+        return Expr(Op.FIELD, type_, detail=self._fields.setdefault(name, Field(name, type_, is_value=True)))
+
+    def raw_value(self, name: str, type_: Type, length: int = 1, *offset: Expr) -> Expr:
+        """Of several, the one at an offset in bytes."""
+        field = self._fields.setdefault(name, Field(name, type_, length, is_value=True, is_raw=True))
+        return Expr(Op.FIELD, type_, offset, field)
 
     def let(self, value: Expr) -> Expr:
         self._body.append(Let(value))

@@ -1,1 +1,41 @@
-"""From a nest and a rule to a kernel and its arguments."""
+"""From Work and a Target to a schedule: a kernel's key, and its arguments as they follow from extents and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from restride._codegen.lower.cpu.open_schedule import open_schedule
+from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
+from restride._codegen.lower.gather import gather_schedule
+from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
+from restride._codegen.lower.groups import GROUPS_PER_ROW
+from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
+from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
+from restride._codegen.target import CpuTarget, Target
+from restride._describe.work import Work
+
+__all__ = [
+    "GROUPS_PER_ROW", "TABLES",
+    "WORD_BYTES", "Channel", "CpuKnobs", "GpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
+    "Schedule", "Surfaces", "lower",
+]  # fmt: skip
+
+_REDUCING_THREADS = 64
+"""A group may be a whole row. Small work-groups spread so few of them over a GPU."""
+
+
+def lower(
+    work: Work, target: Target, surfaces: Surfaces = Surfaces(), knobs: Mapping[str, float] = {}
+) -> Schedule:
+    """`knobs` are those that the tuner would have otherwise than their defaults."""
+    if work.rule.is_reduction:
+        threads = 0 if isinstance(target, CpuTarget) else min(_REDUCING_THREADS, target.max_threads)
+        return gather_schedule(work, target.native, surfaces, threads)
+    if not isinstance(target, CpuTarget):
+        schedule = gpu_schedule(work, surfaces, target, GpuKnobs.from_changes(knobs))
+    elif work.nest.is_open:
+        return replace(open_schedule(work, target), max_threads=CpuKnobs.from_changes(knobs).max_threads)
+    else:
+        schedule = cpu_schedule(work, target, CpuKnobs.from_changes(knobs), surfaces.dst_alignment)
+    return replace(schedule, summary=f"{schedule.summary}; tuned") if knobs else schedule

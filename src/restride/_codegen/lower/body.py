@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 
-from restride._codegen.ir import F32, Builder, Expr, const, select, uint, vector
+from restride._codegen.ir import F32, U8, Builder, Expr, any_lane, const, select, uint, vector
 from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float
 from restride._codegen.lower.quantise import divide, quantise
 from restride._codegen.target import Native
+from restride._describe.job import ALARM
 from restride._describe.rule import (
     DST_SCALE,
     DST_ZERO_POINT,
@@ -25,6 +27,17 @@ from restride._describe.rule import (
 
 Position = Mapping[str, Expr]
 """The value of each track at one element, or at each lane of a vector of them."""
+
+_STEPS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    SRC_ZERO_POINT: operator.sub,
+    SRC_SCALE: operator.mul,
+    MEAN: operator.sub,
+    INVERSE_STD: operator.mul,
+    STD: lambda number, std: number * (const(1, F32) / std),
+    OUTPUT_STD: operator.mul,
+    OUTPUT_MEAN: operator.add,
+}
+"""What each operand does to a value, in order."""
 
 
 class Body:
@@ -46,7 +59,7 @@ class Body:
             stored = stored_bits(stored, rule.src)
         if not rule.keeps_values:
             stored = self._convert(
-                decode(stored, rule.src, self.native), lambda name: self._number(name, position)
+                decode(stored, rule.src, self.native), lambda name: self._number(name, position), valid
             )
         if rule.swap_dst:
             stored = swap_bytes(stored)
@@ -64,27 +77,18 @@ class Body:
             stored = stored.to(self.dst_type) * ((1 << rule.dst.bits) // ((1 << stored.type.bits) - 1))
         return swap_bytes(stored) if rule.swap_dst else stored
 
-    def _convert(self, number: Expr, operand: Callable[[str], Expr]) -> Expr:
+    def _convert(self, number: Expr, operand: Callable[[str], Expr], valid: Expr | None) -> Expr:
         def real(name: str) -> Expr:
             return to_float(operand(name), F32)
 
         rule = self.rule
         if rule.computes:
             number = to_float(number, F32)
-        if rule.has(SRC_ZERO_POINT):
-            number = number - real(SRC_ZERO_POINT)
-        if rule.has(SRC_SCALE):
-            number = number * real(SRC_SCALE)
-        if rule.has(MEAN):
-            number = number - real(MEAN)
-        if rule.has(INVERSE_STD):
-            number = number * real(INVERSE_STD)
-        if rule.has(STD):
-            number = number * (const(1, F32) / real(STD))
-        if rule.has(OUTPUT_STD):
-            number = number * real(OUTPUT_STD)
-        if rule.has(OUTPUT_MEAN):
-            number = number + real(OUTPUT_MEAN)
+        for name, step in _STEPS.items():
+            if rule.has(name):
+                number = step(number, real(name))
+        if rule.accepts:
+            self._check(to_float(number, F32), *rule.accepts, valid)
         if rule.has(DST_ZERO_POINT):
             return stored_bits(
                 quantise(number, real(DST_SCALE), operand(DST_ZERO_POINT), rule, self.native), rule.dst
@@ -92,6 +96,11 @@ class Body:
         if rule.has(DST_SCALE):
             number = divide(number, real(DST_SCALE), self.native)
         return encode(number, rule.dst, self.native, toward_zero=rule.toward_zero, saturate=rule.saturate)
+
+    def _check(self, number: Expr, lowest: int, highest: int, valid: Expr | None) -> None:
+        is_outside = (number < lowest) | (number > highest)
+        with self.code.when(any_lane(is_outside if valid is None else is_outside & valid)):
+            self.code.store(self.code.memory(ALARM, "output"), 0, const(1, U8))
 
     def _number(self, name: str, position: Position) -> Expr:
         """Elements at the same offset of an operand share one expression for its value."""
@@ -104,12 +113,12 @@ class Body:
     def _read(self, operand: Operand, position: Position) -> Expr:
         stored = uint(8 * operand.dtype.size)
         if operand.inline == 1:
-            return self.code.field(operand.name, stored)
+            return self.code.raw_value(operand.name, stored)
         offset = position[operand.name]
 
         def one(offset: Expr) -> Expr:
             if operand.inline:
-                return self.code.field_item(operand.name, stored, operand.inline, offset)
+                return self.code.raw_value(operand.name, stored, operand.inline, offset)
             lanes = self._side_by_side.get(operand.name, 1)
             return self.code.memory(operand.name, "input").load(offset, stored.times(lanes))
 

@@ -10,6 +10,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
+from restride._base.symbols import (
+    is_known,
+)
 from restride._codegen.ir import (
     I32,
     U8,
@@ -28,8 +31,8 @@ from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, join_bits, split_bits, word_of, word_type
 from restride._codegen.lower.body import Body, Position
 from restride._codegen.lower.frames.drawer import Drawer
-from restride._codegen.lower.frames.sampler import Sampler
 from restride._codegen.lower.indexing import Arguments, Divisor, Unravel
+from restride._codegen.lower.loaders import loader_for
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Channel, Surface, Surfaces
 from restride._codegen.target import Native
@@ -37,7 +40,7 @@ from restride._describe.nest import DST, SRC, Lookup, Loop, Nest, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
 
-_WORDS_PER_THREAD = 4
+_WORDS_PER_THREAD, _PORTABLE_VECTOR_BYTES = 4, 32
 _WORDS_PER_RUN = Divisor("run_words")
 
 
@@ -82,9 +85,14 @@ class GatherKernel:
     @property
     def per_word(self) -> int:
         if drawing := self.rule.drawing:
-            return drawing.word // drawing.blocks // self.rule.dst.size
+            return drawing.patch_bytes // drawing.blocks // self.rule.dst.size
         channel = self.channels[1]
         return (channel.texel_bytes // self.rule.dst.size if channel else 1) * self.rule.dst_packing.per_byte
+
+    @property
+    def turns(self) -> int:
+        """The words that a GPU thread takes. One that needs a reduction is work enough."""
+        return 1 if self.rule.is_reduction else _WORDS_PER_THREAD
 
     def build(self) -> Kernel:
         return _GatherWriter(self).kernel()
@@ -102,8 +110,8 @@ class _GatherWriter:
             group, thread, threads = (
                 intrinsic(op, I32).to(key.index_type) for op in (Op.GROUP, Op.THREAD, Op.THREADS)
             )
-            with code.loop(0, const(_WORDS_PER_THREAD, key.index_type)) as turn:
-                number = (group * _WORDS_PER_THREAD + turn) * threads + thread
+            with code.loop(0, const(key.turns, key.index_type)) as turn:
+                number = (group * key.turns + turn) * threads + thread
                 with code.when(number < code.field("words", key.index_type)):
                     self._word(number)
         else:
@@ -123,7 +131,7 @@ class _GatherWriter:
         start = indexing.origin(code, key.tracks, key.index_type)
         spacing = key.rule.drawing.blocks if key.rule.drawing else 1
         if spacing > 1:
-            # A work item takes one of the blocks that are interleaved in a word of pixels.
+            # A work item takes one of the blocks that are interleaved in a patch of pixels.
             first = (number & -spacing) * key.per_word + (number & spacing - 1)
         numbers = [first + index * spacing for index in range(key.per_word)]
         positions = [
@@ -154,9 +162,11 @@ class _GatherWriter:
         return code.get(value)
 
     def _load(self, offset: Expr) -> Expr:
-        if sampling := self.key.rule.sampling:
-            return Sampler(self.code, sampling).element(offset)
-        packing = self.key.rule.src_packing
+        key, packing = self.key, self.key.rule.src_packing
+        if key.rule.loader:
+            has_vectors = not key.threads and key.rule.is_reduction
+            loader = loader_for(self.code, key.rule.loader, key.native, _PORTABLE_VECTOR_BYTES * has_vectors)
+            return loader.element(offset, self.body.src_type, packing)
         stored = self._load_bytes(offset >> packing.shift)
         return stored if packing.per_byte == 1 else elements_from(stored, offset, 1, packing)[0]
 
@@ -188,7 +198,7 @@ def gather_schedule(
     run_length = _run_length(nest, rule)
     counters = (*(bound.track for bound in nest.valid), *(lookup.counter for lookup in nest.lookups))
     tracks = (SRC, DST, *rule.tracks, *counters)
-    farthest = max(max(-placement.span.start, placement.span.stop) for placement in work.inputs.values())
+    ends = (2 * end for each in work.inputs.values() for end in (-each.span.start, each.span.stop))
     is_aligned = not threads or elements_are_aligned(nest, rule, surfaces)
     if not is_aligned:
         # Asked to store the low byte of such an instruction's result, NVRTC 13.0 stores its value as an integer.
@@ -196,14 +206,14 @@ def gather_schedule(
     kernel = GatherKernel(
         rule,
         native,
-        indexing.index_type(nest, tracks, nest.positions, 2 * farthest, 4 * surfaces.image_bytes),
+        indexing.index_type(nest, tracks, nest.positions, *ends, *surfaces.image_reaches),
         Unravel("loop", indexing.rank_class(len(nest.loops), 4)),
         tracks,
         tuple(bound.track for bound in nest.valid),
         tuple(map(LookupDigits.of, nest.lookups)),
         surfaces.channels,
         is_aligned=is_aligned,
-        is_ragged=run_length % rule.dst_packing.per_byte != 0,
+        is_ragged=not is_known(run_length % rule.dst_packing.per_byte, 0),
         threads=threads,
         driver_chooses=driver_chooses,
     )
@@ -217,15 +227,15 @@ def gather_schedule(
     for unravel, lookup in zip(kernel.lookups, nest.lookups, strict=True):
         arguments |= unravel.arguments(lookup)
     return Schedule(
-        kernel, arguments, ceil_div(words, threads * _WORDS_PER_THREAD or 1), "gather, an element at a time"
+        kernel, arguments, ceil_div(words, threads * kernel.turns or 1), "gather, an element at a time"
     )
 
 
 def _run_length(nest: Nest, rule: Rule) -> int:
-    """How many elements lie end to end in the destination."""
+    """How many elements lie end to end in a destination whose elements share bytes."""
     length = 1
     for loop in nest.loops:
-        if loop.steps[DST] != length * rule.dst.size:
+        if rule.dst_packing.per_byte == 1 or loop.steps[DST] != length * rule.dst.size:
             break
         length *= loop.extent
     return length

@@ -25,18 +25,21 @@ class Divisor(NamedTuple):
     name: str
     is_small: bool = False
     """The dividend times the divisor is below 2**31, which spares the shift."""
+    is_value: bool = False
+    """It comes with each call, and not with each shape."""
 
     def divmod(self, code: Builder, dividend: Expr) -> tuple[Expr, Expr]:
-        divisor = code.field(self.name, dividend.type.times(1))
+        read = code.value if self.is_value else code.field
+        divisor = read(self.name, dividend.type.times(1))
         if dividend.type == I64:
             quotient = dividend // divisor
         else:
-            reciprocal = code.field(f"{self.name}_reciprocal", U32)
+            reciprocal = read(f"{self.name}_reciprocal", U32)
             quotient = intrinsic(
                 Op.MULTIPLY_HIGH, U32.times(dividend.type.lanes), dividend.view(U32) << 1, reciprocal
             )
             if not self.is_small:
-                quotient = quotient >> code.field(f"{self.name}_shift", U32)
+                quotient = quotient >> read(f"{self.name}_shift", U32)
             quotient = quotient.view(I32)
         return quotient, dividend - quotient * divisor
 
@@ -115,9 +118,9 @@ def within_bounds(code: Builder, position: Position, tracks: Iterable[str]) -> E
 
 
 def index_type(nest: Nest, tracks: Iterable[str], *others: int) -> Type:
-    return index_type_up_to(*(abs(value) for track in tracks for value in nest.reach(track)), *others)
+    return index_type_up_to(*(end for low, high in map(nest.reach, tracks) for end in (-low, high)), *others)
 
 
 def index_type_up_to(*extremes: int) -> Type:
     """32 bits where they are enough, as they are faster."""
-    return I32 if max(extremes, default=0) < (1 << 31) - (1 << 20) else I64
+    return I32 if all(extreme < (1 << 31) - (1 << 20) for extreme in extremes) else I64

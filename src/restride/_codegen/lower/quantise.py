@@ -20,7 +20,8 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, to_integer
 from restride._codegen.target import Native
-from restride._describe.rule import DIVIDE, DST_SCALE, TIES_UP, Rule
+from restride._describe.rule import DST_SCALE, Rule
+from restride._format.groups import DIVIDE, TIES_UP
 
 _JUST_BELOW_HALF = 0.5 - 2.0**-25
 """Adding a whole half would carry this very number up to 1."""

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from restride._codegen.ir import Kernel
+
+TABLES = "tables_address"
+
+
+class NeedsExactSizesError(Exception):
+    """Raised for open extents, if searching for a schedule of the exact ones takes less time than doing without."""
 
 
 class KernelKey(Protocol):
@@ -24,11 +30,9 @@ class Schedule:
     units: int
     """How many units of work there are: tiles, or for a gather, elements. They may run in any order."""
     summary: str
-    tables: Mapping[str, bytes] = field(default_factory=dict)
-    """Memory that the kernel reads, by name."""
+    tables: bytes = b""
+    """On a CPU, memory whose address the kernel finds in the field `TABLES`."""
     max_threads: int = 0
     """On a CPU, if fewer than all."""
-    dst_alignment: int = 1
-    """On a CPU, what must divide the destination's address."""
     runs: tuple[int, int] = (0, 0)
     """On a GPU, the length of a tile's runs in the source and in the destination."""

@@ -64,28 +64,23 @@ class Image(NamedTuple):
 
 
 class Surfaces(NamedTuple):
-    """What a GPU schedule needs to know about the memory of the source and the destination."""
+    """What a schedule needs to know about the memory of the source and the destination."""
 
     src_image: Image | None = None
     dst_image: Image | None = None
     misalignments: tuple[int, int] | None = (0, 0)
-    """How far each lies into a word; the kernel is passed that word. None if nothing is known."""
+    """On a GPU, how far each lies into a word; the kernel is passed that word. None if nothing is known."""
+    dst_alignment: int = 1
+    """On a CPU, what is known to divide the destination's address."""
 
     @property
     def channels(self) -> tuple[Channel | None, Channel | None]:
         return self.src_image and self.src_image.channel, self.dst_image and self.dst_image.channel
 
     @property
-    def image_bytes(self) -> int:
-        """A bound on offsets into the images, of which the work may be only a chunk."""
-        return max(
-            (
-                image.width * image.height * image.channel.texel_bytes
-                for image in (self.src_image, self.dst_image)
-                if image
-            ),
-            default=0,
-        )
+    def image_reaches(self) -> list[int]:
+        """Bounds on offsets into the images, of which the work may be only a chunk."""
+        return [4 * image.spec.nbytes for image in (self.src_image, self.dst_image) if image]
 
     def arguments(self) -> Arguments:
         images = {SRC: self.src_image, DST: self.dst_image}
@@ -100,7 +95,7 @@ class Surfaces(NamedTuple):
 def words_of(rule: Rule, channels: tuple[Channel | None, Channel | None]) -> tuple[int, int]:
     """The length of the source's and the destination's words, as the nest's offsets count."""
     src, dst = (channel.texel_bytes if channel else WORD_BYTES for channel in channels)
-    return rule.src_unit * (1 if rule.sampling else src), rule.dst_unit * (1 if rule.drawing else dst)
+    return rule.src_unit * (1 if rule.loader else src), rule.dst_unit * (1 if rule.drawing else dst)
 
 
 class Surface:

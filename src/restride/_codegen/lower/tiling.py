@@ -6,9 +6,11 @@ fastest loops, doubling whichever run is shorter until the tile is as large as t
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
+from restride._base.symbols import (
+    magnitude,
+)
 from restride._describe.nest import DST, SRC, Loop, Nest
 from restride._describe.rule import Rule
 
@@ -38,7 +40,10 @@ def grow_tile(
 
 def by_stride(loops: Sequence[Loop], track: str) -> list[int]:
     """The levels of the loops, fastest on a track first. Loops that do not move it come last."""
-    return sorted(range(len(loops)), key=lambda level: abs(loops[level].steps[track]) or math.inf)
+    steps = [loop.steps for loop in loops]
+    return sorted(
+        range(len(loops)), key=lambda level: (track not in steps[level], magnitude(steps[level][track]))
+    )
 
 
 def tile_loops(nest: Nest, extents: Extents) -> tuple[Loop, ...]:

@@ -22,41 +22,72 @@ class _CFunction:
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
         self._dialect, self._shared_bytes = dialect, kernel.shared_bytes
         self._numbers = itertools.count()
-        self._known: ChainMap[Expr | ir.Variable, str] = ChainMap()
+        self._known: ChainMap[Expr | ir.Variable | Memory, str] = ChainMap()
         self._helpers: dict[str, None] = {}
         self._lines: list[str] = []
         self._depth = 1
-
         parameters = [self._declare_memory(memory) for memory in kernel.memories]
-        self._statements(kernel.body)
-        fields = [
-            f"  {self._spell(field.type)} {field.name}{f'[{field.length}]' * (field.length > 1)};"
-            for field in kernel.fields
+        parameters += [
+            self._declare_block("Arguments", "a", kernel.arguments),
+            self._declare_block("Values", "v", kernel.values),
         ]
+        self._statements(kernel.body)
         group_size = "" if kernel.driver_chooses else dialect.group_size.format(kernel.threads)
         head = dialect.head.format(name=kernel.name, group_size=group_size)
-        signature = f"{head}({', '.join([*filter(None, parameters), 'const Arguments a'])}) {{"
-        arguments = [f"typedef struct {dialect.aligned_to_8} {{", *fields, "} Arguments;"]
-        self.text = (
-            "\n".join(
-                filter(None, [dialect.preamble, *self._helpers, *arguments, signature, *self._lines, "}"])
-            )
-            + "\n"
+        signature = f"{head}({', '.join(filter(None, parameters))}) {{"
+        self.text = "\n".join(
+            filter(None, [dialect.preamble, *self._helpers, signature, *self._lines, "}\n"])
         )
+
+    def _declare_block(self, type_name: str, name: str, block: ir.Block) -> str:
+        if not block.fields:
+            return ""
+        fields = (
+            f"  {self._spell(field.type)} {field.name}{f'[{field.length}]' * (field.length > 1)};"
+            for field in block.fields
+        )
+        opening = f"typedef struct {self._dialect.aligned_to_8} {{"
+        self._helpers["\n".join([opening, *fields, f"}} {type_name};"])] = None
+        return f"const {type_name} {name}"
 
     def _declare_memory(self, memory: Memory) -> str:
         """Open the function with what a memory needs there, and return its parameter."""
-        dialect, name = self._dialect, memory.name
+        dialect, name, pointer = self._dialect, memory.name, self._pointer_type(memory)
         if memory.space in dialect.images:
             return f"{dialect.images[memory.space]} {name}, long {name}_offset"
-        pointer = f"{dialect.spaces[memory.space]}unsigned char*"
         if memory.space == "shared":
             self._emit(dialect.shared.format(name=name, words=self._shared_bytes // 16))
             self._emit(f"{pointer} {name} = ({pointer}){name}_words;")
             return ""
-        if dialect.arrival:
-            self._emit(dialect.arrival.format(name=name, pointer=pointer))
-        return dialect.parameter.format(name=name, pointer=pointer)
+        if memory.count and dialect.has_addresses:
+            self._helpers[f"struct List_{name} {{ {pointer} at[{memory.count}]; }};"] = None
+            return f"const List_{name} {name}"
+        # The memories of a list may be one and the same.
+        names = [f"{name}_{index}" for index in range(memory.count)] or [name]
+        restrict = "" if memory.count else dialect.restrict
+        for each in names if dialect.arrival else ():
+            self._emit(dialect.arrival.format(name=each, pointer=pointer))
+        return ", ".join(dialect.parameter.format(name=each, pointer=pointer + restrict) for each in names)
+
+    def _pointer_type(self, memory: Memory) -> str:
+        return f"{self._dialect.spaces.get(memory.space)}unsigned char*"
+
+    def _start_of(self, memory: Memory) -> str:
+        if memory.index is None:
+            return memory.name
+        if memory not in self._known:
+            index, name = self._value(memory.index), memory.name
+
+            def among(first: int, stop: int) -> str:
+                middle = (first + stop) // 2
+                if middle == first:
+                    return f"{name}_{first}"
+                return f"({index} < {middle} ? {among(first, middle)} : {among(middle, stop)})"
+
+            picked = f"{name}.at[{index}]" if self._dialect.has_addresses else among(0, memory.count)
+            self._known[memory] = f"p{next(self._numbers)}"
+            self._emit(f"{self._pointer_type(memory)} {self._known[memory]} = {picked};")
+        return self._known[memory]
 
     def _spell(self, type_: Type) -> str:
         if type_.lanes > 1:
@@ -113,9 +144,9 @@ class _CFunction:
         if expr.op == Op.CONST:
             return self._constant(expr.detail, expr.type)
         if expr.op == Op.FIELD and not expr.args:
-            return f"a.{expr.detail.name}"
+            return _member(expr.detail)
         if expr.op == Op.FIELD and expr.args[0].op == Op.CONST:
-            return f"a.{expr.detail.name}[{expr.args[0].detail // expr.type.size}]"
+            return f"{_member(expr.detail)}[{expr.args[0].detail // expr.type.size}]"
         if expr not in self._known:
             value, name = self._compute(expr), f"v{next(self._numbers)}"
             self._emit(f"const {self._spell(expr.type)} {name} = {value};")
@@ -152,7 +183,7 @@ class _CFunction:
         match expr.op:
             case Op.FIELD:
                 if expr.detail.length > _MAX_PICKED:
-                    return f"a.{expr.detail.name}[{args[0]} / {expr.type.size}]"
+                    return f"{_member(expr.detail)}[{args[0]} / {expr.type.size}]"
                 return self._value(_pick(expr.detail, expr.args[0]))
             case Op.CONVERT:
                 return f"({self._spell(expr.type)}){args[0]}"
@@ -168,7 +199,8 @@ class _CFunction:
         return f" {expr.op} ".join(args) if expr.op in OPERATORS else self._intrinsic(expr.op, expr.args)
 
     def _element(self, memory: Memory, offset: Expr, type_: Type) -> str:
-        return f"*({self._dialect.spaces[memory.space]}{self._spell(type_)}*)({memory.name} + {self._value(offset)})"
+        pointer = f"{self._dialect.spaces[memory.space]}{self._spell(type_)}*"
+        return f"*({pointer})({self._start_of(memory)} + {self._value(offset)})"
 
     def _intrinsic(self, op: Op, args: Sequence[Expr]) -> str:
         values = [self._value(arg) for arg in args]
@@ -176,6 +208,10 @@ class _CFunction:
             return self._dialect.intrinsics[op].format(*values)
         self._helpers[self._dialect.helpers[op]] = None
         return f"{op}({', '.join(values)})"
+
+
+def _member(field: Field) -> str:
+    return f"{'v' if field.is_value else 'a'}.{field.name}"
 
 
 def _pick(field: Field, offset: Expr) -> Expr:

@@ -14,6 +14,9 @@ class Dialect(NamedTuple):
     group_size: str
     parameter: str
     """How a memory is passed: {name} and {pointer}, the type of a pointer to its bytes."""
+    restrict: str
+    has_addresses: bool
+    """Pointers are plain data, so a list of memories is one parameter. If not, each is one."""
     arrival: str
     """What makes {name} point at the memory's first byte."""
     spaces: Mapping[str, str]
@@ -42,7 +45,9 @@ CUDA = Dialect(
     preamble="",
     head='extern "C" __global__ void {group_size} {name}',
     group_size="__launch_bounds__({})",
-    parameter="{pointer} __restrict__ {name}",
+    parameter="{pointer} {name}",
+    restrict=" __restrict__",
+    has_addresses=True,
     arrival="",
     spaces={"input": "const ", "output": "", "shared": ""},
     images={},
@@ -61,6 +66,7 @@ CUDA = Dialect(
         Op.THREADS: "blockDim.x",
         Op.GROUP: "blockIdx.x",
         Op.BARRIER: "__syncthreads()",
+        Op.MULTIPLY_ADD: "__fmaf_rn({0}, {1}, {2})",
         Op.MULTIPLY_HIGH: "__umulhi({0}, {1})",
         Op.COPY_TO_SHARED: (
             'asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" '
@@ -83,7 +89,9 @@ OPENCL = Dialect(
     ),
     head="__kernel {group_size} void {name}",
     group_size="__attribute__((reqd_work_group_size({}, 1, 1)))",
-    parameter="{pointer} restrict {name}_buffer, long {name}_offset",
+    parameter="{pointer} {name}_buffer, long {name}_offset",
+    restrict=" restrict",
+    has_addresses=False,
     arrival="{pointer} {name} = {name}_buffer + {name}_offset;",
     spaces={"input": "__global const ", "output": "__global ", "shared": "__local "},
     images={"input_image": "__read_only image2d_t", "output_image": "__write_only image2d_t"},

@@ -16,7 +16,8 @@ from restride._codegen import ir
 from restride._codegen.ir import I64, OPERATORS, Expr, Field, Kernel, Memory, Op, Type
 
 PARAMETERS = ("arguments", "src", "dst", "scratch", "first", "last")
-"""Every function takes these six integers. Any other memory's address is in its block of arguments."""
+"""Every function takes these six integers. The first points at its blocks of arguments and of values, and after
+those at the addresses of its other memories."""
 
 _INTEGER_OPS = {
     Op.ADD: "add",
@@ -36,17 +37,13 @@ _PREDICATES = {
 }
 
 
-def with_addresses(kernel: Kernel) -> Kernel:
-    """The kernel with a field for the address of each memory that is not a parameter."""
-    addresses = (
-        Field(f"{memory.name}_address", I64) for memory in kernel.memories if memory.name not in PARAMETERS
-    )
-    return Kernel(kernel.name, kernel.memories, (*addresses, *kernel.fields), kernel.body)
+def other_memories(kernel: Kernel) -> list[Memory]:
+    return [memory for memory in kernel.memories if memory.name not in PARAMETERS]
 
 
 def render_llvm(kernels: Sequence[Kernel], *, x86: bool) -> str:
     declarations: set[str] = set()
-    functions = [_LlvmFunction(with_addresses(kernel), declarations, x86=x86).text for kernel in kernels]
+    functions = [_LlvmFunction(kernel, declarations, x86=x86).text for kernel in kernels]
     return "\n".join([*functions, *sorted(declarations), "!0 = !{i32 1}", ""])
 
 
@@ -89,11 +86,18 @@ class _LlvmFunction:
         self._lines: list[str] = []
         self._block = "entry"
 
-        offsets = itertools.accumulate((field.size for field in kernel.fields), initial=0)
-        self._field_offsets = {
-            field.name: offset for field, offset in zip(kernel.fields, offsets, strict=False)
+        arguments, values = kernel.arguments, kernel.values
+        self._offsets = arguments.offsets | {
+            name: arguments.layout.size + offset for name, offset in values.offsets.items()
         }
-        self._fields = {field.name: self._load_field(field) for field in kernel.fields if field.length == 1}
+        past = arguments.layout.size + values.layout.size
+        self._addresses: dict[str, str] = {}
+        for memory in other_memories(kernel):
+            self._offsets[f"&{memory.name}"] = past
+            self._addresses[memory.name] = self._load_field(Field(f"&{memory.name}", I64))
+            past += max(memory.count, 1) * I64.size
+        fields = (*arguments.fields, *values.fields)
+        self._fields = {field.name: self._load_field(field) for field in fields if field.length == 1}
         self._statements(kernel.body)
 
         parameters = ", ".join(f"i64 %{name}" for name in PARAMETERS)
@@ -258,13 +262,15 @@ class _LlvmFunction:
         )
 
     def _load_field(self, field: Field, offset: Expr | None = None) -> str:
-        start = ir.parameter("arguments") + self._field_offsets[field.name]
+        start = ir.parameter("arguments") + self._offsets[field.name]
         return self._value(Memory.at(start).load(0 if offset is None else offset, field.type))
 
     def _address(self, memory: Memory) -> str:
         if memory.address is not None:
             return self._value(memory.address)
-        return f"%{memory.name}" if memory.name in PARAMETERS else self._fields[f"{memory.name}_address"]
+        if memory.index is not None:
+            return self._load_field(Field(f"&{memory.name}", I64), memory.index * I64.size)
+        return self._addresses.get(memory.name) or f"%{memory.name}"
 
     def _pointer(self, memory: Memory, offset: Expr, type_: Type) -> str:
         if memory not in self._known:
@@ -278,6 +284,8 @@ class _LlvmFunction:
     def _intrinsic(self, expr: Expr) -> str:
         args, type_, halves = expr.args, _spell(expr.type), _spell(expr.type, "half")
         match expr.op:
+            case Op.ADDRESS:
+                return self._address(expr.detail)
             case Op.MULTIPLY_HIGH:
                 return self._value((args[0].to(ir.U64) * args[1].to(ir.U64) >> 32).to(ir.U32))
             case Op.HALF_TO_FLOAT:
@@ -287,7 +295,7 @@ class _LlvmFunction:
                 half = self._define(f"fptrunc {self._typed(args[0])} to {halves}")
                 return self._define(f"bitcast {halves} {half} to {type_}")
             case Op.MULTIPLY_ADD:
-                function = f"llvm.fma.v{expr.type.lanes}f32"
+                function = "llvm.fma." + f"v{expr.type.lanes}" * (expr.type.lanes > 1) + "f32"
                 self._declarations.add(f"declare {type_} @{function}({type_}, {type_}, {type_})")
                 return self._define(f"call {type_} @{function}({', '.join(map(self._typed, args))})")
             case Op.ATOMIC_LOAD:

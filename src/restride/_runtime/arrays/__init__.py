@@ -6,9 +6,9 @@ import importlib
 from functools import lru_cache
 
 from restride._base.errors import ArgumentTypeError
-from restride._runtime.arrays.view import Device, Library, View
+from restride._runtime.arrays.view import ArrayType, Device, Library, View, line_offset
 
-__all__ = ["Device", "Library", "View", "default_library", "library_of"]
+__all__ = ["ArrayType", "Device", "Library", "View", "default_library", "library_of", "line_offset"]
 
 _BY_PACKAGE = {
     "numpy": "numpy_arrays",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._codegen.lower import WORD_BYTES
 from restride._describe.placement import ArraySpec
 from restride._runtime.arrays import dlpack
 from restride._runtime.arrays.view import Device, Library, View
@@ -116,7 +117,7 @@ class DeviceArray:
 
 class DeviceArrays(Library):
     def view(self, array: DeviceArray, stream: object) -> View:
-        return View(array, self, (array._spec, array._device), array._address)
+        return View(array, self, (*array._spec, array._device, array._address % WORD_BYTES), array._address)
 
     def spec(self, view: View) -> ArraySpec:
         spec: ArraySpec = view.array._spec
@@ -139,9 +140,6 @@ class DeviceArrays(Library):
         if zeroed:
             queue.clear(memory.address, spec.nbytes)
         return self.view(DeviceArray(spec, memory.address, queue.device, queue.stream, memory), None)
-
-    def window(self, array: DeviceArray, spec: ArraySpec, offset: int) -> DeviceArray:
-        return DeviceArray(spec, array._address + offset, array._device, array._stream, array._owner)
 
     def stream(self, view: View | None, device: Gpu) -> object:
         return view and view.array._stream

@@ -8,6 +8,7 @@ import cupy
 
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError, OutOfMemoryError
+from restride._codegen.lower import WORD_BYTES
 from restride._describe.placement import ArraySpec
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.cuda.device import CudaQueue, cuda_device
@@ -17,7 +18,8 @@ from restride._runtime.gpu import Gpu, Queue
 class CuPy(Library):
     def view(self, array: Any, stream: object) -> View:
         memory = array.data
-        return View(array, self, (array.shape, array.strides, array.dtype, memory.device_id), memory.ptr)
+        signature = array.shape, array.strides, array.dtype, memory.device_id, memory.ptr % WORD_BYTES
+        return View(array, self, signature, memory.ptr)
 
     def spec(self, view: View) -> ArraySpec:
         return ArraySpec(view.array.shape, view.array.strides, as_dtype(view.array.dtype))
@@ -51,9 +53,6 @@ class CuPy(Library):
         self.join(view, queue, is_callers_stream=True, is_written=True)
         return view
 
-    def window(self, array: Any, spec: ArraySpec, offset: int) -> Any:
-        return cupy.ndarray(spec.shape, spec.dtype.to_numpy(), array.data + offset, spec.strides)
-
     def stream(self, view: View | None, device: Gpu) -> int:
         return int(cupy.cuda.get_current_stream(device.index).ptr)
 
@@ -61,8 +60,8 @@ class CuPy(Library):
         assert isinstance(queue, CudaQueue)
         current = self.stream(view, queue.device)
         if queue.is_on(current):
-            return
-        if is_callers_stream:
+            queue.in_order.add(self)
+        elif is_callers_stream:
             queue.keep_alive(view.array)
         else:
             queue.interlock(current)

@@ -61,7 +61,7 @@ class Jax(Library):
             return cuda_arrays.LIBRARY.empty(spec, queue, zeroed=zeroed)
         # JAX copies host memory that does not start on a cache line.
         memory = aligned_bytes(spec.nbytes, zeroed=zeroed)
-        return View(_HostResult(memory, spec), self, None, address_of(memory))
+        return View(_HostResult(memory, spec), self, (), address_of(memory))
 
     def finished(self, view: View) -> Any:
         return jax.dlpack.from_dlpack(view.array)

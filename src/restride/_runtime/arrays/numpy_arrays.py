@@ -14,10 +14,9 @@ from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec
 from restride._runtime.arrays.view import Library, View
 from restride._runtime.gpu import Queue
-from restride._runtime.host import address_of, aligned_bytes
+from restride._runtime.host import ALIGNED_FROM_BYTES, address_of, aligned_bytes
 
 _MAX_RANK = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32
-_WORTH_ALIGNING = 16 << 10
 
 
 def is_byte_swapped(dtype: np.dtype[Any]) -> bool:
@@ -44,20 +43,17 @@ class NumPy(Library):
             )
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
-        if spec.nbytes < _WORTH_ALIGNING and not zeroed:
-            array = np.empty(spec.shape, spec.dtype.to_numpy())
+        nbytes, dtype = spec.nbytes, spec.dtype.to_numpy()
+        if nbytes < ALIGNED_FROM_BYTES and not zeroed:
+            array = np.empty(spec.shape, dtype)
         else:
-            array = aligned_bytes(spec.nbytes, zeroed=zeroed).view(spec.dtype.to_numpy()).reshape(spec.shape)
-        return View(array, self, None, address_of(array))
-
-    def window(self, array: NDArray[Any], spec: ArraySpec, offset: int) -> NDArray[Any]:
-        memory = np.asarray(array).reshape(-1).view(np.uint8)
-        return np.ndarray(spec.shape, spec.dtype.to_numpy(), memory, offset, spec.strides)
+            array = aligned_bytes(nbytes, zeroed=zeroed).view(dtype).reshape(spec.shape)
+        return View(array, self, (), address_of(array))
 
 
 def maker_of(spec: ArraySpec) -> Callable[[], Any]:
     """`empty`, with all that can be worked out beforehand."""
-    if spec.nbytes < _WORTH_ALIGNING:
+    if spec.nbytes < ALIGNED_FROM_BYTES:
         return partial(np.empty, spec.shape, spec.dtype.to_numpy())
     return lambda: LIBRARY.empty(spec, None, zeroed=False).array
 

@@ -11,13 +11,14 @@ import pyopencl.array as cl_array
 
 from restride._base.dtypes import UINT8, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
+from restride._codegen.lower import Channel
 from restride._codegen.lower.surfaces import Image
 from restride._describe.placement import ArraySpec
 from restride._format.storage import Storage
 from restride._runtime.arrays import numpy_arrays
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.gpu import Gpu, Queue
-from restride._runtime.opencl.device import OpenCl, OpenClQueue, device_in, host_address
+from restride._runtime.opencl.device import OpenCl, OpenClQueue, device_in, host_address, misalignment
 from restride._runtime.opencl.limits import CHANNEL_TYPES, channel_for
 
 _CHANNELS = {getattr(cl.channel_type, name): channel for channel, name in CHANNEL_TYPES.items()}
@@ -86,19 +87,17 @@ class PyOpenCl(Library):
         memory, offset = (array.base_data, array.offset) if isinstance(array, cl_array.Array) else (array, 0)
         is_object = isinstance(memory, cl.MemoryObjectHolder)
         home = (memory.context, memory.flags) if is_object else getattr(array, "context", None)
-        return View(
-            array,
-            self,
-            (isinstance(memory, cl.SVMPointer), _spec(array), _image(array), home),
-            offset,
-            memory,
-        )
+        kind = isinstance(memory, cl.SVMPointer), _channel(array), home, misalignment(memory, offset)
+        return View(array, self, (*_spec(array), *kind), offset, memory)
 
     def spec(self, view: View) -> ArraySpec:
         return _spec(view.array)
 
-    def image(self, view: View) -> Image | None:
-        return _image(view.array)
+    def channel(self, view: View) -> Channel | None:
+        return _channel(view.array)
+
+    def misalignment(self, view: View) -> int | None:
+        return misalignment(view.memory, view.address)
 
     def device(self, view: View, near: Device) -> Device:
         context, queue = getattr(view.array, "context", None), getattr(view.array, "queue", None)
@@ -123,7 +122,7 @@ class PyOpenCl(Library):
             raise ArgumentError("out was created READ_ONLY, so a kernel may not write it")
 
     def is_open_to_host(self, view: View) -> bool:
-        return not (_image(view.array) or _flags(view.array) & _HIDDEN_FROM_HOST)
+        return not (_channel(view.array) or _flags(view.array) & _HIDDEN_FROM_HOST)
 
     def place_in_memory(self, view: View) -> tuple[Hashable, int]:
         memory, offset = view.memory, view.address
@@ -138,11 +137,11 @@ class PyOpenCl(Library):
     def has_arrays_on(self, device: Device) -> bool:
         return isinstance(device, OpenCl)
 
-    def for_texture(self, fmt: Storage, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
+    def for_texture(self, fmt: Storage, spec: ArraySpec, device: Device) -> tuple[Library, Channel | None]:
         assert isinstance(device, OpenCl)
-        image = Image(channel_for(fmt.element, fmt.texel), width=spec.shape[1], height=spec.shape[0])
-        device.limits.check_image(fmt, spec.shape, image.channel)
-        return _Images(image), image
+        channel = channel_for(fmt.element, fmt.texel)
+        device.limits.check_image(fmt, spec.shape, channel)
+        return _Images(channel), channel
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         assert isinstance(queue, OpenClQueue)
@@ -151,14 +150,7 @@ class PyOpenCl(Library):
             queue.clear(memory, spec.nbytes)
         array = cl_array.Array(queue.queue, spec.shape, spec.dtype.to_numpy(), data=memory)
         queue.when_queued.append(array.add_event)
-        return View(array, self, None, 0, memory)
-
-    def window(self, array: Any, spec: ArraySpec, offset: int) -> Any:
-        # With one list of events between them, work on either array waits for work on the other.
-        return cl_array.Array(
-            array.queue or array.context, spec.shape, spec.dtype.to_numpy(),
-            data=array.base_data, offset=array.offset + offset, strides=spec.strides, events=array.events,
-        )  # fmt: skip
+        return View(array, self, (), 0, memory)
 
     def stream(self, view: View | None, device: Gpu) -> object:
         queue = view and getattr(view.array, "queue", None)
@@ -178,13 +170,13 @@ class PyOpenCl(Library):
 
 
 class _Images(PyOpenCl):
-    def __init__(self, image: Image) -> None:
-        self._image = image
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         assert isinstance(queue, OpenClQueue)
-        image = queue.new_image(self._image)
-        view = View(image, self, None, 0, image)
+        image = queue.new_image(Image(self._channel, spec.shape[1], spec.shape[0]))
+        view = View(image, self, (), 0, image)
         self.join(view, queue, is_callers_stream=False, is_written=True)
         return view
 
@@ -194,7 +186,7 @@ def _flags(array: Any) -> int:
     return int(memory.flags) if isinstance(memory, cl.MemoryObjectHolder) else 0
 
 
-def _image(array: Any) -> Image | None:
+def _channel(array: Any) -> Channel | None:
     if not isinstance(array, cl.Image):
         return None
     channel = _CHANNELS.get(array.format.channel_data_type)
@@ -207,15 +199,15 @@ def _image(array: Any) -> Image | None:
             f"an image must be 2-D and RGBA, with channels of {', '.join(CHANNEL_TYPES.values())}; "
             f"this one is {array.format}"
         )
-    return Image(channel, array.width, array.height)
+    return channel
 
 
 def _spec(array: Any) -> ArraySpec:
     if isinstance(array, cl_array.Array):
         swapped = numpy_arrays.is_byte_swapped(array.dtype)
         return ArraySpec(array.shape, array.strides, as_dtype(array.dtype), swapped)
-    if image := _image(array):
-        return image.spec
+    if channel := _channel(array):
+        return Image(channel, array.width, array.height).spec
     if isinstance(array, cl.SVM) and hasattr(array.mem, "dtype"):
         return numpy_arrays.LIBRARY.spec(numpy_arrays.LIBRARY.view(array.mem, None))
     return ArraySpec.dense((array.size,), UINT8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
+from restride._codegen.lower import WORD_BYTES
 from restride._describe.placement import ArraySpec
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.cuda.device import CudaQueue, cuda_device, stream_handle
@@ -35,7 +36,14 @@ class PyTorch(Library):
         if array.is_neg() or array.is_conj():
             array = _resolved(array, stream)
         try:
-            signature, address = (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+            address = array.data_ptr()
+            signature = (
+                array.shape,
+                array.stride(),
+                array.dtype,
+                array.device,
+                array.is_cuda and address % WORD_BYTES,
+            )
         except RuntimeError:
             raise ArgumentTypeError(
                 f"this {array.layout} tensor has no plain memory to read; make it dense first"
@@ -49,6 +57,9 @@ class PyTorch(Library):
         tensor = view.array
         dtype = as_dtype(tensor.dtype)
         return ArraySpec(tuple(tensor.shape), tuple(stride * dtype.size for stride in tensor.stride()), dtype)
+
+    def stride_unit(self, view: View) -> int:
+        return int(view.array.element_size())
 
     def device(self, view: View, near: Device) -> Device:
         device = view.array.device
@@ -78,7 +89,7 @@ class PyTorch(Library):
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         dtype = getattr(torch, spec.dtype.name)
         if isinstance(queue, CudaQueue):
-            tensor = _empty_on_gpu(spec, dtype, queue)
+            tensor = _empty_on_gpu(spec, dtype, queue, is_current=self in queue.in_order)
             if zeroed:
                 queue.clear(tensor.data_ptr(), spec.nbytes)
         elif spec.nbytes >= _LARGE_BYTES or (zeroed and spec.nbytes):
@@ -88,14 +99,7 @@ class PyTorch(Library):
             )
         else:
             tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
-        return View(tensor, self, None, tensor.data_ptr())
-
-    def window(self, array: torch.Tensor, spec: ArraySpec, offset: int) -> torch.Tensor:
-        size, start = spec.dtype.size, array.storage_offset() * array.element_size() + offset
-        window = torch.empty(0, dtype=getattr(torch, spec.dtype.name), device=array.device)
-        return window.set_(
-            array.untyped_storage(), start // size, spec.shape, [step // size for step in spec.strides]
-        )
+        return View(tensor, self, (), tensor.data_ptr())
 
     def written(self, array: torch.Tensor) -> None:
         if not array.is_inference():
@@ -108,11 +112,16 @@ class PyTorch(Library):
         assert isinstance(queue, CudaQueue)
         current = self.stream(view, queue.device)
         if queue.is_on(current):
-            return
-        if is_callers_stream:
+            queue.in_order.add(self)
+        elif is_callers_stream:
             view.array.record_stream(_as_torch_stream(queue.stream, queue.device.index))
         else:
             queue.interlock(current)
+
+
+@cache
+def _gpu(index: int) -> Any:
+    return torch.device("cuda", index)
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
@@ -139,13 +148,15 @@ def _resolved(tensor: torch.Tensor, stream: object) -> torch.Tensor:
         return tensor.resolve_neg().resolve_conj()
 
 
-def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue) -> torch.Tensor:
+def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue, *, is_current: bool) -> torch.Tensor:
     """PyTorch's allocator orders memory on the stream that is current."""
-    index = queue.device.index
-    is_current = queue.is_on(current_stream(index))
+    index, shape = queue.device.index, spec.shape
     try:
-        with contextlib.nullcontext() if is_current else _on_stream(queue.stream, index):
-            return torch.empty(spec.shape, dtype=dtype, device=torch.device("cuda", index))
+        if is_current or queue.is_on(current_stream(index)):
+            # PyTorch reads a shape a third faster as arguments than as a tuple.
+            return torch.empty(*shape or [()], dtype=dtype, device=_gpu(index))
+        with _on_stream(queue.stream, index):
+            return torch.empty(shape, dtype=dtype, device=_gpu(index))
     except torch.cuda.OutOfMemoryError as error:
         raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {queue.device}") from error
 

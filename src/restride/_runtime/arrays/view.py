@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from restride._codegen.lower import WORD_BYTES, Channel
 from restride._codegen.lower.surfaces import Image
 from restride._describe.placement import ArraySpec
 from restride._format.storage import Storage
 from restride._runtime.gpu import Gpu, Queue
+from restride._runtime.host import LINE_BYTES
 
 Device = Gpu | None
 """None is the host."""
@@ -20,8 +22,8 @@ class View(NamedTuple):
     array: Any
     """Keeps the memory alive."""
     library: Library
-    signature: Hashable
-    """Equal for arrays that one plan can take."""
+    signature: tuple[Any, ...]
+    """Its shape, its strides, and then all else that a program may depend on, in its library's own terms."""
     address: int
     """Of the first element; for OpenCL, its offset in `memory`."""
     memory: Any = None
@@ -44,8 +46,17 @@ class Library:
         """Where an array lives. `near` is the device of the rest of the call, for memory that does not say."""
         return None
 
-    def image(self, view: View) -> Image | None:
+    def stride_unit(self, view: View) -> int:
+        """The bytes in which the signature counts strides."""
+        return 1
+
+    def channel(self, view: View) -> Channel | None:
+        """If the array is an image."""
         return None
+
+    def misalignment(self, view: View) -> int | None:
+        """How far an array on a device lies into a word, if that can be known."""
+        return view.address % WORD_BYTES
 
     def is_open_to_host(self, view: View) -> bool:
         """Whether the host may copy to and from the array, or map it."""
@@ -67,16 +78,12 @@ class Library:
     def check_holds(self, spec: ArraySpec) -> None:
         """Raise if the library could not hold such a result as it is."""
 
-    def for_texture(self, fmt: Storage, spec: ArraySpec, device: Device) -> tuple[Library, Image | None]:
-        """What makes a result of a texture format, and the kind of image if it makes one."""
+    def for_texture(self, fmt: Storage, spec: ArraySpec, device: Device) -> tuple[Library, Channel | None]:
+        """What makes a result of a texture format, and the channels if it makes an image."""
         return self, None
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         """Memory for a result: on the queue's device, or with no queue on the host."""
-        raise NotImplementedError
-
-    def window(self, array: Any, spec: ArraySpec, offset: int) -> Any:
-        """Another array over some of a dense array's bytes."""
         raise NotImplementedError
 
     def finished(self, view: View) -> Any:
@@ -91,4 +98,41 @@ class Library:
         return None
 
     def join(self, view: View, queue: Queue, *, is_callers_stream: bool, is_written: bool) -> None:
-        """Order the queue's work with the array's other work, and keep the array alive for it."""
+        """Order the queue's work with the array's other work, and keep the array alive for it.
+
+        A library that has nothing to do for any array on this queue adds itself to `queue.in_order`.
+        """
+
+
+class ArrayType(NamedTuple):
+    """All that a program depends on about an array."""
+
+    spec: ArraySpec
+    device: Device = None
+    channel: Channel | None = None
+    """If it is an image."""
+    is_open_to_host: bool = True
+    misalignment: int | None = 0
+    """How far it lies into a word; on the host, into a line. None if that is not known."""
+
+    @classmethod
+    def of(cls, view: View, device: Device) -> ArrayType:
+        library = view.library
+        misalignment = library.misalignment(view) if device else line_offset(view.address)
+        return cls(
+            library.spec(view), device, library.channel(view), library.is_open_to_host(view), misalignment
+        )
+
+    @property
+    def image(self) -> Image | None:
+        return self.channel and Image(self.channel, self.spec.shape[1], self.spec.shape[0])
+
+    def __str__(self) -> str:
+        shape, strides, dtype, _ = self.spec
+        kind = "an image" if self.channel else "an array" if self.is_open_to_host else "a device-only array"
+        return f"{kind} of {dtype} with shape {shape} and strides {strides} on {self.device or 'cpu'}"
+
+
+def line_offset(address: int) -> int | None:
+    """Only whole lines matter on a CPU, and some have lines twice as long as others."""
+    return None if address % LINE_BYTES else address & LINE_BYTES

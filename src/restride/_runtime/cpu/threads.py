@@ -1,4 +1,4 @@
-"""Worker threads and their scratch memory. `_lower.cpu.pool` has the code that they run."""
+"""Worker threads and their scratch memory. `lower.cpu.pool` has the code that they run."""
 
 from __future__ import annotations
 
@@ -81,13 +81,17 @@ class Pool:
         helpers = self._ready_workers(useful_threads) if useful_threads > 1 else 0
         self._run(job, src, dst, self._scratch.address, self._address, helpers)
 
-    def on_arrays(self, job: bytes, owner: object) -> Callable[[Any, Any], None]:
-        """A job for one thread, as a function of two NumPy arrays: the quickest call that ctypes can make."""
+    def on_arrays(self, job: bytes, useful_threads: int, owner: object) -> Callable[[Any, Any], None]:
+        """A job as a function of two NumPy arrays. For one thread, it is the quickest call that ctypes can make."""
         run, scratch = self._run_alone, self._scratch
 
-        def call(source: Any, target: Any) -> None:
+        def alone(source: Any, target: Any) -> None:
             run(job, source, target, scratch.address)
 
+        def shared(source: Any, target: Any) -> None:
+            self.run(job, address_of(source), address_of(target), useful_threads)
+
+        call = shared if useful_threads > 1 else alone
         # The job holds bare addresses of what its owner keeps alive.
         call.__dict__["owner"] = owner
         return call

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import operator
+import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, Self
 
 from restride._base.errors import ArgumentTypeError, DeviceError, OutOfMemoryError
-from restride._codegen.ir import Op
+from restride._codegen.ir import Kernel, Op
 from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
 from restride._codegen.target import GpuTarget
 from restride._runtime.cuda.driver import cached_cubin, checked, driver
 from restride._runtime.cuda.memory import Allocation, Module, hold_until, outside_capture
-from restride._runtime.gpu import Binary, Gpu, Location, Queue, Slot, Wait, parameters
+from restride._runtime.gpu import Alarm, Gpu, Queue, Slot, Wait
+from restride._runtime.launch import Binary, Launch, Location, Memories, Values
 
 _LEGACY_STREAM = 1
 _STATIC_SHARED_BYTES = 48 << 10
@@ -29,6 +32,7 @@ _POOL_KEEPS_BYTES = 1 << 30
 def target_for(capability: int) -> GpuTarget:
     native = {
         Op.DIVIDE,
+        Op.MULTIPLY_ADD,
         Op.ROUND_TO_SHORT,
         Op.HALF_TO_FLOAT,
         Op.FLOAT_TO_HALF,
@@ -81,35 +85,54 @@ def stream_handle(stream: Any) -> int:
         ) from None
 
 
-class _BoundKernel:
-    def __init__(
-        self, device: Cuda, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
-    ) -> None:
-        self._device = device
-        self.module: Module = binary.function
-        self.groups, self.threads, self.memories = groups, binary.kernel.threads, memories
-        names = parameters(binary.kernel)
-        self._block = ctypes.create_string_buffer(block, len(block))
-        self.addresses = (ctypes.c_uint64 * len(names))(0, 0, *(memories[name].address for name in names[2:]))
-        slots = (ctypes.addressof(self.addresses) + 8 * index for index in range(len(names)))
-        self._pointers = (ctypes.c_void_p * (len(names) + 1))(*slots, ctypes.addressof(self._block))
-        self.parameters = ctypes.addressof(self._pointers)
-        self._lock = threading.Lock()
+class CudaFunction:
+    """A loaded kernel, with the memory from which the driver copies its parameters."""
 
-    def launch(self, src: int, dst: int, stream: int) -> tuple[Any]:
-        cu = self._device.cu
-        if stream > _LEGACY_STREAM and cu.cuStreamIsCapturing(stream)[1]:
-            self._device.captured.update((self.module, *(each.memory for each in self.memories.values())))
+    def __init__(self, device: Cuda, kernel: Kernel, module: Module) -> None:
+        self._device, self._module, self._threads = device, module, kernel.threads
+        self._launch = device.cu.cuLaunchKernel
+        counts = [memory.count or 1 for memory in kernel.parameters]
+        blocks = [block.layout.size for block in (kernel.arguments, kernel.values)]
+        layout = struct.Struct("={}Q{}s{}s".format(sum(counts), *blocks))
+        self._pack, self._buffer = layout.pack_into, ctypes.create_string_buffer(layout.size)
+        sizes = [*(8 * count for count in counts), *filter(None, blocks)]
+        starts = itertools.accumulate(sizes[:-1], initial=ctypes.addressof(self._buffer))
+        self._pointers = (ctypes.c_void_p * len(sizes))(*starts)
+        self._parameters, self._lock = ctypes.addressof(self._pointers), threading.Lock()
+
+    def __call__(
+        self, stream: int, groups: int, parameters: Sequence[object], memories: Memories
+    ) -> tuple[Any]:
+        """The parameters are the addresses, and then the two blocks."""
+        device = self._device
+        if stream > _LEGACY_STREAM and device.cu.cuStreamIsCapturing(stream)[1]:
+            device.captured.update((self._module, *(each.memory for each in memories.values())))
         with self._lock:
-            self.addresses[0], self.addresses[1] = src, dst
-            outcome: tuple[Any] = cu.cuLaunchKernel(
-                self.module.function, self.groups, 1, 1, self.threads, 1, 1, 0, stream, self.parameters, 0
+            self._pack(self._buffer, 0, *parameters)
+            outcome: tuple[Any] = self._launch(
+                self._module.function, groups, 1, 1, self._threads, 1, 1, 0, stream, self._parameters, 0
             )
         return outcome
 
-    def launch_if_current(self, src: int, dst: int, stream: int) -> bool:
-        """Without entering the device's context, and so without success if this thread is in another."""
-        return self._device.is_in_this_process and not self.launch(src, dst, stream)[0]
+
+class _CudaAlarm(Alarm):
+    """In pinned host memory, which kernels reach directly. So reading it takes a wait, but no copy."""
+
+    def __init__(self, device: Cuda) -> None:
+        self._cu, self.stream = device.cu, _LEGACY_STREAM
+        self.location = Location(device.pinned(1).address)
+        self.byte = ctypes.c_uint8.from_address(self.location.address)
+        self._event = checked(self._cu.cuEventCreate(self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._unused = device.unused_alarms
+
+    def mark(self) -> None:
+        checked(self._cu.cuEventRecord(self._event, self.stream))
+
+    def is_set(self) -> bool:
+        checked(self._cu.cuEventSynchronize(self._event))
+        is_set = bool(self.byte.value)
+        self._unused.append(self)
+        return is_set
 
 
 class Cuda(Gpu):
@@ -125,6 +148,7 @@ class Cuda(Gpu):
         self.target = target_for(self.capability)
         self.captured: set[object] = set()
         """The code and the memory of ours that graphs point at. Nothing tells us when a graph is gone."""
+        self.unused_alarms: list[_CudaAlarm] = []
 
     @cached_property
     def context(self) -> Any:
@@ -165,7 +189,7 @@ class Cuda(Gpu):
         kernel = key.build()
         source = render_c(kernel, CUDA)
         cubin = cached_cubin(source, self.capability, self.identity)
-        return Binary(kernel, source, Module(cubin, kernel.name, self.context))
+        return Binary(kernel, source, CudaFunction(self, kernel, Module(cubin, kernel.name, self.context)))
 
     @cached_property
     def identity(self) -> str:
@@ -182,11 +206,6 @@ class Cuda(Gpu):
                 cu.cuStreamSynchronize(stream)
                 cu.cuStreamDestroy(stream)
 
-    def bind(
-        self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
-    ) -> _BoundKernel:
-        return _BoundKernel(self, binary, groups, block, memories)
-
     def store(self, data: bytes) -> Location:
         with outside_capture(self.context) as cu:
             memory = Allocation(int(checked(cu.cuMemAlloc(max(len(data), 1)))), self.context, None)
@@ -199,7 +218,7 @@ class Cuda(Gpu):
                 cu.cuStreamDestroy(stream)
         return Location(memory.address, memory)
 
-    def _pinned(self, nbytes: int) -> Slot:
+    def pinned(self, nbytes: int) -> Slot:
         with outside_capture(self.context) as cu:
             return Slot(int(checked(cu.cuMemHostAlloc(nbytes, 0))), None)
 
@@ -219,6 +238,7 @@ class CudaQueue(Queue):
         self._followers: list[int] = []
         self._borrowed: list[object] = []
         self._temporaries: list[Allocation] = []
+        self.in_order = set()
 
     def __enter__(self) -> Self:
         checked(self._cu.cuCtxPushCurrent(self.device.context))
@@ -226,11 +246,12 @@ class CudaQueue(Queue):
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._temporaries.clear()
+            while self._temporaries:
+                self._temporaries.pop().free_now(self._cu)
             for follower in self._followers:
                 self._order(self.stream, follower)
             if self._borrowed and not self._is_capturing:
-                hold_until(self.device.context, self._record(self.stream, sleeps=True), self._borrowed)
+                hold_until(self.device.context, self.record(self.stream, sleeps=True), self._borrowed)
         finally:
             self._cu.cuCtxPopCurrent()
 
@@ -251,8 +272,30 @@ class CudaQueue(Queue):
     def keep_alive(self, array: object) -> None:
         self._borrowed.append(array)
 
-    def launch(self, bound: _BoundKernel, src: Location, dst: Location) -> None:
-        checked(bound.launch(src.address, dst.address, self.stream))
+    def launch(self, launch: Launch, memories: Memories, values: Values) -> None:
+        loaded, groups, block, pointers, _ = launch
+        kernel, _, function = loaded.binary
+        parameters: list[object] = [memories[name].address + offset for name, offset in pointers]
+        parameters += block, kernel.values.pack(values)
+        if (outcome := function(self.stream, groups, parameters, memories))[0]:
+            checked(outcome)
+
+    def alarm(self) -> Alarm:
+        self.check_host_can_take_part()
+        try:
+            alarm = self.device.unused_alarms.pop()
+        except IndexError:
+            alarm = _CudaAlarm(self.device)
+        alarm.stream, alarm.byte.value = self.stream, 0
+        return alarm
+
+    def _copy_of(self, data: bytes) -> Location:
+        if self._is_capturing:
+            return self.device.store(data)
+        # The driver has taken its own copy of pageable memory by the time it returns.
+        copy = self.temporary(len(data))
+        checked(self._cu.cuMemcpyHtoDAsync(copy.address, data, len(data), self.stream))
+        return copy
 
     def allocate(self, nbytes: int) -> Allocation:
         cu, device = self._cu, self.device
@@ -312,7 +355,7 @@ class CudaQueue(Queue):
     def _is_capturing(self) -> bool:
         return bool(checked(self._cu.cuStreamIsCapturing(self.stream)))
 
-    def _record(self, stream: int, *, sleeps: bool = False) -> Any:
+    def record(self, stream: int, *, sleeps: bool = False) -> Any:
         flags = self._cu.CUevent_flags
         event = checked(
             self._cu.cuEventCreate(
@@ -323,14 +366,14 @@ class CudaQueue(Queue):
         return event
 
     def _order(self, earlier: int, later: int) -> None:
-        event = self._record(earlier)
+        event = self.record(earlier)
         checked(self._cu.cuStreamWaitEvent(later, event, 0))
         self._cu.cuEventDestroy(event)
 
 
 class _Event:
     def __init__(self, queue: CudaQueue) -> None:
-        self._cu, self._event = queue.device.cu, queue._record(queue.stream)
+        self._cu, self._event = queue.device.cu, queue.record(queue.stream)
 
     def wait(self) -> None:
         checked(self._cu.cuEventSynchronize(self._event))

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,18 +22,9 @@ from restride._codegen.render.dialects import OPENCL
 from restride._codegen.target import GpuTarget
 from restride._describe.rule import Rule
 from restride._runtime import disk
-from restride._runtime.gpu import (
-    Binary,
-    Gpu,
-    Location,
-    Queue,
-    Slot,
-    TooManyArgumentsError,
-    Wait,
-    forked_error,
-    parameters,
-)
+from restride._runtime.gpu import Alarm, Gpu, Queue, Slot, TooManyArgumentsError, Wait, forked_error
 from restride._runtime.host import address_of, array_at
+from restride._runtime.launch import Binary, Launch, Location, Memories, Values
 from restride._runtime.opencl.limits import CHANNEL_TYPES, Limits
 
 _OUT_OF_MEMORY = (-4, -5, -6)
@@ -114,7 +105,7 @@ def _callers_device(context: Any, device: Any) -> OpenCl:
     return OpenCl(context, device)
 
 
-class _Function:
+class _OpenClFunction:
     """A built kernel, with an OpenCL kernel object for each way of passing it shared virtual memory.
 
     So an argument only ever holds one kind of memory. NVIDIA's driver remembers an SVM pointer after a buffer
@@ -128,12 +119,24 @@ class _Function:
         """A kernel's arguments are state that all threads share."""
 
 
-class _BoundKernel(NamedTuple):
-    function: _Function
-    global_size: tuple[int]
-    local_size: tuple[int] | None
-    memories: list[Location]
-    block: bytes
+class _OpenClAlarm(Alarm):
+    def __init__(self, queue: OpenClQueue) -> None:
+        self._queue, self._byte = queue, np.zeros(1, np.uint8)
+        cl, context = queue.device.cl, queue.device.context
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        self.location = Location(0, cl.Buffer(context, flags, hostbuf=self._byte))
+
+    def mark(self) -> None:
+        # The event keeps the byte alive, even if the call fails before it waits.
+        cl, queue = self._queue.device.cl, self._queue
+        self._read = cl.enqueue_copy(
+            queue.queue, self._byte, self.location.memory, is_blocking=False, wait_for=queue.events
+        )
+
+    def is_set(self) -> bool:
+        self._queue.queue.flush()
+        self._read.wait()
+        return bool(self._byte[0])
 
 
 class OpenCl(Gpu):
@@ -146,7 +149,11 @@ class OpenCl(Gpu):
         self.cl, self.context, self.device = pyopencl(), context, device
         self.index = physical_devices().index(device) if device in physical_devices() else 0
         self.limits = Limits.of(self.cl, context, device)
-        self.shares_host_memory = self.limits.shares_host_memory
+        self.shares_host_memory, self.minds_values = (
+            self.limits.shares_host_memory,
+            not self.limits.subnormals,
+        )
+        self.max_parameter_bytes = self.limits.max_parameter_bytes
         self.target = GpuTarget(
             frozenset([Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF, *[Op.DIVIDE] * self.limits.exact_division]),
             self.limits.max_threads,
@@ -177,7 +184,7 @@ class OpenCl(Gpu):
             raise ArgumentError("stream is a queue of another context or device than the arrays'")
         return OpenClQueue(self, stream)
 
-    def check_can_run(self, rule: Rule, operands: Mapping[str, bytes | Location]) -> None:
+    def check_can_run(self, rule: Rule, operands: Mapping[str, object] | None = None) -> None:
         self.limits.check_rule(rule, operands)
 
     def threads_allowed(self, binary: Binary) -> int:
@@ -203,7 +210,8 @@ class OpenCl(Gpu):
     def _compile(self, key: KernelKey) -> Binary:
         kernel = key.build()
         source = render_c(kernel, OPENCL)
-        needed = sum(field.size for field in kernel.fields) + 8 + _PARAMETER_BYTES * len(parameters(kernel))
+        needed = kernel.arguments.layout.size + kernel.values.layout.size
+        needed += _PARAMETER_BYTES * sum(memory.count or 1 for memory in kernel.parameters)
         if needed > self.limits.max_parameter_bytes:
             raise TooManyArgumentsError(
                 f"this conversion has so many dimensions that its kernel needs {needed} bytes of arguments, "
@@ -216,7 +224,7 @@ class OpenCl(Gpu):
         ]
         with as_our_errors(), warnings.catch_warnings():
             warnings.simplefilter("ignore", self.cl.CompilerWarning)
-            return Binary(kernel, source, _Function(self.cl, self._build(source, options), kernel.name))
+            return Binary(kernel, source, _OpenClFunction(self.cl, self._build(source, options), kernel.name))
 
     def _build(self, source: str, options: list[str]) -> Any:
         cl, name = (
@@ -237,20 +245,12 @@ class OpenCl(Gpu):
             return bytes(dict(zip(program.devices, program.binaries, strict=False)).get(self.device, b""))
         return b""
 
-    def bind(
-        self, binary: Binary, groups: int, block: bytes, memories: Mapping[str, Location]
-    ) -> _BoundKernel:
-        threads = binary.kernel.threads
-        others = [memories[name] for name in parameters(binary.kernel)[2:]]
-        local_size = None if binary.kernel.driver_chooses else (threads,)
-        return _BoundKernel(binary.function, (groups * threads,), local_size, others, block)
-
     def store(self, data: bytes) -> Location:
         flags = self.cl.mem_flags.READ_ONLY | self.cl.mem_flags.COPY_HOST_PTR
         with as_our_errors():
             return Location(0, self.cl.Buffer(self.context, flags, hostbuf=data or b"\0"))
 
-    def _pinned(self, nbytes: int) -> Slot:
+    def pinned(self, nbytes: int) -> Slot:
         cl = self.cl
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         mapped, _ = cl.enqueue_map_buffer(
@@ -263,20 +263,16 @@ class OpenCl(Gpu):
             array = array.base
         return isinstance(array, self.cl.MemoryMap)
 
-    def misalignment(self, location: Location) -> int | None:
-        memory = location.memory
-        if isinstance(memory, self.cl.SVMPointer):
-            return int(memory.svm_ptr + location.address) % WORD_BYTES
-        if isinstance(memory, self.cl.Image):
-            return location.address % int(memory.element_size)
-        # A driver may use the caller's pointer as it is, or an aligned copy.
-        if (
-            memory is not None
-            and memory.flags & self.cl.mem_flags.USE_HOST_PTR
-            and host_address(memory) % WORD_BYTES
-        ):
-            return None
-        return location.address % WORD_BYTES
+
+def misalignment(memory: Any, offset: int) -> int | None:
+    """How far an offset lies into a word, or None if that cannot be known."""
+    cl = pyopencl()
+    if isinstance(memory, cl.SVMPointer):
+        return int(memory.svm_ptr + offset) % WORD_BYTES
+    # A driver may use the caller's pointer as it is, or an aligned copy.
+    is_buffer = memory is not None and not isinstance(memory, cl.Image)
+    is_callers = is_buffer and memory.flags & cl.mem_flags.USE_HOST_PTR
+    return None if is_callers and host_address(memory) % WORD_BYTES else offset % WORD_BYTES
 
 
 def host_address(buffer: Any) -> int:
@@ -290,6 +286,7 @@ class OpenClQueue(Queue):
 
     def __init__(self, device: OpenCl, queue: Any) -> None:
         self.device, self.queue, self._cl = device, queue, device.cl
+        self.in_order = set()
         self.events: list[Any] = []
         """What the next command waits for."""
         self.when_queued: list[Callable[[Any], object]] = []
@@ -312,16 +309,24 @@ class OpenClQueue(Queue):
         wait: Wait = event.wait
         return wait
 
-    def launch(self, bound: _BoundKernel, src: Location, dst: Location) -> None:
+    def launch(self, launch: Launch, memories: Memories, values: Values) -> None:
+        kernel, _, function = launch.loaded.binary
         arguments: list[Any] = []
-        for offset, memory in (src, dst, *bound.memories):
-            arguments += [memory, offset.to_bytes(8, "little", signed=True)]
+        for name, offset in launch.memories:
+            start = memories[name]
+            arguments += [start.memory, (start.address + offset).to_bytes(8, "little", signed=True)]
         svm = tuple(index for index, each in enumerate(arguments) if isinstance(each, self._cl.SVMPointer))
-        with bound.function.lock:
-            kernel = bound.function.taking(svm)
-            for index, argument in enumerate([*arguments, bound.block]):
-                kernel.set_arg(index, argument)
-            self.run(kernel, bound.global_size, bound.local_size)
+        arguments += filter(None, (launch.block, kernel.values.pack(values)))
+        with function.lock:
+            taking = function.taking(svm)
+            for index, argument in enumerate(arguments):
+                taking.set_arg(index, argument)
+            self.run(
+                taking, (launch.width * kernel.threads,), None if kernel.driver_chooses else (kernel.threads,)
+            )
+
+    def alarm(self) -> Alarm:
+        return _OpenClAlarm(self)
 
     def run(self, kernel: Any, global_size: tuple[int, ...], local_size: tuple[int, ...] | None) -> None:
         self.events = [

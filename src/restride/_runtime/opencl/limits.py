@@ -126,7 +126,7 @@ class Limits:
                 f"go from 1 x 1 to {max_width} x {max_height}; {instead}"
             )
 
-    def check_rule(self, rule: Rule, operands: Mapping[str, object]) -> None:
+    def check_rule(self, rule: Rule, operands: Mapping[str, object] | None) -> None:
         """Refuse arithmetic that would give other bits here than everywhere else."""
         if rule.keeps_values:
             return
@@ -147,7 +147,7 @@ class Limits:
         raise DeviceError(f"{self.name} {lack}; convert on the CPU instead")
 
 
-def _may_meet_subnormals(rule: Rule, operands: Mapping[str, object]) -> bool:
+def _may_meet_subnormals(rule: Rule, operands: Mapping[str, object] | None) -> bool:
     has_them = (FLOAT64, FLOAT32, BFLOAT16)
     if not rule.computes:
         return (
@@ -158,11 +158,13 @@ def _may_meet_subnormals(rule: Rule, operands: Mapping[str, object]) -> bool:
     if rule.drawing:
         return False
     if rule.has(STD) or (
-        not rule.sampling and rule.src in has_them and (rule.normalises or not rule.has(DST_SCALE))
+        not rule.loader and rule.src in has_them and (rule.normalises or not rule.has(DST_SCALE))
     ):
         return True
+    if operands is None:
+        return False
     for name in filter(rule.has, (SRC_SCALE, MEAN, INVERSE_STD, DST_SCALE)):
-        values, dtype = operands[name], rule.operand(name).dtype
+        values, dtype = operands.get(name), rule.operand(name).dtype
         if dtype not in has_them:
             continue
         if not isinstance(values, bytes):

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._codegen.lower.surfaces import Image
-from restride._runtime.gpu import Location, Queue
+from restride._runtime.gpu import Queue
 from restride._runtime.host import address_of, aligned_bytes
+from restride._runtime.launch import Location
 from restride._runtime.opencl.device import OpenClQueue
 
 Bytes = NDArray[np.uint8]
@@ -36,6 +37,17 @@ def host_seconds(run: Callable[[], object]) -> float:
         run()
         count += 1
     return elapsed / count
+
+
+class HostMemory:
+    def __init__(self, contents: Bytes) -> None:
+        self._contents, self.start = contents, Location(address_of(contents))
+
+    def reset(self) -> None:
+        self._contents[:] = 0xA5
+
+    def read(self) -> Bytes:
+        return self._contents
 
 
 class DeviceMemory:

@@ -1,155 +1,106 @@
-"""Tuning the kernel of one conversion."""
+"""Tuning the kernel of one pass."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from restride._base.arithmetic import round_down
-from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
-from restride._codegen.lower.cpu.transposes import LINE_BYTES
-from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
+from restride._codegen.lower import CpuKnobs, GpuKnobs, Image
 from restride._codegen.lower.knobs import Knobs
-from restride._codegen.lower.schedule import Schedule
-from restride._codegen.lower.surfaces import Image
+from restride._describe.nest import DST, SRC
 from restride._describe.placement import Placement
-from restride._describe.work import Work
 from restride._runtime import tuned
 from restride._runtime.cpu import device as cpu
-from restride._runtime.gpu import GpuLaunch, Queue
-from restride._runtime.host import address_of
-from restride._runtime.tuning.benches import Bytes, DeviceMemory, host_seconds, random_bytes
+from restride._runtime.gpu import Queue
+from restride._runtime.host import LINE_BYTES
+from restride._runtime.launch import Loaded, Location
+from restride._runtime.loading import launch_of, load, pointer_names, tuning_key
+from restride._runtime.tuning.benches import Bytes, DeviceMemory, HostMemory, host_seconds, random_bytes
 from restride._runtime.tuning.search import EFFORTS, Trial, Winner, search
 
-_Knobs = TypeVar("_Knobs", bound=Knobs)
 
-
-def tune(launch: cpu.CpuLaunch | GpuLaunch, level: str) -> bool:
-    """Search, unless that has been done as thoroughly. Says whether there is a new result for launches to use."""
-    work = launch.work
-    if work is None or level == "none":
+def tune(loaded: Loaded, level: str) -> bool:
+    """Search, unless that has been done as thoroughly. Says whether there is a new result for loading to use."""
+    known = None if level == "none" else stored_result(loaded)
+    if level == "none" or (known and known.is_as_thorough_as(level)):
         return False
-    known = stored_result(launch)
-    if known and known.is_as_thorough_as(level):
-        return False
-    winner: Winner[GpuKnobs] | Winner[CpuKnobs]
-    if isinstance(launch, GpuLaunch):
-        with launch.device.timed_queue() as queue:
-            winner = _on_gpu(launch, work, queue, level)
+    device, work, surfaces = loaded.device, loaded.work, loaded.surfaces
+    if device:
+        # The tuner's own memory is aligned.
+        loaded = replace(loaded, surfaces=surfaces._replace(misalignments=surfaces.misalignments or (0, 0)))
+        with device.timed_queue() as queue:
+            winner = _search(loaded, queue, level)
     else:
-        winner = _on_cpu(launch, work, level)
-    tuned.keep(tuned.Result(*_key(launch, work), level, winner.choice.changes, winner.seconds))
+        winner = _search(loaded, None, level)
+    knobs = winner.choice
+    if isinstance(knobs, GpuKnobs) and knobs.choice:
+        # Which tile ranks where changes with the sizes, but the lengths of its runs carry over.
+        src_run, dst_run = load(device, work, loaded.surfaces, knobs.changes).schedule.runs
+        knobs = replace(knobs, choice=0, src_run=src_run, dst_run=dst_run)
+    tuned.keep(tuned.Result(*tuning_key(device, work, surfaces), level, knobs.changes, winner.seconds))
     return True
 
 
-def stored_result(launch: cpu.CpuLaunch | GpuLaunch) -> tuned.Result | None:
+def stored_result(loaded: Loaded) -> tuned.Result | None:
     """For exactly these sizes."""
-    if launch.work is None:
-        return None
-    key = _key(launch, launch.work)
+    key = tuning_key(loaded.device, loaded.work, loaded.surfaces)
     known = tuned.nearest(*key)
     return known if known and known.key == key else None
 
 
-def _key(launch: cpu.CpuLaunch | GpuLaunch, work: Work) -> tuple[str, str, tuple[int, ...]]:
-    if isinstance(launch, GpuLaunch):
-        return launch.device.identity, *tuned.identity(work, launch.surfaces[:2])
-    return cpu.identity(), *tuned.identity(work)
+def _search(loaded: Loaded, queue: Queue | None, level: str) -> Winner[Knobs]:
+    device, work, surfaces = loaded.device, loaded.work, loaded.surfaces
+    images = {SRC: surfaces.src_image, DST: surfaces.dst_image}
+    memories: dict[str, DeviceMemory | HostMemory] = {}
+    starts = {}
+    for name, placement in {**work.inputs, DST: work.target}.items():
+        nbytes, start = _bytes_and_start(placement, images.get(name))
+        contents = random_bytes(nbytes) if name in images else _ordinary(nbytes)
+        memories[name] = DeviceMemory(queue, contents, images.get(name)) if queue else HostMemory(contents)
+        starts[name] = Location(memories[name].start.address + start, memories[name].start.memory)
+    values = {operand.name: _ordinary(32).tobytes() for operand in work.rule.operands}
 
-
-def _on_cpu(launch: cpu.CpuLaunch, work: Work, level: str) -> Winner[CpuKnobs]:
-    (src_bytes, src_start), (dst_bytes, dst_start) = _room(work.source), _room(work.target)
-    source, result = random_bytes(src_bytes), random_bytes(dst_bytes)
-    ends = address_of(source) + src_start, address_of(result) + dst_start
-
-    def runner(schedule: Schedule) -> Callable[[], None]:
-        return partial(cpu.CpuLaunch(schedule, work.traffic, launch.operands), *ends)
-
-    def output(run: Callable[[], None]) -> bytes:
-        result[:] = 0xA5
-        run()
-        return _fingerprint(result)
-
-    options = CpuKnobs.all()
-    return _search(
-        next(options),
-        options,
-        partial(cpu_schedule, work, launch.target),
-        runner,
-        output,
-        host_seconds,
-        level,
-    )
-
-
-def _on_gpu(launch: GpuLaunch, work: Work, queue: Queue, level: str) -> Winner[GpuKnobs]:
-    device, surfaces = launch.device, launch.surfaces
-    sides = zip((work.source, work.target), surfaces[:2], launch.misalignments, strict=True)
-    rooms = [(*_room(placement, image, misalignment or 0), image) for placement, image, misalignment in sides]
-    source, result = (DeviceMemory(queue, random_bytes(size), image) for size, _, image in rooms)
-    ends = source.start + rooms[0][1], result.start + rooms[1][1]
-    placed = surfaces._replace(misalignments=(launch.misalignments[0] or 0, launch.misalignments[1] or 0))
-
-    def runner(schedule: Schedule) -> Callable[[], None]:
-        return partial(launch.with_schedule(schedule), queue, *ends)
+    def runner(candidate: Loaded) -> Callable[[], None]:
+        launch = launch_of(candidate, [(name, 0) for name, _ in pointer_names(candidate)])
+        return partial(queue.launch if queue else cpu.run, launch, starts, values)
 
     def output(run: Callable[[], None]) -> bytes:
-        result.reset()
+        memories[DST].reset()
         run()
-        return _fingerprint(result.read())
+        return hashlib.sha1(memories[DST].read().data, usedforsecurity=False).digest()
 
-    def schedule(options: GpuKnobs) -> Schedule:
-        return device.schedule(lambda ends, target: gpu_schedule(work, ends, target, options), placed)[0]
-
-    options = (each for each in GpuKnobs.all() if device.kind == "opencl" or not each.driver_chooses)
-    winner = _search(next(options), options, schedule, runner, output, queue.seconds, level)
-    if not winner.choice.choice:
-        return winner
-    # Which tile ranks where changes with the sizes, but the lengths of its runs carry over.
-    src_run, dst_run = schedule(winner.choice).runs
-    return winner._replace(choice=replace(winner.choice, choice=0, src_run=src_run, dst_run=dst_run))
-
-
-def _search(
-    default: _Knobs,
-    others: Iterable[_Knobs],
-    schedule_with: Callable[[_Knobs], Schedule],
-    runner: Callable[[Schedule], Callable[[], None]],
-    output: Callable[[Callable[[], None]], bytes],
-    clock: Callable[[Callable[[], None]], float],
-    level: str,
-) -> Winner[_Knobs]:
     seen: set[Hashable] = set()
-    expected = output(runner(schedule_with(default)))
+    expected = output(runner(load(device, work, surfaces, {})))
 
-    def prepare(options: _Knobs) -> Trial | None:
-        schedule = schedule_with(options)
-        essence = (
-            schedule.key,
-            schedule.max_threads,
-            *schedule.arguments.items(),
-            *map(hash, schedule.tables.values()),
-        )
+    def prepare(knobs: Knobs) -> Trial | None:
+        candidate = load(device, work, surfaces, knobs.changes)
+        schedule = candidate.schedule
+        essence = (schedule.key, schedule.max_threads, *schedule.arguments.items(), hash(schedule.tables))
         if essence in seen:
             return None
         seen.add(essence)
-        run = runner(schedule)
-        return Trial(partial(clock, run), lambda: output(run) == expected)
+        run = runner(candidate)
+        return Trial(partial(queue.seconds if queue else host_seconds, run), lambda: output(run) == expected)
 
-    return search(default, others, prepare, EFFORTS[level])
+    every = GpuKnobs.all() if device else CpuKnobs.all()
+    usable = (
+        each for each in every if not (device and device.kind == "cuda" and "driver_chooses" in each.changes)
+    )
+    return search(next(usable), usable, prepare, EFFORTS[level])
 
 
-def _room(placement: Placement, image: Image | None = None, misalignment: int = 0) -> tuple[int, int]:
-    """The bytes that an array needs, and where its first element is among them."""
+def _ordinary(count: int) -> Bytes:
+    """Operands that differ, and that are neither huge nor tiny as any float."""
+    return (random_bytes(count) & 3 | 0x3C).astype("uint8")
+
+
+def _bytes_and_start(placement: Placement, image: Image | None) -> tuple[int, int]:
+    """What an array needs at any misalignment, and where the line of its first element is among that."""
     if image:
-        return image.spec.nbytes, misalignment
+        return image.spec.nbytes, 0
     span = placement.in_bytes.span
-    start = misalignment - round_down(span.start, LINE_BYTES)
-    return start + max(span.stop, 1), start
-
-
-def _fingerprint(contents: Bytes) -> bytes:
-    return hashlib.sha1(contents.data, usedforsecurity=False).digest()
+    start = -round_down(span.start, LINE_BYTES)
+    return start + span.stop + LINE_BYTES, start

@@ -3,7 +3,7 @@
 A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one row. These stages move it:
 
     unpack  copies a source whose elements share bytes into scratch memory, with a byte for each,
-            or samples a frame into it;
+            or has a loader compute it there;
     split   transposes records of the source into rows, unless rows lie in the source as they are;
     merge   loads a group of rows, applies the rule, interleaves them and stores the records;
     flush   takes a tile that merge left in scratch memory to the destination: to stream it in whole lines,
@@ -60,7 +60,7 @@ from restride._codegen.lower.cpu.table_rows import (
 )
 from restride._codegen.lower.cpu.transposes import Read, part
 from restride._codegen.lower.frames.drawer import Drawer
-from restride._codegen.lower.frames.sampler import Sampler
+from restride._codegen.lower.loaders import loader_for
 from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL, Rule
@@ -175,7 +175,10 @@ class _TileWriter:
                 self.code.let(begin + run["length"]),
             )
             to_scratch = self.code.let(start + run[SRC] - begin)
-            (self._sample if self.key.rule.sampling else self._unpack)(first, end, to_scratch)
+            loader = self.key.rule.loader and loader_for(
+                self.code, self.key.rule.loader, self.key.native, self.key.vector_bytes
+            )
+            (loader.patches if loader else self._unpack)(first, end, to_scratch)
         return start
 
     def _unpack(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
@@ -190,22 +193,15 @@ class _TileWriter:
 
         self._in_pieces(end - first + (packing.per_byte - 1) >> packing.shift, unpack)
 
-    def _sample(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
-        code, sampling = self.code, self.key.rule.sampling
-        assert sampling
-        with code.loop(first, end, sampling.word) as word:
-            target = Memory.at(code.let(word + to_scratch))
-            Sampler(code, sampling, self.key.vector_bytes // 4).word(word, partial(code.store, target))
-
     def _draw(self, shape: TableRow, tile: Tile) -> None:
         code, drawing = self.code, self.key.rule.drawing
         assert drawing
         with (
             self.tables.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run,
-            code.loop(0, run["length"], drawing.word) as word,
+            code.loop(0, run["length"], drawing.patch_bytes) as patch,
         ):
-            staged = Memory.at(code.let(self.scratch + run[OUT] + word))
-            Drawer(code, drawing).word(tile.origin[DST] + run[DST] + word, staged.load)
+            staged = Memory.at(code.let(self.scratch + run[OUT] + patch))
+            Drawer(code, drawing).patch(tile.origin[DST] + run[DST] + patch, staged.load)
 
     def _split(self, read: Read, step: TableRow, start: Expr) -> None:
         pattern = self.tables.at(step["lanes"], self.key.split_lane_columns)

@@ -34,11 +34,13 @@ _PREFETCH_FROM_BYTES = 4 << 20
 """Less may well be in the cores' own caches."""
 
 
-def cpu_schedule(work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs()) -> Schedule:
+def cpu_schedule(
+    work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs(), dst_alignment: int = 1
+) -> Schedule:
     target = target._replace(vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
     nest, rule = widened(work.nest, work.rule)
     tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs, target.costs)]
-    may_make_lines = tiles and target.dst_is_aligned and knobs.in_lines
+    may_make_lines = tiles and dst_alignment >= target.line_bytes and knobs.in_lines
     if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], target.line_bytes, knobs)):
         tiles.insert(0, (flat, True))
     tried = (
@@ -152,15 +154,14 @@ def _assemble(
         arguments,
         grid.tiles,
         _summary(grid, key),
-        {"tables": bytes(tables)},
-        dst_alignment=line if choice.write.is_line else 1,
+        bytes(tables),
     )
 
 
 def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
     if nest.positions * sum(rule.element_bytes) < _PREFETCH_FROM_BYTES:
         return ()
-    wanted = {SRC: not rule.sampling, DST: not (streams or rule.drawing)}
+    wanted = {SRC: not rule.loader, DST: not (streams or rule.drawing)}
     return tuple(track for track in wanted if wanted[track])
 
 

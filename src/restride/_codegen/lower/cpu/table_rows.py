@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from restride._codegen.ir import I64, Builder, Expr, Memory, Type, const
+from restride._codegen.lower.schedule import TABLES
 from restride._describe.nest import DST, SRC
 
 OUT = "out"
@@ -51,7 +52,7 @@ class TableRows:
 
     def __init__(self, code: Builder, entry: Type) -> None:
         self._code, self._entry = code, entry
-        self.address = code.field("tables_address", I64)
+        self.address = code.field(TABLES, I64)
 
     def at(self, offset: Expr, columns: Columns) -> TableRow:
         return TableRow(self.address + offset, columns, self._entry)

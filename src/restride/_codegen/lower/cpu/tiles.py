@@ -68,14 +68,14 @@ def _cost(nest: Nest, rule: Rule, costs: CpuCosts, extents: Extents) -> float:
 def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
     capacity = knobs.tile_bytes // max(rule.src.size, rule.dst.size)
     # A tile that is made in scratch memory should fit the first-level cache, with its output if that is there too.
-    if rule.sampling:
+    if rule.loader:
         capacity //= 4
     elif min(rule.src_packing.per_byte, rule.dst_packing.per_byte) > 1:
         capacity //= 8
     phases = [lookup.counter for lookup in nest.lookups]
     start = tuple(
         extent
-        if any(phase in steps for phase in phases) or (rule.drawing and steps[DST] < rule.dst_unit)
+        if any(phase in steps for phase in phases) or rule.is_within_patch(steps[SRC], steps[DST])
         else 1
         for extent, steps in nest.loops
     )

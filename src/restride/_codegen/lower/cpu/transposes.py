@@ -23,7 +23,6 @@ from restride._base.arithmetic import power_of_two_from
 from restride._codegen.ir import Builder, Expr, Memory, Type, shuffle, uint, vector
 
 CELL_BYTES = 16
-LINE_BYTES = 64  # For the host's allocations. Lowering asks its target.
 
 LaneOffset = Callable[[int], Expr]
 """Where the record of each lane lies, in bytes from the first."""
@@ -92,7 +91,7 @@ class Write(NamedTuple):
         return power_of_two_from(self.rows)
 
     def store_rows(
-        self, code: Builder, memory: Memory, rows: Sequence[Expr], offset_of: LaneOffset, line_bytes: int = 64
+        self, code: Builder, memory: Memory, rows: Sequence[Expr], offset_of: LaneOffset, line_bytes: int
     ) -> None:
         if self.rows == 1 and self.is_dense:
             code.store(memory, 0, rows[0])

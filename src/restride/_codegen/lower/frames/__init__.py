@@ -1,1 +1,1 @@
-"""The code that makes words of pixels from a frame, and a frame from them, for every schedule and device."""
+"""The code that makes patches of pixels from a frame, and a frame from them, for every schedule and device."""

@@ -1,4 +1,4 @@
-"""From words of float32 pixels to a frame's bytes.
+"""From patches of float32 pixels to a frame's bytes.
 
 The unit is a block of 2 x 2 pixels, which shares its chroma. A GPU thread draws one, and a CPU a vector of them.
 """
@@ -20,7 +20,7 @@ from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._format.pixels import Component, Drawing, channel_slots
 
 Read = Callable[[Expr, Type], Expr]
-"""The floats at an offset in the word."""
+"""The floats at an offset in the patch."""
 
 
 class _Sample(NamedTuple):
@@ -37,13 +37,13 @@ class _Sample(NamedTuple):
 
 class Drawer:
     def __init__(self, code: Builder, key: Drawing) -> None:
-        self._code, self._key, self._planes = code, key, Planes(code, 1, writes=True)
+        self._code, self._key, self._planes = code, key, Planes(code, key.frames, writes=True)
 
-    def word(self, offset: Expr, read: Read) -> None:
-        """A whole word, from memory."""
+    def patch(self, offset: Expr, read: Read) -> None:
+        """A whole patch, from memory."""
         code, key = self._code, self._key
         y, x = map(code.let, self._locate(offset))
-        slots = range(0, key.word, key.blocks * 4)
+        slots = range(0, key.patch_bytes, key.blocks * 4)
 
         def block_by_block() -> None:
             with code.loop(0, const(key.blocks, I32)) as block:
@@ -65,7 +65,7 @@ class Drawer:
         )
 
     def _locate(self, offset: Expr) -> tuple[Expr, Expr]:
-        _, row, column = self._planes.locate(offset, self._key.word)
+        row, column = self._planes.locate(offset, self._key.patch_bytes)
         return row * 2, column * (2 * self._key.blocks)
 
     @property
@@ -102,7 +102,7 @@ class Drawer:
                 )
 
     def _start(self, component: Component, y: Expr, x: Expr) -> Expr:
-        return self._planes.row(component.plane, None, y >> component.y_shift) + (
+        return self._planes.row(component.plane, y >> component.y_shift) + (
             (x >> 1) * _block_bytes(component)
         ).to(I64)
 

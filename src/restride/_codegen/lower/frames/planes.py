@@ -1,41 +1,51 @@
-"""A frame's planes, and the arguments that say where they lie. All are given anew with each call."""
+"""The planes of a list of frames, and the values that say how they lie. All are given anew with each call."""
 
 from __future__ import annotations
 
-from restride._codegen.ir import F32, I32, I64, LATE, Builder, Expr, Memory, Type, maximum, minimum
+from restride._codegen.ir import F32, I32, I64, Builder, Expr, Memory, Type, maximum, minimum
 from restride._codegen.lower.indexing import Divisor
+from restride._format.pixels import FrameList
 
-WORDS_PER_ROW, ROWS_PER_FRAME = Divisor(f"{LATE}words"), Divisor(f"{LATE}rows")
+PATCHES_PER_ROW = Divisor("patches_per_row", is_value=True)
+ROWS_PER_FRAME = Divisor("rows_per_frame", is_value=True)
 
 
-def plane_name(plane: int) -> str:
-    return f"{LATE}plane{plane}"
+def frames_memory(array: int) -> str:
+    """The list that has one array of each frame."""
+    return f"frames{array}"
 
 
 class Planes:
-    def __init__(self, code: Builder, frames: int, *, writes: bool) -> None:
+    """Those of the frame that `locate` has found."""
+
+    def __init__(self, code: Builder, frames: FrameList, *, writes: bool) -> None:
         self._code, self._frames, self._writes = code, frames, writes
+        self._memories: dict[int, Memory] = {}
 
     def number(self, name: str, type_: Type = I32) -> Expr:
-        return self._code.field(LATE + name, type_)
+        return self._code.value(name, type_)
 
     def real(self, name: str) -> Expr:
         return self.number(name, F32)
 
+    def locate(self, offset: Expr, patch_bytes: int) -> tuple[Expr, Expr]:
+        """A patch's row of patches in its frame, and its place in that row."""
+        rows, column = PATCHES_PER_ROW.divmod(self._code, (offset >> patch_bytes.bit_length() - 1).to(I32))
+        self._frame, row = ROWS_PER_FRAME.divmod(self._code, rows)
+        return row, column
+
     def memory(self, plane: int) -> Memory:
-        return self._code.memory(plane_name(plane), "output" if self._writes else "input")
+        array, count = 0 if self._frames.has_one_array else plane, self._frames.room
+        if array not in self._memories:
+            every = self._code.memory(
+                frames_memory(array), "output" if self._writes else "input", count if count > 1 else 0
+            )
+            self._memories[array] = every[self._frame] if count > 1 else every
+        return self._memories[array]
 
-    def row(self, plane: int, frame: Expr | None, row: Expr) -> Expr:
-        """Its offset in the plane's memory, which is that of the first frame."""
-        offset = row.to(I64) * self.number(f"stride{plane}", I64)
-        if frame is None or self._frames == 1:
-            return offset
-        return offset + self._code.field_item(f"{LATE}starts{plane}", I64, self._frames, frame * I64.size)
-
-    def locate(self, offset: Expr, word: int) -> tuple[Expr, Expr, Expr]:
-        """A word's frame, its row of words there, and its place in that row."""
-        rows, column = WORDS_PER_ROW.divmod(self._code, (offset >> word.bit_length() - 1).to(I32))
-        return *ROWS_PER_FRAME.divmod(self._code, rows), column
+    def row(self, plane: int, row: Expr) -> Expr:
+        """Its offset in the plane's memory."""
+        return row.to(I64) * self.number(f"stride{plane}", I64) + self.number(f"offset{plane}", I64)
 
 
 def clamped(value: Expr, highest: Expr | float) -> Expr:

@@ -1,4 +1,4 @@
-"""From a frame's bytes to words of float32 pixels: colour, crop, resize and border.
+"""From a frame's bytes to patches of float32 pixels: colour, crop, resize and border.
 
 A CPU takes a vector of neighbouring pixels at a time and a GPU thread a few scalars, through the same formulas.
 """
@@ -6,17 +6,18 @@ A CPU takes a vector of neighbouring pixels at a time and a GPU thread a few sca
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from restride._codegen.ir import (
     F32,
     I32,
     I64,
-    LATE,
     U8,
     U32,
     Builder,
     Expr,
+    Memory,
     const,
     maximum,
     minimum,
@@ -30,7 +31,7 @@ from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.indexing import Divisor, is_below
 from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, Component, Sampling, channel_slots
 
-ACROSS, DOWN = Divisor(f"{LATE}across"), Divisor(f"{LATE}down")
+ACROSS, DOWN = Divisor("across", is_value=True), Divisor("down", is_value=True)
 """Twice the width and the height of the picture in the result, the denominators of its coordinates in the crop."""
 _GRAY_WEIGHTS = {"R": 0.299, "G": 0.587, "B": 0.114}
 
@@ -51,11 +52,11 @@ class Sampler:
         self._code, self._key, self._lanes = code, key, lanes
         self._planes = Planes(code, key.frames, writes=False)
 
-    def word(self, offset: Expr, store: Callable[[Expr, Expr], None]) -> None:
-        """Make the word at an offset of the source. `store` is given each piece with its offset in the word."""
+    def patch(self, offset: Expr, store: Callable[[Expr, Expr], None]) -> None:
+        """Make the patch at an offset of the source. `store` is given each piece with its offset in the patch."""
         code, key, number = self._code, self._key, self._planes.number
-        frame, y, x = map(code.let, self._locate(offset))
-        rows, weight = self._rows(frame, y)
+        y, x = map(code.let, self._locate(offset))
+        rows, weight = self._rows(y)
         for value in (*(offset for row in rows for offset in row.values()), weight):
             if value is not None:
                 code.let(value)
@@ -65,11 +66,15 @@ class Sampler:
         with code.loop(0, minimum(number("columns") - x, key.width), self._lanes) as first:
             self._stretch(rows, weight, y, x + first, first, store)
 
-    def element(self, offset: Expr) -> Expr:
+    def patches(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
+        with self._code.loop(first, end, self._key.patch_bytes) as offset:
+            self.patch(offset, partial(self._code.store, Memory.at(self._code.let(offset + to_scratch))))
+
+    def element(self, offset: Expr, *_: object) -> Expr:
         key = self._key
-        frame, y, x = self._locate(offset)
+        y, x = self._locate(offset)
         index = offset.to(I32) >> 2
-        pixel = self._anywhere(*self._rows(frame, y), x + (index & key.width - 1))
+        pixel = self._anywhere(*self._rows(y), x + (index & key.width - 1))
         channel = index >> key.width.bit_length() - 1 & channel_slots(key.channels) - 1
         is_inside = is_below(y, self._planes.number("height"))
         value, *others = (select(is_inside, *pair) for pair in zip(pixel, self._border(), strict=True))
@@ -77,10 +82,10 @@ class Sampler:
             value = select(channel.equals(place), other, value)
         return value.view(U32)
 
-    def _locate(self, offset: Expr) -> tuple[Expr, Expr, Expr]:
-        """A word's frame, and its row and first column, counted from the picture's corner within the border."""
-        frame, y, column = self._planes.locate(offset, self._key.word)
-        return frame, y - self._planes.number("top"), column * self._key.width - self._planes.number("left")
+    def _locate(self, offset: Expr) -> tuple[Expr, Expr]:
+        """A patch's row and first column, counted from the picture's corner within the border."""
+        y, column = self._planes.locate(offset, self._key.patch_bytes)
+        return y - self._planes.number("top"), column * self._key.width - self._planes.number("left")
 
     def _stretch(
         self,
@@ -91,7 +96,7 @@ class Sampler:
         first: Expr,
         store: Callable[[Expr, Expr], None],
     ) -> None:
-        """As many pixels as are made at once, from column `x`, which is pixel `first` of its word."""
+        """As many pixels as are made at once, from column `x`, which is pixel `first` of its patch."""
         code, key, width = self._code, self._key, self._planes.number("width")
         count = key.width if self._lanes == 1 else self._lanes
 
@@ -138,12 +143,12 @@ class Sampler:
         weight = rest.to(F32) * self._planes.real(f"fraction_{extent}")
         return _Taps((before + start, minimum(before + 1, crop - 1) + start), weight)
 
-    def _rows(self, frame: Expr, y: Expr) -> tuple[list[dict[int, Expr]], Expr | None]:
+    def _rows(self, y: Expr) -> tuple[list[dict[int, Expr]], Expr | None]:
         """For each of the rows that a row of the result is made from, where it starts in each plane."""
         indices, weight = self._taps(y, "height", DOWN)
         shifts = {component.plane: component.y_shift for component in self._key.pixels.components}
         return [
-            {plane: self._planes.row(plane, frame, index >> shift) for plane, shift in shifts.items()}
+            {plane: self._planes.row(plane, index >> shift) for plane, shift in shifts.items()}
             for index in indices
         ], weight
 

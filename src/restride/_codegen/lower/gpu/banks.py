@@ -16,6 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import round_up
+from restride._base.symbols import (
+    hint,
+)
 from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED
 from restride._codegen.lower.gpu.store import WordPattern
@@ -53,13 +56,13 @@ def best_spread(tile: Geometry, rows: Sequence[Loop], pattern: WordPattern, *, i
 class _Warps:
     def __init__(self, tile: Geometry, rows: Sequence[Loop], pattern: WordPattern) -> None:
         self._tile, self._rows, self._pattern = tile, rows, pattern
-        self._row_count = math.prod(loop.extent for loop in rows)
+        self._row_count = int(math.prod(loop.extent for loop in rows))
         self._row_spacings = list(
             itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1)
         )
 
     def widths(self, *, is_image: bool) -> list[int]:
-        words = self._tile.words_per_run
+        words = hint(self._tile.words_per_run)
         widths = (_IMAGE_PATCH_WIDTH,) if is_image else (words, 16, 8, 4, 2)
         return [width for width in dict.fromkeys(widths) if width <= words and self._row_count > 1] or [words]
 
@@ -72,29 +75,31 @@ class _Warps:
 
     def costs(self, side_by_side: int, row_stride: int) -> Iterator[tuple[Spread, float]]:
         tile, pattern, rule = self._tile, self._pattern, self._tile.rule
-        slots = round_up(tile.words_per_run, side_by_side) * self._row_count
+        slots = round_up(hint(tile.words_per_run), side_by_side) * self._row_count
         warps = np.linspace(0, (slots - 1) // _WARP, _SAMPLED_WARPS).astype(np.int64)
         slot = np.minimum(np.add.outer(warps * _WARP, np.arange(_WARP)), slots - 1)
         rest, word = np.divmod(slot, side_by_side)
         column, row = np.divmod(rest, self._row_count)
         row = row * row_stride % self._row_count
-        run = tile.nest.origin[DST] + _offsets(self._rows, self._row_spacings, row, DST)
+        run = hint(tile.nest.origin[DST]) + _offsets(self._rows, self._row_spacings, row, DST)
         first = -run % (tile.dst_sector if tile.overlap else tile.dst_word) // rule.dst.size
-        first += np.minimum(word + column * side_by_side, tile.words_per_run - 1) * tile.per_word
+        first += np.minimum(word + column * side_by_side, hint(tile.words_per_run) - 1) * tile.per_word
 
         stored = (run + first * rule.dst.size) // rule.dst_packing.per_byte
         lines = pattern.depth * float(_distinct(stored // BANK_BYTES)[1].sum(axis=-1).mean())
         reads = tile.per_word // pattern.unit
         table_turns = 0.0
         if not pattern.are_regular:
-            table_turns = len(pattern.varying) * float(_turns(first % tile.run_spacings[-1] * 4, 4).mean())
+            table_turns = len(pattern.varying) * float(
+                _turns(first % hint(tile.run_spacings[-1]) * 4, 4).mean()
+            )
 
         elements = np.add.outer(np.arange(0, reads, reads // _SAMPLED_READS + 1) * pattern.unit, first)
         staged = _offsets(self._rows, self._row_spacings, row, STAGE)
         staged = (
             staged + _offsets(tile.run, tile.run_spacings, elements, STAGE)
         ) // rule.src_packing.per_byte
-        swizzles = _LINE_BY_LINE if rule.sampling else _SWIZZLES
+        swizzles = _LINE_BY_LINE if rule.loader else _SWIZZLES
         swizzled = staged ^ (staged >> np.reshape(swizzles, (-1, 1, 1, 1)) & BANK_BYTES - WORD_BYTES)
         read_bytes = rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte
         for swizzle, turns in zip(swizzles, _turns(swizzled, read_bytes).mean(axis=(1, 2)), strict=True):
@@ -106,8 +111,8 @@ class _Warps:
 def _offsets(loops: Sequence[Loop], spacings: Sequence[int], number: Numbers, track: str) -> Numbers:
     offsets = np.zeros_like(number)
     for loop, spacing in reversed(list(zip(loops, spacings, strict=False))):
-        coordinate, number = np.divmod(number, spacing)
-        offsets += coordinate * loop.steps[track]
+        coordinate, number = np.divmod(number, hint(spacing))
+        offsets += coordinate * hint(loop.steps[track])
     return offsets
 
 

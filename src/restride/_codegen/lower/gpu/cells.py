@@ -1,4 +1,4 @@
-"""The GPU's schedule for frames whose words of pixels make whole words of the destination.
+"""The GPU's schedule for frames whose patches of pixels make whole words of the destination.
 
 A thread then needs nothing from any other, so the tile stays in its registers.
 """
@@ -9,6 +9,11 @@ import math
 from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div, round_down
+from restride._base.symbols import (
+    is_known_below,
+    known_divisor,
+    magnitude,
+)
 from restride._codegen.ir import I32, I64, U32, Builder, Expr, Kernel, Op, Type, const, intrinsic
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_of
@@ -22,6 +27,7 @@ from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC, Loop, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
+from restride._format.pixels import Sampling
 
 _MAX_ELEMENTS = 128
 
@@ -39,7 +45,7 @@ class CellKernel:
 
     def build(self) -> Kernel:
         code, rule = Builder(), self.rule
-        assert rule.sampling
+        assert isinstance(rule.loader, Sampling)
         _, dst = Surface.pair(code, rule, (None, self.channel))
         body = Body(code, rule, self.native)
         number = intrinsic(Op.GROUP, I32) * self.threads + intrinsic(Op.THREAD, I32)
@@ -48,9 +54,10 @@ class CellKernel:
                 code, indexing.origin(code, (SRC, DST, *rule.tracks), self.index_type), number
             )
             pieces = {
-                offset: code.variable(const(0, U32.times(4))) for offset in range(0, rule.sampling.word, 16)
+                offset: code.variable(const(0, U32.times(4)))
+                for offset in range(0, rule.loader.patch_bytes, 16)
             }
-            Sampler(code, rule.sampling).word(
+            Sampler(code, rule.loader).patch(
                 cell[SRC], lambda offset, piece: code.set(pieces[offset.detail], piece)
             )
             sampled = {offset: code.get(piece) for offset, piece in pieces.items()}
@@ -69,17 +76,20 @@ class CellKernel:
 
 def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) -> Schedule | None:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
-    if not rule.sampling or nest.lookups or nest.exists or surfaces.misalignments is None:
+    if not isinstance(rule.loader, Sampling) or nest.lookups or nest.exists or surfaces.misalignments is None:
         return None
     src_word, dst_word = words_of(rule, surfaces.channels)
-    inside = [loop for loop in nest.loops if loop.steps[SRC] < src_word]
-    grid = sorted((loop for loop in nest.loops if loop not in inside), key=lambda loop: loop.steps[SRC])
+    inside = [loop for loop in nest.loops if is_known_below(loop.steps[SRC], src_word)]
+    grid = sorted(
+        (loop for loop in nest.loops if not is_known_below(loop.steps[SRC], src_word)),
+        key=lambda loop: magnitude(loop.steps[SRC]),
+    )
     is_padding_uneven = any(bound.track in loop.steps for bound in nest.valid for loop in grid)
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid))
     cells = math.prod(loop.extent for loop in grid)
-    if is_padding_uneven or nest.origin[SRC] or any(start % dst_word for start in starts):
+    if is_padding_uneven or nest.origin[SRC] or known_divisor(*starts) % dst_word:
         return None
-    if nest.positions > cells * _MAX_ELEMENTS or cells + threads >= 1 << 31:
+    if math.prod(loop.extent for loop in inside) > _MAX_ELEMENTS or cells + threads >= 1 << 31:
         return None
 
     elements = sorted(_positions(inside), key=lambda position: position[DST])
@@ -99,7 +109,7 @@ def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) 
     key = CellKernel(
         rule,
         native,
-        indexing.index_type(nest, tracks, 4 * surfaces.image_bytes),
+        indexing.index_type(nest, tracks, *surfaces.image_reaches),
         threads,
         Unravel("grid", rank_class(len(grid), 2)),
         surfaces.channels[1],

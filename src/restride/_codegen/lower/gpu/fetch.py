@@ -21,12 +21,13 @@ from restride._codegen.ir import (
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_type
 from restride._codegen.lower.body import Position
-from restride._codegen.lower.frames.sampler import Sampler
 from restride._codegen.lower.gpu.shared import STAGE, RowRecords, Stage
 from restride._codegen.lower.indexing import Divisor, Unravel
+from restride._codegen.lower.loaders import loader_for
 from restride._codegen.lower.surfaces import Surface
+from restride._codegen.target import Native
 from restride._describe.nest import SRC
-from restride._format.pixels import Sampling
+from restride._describe.rule import Loader
 
 WORDS_PER_ROW = Divisor("fetch_words", is_small=True)
 
@@ -35,7 +36,8 @@ class Fetching(NamedTuple):
     rows: Unravel
     turns: int
     """The most words that a thread fetches; 0 on a device that copies straight into shared memory."""
-    sampling: Sampling | None
+    loader: Loader | None
+    native: Native
 
 
 class Fetcher:
@@ -76,7 +78,7 @@ class Fetcher:
         last = code.let(maximum(minimum(stop, self._index("past_words")), first))
         stage_of_first = stage + (first - start).to(I32)
         self._rows.write(number, {SRC: first, STAGE: stage_of_first, "length": (last - first).to(I32)})
-        if self._src.channel or self._key.sampling:
+        if self._src.channel or self._key.loader:
             return
         # A word that straddles an end of the array is fetched here, by the byte.
         stop = minimum(stop, self._index("past_bytes"))
@@ -90,11 +92,12 @@ class Fetcher:
         """All loads start before the first is waited for."""
         code, stage = self._code, self._stage
         slots = code.field("fetch_slots", I32)
-        if sampling := self._key.sampling:
+        if loader := self._key.loader:
             with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, byte):
                 code.let(byte)
-                Sampler(code, sampling).word(
-                    offset, lambda within, piece: stage.store(stage.swizzled(byte + within), piece)
+                loader_for(code, loader, self._key.native).patch(
+                    offset << stage.packing.shift,
+                    lambda within, piece: stage.store(stage.swizzled(byte + within), piece),
                 )
             return
         if not self._key.turns:

@@ -7,6 +7,10 @@ from collections.abc import Sequence
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.lazy import lazy
+from restride._base.symbols import (
+    is_known,
+    known_divisor,
+)
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import MAX_PERIOD
 from restride._codegen.lower.surfaces import WORD_BYTES
@@ -37,11 +41,13 @@ class Geometry:
         ragged = [
             level
             for level, loop in enumerate(nest.loops)
-            if 1 < extents[level] < loop.extent and loop.extent % extents[level]
+            if extents[level] > 1 and not is_known(loop.extent % extents[level], 0)
         ]
         cuts = {
             level: f"cut{index}" for index, level in enumerate(dict.fromkeys([*(overlap or ())[:1], *ragged]))
         }
+        self.cuts = set(cuts.values())
+        """The counters of the loops whose last tile is short."""
         self.exists = (
             *nest.exists,
             *(Bound(track, nest.loops[level].extent) for level, track in cuts.items()),
@@ -53,7 +59,7 @@ class Geometry:
         self.grid = [
             Loop(ceil_div(loop.extent, extent), loop.steps * extent)
             for loop, extent in zip(counted, extents, strict=True)
-            if extent < loop.extent
+            if not is_known(extent, loop.extent)
         ]
         staged = list(extents)
         if overlap:
@@ -77,6 +83,12 @@ class Geometry:
         return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
 
     @property
+    def is_usable(self) -> bool:
+        """Its runs are more than an element long, and start on bytes."""
+        is_long = self.run_length > 1 or self.nest.positions == 1
+        return is_long and self.run_alignment % self.rule.dst_packing.per_byte == 0
+
+    @property
     def dst_sector(self) -> int:
         return SECTOR_BYTES * self.rule.dst_packing.per_byte
 
@@ -95,7 +107,7 @@ class Geometry:
         self.run_lead = -reach(self.source_run, SRC)[0]
 
         starts = (loop.steps[SRC] for loop in (*self.grid, *(tile[level] for level in moving)))
-        alignment = math.gcd(self.src_word, self.nest.origin[SRC] - self.run_lead, *starts)
+        alignment = known_divisor(self.src_word, self.nest.origin[SRC] - self.run_lead, *starts)
         self.stage_bytes = round_up(self.run_bytes, alignment) + self.src_word - alignment
         self.words_per_row = ceil_div(self.stage_bytes, self.src_word)
         for level in moving:
@@ -131,7 +143,7 @@ class Geometry:
             if loop.steps[DST] != length * self.rule.dst.size or length > MAX_PERIOD:
                 break
             count, length = count + 1, length * loop.extent
-            if any(track.startswith("cut") for track in loop.steps):
+            if self.cuts & loop.steps.keys():
                 break
             for bound in self.nest.exists:
                 if bound.track in loop.steps and not any(
@@ -184,12 +196,16 @@ class Geometry:
     @property
     def src_alignment(self) -> int:
         """What divides the offset at which any row of the source starts."""
-        return math.gcd(self.nest.origin[SRC], *(loop.steps[SRC] for loop in (*self.grid, *self.fetch_rows)))
+        return known_divisor(
+            self.nest.origin[SRC], *(loop.steps[SRC] for loop in (*self.grid, *self.fetch_rows))
+        )
 
     @lazy
     def run_alignment(self) -> int:
         """What divides the offset at which any run starts."""
-        return math.gcd(self.nest.origin[DST], *(loop.steps[DST] for loop in (*self.grid, *self.store_rows)))
+        return known_divisor(
+            self.nest.origin[DST], *(loop.steps[DST] for loop in (*self.grid, *self.store_rows))
+        )
 
     @lazy
     def words_are_whole(self) -> bool:
@@ -201,7 +217,7 @@ class Geometry:
                 if self.ends_run(bound)
             ),
         ]
-        alignment = math.gcd(self.run_alignment, *(end * self.rule.dst.size for end in ends))
+        alignment = known_divisor(self.run_alignment, *(end * self.rule.dst.size for end in ends))
         return alignment % self.dst_word == 0 and not self.overlap
 
     @property
@@ -239,5 +255,7 @@ class Geometry:
         ends = (bound.limit for bound in self.exists if bound.track in loop.steps)
         others = (other.steps[STAGE] for other in self.loops if other is not loop)
         widest = min(self.src_word, WORD_BYTES * self.rule.src_packing.per_byte)
-        alignment = math.gcd(widest, self.nest.origin[SRC], *(each.steps[SRC] for each in self.grid), *others)
-        return math.gcd(most, alignment // self.rule.src.size, loop.extent, *ends)
+        alignment = known_divisor(
+            widest, self.nest.origin[SRC], *(each.steps[SRC] for each in self.grid), *others
+        )
+        return known_divisor(most, alignment // self.rule.src.size, loop.extent, *ends)

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div, round_down, round_up
+from restride._base.symbols import (
+    unround,
+)
 from restride._codegen.ir import Op
 from restride._codegen.lower import indexing
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
@@ -22,7 +25,7 @@ from restride._codegen.lower.indexing import Arguments, Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Surfaces
 from restride._codegen.target import GpuTarget
-from restride._describe.nest import SRC, Bound, Loop, Tracks, reach
+from restride._describe.nest import SRC, Bound, Loop, Nest, Tracks, reach
 from restride._describe.work import Work
 
 __all__ = ["GpuKnobs", "gpu_schedule"]
@@ -30,6 +33,8 @@ __all__ = ["GpuKnobs", "gpu_schedule"]
 _MAX_GROUPS = (1 << 31) - 1
 _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
+_GATHERED_BYTES = 16 << 20
+"""Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
 _ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
 """Runs that start inside sectors pay at each end, so their tiles are larger."""
 
@@ -49,8 +54,11 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: Gpu
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
-    nest, least = with_least_tile(nest, rule, surfaces)
-    for words in [knobs.words] if knobs.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.sampling) :]:
+    if nest.is_open and work.traffic < _GATHERED_BYTES:
+        return None
+    whole, least = with_least_tile(nest, rule, surfaces)
+    nest, least = whole.with_numbers(unround), tuple(map(int, least))
+    for words in [knobs.words] if knobs.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.loader) :]:
         limits = GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=words))
         ranked = ranked_tiles(nest, rule, limits, least) or ranked_tiles(
             nest, rule, limits, (1,) * len(least)
@@ -65,7 +73,30 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: Gpu
         ranked.sort(
             key=lambda tile: sum(abs(math.log(a / b)) for a, b in zip(_runs(tile), wanted, strict=True))
         )
-    return _schedule_of(ranked[min(knobs.choice, len(ranked) - 1)], work, surfaces, limits, target, knobs)
+    ranked = ranked[min(knobs.choice, len(ranked) - 1) :]
+    tile = (
+        next(filter(None, (_over(whole, each, limits) for each in ranked)), None)
+        if whole.is_open
+        else ranked[0]
+    )
+    if tile is None or ((surfaces.dst_image or rule.drawing) and not tile.words_are_whole):
+        return None
+    return _schedule_of(tile, work, surfaces, limits, target, knobs)
+
+
+def _over(nest: Nest, found: Geometry, limits: GroupLimits) -> Geometry | None:
+    """A tile that was found for sample extents, over a nest of open ones. A loop that it covers gets pinned."""
+    extents = tuple(
+        extent if extent == 1 or loop.extent > extent else int(loop.extent)
+        for loop, extent in zip(nest.loops, found.extents, strict=True)
+    )
+    loops = (
+        Loop(extent, loop.steps) if extent > 1 and loop.extent == extent else loop
+        for loop, extent in zip(nest.loops, extents, strict=True)
+    )
+    tile = Geometry(replace(nest, loops=tuple(loops)), found.rule, extents, limits.words)
+    tile = (found.overlap and tile.overlapping()) or tile
+    return tile if limits.holds(tile) and tile.is_usable else None
 
 
 def _runs(tile: Geometry) -> tuple[int, int]:
@@ -76,7 +107,7 @@ def _schedule_of(
     tile: Geometry, work: Work, surfaces: Surfaces, limits: GroupLimits, target: GpuTarget, knobs: GpuKnobs
 ) -> Schedule | None:
     nest, rule = tile.nest, tile.rule
-    grid = grid_order(tile, knobs.order)
+    grid = grid_order(tile, knobs.order, target.costs)
     tiles = math.prod(loop.extent for loop in grid)
     if tiles > _MAX_GROUPS:
         return None
@@ -89,7 +120,7 @@ def _schedule_of(
     key = GpuTileKernel(
         rule,
         target.native,
-        indexing.index_type(padded, moving, work.source.span.stop, 4 * surfaces.image_bytes),
+        indexing.index_type(padded, moving, work.source.span.stop, *surfaces.image_reaches),
         knobs.threads,
         limits.stage_bytes,
         grid=Unravel("grid", rank_class(len(grid), 4)),
@@ -99,7 +130,8 @@ def _schedule_of(
         fetching=Fetching(
             Unravel("fetch", rank_class(len(tile.fetch_rows), 4), is_small=True),
             0 if Op.COPY_TO_SHARED in target.native else limits.fetch_turns,
-            rule.sampling,
+            rule.loader,
+            target.native,
         ),
         storing=Storing(
             Unravel("store", rank_class(len(store_rows), 4), is_small=True),
@@ -145,7 +177,7 @@ def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:
     """The bytes that may be read, and those among them that make whole words. Images and frames have only those."""
     span, word = work.source.in_bytes.span, tile.src_word // work.source.per_byte
     start, stop = (end + (surfaces.misalignments or (0, 0))[0] for end in (span.start, span.stop))
-    if surfaces.src_image or work.rule.sampling:
+    if surfaces.src_image or work.rule.loader:
         start, stop = round_down(start, word), round_up(stop, word)
     return {
         "first_byte": start,
@@ -170,7 +202,7 @@ def _fetch_arguments(key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound]
         arguments[f"first_needed_{track}"] = -reach((*tile.source_run, *unfetched), track)[1]
     for bound in exists:
         cut = next(
-            (loop for loop in tile.source_run if bound.track.startswith("cut") and bound.track in loop.steps),
+            (loop for loop in tile.source_run if bound.track in tile.cuts and bound.track in loop.steps),
             None,
         )
         arguments[f"last_full_{bound.track}"] = bound.limit - cut.extent if cut else 0

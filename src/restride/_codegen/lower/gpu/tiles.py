@@ -24,7 +24,7 @@ from restride._codegen.lower.gpu.store import MAX_PERIOD
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._codegen.lower.tiling import Extents, by_stride
-from restride._codegen.target import HOPPER, GpuCosts, GpuTarget
+from restride._codegen.target import GpuCosts, GpuTarget
 from restride._describe.nest import DST, SRC, Loop, Nest
 from restride._describe.rule import Rule
 
@@ -69,7 +69,7 @@ class GroupLimits(NamedTuple):
     """The length of a word in the source and in the destination, in the units of the nest's offsets."""
     fetch_turns: int
     stage_bytes: int
-    costs: GpuCosts = HOPPER
+    costs: GpuCosts
 
     @classmethod
     def of(
@@ -78,7 +78,7 @@ class GroupLimits(NamedTuple):
         words = words_of(rule, surfaces.channels)
         src_word = words[0] // rule.src_packing.per_byte
         # A misaligned row spills into one more word, so give the threads one more turn to fetch those.
-        turns = max(knobs.words * WORD_BYTES // src_word + (not rule.sampling), 1)
+        turns = max(knobs.words * WORD_BYTES // src_word + (not rule.loader), 1)
         others = len(nest.valid) + len(rule.tracks)
         tables = (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
         stage_bytes = min(knobs.threads * turns * src_word, target.shared_bytes - tables)
@@ -116,13 +116,7 @@ def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) ->
         count = bisect.bisect_left(longer, True, key=lambda extents: fitting(extents) is None)
         found |= dict.fromkeys(map(fitting, longer[max(count - 3, 0) : count]))
         found |= dict.fromkeys(map(overlapping, longer[max(count - 4, 0) : count]))
-    usable = (
-        tile
-        for tile in found
-        if tile
-        and (tile.run_length > 1 or nest.positions == 1)
-        and tile.run_alignment % rule.dst_packing.per_byte == 0
-    )
+    usable = (tile for tile in found if tile and tile.is_usable)
     return sorted(usable, key=lambda tile: _cost(tile, limits.costs))
 
 
@@ -172,7 +166,7 @@ def _cost(tile: Geometry, costs: GpuCosts) -> float:
     return tiles * per_tile + tile.nest.positions * reads
 
 
-def grid_order(tile: Geometry, order: int, costs: GpuCosts = HOPPER) -> list[Loop]:
+def grid_order(tile: Geometry, order: int, costs: GpuCosts) -> list[Loop]:
     """The grid's loops, fastest first, in a TileOrder or, for 0, in the one that looks best."""
     along_dst, along_src = (by_stride(tile.grid, track) for track in (DST, SRC))
     firsts = {
@@ -210,7 +204,7 @@ def _default_order(tile: Geometry, orders: Mapping[TileOrder, list[int]], costs:
 def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, Extents]:
     """Split the nest so that one loop steps down each image's rows, and find the smallest tile allowed.
 
-    It takes several rows of an image, which is cached in 2-D patches, and a whole word of a frame's pixels.
+    It takes several rows of an image, which is cached in 2-D patches, and a whole patch of a frame's pixels.
     """
     loops, downwards = list(nest.loops), []
     sides = ((SRC, surfaces.src_image, rule.src_packing), (DST, surfaces.dst_image, rule.dst_packing))
@@ -226,7 +220,7 @@ def with_least_tile(nest: Nest, rule: Rule, surfaces: Surfaces) -> tuple[Nest, E
                 break
 
     def least(loop: Loop) -> int:
-        if rule.drawing and loop.steps[DST] < rule.dst_unit:
+        if rule.is_within_patch(loop.steps[SRC], loop.steps[DST]):
             return loop.extent
         return (
             min(loop.extent, _IMAGE_ROWS)

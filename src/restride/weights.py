@@ -8,6 +8,10 @@ The schemes are gptq, gptq_v2, awq, matmulnbits, q4_0 and q8_0. Results are new 
 on its device.
 """
 
-from restride.weights._api import dequantize, quantize, repack
+from restride._weights import dequantize, quantize, repack
 
 __all__ = ["dequantize", "quantize", "repack"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import operator
-import string
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 
+from restride import _plan
+from restride._api.plans import Plan
 from restride._base.dtypes import as_dtype
-from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._format.formats import Format, format_of
-from restride._format.notation import Layout, Piece
-from restride._format.storage import Storage
-from restride._interop.arguments import Options, snapshot
-from restride._interop.recipe import Recipe
-from restride._plan.cache import cached_plan, remember, repeated, stream_or_queue
-from restride._plan.plan import Plan, view_of_out
-from restride._plan.planning import make_plan
+from restride._base.errors import ArgumentTypeError
+from restride._format.formats import Format
+from restride._interop.arguments import snapshot
+from restride._plan import Compiled, Options, permutation, repeated, stream_or_queue
 from restride._runtime.arrays import library_of
 from restride._runtime.arrays.tracking import is_lazy, is_tracked
 
@@ -64,26 +59,14 @@ def convert(
     Returns:
         `out`, or a new array of x's library if that has arrays on the device.
     """
-    call = None
-    if type(x) is np.ndarray and stream is device is mean is std is None:
-        call = (src, dst, dtype, rounding, saturate, tune, x.shape, out is None)
-        if (result := repeated(call, sizes, x, out)) is not None:
+    is_numpy = type(x) is np.ndarray
+    if is_numpy and stream is device is mean is std is None:
+        result = repeated(x, src, dst, dtype, sizes, rounding, saturate, tune, out)
+        if result is not None:
             return result
-    options = {
-        "dtype": dtype, "sizes": sizes, "mean": mean, "std": std,
-        "rounding": rounding, "saturate": saturate, "tune": tune,
-    }  # fmt: skip
-    if type(x) is not np.ndarray and (integration := _integration_for(x)):
-        return integration.convert(x, src, dst, options, out=out, device=device, stream=stream)
-    library = library_of(x)
-    stream = stream_or_queue(stream, device)
-    source = library.view(x, stream)
-    target = None if out is None else view_of_out(out, stream)
-    known = cached_plan(source, target, src, dst, stream, {**options, "device": device}, library)
-    result = known._run(source, target, out, stream)
-    if call:
-        remember(call, sizes, known, source, target)
-    return result
+    options = Options(dtype, sizes, mean, std, rounding, saturate, tune)
+    engine = _plan if is_numpy else _integration_for(x) or _plan
+    return engine.convert(x, src, dst, options, out, device, stream)
 
 
 def plan(
@@ -104,17 +87,8 @@ def plan(
 ) -> Plan:
     """Compile what `convert` would do with the same arguments, and move nothing."""
     x = x.detach() if is_tracked(x) else x
-    library = library_of(x)
-    stream = stream_or_queue(stream, device)
-    options = Options(
-        dtype=dtype, sizes=sizes, mean=mean, std=std, rounding=rounding, saturate=saturate, tune=tune
-    )
-    made = make_plan(
-        library.view(x, stream), None if out is None else view_of_out(out, stream), src, dst,
-        device=device, stream=stream, library=library, **options,
-    )  # fmt: skip
-    made._recipe = Recipe(*snapshot(src, dst, options), has_out=out is not None)
-    return made
+    options = Options(dtype, sizes, mean, std, rounding, saturate, tune)
+    return Plan(Compiled.for_arrays(x, src, dst, options, out, device, stream), *snapshot(src, dst, options))
 
 
 def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None, stream: Any = None) -> Any:
@@ -124,7 +98,7 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
     except TypeError:
         raise ArgumentTypeError(f"axes must be a sequence of whole numbers, not {axes!r}") from None
     if type(x) is not np.ndarray and is_tracked(x):
-        return _integration_for(x).permute(x, order, out=out, device=device, stream=stream)
+        return _integration_for(x).permute(x, order, out, device, stream)
     if out is None and _has_small_values_in_bytes(x):
         moved = permute(x.view(np.uint8), order, device=device, stream=stream)
         return moved.view(x.dtype) if isinstance(moved, np.ndarray) or is_lazy(moved) else moved
@@ -140,15 +114,6 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
 def _has_small_values_in_bytes(x: Any) -> bool:
     """Whether x has one of ml_dtypes' 4- and 2-bit types, which `convert` would pack."""
     return (isinstance(x, np.ndarray) or is_lazy(x)) and x.dtype.kind == "V" and as_dtype(x.dtype).bits < 8
-
-
-@lru_cache(maxsize=256)
-def permutation(order: tuple[int, ...], rank: int) -> tuple[Format, Format]:
-    if sorted(axis + rank if axis < 0 else axis for axis in order) != list(range(rank)):
-        raise ArgumentError(f"axes is {order}, but x has {rank} dimensions; name each of them once")
-    pieces = [Piece(string.ascii_uppercase[axis % 26] + "'" * (axis // 26), None, 1) for axis in range(rank)]
-    permuted = tuple(pieces[axis] for axis in order)
-    return format_of(Storage(Layout(tuple(pieces)))), format_of(Storage(Layout(permuted)))
 
 
 def _integration_for(x: Any) -> Any:

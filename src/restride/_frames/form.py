@@ -1,0 +1,197 @@
+"""Where the planes of a frame lie in its arrays. Only the arrays' shapes are needed for that."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from restride._base.arguments import read_integer
+from restride._base.arithmetic import ceil_div
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.lazy import lazy
+from restride._describe.placement import ArraySpec, Span
+from restride._format.pixels import Pixels
+from restride._frames.colour import read_matrix, read_range
+
+MAX_SIDE = (1 << 15) - 1
+"""Keeps the exact coordinates of a resize within 31 bits."""
+
+
+class Plane(NamedTuple):
+    array: int
+    """Which of the frame's arrays holds it."""
+    offset: int
+    stride: int
+    rows: int
+    row_bytes: int
+
+    @property
+    def span(self) -> Span:
+        reach = (self.rows - 1) * self.stride
+        return Span(self.offset + min(reach, 0), self.offset + max(reach, 0) + self.row_bytes)
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """All that frames must share to go through one launch. Such frames get the same object."""
+
+    pixel_format: str
+    pixels: Pixels
+    width: int
+    height: int
+    matrix: str | None
+    range: str | None
+    planes: tuple[Plane, ...] = ()
+    """Their offsets count from the first plane in each array."""
+    home: Hashable = None
+    """Tells the device that the arrays are on."""
+
+    @lazy
+    def spans(self) -> list[Span]:
+        """Of the planes in each array."""
+        by_array = (
+            [[plane.span for plane in self.planes]]
+            if not self.planes[-1].array
+            else [[plane.span] for plane in self.planes]
+        )
+        return [Span(min(span.start for span in each), max(span.stop for span in each)) for each in by_array]
+
+
+_shared = lru_cache(maxsize=256)(Form)
+
+
+def lay_out(
+    specs: Sequence[ArraySpec],
+    name: str,
+    pixels: Pixels,
+    size: tuple[Any, Any],
+    strides: Any,
+    offsets: Any,
+    colour: tuple[Any, Any],
+    home: Hashable = None,
+) -> tuple[Form, list[int]]:
+    """A frame's form, and where its first plane starts in each array."""
+    picture = name, pixels, read_side("width", size[0]), read_side("height", size[1])
+    bare = Form(*picture, read_matrix(colour[0]), read_range(colour[1]))
+    if len(specs) not in (1, len(pixels.planes)):
+        raise ArgumentError(f"{name} has {len(pixels.planes)} planes, but data is a list of {len(specs)}")
+    for spec in specs:
+        _check_holds_pixels(bare, spec)
+        is_placed = offsets is not None or strides is not None
+        if (
+            is_placed
+            and not spec.is_dense
+            and (offsets is not None or spec.strides[0] not in _as_list(strides))
+        ):
+            raise ArgumentError(
+                "data is an array with gaps, which has its own strides; give none, and no offsets"
+            )
+    homes = [plane if len(specs) > 1 else 0 for plane in pixels.planes]
+    row_strides = _row_strides(bare, strides, specs, homes)
+    given = None if offsets is None else per_plane("offsets", offsets, len(homes))
+    planes: list[Plane] = []
+    for index, (array, stride) in enumerate(zip(homes, row_strides, strict=True)):
+        before = planes[-1] if index and not array else None
+        start = given[index] if given else before.offset + before.rows * before.stride if before else 0
+        planes.append(
+            Plane(array, start, stride, pixels.rows(index, bare.height), pixels.row_bytes(index, bare.width))
+        )
+        _check_fits(bare, index, planes[-1], specs[array])
+    starts = [plane.offset for plane in planes[: len(specs)]]
+    moved = tuple(plane._replace(offset=plane.offset - starts[plane.array]) for plane in planes)
+    return _shared(*picture, bare.matrix, bare.range, moved, home), starts
+
+
+def _check_holds_pixels(form: Form, spec: ArraySpec) -> None:
+    is_bytes = spec.dtype.is_integer and spec.dtype.bits in (8, 8 * form.pixels.sample_bytes)
+    if spec.byte_swapped or not (is_bytes or (spec.dtype.is_integer and len(spec.shape) == 1)):
+        raise ArgumentTypeError(
+            f"data has dtype {spec.dtype}, but must hold the bytes of {form.pixel_format} pixels"
+        )
+    if not (
+        spec.is_dense
+        or (len(spec.shape) > 1 and ArraySpec(spec.shape[1:], spec.strides[1:], spec.dtype).is_dense)
+    ):
+        raise ArgumentError(
+            f"the rows of data must be contiguous, but it has shape {spec.shape} and strides {spec.strides}"
+        )
+
+
+def _row_strides(form: Form, given: Any, specs: Sequence[ArraySpec], homes: Sequence[int]) -> list[int]:
+    pixels = form.pixels
+    if given is not None and len(_as_list(given)) != 1:
+        return per_plane("strides", given, len(homes))
+    strides: list[int] = []
+    for plane, home in enumerate(homes):
+        first = pixels.in_plane(plane)[0]
+        unit = max(pixels.in_plane(plane), key=lambda component: component.step)
+        packed = ((form.width - 1 >> unit.x_shift) + 1) * unit.step
+        spec = specs[home]
+        if not plane and given is not None:
+            strides += per_plane("strides", given, 1)
+        elif (
+            len(spec.shape) > 1
+            and (home or not plane)
+            and spec.nbytes >= spec.shape[0] * pixels.row_bytes(plane, form.width) > 0
+        ):
+            _check_rows(form, plane, spec, unit.step if unit.x_shift == first.x_shift else first.step)
+            strides.append(spec.strides[0] if spec.shape[0] > 1 else packed)
+        elif plane:
+            in_proportion = ceil_div(strides[0] * unit.step, pixels.components[0].step << unit.x_shift)
+            strides.append(max(in_proportion, packed) if strides[0] > 0 else in_proportion)
+        else:
+            strides.append(packed)
+    return strides
+
+
+def _check_rows(form: Form, plane: int, spec: ArraySpec, pixel_bytes: int) -> None:
+    if len(spec.shape) > 3 or (len(spec.shape) == 3 and spec.shape[2] * spec.dtype.size != pixel_bytes):
+        raise ArgumentError(
+            f"data has shape {spec.shape}, but a pixel in plane {plane} of {form.pixel_format} has {pixel_bytes} bytes"
+        )
+
+
+def _check_fits(form: Form, index: int, plane: Plane, spec: ArraySpec) -> None:
+    described = f"plane {index} of a {form.width} x {form.height} {form.pixel_format} frame"
+    is_own_stride = not spec.is_dense and plane.stride == spec.strides[0]
+    if (abs(plane.stride) if is_own_stride else plane.stride) < plane.row_bytes:
+        raise ArgumentError(
+            f"the stride of {described} is {plane.stride}, but a row has {plane.row_bytes} bytes; "
+            "strides count bytes, not pixels"
+        )
+    if spec.is_dense:
+        needed = plane.offset + (plane.rows - 1) * plane.stride + plane.row_bytes
+        if plane.offset < 0 or needed > spec.nbytes:
+            raise ArgumentError(
+                f"the buffer is too short: it has {spec.nbytes} bytes, but {described}, "
+                f"at offset {plane.offset} with stride {plane.stride}, ends at {needed}"
+            )
+    elif (
+        not is_own_stride
+        or plane.offset // plane.stride + plane.rows > spec.shape[0]
+        or spec.nbytes < spec.shape[0] * plane.row_bytes
+    ):
+        raise ArgumentError(
+            f"data has shape {spec.shape} and gaps between its rows, and does not hold the {plane.rows} rows "
+            f"of {plane.row_bytes} bytes of {described}; pass a contiguous buffer, or a list of planes"
+        )
+
+
+def read_side(name: str, given: object) -> int:
+    side = read_integer(name, given)
+    if not 1 <= side <= MAX_SIDE:
+        raise ArgumentError(f"{name} is {side}, but must be from 1 to {MAX_SIDE} pixels")
+    return side
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Sequence) or getattr(given, "shape", ()) != () else [given]
+
+
+def per_plane(name: str, given: Any, count: int) -> list[int]:
+    values = [read_integer(name, value) for value in _as_list(given)]
+    if len(values) != count:
+        raise ArgumentError(f"{name} has {len(values)} values, but needs {count}: one for each plane")
+    return values

@@ -1,0 +1,96 @@
+"""The frames of one call, and the engine's run over them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
+from restride._base.lazy import lazy
+from restride._frames.frame import Frame, forms_of, views_of
+from restride._frames.tasks import ROOMS, FramesTask
+from restride._plan import Footprint, check_apart, choose_devices
+from restride._runtime.arrays import Device, View, library_of
+
+
+class Frames:
+    def __init__(self, given: Any, stream: object, *, are_written: bool) -> None:
+        self.frames = list(given) if isinstance(given, (list, tuple)) else [given]
+        for frame in self.frames:
+            if not isinstance(frame, Frame):
+                raise ArgumentTypeError(
+                    f"expected a Frame, not {type(frame).__name__}; wrap a buffer in Frame(data, ...), "
+                    "or a PyAV frame in Frame.from_av"
+                )
+        if not self.frames:
+            raise ArgumentError("the list of frames is empty")
+        self._forms, self._views = (
+            forms_of(self.frames),
+            views_of(self.frames, stream, are_written=are_written),
+        )
+        self.series = [(form, len(list(alike))) for form, alike in itertools.groupby(self._forms)]
+        """Each form with the number of frames that have it."""
+        if are_written and len(self.frames) > 1 and self._may_overlap():
+            # One after another, so that the last wins.
+            self.series = [(form, 1) for form in self._forms]
+        if len(self.series) == 1:
+            form, count = self.series[0]
+            self.series = [(form, next((room for room in ROOMS if room >= count), count))]
+        data = self.frames[0].data
+        self.library = library_of(data[0] if type(data) is list else data)
+        self.first = self._views[0]._replace(signature=((), (), self._forms[0].home))
+
+    def devices(self, out: View | None, device: object, stream: object) -> tuple[Device, Device]:
+        """That of the frames, and that which `out` or `device` asks for."""
+        own, other = choose_devices(self.first, out, device, stream)
+        is_one_home = len(self.series) == len(self._forms[0].spans) == 1
+        for view in () if is_one_home else self._views:
+            if (found := view.library.device(view, own)) != own:
+                raise DeviceError(
+                    f"the frames' planes are on {own or 'cpu'} and on {found or 'cpu'}; keep them together"
+                )
+        return own, other
+
+    def named(self, task: FramesTask) -> Mapping[str, View]:
+        """Room to spare is filled with the last frame."""
+        last = self._views[-len(self._forms[-1].spans) :]
+        return dict(zip(task.frame_arrays, itertools.chain(self._views, itertools.cycle(last)), strict=False))
+
+    def check_apart_from(self, tensor: View, footprint: Footprint) -> None:
+        memory, address = tensor.library.place_in_memory(tensor)
+        low, high = address + footprint.start, address + footprint.stop
+        if not any(start < high and low < stop and own == memory for own, start, stop in self._extents):
+            return
+        views = iter(self._views)
+        for form in self._forms:
+            arrays = [next(views) for _ in form.spans]
+            for plane in form.planes:
+                rows = Footprint(
+                    *plane._replace(offset=0).span, ((plane.row_bytes, 1), (plane.rows, plane.stride))
+                )
+                view = arrays[plane.array]
+                check_apart(view._replace(address=view.address + plane.offset), rows, tensor, footprint)
+
+    @lazy
+    def _extents(self) -> list[tuple[Hashable, int, int]]:
+        """The memory of each array's planes, with their lowest address and that past their highest."""
+        places = [view.library.place_in_memory(view) for view in self._views]
+        spans = [span for form in self._forms for span in form.spans]
+        return [
+            (memory, at + start, at + stop) for (memory, at), (start, stop) in zip(places, spans, strict=True)
+        ]
+
+    def _may_overlap(self) -> bool:
+        """Planes of one frame may well interleave, as Android's do."""
+        numbers = (number for number, form in enumerate(self._forms) for _ in form.spans)
+        ordered = sorted(
+            (hash(memory), start, stop, number)
+            for (memory, start, stop), number in zip(self._extents, numbers, strict=True)
+        )
+        reached: tuple[int, int, int] = (0, 0, -1)
+        for memory, start, stop, number in ordered:
+            if memory == reached[0] and start < reached[1] and number != reached[2]:
+                return True
+            reached = max(reached, (memory, stop, number)) if memory == reached[0] else (memory, stop, number)
+        return False

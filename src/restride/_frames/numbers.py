@@ -1,0 +1,94 @@
+"""The values that tell a kernel how to sample a frame, or to draw one. A new crop changes only these."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from restride._base.arithmetic import ceil_div
+from restride._base.errors import ArgumentError
+from restride._codegen.lower.frames.planes import PATCHES_PER_ROW, ROWS_PER_FRAME
+from restride._codegen.lower.frames.sampler import ACROSS, DOWN
+from restride._format.pixels import COPY, LUMA, NEAREST, Pixels
+from restride._frames import colour
+from restride._frames.form import Form
+from restride._frames.geometry import Box
+
+Numbers = dict[str, float]
+
+
+class Coding(NamedTuple):
+    """What follows from a frame's form and the tensor's channels alone."""
+
+    pixels: Pixels
+    has_short_rows: bool
+    numbers: Numbers
+
+
+@lru_cache(maxsize=256)
+def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
+    pixels = form.pixels
+    if channels == LUMA:
+        if LUMA not in pixels.names:
+            raise ArgumentError(f'a {form.pixel_format} frame has no luma plane; use channels="gray"')
+        pixels = pixels.only(LUMA)
+    elif not draws and "A" not in channels:
+        pixels = pixels.only("YUVRGB")
+    numbers = (colour.encoding if draws else colour.decoding)(pixels, channels, form.matrix, form.range)
+    for index, plane in enumerate(form.planes):
+        numbers |= {
+            f"offset{index}": plane.offset,
+            f"stride{index}": plane.stride,
+            f"row_bytes{index}": plane.row_bytes,
+        }
+    return Coding(pixels, any(form.planes[plane].row_bytes < 4 for plane in pixels.planes), numbers)
+
+
+def filter_for(crop: Box, picture: Box, interpolation: str) -> str:
+    if crop[2:] == picture[2:]:
+        return COPY
+    # Shrunk by an odd factor, each pixel's centre is that of one pixel of the frame.
+    is_odd_factor = (
+        crop.width % (2 * picture.width) == picture.width
+        and crop.height % (2 * picture.height) == picture.height
+    )
+    return NEAREST if is_odd_factor else interpolation
+
+
+def cropping(crop: Box) -> Numbers:
+    return {
+        "start_width": crop.x,
+        "start_height": crop.y,
+        "crop_width": crop.width,
+        "crop_height": crop.height,
+    }
+
+
+@lru_cache(maxsize=256)
+def placing(
+    picture: Box, size: tuple[int, int], lead: int, patch_width: int, borders: tuple[float, ...]
+) -> Numbers:
+    """Of the picture in the result, whose rows start with `lead` pixels of padding."""
+    x, y, width, height = picture
+    return {
+        "left": x + lead,
+        "top": y,
+        "width": width,
+        "height": height,
+        "columns": size[0] - x,
+        "fraction_width": 0.5 / width,
+        "fraction_height": 0.5 / height,
+        **{f"border{index}": value for index, value in enumerate(borders)},
+        **PATCHES_PER_ROW.arguments(ceil_div(size[0] + lead, patch_width)),
+        **ROWS_PER_FRAME.arguments(size[1]),
+        **ACROSS.arguments(2 * width),
+        **DOWN.arguments(2 * height),
+    }
+
+
+@lru_cache(maxsize=64)
+def drawing(width: int, height: int, patch_width: int) -> Numbers:
+    patches = PATCHES_PER_ROW.arguments(ceil_div(width, patch_width)) | ROWS_PER_FRAME.arguments(
+        ceil_div(height, 2)
+    )
+    return {"width": width, "height": height, **patches}

@@ -1,0 +1,168 @@
+"""Reading and writing frames as tasks of the engine.
+
+Each is the conversion of a float32 NCHW tensor that exists nowhere: its loader samples frames, or its storer draws
+them. Neighbours in a list that are alike make a *series*, and a series is one pass.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from restride._base.dtypes import FLOAT32
+from restride._base.errors import ArgumentError
+from restride._base.lazy import lazy
+from restride._codegen.lower.frames.planes import frames_memory
+from restride._describe.chunks import Chunk, cut_multiple, window
+from restride._describe.job import Job, Pass, Within
+from restride._describe.nest import DST, SRC
+from restride._describe.placement import ArraySpec, own_placement
+from restride._describe.rule import FILL, Operand
+from restride._describe.work import Work
+from restride._format.formats import Format, storage_of
+from restride._format.pixels import COPY, Drawing, FrameList, Pixels, Sampling, channel_slots
+from restride._plan import ConvertTask, Task, Types
+from restride._runtime.arrays import ArrayType, Device
+from restride._runtime.cpu.device import host_target
+
+PICTURES = Format("NCHW", FLOAT32)
+FIRST_FRAME = "frame"
+"""Stands for all frames among a task's arrays, to say which device they are on."""
+ROOMS = (1, 8, 16, 32, 64)
+"""How many frames one launch may have room for. Each is a kernel of its own."""
+
+_CPU_WIDTH, _GPU_WIDTH, _GPU_RESIZING_WIDTH = 64, 8, 4
+_OTHER_PARAMETER_BYTES, _POINTER_BYTES = 768, 16
+
+
+class Series(NamedTuple):
+    """What shapes the code for some alike frames."""
+
+    pixels: Pixels
+    arrays: int
+    """Of each frame."""
+    length: int
+    """If the list is one series, the room that it takes, which serves lists of many lengths."""
+    filter: str = COPY
+    starts_odd: bool = False
+    has_short_rows: bool = False
+
+
+def patch_width(device: Device, filter_: str | None) -> int:
+    """The pixels side by side in a patch. Drawing has no filter."""
+    if filter_ is None:
+        return 2 if device else 2 * host_target().vector_bytes // FLOAT32.size
+    return _CPU_WIDTH if not device else _GPU_WIDTH if filter_ == COPY else _GPU_RESIZING_WIDTH
+
+
+@dataclass(frozen=True, eq=False)
+class FramesTask(Task):
+    tensor: ConvertTask
+    """Between the tensor and the pictures."""
+    channels: str
+    series: tuple[Series, ...]
+    draws: bool
+
+    @lazy
+    def frame_arrays(self) -> tuple[str, ...]:
+        return tuple(
+            f"frame array {index}" for index in range(sum(each.length * each.arrays for each in self.series))
+        )
+
+    @lazy
+    def arrays(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (
+            (SRC, FIRST_FRAME, *self.tensor.arrays[2:])
+            if self.draws
+            else (FIRST_FRAME, *self.tensor.arrays[1:])
+        )
+
+    @lazy
+    def written(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.frame_arrays if self.draws else self.tensor.written
+
+    def describe(self, types: Types, sizes: Sequence[int]) -> Job:
+        """The sizes are the tensor task's, and then N, H and W."""
+        *given, count, height, width = sizes
+        pictures = ArrayType(ArraySpec.dense((count, len(self.channels), height, width), FLOAT32))
+        job = self.tensor.describe({**types, DST if self.draws else SRC: pictures}, given)
+        whole, device = job.passes[0], types[FIRST_FRAME].device
+        texel = job.about.dst.texel * job.about.dst.element.size if job.about.dst.is_texture else 1
+        passes = []
+        for index, names, chunk in self._parts(whole.work, device, count, height * width, texel):
+            series = self.series[index]
+            frames = FrameList(
+                next(room for room in ROOMS if room * series.arrays >= len(names)), series.arrays == 1
+            )
+            work = (_drawn if self.draws else _sampled)(chunk.work, series, frames, self.channels, device)
+            starts = {name: [Within(name, offset)] for name, offset in chunk.offsets.items()}
+            lists = {
+                frames_memory(array): list(map(Within, names[array :: series.arrays]))
+                for array in range(series.arrays)
+            }
+            passes.append(
+                Pass(work, {**whole.arrays, **starts, **lists, DST if self.draws else SRC: []}, index)
+            )
+        apart = job.apart[:1] if self.draws else job.apart[1:]
+        return job._replace(passes=passes, apart=apart)
+
+    def _parts(
+        self, work: Work, device: Device, count: int, pixels: int, texel: int
+    ) -> Iterator[tuple[int, Sequence[str], Chunk]]:
+        """For each launch: its series, its frames' arrays, and its part of the work."""
+        most, axis = _most_frames(device, self.series, pixels), work.target.axes.get("N")
+        if axis is None or (len(self.series) == 1 and self.series[0].length <= most):
+            yield 0, self.frame_arrays, Chunk(work)
+            return
+        multiple, count = cut_multiple(work, "N", math.lcm(texel, work.target.per_byte)), int(count)
+        first, names = 0, self.frame_arrays
+        for index, series in enumerate(self.series):
+            stop = min(first + series.length, count)
+            while first < stop:
+                last = min(stop, first + most)
+                last -= (last + axis.lead) % multiple if last < count else 0
+                if last <= first:
+                    raise ArgumentError(
+                        f"this layout interleaves frames {multiple} at a time, so those must be alike in format, "
+                        f"size and strides, and at most {most}; convert to NCHW first"
+                    )
+                box = {name: range(each.stored) for name, each in work.target.axes.items()}
+                box["N"] = range(
+                    first and first + axis.lead, last + axis.lead if last < count else axis.stored
+                )
+                taken = (last - first) * series.arrays
+                yield index, names[:taken], window(work, box)
+                first, names = last, names[taken:]
+
+
+frames_task = lru_cache(maxsize=256)(FramesTask)
+
+
+def _most_frames(device: Device, series: Sequence[Series], pixels: int) -> int:
+    """In one launch, whose parameters are limited, and which counts its patches in 31 bits."""
+    pointers = (device.max_parameter_bytes - _OTHER_PARAMETER_BYTES) // _POINTER_BYTES if device else math.inf
+    arrays = max(each.arrays for each in series)
+    return next((room for room in ROOMS[:0:-1] if room * arrays <= pointers and room * pixels < 1 << 32), 1)
+
+
+def _sampled(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
+    """Patches start where the destination's padding does, so that the blocks of the two nest."""
+    pixels, _, _, filter_, starts_odd, has_short_rows = series
+    key = Sampling(
+        pixels, channels, filter_, starts_odd, has_short_rows, frames, patch_width(device, filter_)
+    )
+    lead = work.target.axes["W"].lead if "W" in work.target.axes else 0
+    patches = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (lead, 0)}, strides={"W": key.patch_bytes})
+    source = own_placement(storage_of(patches), work.sizes)
+    return replace(work, rule=replace(work.rule, loader=key), inputs={**work.inputs, SRC: source})
+
+
+def _drawn(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
+    key = Drawing(series.pixels, channels, frames, blocks=patch_width(device, None) // 2)
+    patches = Format(f"NHWC 2h 2w@1 {channel_slots(channels)}c {key.blocks}w@2", FLOAT32)
+    operands = (*work.rule.operands, Operand(FILL, work.rule.dst, inline=1))
+    target = own_placement(storage_of(patches), work.sizes)
+    return replace(work, rule=replace(work.rule, drawing=key, operands=operands), target=target)

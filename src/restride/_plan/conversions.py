@@ -1,0 +1,276 @@
+"""The conversion of one tensor as a task, and the call that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import string
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restride._base.arguments import MAX_BYTES
+from restride._base.dtypes import UINT8, DType, as_dtype
+from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.lazy import lazy
+from restride._base.recent import Recent
+from restride._describe.conversion import Conversion, Request, describe
+from restride._describe.job import Job, NewArray, Pass, Within
+from restride._describe.nest import DST, SRC
+from restride._describe.placement import ArraySpec
+from restride._describe.rule import DST_ZERO_POINT, FILL, INVERSE_STD, MEAN, STD
+from restride._format.formats import Format, as_format, declared_quant, format_of, read_sizes, storage_of
+from restride._format.notation import Layout, Piece
+from restride._format.quant import has_arrays
+from restride._format.storage import RGBA, Storage
+from restride._plan.cache import find_program, is_settled
+from restride._plan.devices import stream_or_queue
+from restride._plan.operands import OperandKind, Operands, read_operands
+from restride._plan.running import run
+from restride._plan.shortcuts import Shortcut, shortcut_for
+from restride._plan.task import Task, Types
+from restride._runtime import tuned
+from restride._runtime.arrays import ArrayType, View, library_of
+from restride._runtime.opencl.limits import channel_for
+from restride._runtime.tuning.search import read_level
+
+
+class Options(NamedTuple):
+    """Those of `convert` that say what the result is, as opposed to where it goes. They are as the caller gave them."""
+
+    dtype: Any = None
+    sizes: Mapping[str, int] | None = None
+    mean: Any = None
+    std: Any = None
+    rounding: str = "nearest"
+    saturate: bool = False
+    tune: str = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class ConvertTask(Task):
+    src: Storage
+    dst: Storage
+    dtype: DType | None
+    axes: tuple[str, ...]
+    """Those whose extents come as sizes."""
+    operands: tuple[OperandKind, ...]
+    has_same_quants: bool
+    has_own_quants: tuple[bool, bool]
+    """As opposed to a preset's zero point."""
+    toward_zero: bool
+    saturate: bool
+    tune: str
+    written: tuple[str, ...]
+
+    @lazy
+    def arrays(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (SRC, *self.written, *(operand.name for operand in self.operands))
+
+    def request(self, types: Types, sizes: Sequence[int]) -> Request:
+        x, out = _spec_for(types[SRC], self.src, self.src.dtype), None
+        if self.written:
+            dtype = self.dst.dtype or self.dtype or (None if self.dst.texel == RGBA else x.dtype)
+            out = _spec_for(types[DST], self.dst, dtype)
+        operands = tuple(operand.spec(types[operand.name]) for operand in self.operands)
+        self._check_codes_have_quant(x)
+        return Request(
+            self.src, self.dst, x, out, self.dtype, tuple(zip(self.axes, sizes, strict=True)), operands,
+            self.toward_zero, self.saturate, self.has_same_quants,
+        )  # fmt: skip
+
+    def describe(self, types: Types, sizes: Sequence[int]) -> Job:
+        conversion = describe(self.request(types, sizes))
+        dst = conversion.dst
+        result = NewArray(
+            conversion.result, dst.has_gaps, dst if dst.is_texture and not dst.has_gaps else None
+        )
+        # A fill that is not among the values is a zero point on the device.
+        only = Pass(conversion.work, {FILL: [Within(DST_ZERO_POINT)]})
+        if self.written:
+            return Job([only], apart=[only.work.source, only.work.target], about=conversion)
+        return Job([only], {DST: result}, about=conversion)
+
+    def _check_codes_have_quant(self, x: ArraySpec) -> None:
+        preset = self.dst.preset
+        if not (preset and preset.holds_codes) or self.has_own_quants[1]:
+            return
+        is_scaled = self.has_own_quants[0] or any(
+            name in (MEAN, STD, INVERSE_STD) for name, _ in self.operands
+        )
+        if is_scaled or (self.src.dtype or x.dtype).kind == "float":
+            raise ArgumentTypeError(
+                f"{preset.name} holds quantised codes, so a source of real values needs quant, "
+                f"as in Format({preset.name!r}, quant=Quant(scale))"
+            )
+
+
+def _spec_for(type_: ArrayType, fmt: Storage, dtype: DType | None) -> ArraySpec:
+    """An integer image may hold the raw bytes of texels for which OpenCL has no format."""
+    spec, channel = type_.spec, type_.channel
+    if channel and dtype and fmt.is_texture and channel.kind != "float":
+        is_raw = fmt.texel != RGBA or dtype.needs_ml_dtypes or dtype.kind == "opaque"
+        if channel_for(dtype, fmt.texel).bits == channel.bits and is_raw:
+            return ArraySpec.dense(
+                (*spec.shape[:2], fmt.texel // dtype.per_byte), UINT8 if dtype.bits < 8 else dtype
+            )
+    return spec
+
+
+_tasks: Recent[Hashable, ConvertTask] = Recent(1024)
+
+
+def read_call(
+    src: str | Format,
+    dst: str | Format,
+    options: Options,
+    stream: object,
+    *,
+    has_out: bool,
+    denormalises: bool = False,
+) -> tuple[ConvertTask, Operands, tuple[int, ...]]:
+    """Arguments parted into what shapes a program, the operands, and the sizes."""
+    src, dst = as_format(src), as_format(dst)
+    dtype, sizes, mean, std, rounding, saturate, tune = options
+    operands = read_operands(src, dst, mean, std, stream, denormalises=denormalises)
+    if type(sizes) is not dict or not all(
+        type(size) is int and 0 <= size < MAX_BYTES for size in sizes.values()
+    ):
+        sizes = {} if sizes is None else read_sizes(sizes)
+    # A storage's text is much quicker to hash than the storage.
+    texts = storage_of(src).text, storage_of(dst).text
+    has_own_quants = declared_quant(src) is not None, declared_quant(dst) is not None
+    key = (
+        texts,
+        dtype,
+        rounding,
+        saturate,
+        tune,
+        has_out,
+        operands.kinds,
+        operands.has_same_quants,
+        has_own_quants,
+        *sizes,
+    )
+    try:
+        task = _tasks.get(key)
+    except TypeError:
+        task = None
+    if task is None:
+        if not isinstance(rounding, str) or rounding not in ("nearest", "toward_zero"):
+            raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
+        task = ConvertTask(
+            storage_of(src), storage_of(dst), None if dtype is None else as_dtype(dtype), tuple(read_sizes(sizes)),
+            operands.kinds, operands.has_same_quants, has_own_quants, rounding == "toward_zero", bool(saturate),
+            read_level("tune", tune), (DST,) * has_out,
+        )  # fmt: skip
+        with contextlib.suppress(TypeError):
+            _tasks.keep(key, task)
+    return task, operands, tuple(sizes.values())
+
+
+def convert(
+    x: Any,
+    src: str | Format,
+    dst: str | Format,
+    options: Options,
+    out: Any = None,
+    device: Any = None,
+    stream: Any = None,
+) -> Any:
+    """For an array that can simply be read, as one that PyTorch is tracing or a Dask array cannot."""
+    library, stream = library_of(x), stream_or_queue(stream, device)
+    views = {SRC: library.view(x, stream)}
+    if out is not None:
+        views[DST] = view_of_out(out, stream)
+    task, operands, sizes = read_call(src, dst, options, stream, has_out=out is not None)
+    views |= operands.views
+    program = find_program(task, list(views.values()), sizes, library, device, stream)
+    values = operands.values_for(program.setting.job.about)
+    results = run(program, views, (values,), stream)
+    if type(x) is np.ndarray and device is None and options.mean is options.std is None:
+        _remember(
+            x,
+            src,
+            dst,
+            options,
+            out,
+            lambda: is_settled(program) and shortcut_for(program, views, values, {}),
+        )
+    return results[DST] if out is None else out
+
+
+_shortcuts: Recent[Hashable, Shortcut | None] = Recent()
+"""None for a call that has come only once."""
+
+
+def repeated(
+    x: Any, src: Any, dst: Any, dtype: Any, sizes: Any, rounding: Any, saturate: Any, tune: Any, out: Any
+) -> Any:
+    """The result for a NumPy array, if calls just like this one have come before, and else None."""
+    try:
+        shortcut = _shortcuts.get(
+            (
+                tuned.generation,
+                x.shape,
+                src,
+                dst,
+                dtype,
+                sizes and tuple(sizes.items()),
+                rounding,
+                saturate,
+                tune,
+                out is None,
+            )
+        )
+    except (TypeError, AttributeError):
+        return None
+    return shortcut and shortcut(x, out)
+
+
+def _remember(x: Any, src: Any, dst: Any, options: Options, out: Any, make: Callable[[], Any]) -> None:
+    dtype, sizes, _, _, rounding, saturate, tune = options
+    key = (
+        tuned.generation,
+        x.shape,
+        src,
+        dst,
+        dtype,
+        sizes and tuple(sizes.items()),
+        rounding,
+        saturate,
+        tune,
+        out is None,
+    )
+    # Arrays of scales may change, and should be free to go.
+    if not any(isinstance(fmt, Format) and has_arrays(fmt.quant) for fmt in (src, dst)):
+        with contextlib.suppress(TypeError):
+            _shortcuts.keep(key, (key in _shortcuts and make()) or None)
+
+
+def describe_on_host(x: ArraySpec, src: str | Format, dst: str | Format, options: Options) -> Conversion:
+    """What `convert` would do with such an array, after all of its checks. Nothing is compiled."""
+    task, operands, sizes = read_call(src, dst, options, None, has_out=False)
+    conversion: Conversion = task.describe({SRC: ArrayType(x), **operands.types()}, sizes).about
+    operands.values_for(conversion)
+    return conversion
+
+
+def view_of_out(out: Any, stream: object) -> View:
+    library = library_of(out)
+    library.check_writable(out)
+    view = library.view(out, stream)
+    if view.library is not library:
+        view.library.check_writable(view.array)
+    return view
+
+
+@lru_cache(maxsize=256)
+def permutation(order: tuple[int, ...], rank: int) -> tuple[Format, Format]:
+    if sorted(axis + rank if axis < 0 else axis for axis in order) != list(range(rank)):
+        raise ArgumentError(f"axes is {order}, but x has {rank} dimensions; name each of them once")
+    pieces = [Piece(string.ascii_uppercase[axis % 26] + "'" * (axis // 26), None, 1) for axis in range(rank)]
+    src, dst = (Storage(Layout(tuple(pieces[axis] for axis in axes))) for axes in (range(rank), order))
+    return format_of(src), format_of(dst)

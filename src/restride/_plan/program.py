@@ -1,0 +1,152 @@
+"""`Program`: a job, lowered and loaded.
+
+Its numbers may be symbols. A program is therefore made of tuples, which `binding` rebuilds with the numbers of
+each call; all that stays the same is in its `Setting`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from restride._base.lazy import lazy
+from restride._base.symbols import is_open
+from restride._describe.job import ALARM, Job, NewArray
+from restride._describe.nest import DST, SRC
+from restride._describe.placement import ArraySpec
+from restride._describe.rule import Rule
+from restride._plan.crossing import Crossing, crossing_for
+from restride._plan.direct import Direct, Mapped
+from restride._plan.linker import NOTHING, Linker
+from restride._plan.overlap import Footprint
+from restride._plan.task import Task, Types
+from restride._runtime.arrays import ArrayType, Device, Library, default_library
+from restride._runtime.host import ALIGNED_FROM_BYTES, LINE_BYTES, address_of_bytes
+from restride._runtime.launch import NOWHERE, Loaded, Location
+from restride._runtime.tuning.conversions import tune
+
+Route = Direct | Mapped | Crossing
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    task: Task
+    job: Job
+    types: Types
+    """Of all arrays, new ones too."""
+    gpu: Device
+    results_library: Library
+    constants: Mapping[str, Location]
+    on_host: frozenset[str]
+    uploads: tuple[str, ...]
+    """The operands on the host that a kernel on the GPU reads."""
+    minded_rules: tuple[Rule, ...]
+    """Those that the GPU can run only with some values."""
+    loaded: tuple[Loaded, ...]
+    summary: str
+
+    @lazy
+    def is_open(self) -> bool:
+        return any(each.work.nest.is_open for each in self.loaded)
+
+    @lazy
+    def has_stored_tuning(self) -> bool:
+        return any(each.has_stored_tuning for each in self.loaded)
+
+
+class Allocation(NamedTuple):
+    name: str
+    spec: ArraySpec
+    library: Library | None
+    """None for a temporary."""
+    is_zeroed: bool
+    is_on_gpu: bool
+
+
+class Program(NamedTuple):
+    setting: Setting
+    allocations: tuple[Allocation, ...]
+    route: Route
+    footprints: tuple[Footprint, ...]
+    """Of the job's `apart`."""
+    traffic: int
+
+
+def build_program(task: Task, job: Job, types: Types, device: Device, library: Library) -> Program:
+    """`device` is that of new arrays, and `library` that of the caller's source. No array is needed."""
+    gpu = types[task.arrays[0]].device or device
+    results_library = library if library.has_arrays_on(device) else default_library(device)
+    new = {name: _allocation(name, each, device, results_library) for name, each in job.new.items()}
+    types = {
+        **dict.fromkeys((NOTHING, ALARM), ArrayType(ArraySpec.scalar(), gpu)),
+        **types,
+        **{name: type_ for name, (_, type_) in new.items()},
+    }
+    linker = Linker(types)
+    route, summary = _route(job, linker, gpu)
+    # A crossing has a kernel on each side for each shape of chunk. Most chunks have the first shape.
+    if any([tune(loaded, task.tune) for loaded in linker.loaded[:2]]):  # noqa: C419
+        route, summary = _route(job, linker := Linker(types), gpu)
+
+    constants = {
+        name: gpu.store(data) if gpu else Location(address_of_bytes(data), data)
+        for name, data in job.constants.items()
+    }
+    on_host = frozenset(name for name, type_ in types.items() if type_.device is None)
+    setting = Setting(
+        task,
+        job,
+        types,
+        gpu,
+        results_library,
+        {NOTHING: NOWHERE, **constants},
+        on_host,
+        uploads=tuple(linker.read_on_gpu & on_host),
+        minded_rules=tuple(
+            each.work.rule for each in linker.loaded if each.device and each.device.minds_values
+        ),
+        loaded=tuple(linker.loaded),
+        summary=summary,
+    )
+    return Program(
+        setting,
+        tuple(allocation for allocation, _ in new.values()),
+        route,
+        tuple(map(Footprint.of, job.apart)),
+        sum(each.work.traffic for each in job.passes),
+    )
+
+
+def _allocation(name: str, array: NewArray, device: Device, library: Library) -> tuple[Allocation, ArrayType]:
+    spec, channel = array.spec, None
+    if not array.is_temporary:
+        library.check_holds(spec)
+    if array.texture:
+        library, channel = library.for_texture(array.texture, spec, device)
+    is_on_a_line = not is_open(spec.nbytes) and spec.nbytes >= ALIGNED_FROM_BYTES
+    misalignment = 0 if device else LINE_BYTES if is_on_a_line else None
+    return (
+        Allocation(name, spec, None if array.is_temporary else library, array.is_zeroed, device is not None),
+        ArrayType(spec, device, channel, is_open_to_host=not channel, misalignment=misalignment),
+    )
+
+
+def _route(job: Job, linker: Linker, gpu: Device) -> tuple[Route, str]:
+    passes = [each for each in job.passes if each.work.target.span]
+    if not passes:
+        return Direct(()), "nothing to move"
+    work, types = passes[0].work, linker.types
+    if gpu is None or all(types[name].device for name in (SRC, DST) if name in types):
+        launches = tuple(linker.launch(gpu, each) for each in passes)
+        alarmed = [index + 1 for index, each in enumerate(launches) if (ALARM, 0) in each.memories]
+        count = "one pass" if len(passes) == 1 else f"{len(passes)} passes"
+        return Direct(launches, max(alarmed, default=0)), f"{count} on {gpu or 'the CPU'}"
+    near = DST if types[DST].device else SRC
+    has_operands_there = any(types[name].device for name in types.keys() - {SRC, DST, NOTHING, ALARM})
+    if gpu.shares_host_memory and types[near].is_open_to_host and not has_operands_there:
+        span = (work.target if near == DST else work.source).in_bytes.span
+        return Mapped(
+            linker.launch(None, passes[0]), near, span
+        ), "one pass on the CPU, with the device's memory mapped"
+    return crossing_for(work, linker, gpu, has_operands_there=has_operands_there)
