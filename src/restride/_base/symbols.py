@@ -207,7 +207,7 @@ class Symbol:
         return hash(self.__index__())
 
     def __format__(self, spec: str) -> str:
-        return "+" * (spec == "+") + (f"({self})" if len(self.terms) > 1 else str(self))
+        return "+" * (spec == "+") + (f"({self!r})" if len(self.terms) > 1 else str(self))
 
     def __repr__(self) -> str:
         return spell(self.trace, self.terms)

@@ -33,7 +33,6 @@ from numpy.typing import NDArray
 from restride._base.arithmetic import ceil_div
 from restride._base.symbols import (
     is_known,
-    is_known_below,
     known_divisor,
     larger,
     magnitude,
@@ -239,7 +238,7 @@ def _add_axis(
             nest = replace(nest, lookups=(*nest.lookups, Lookup(counter, name, digits))).shifted(
                 {counter: phase}
             )
-        cuts |= {digit.step for digit in tracks[name] if not is_known_below(stored, digit.step + 1)}
+        cuts |= {digit.step for digit in tracks[name] if _is_reached(digit, stored)}
 
     steps = sorted(cuts)
     if not is_known(stored % steps[-1], 0):
@@ -262,13 +261,18 @@ def _simplify(digits: Sequence[Digit], used: int) -> tuple[Digit, ...]:
     """Drop the digits that are 0 for all indices below `used`, and join those that continue one another."""
     kept: list[Digit] = []
     for digit in digits:
-        if is_known(digit.extent, 1) or is_known_below(used, digit.step + 1):
+        if is_known(digit.extent, 1) or not _is_reached(digit, used):
             continue
         if kept and is_known(digit.stride, kept[-1].stride * kept[-1].extent):
             kept[-1] = kept[-1]._replace(extent=kept[-1].extent * digit.extent)
         else:
             kept.append(digit)
     return tuple(kept) or (Digit(1, 1, 0),)
+
+
+def _is_reached(digit: Digit, used: int) -> bool:
+    """Whether an index below `used` moves it. The first digit is taken to move, which spares a guard."""
+    return not is_known(used, 1) if is_known(digit.step, 1) else digit.step < used
 
 
 def _each_divides_the_next(cuts: set[int]) -> bool:

@@ -104,7 +104,7 @@ class FramesTask(Task):
                 for array in range(series.arrays)
             }
             passes.append(
-                Pass(work, {**whole.arrays, **starts, **lists, DST if self.draws else SRC: []}, index)
+                Pass(work, {**starts, **whole.arrays, **lists, DST if self.draws else SRC: []}, index)
             )
         apart = job.apart[:1] if self.draws else job.apart[1:]
         return job._replace(passes=passes, apart=apart)

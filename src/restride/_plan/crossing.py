@@ -149,8 +149,8 @@ class _Trip:
             yield slot
 
 
-def crossing_for(work: Work, linker: Linker, gpu: Gpu, *, has_operands_there: bool) -> tuple[Crossing, str]:
-    uploads = linker.types[DST].device is not None
+def crossing_for(whole: Pass, linker: Linker, gpu: Gpu, *, has_operands_there: bool) -> tuple[Crossing, str]:
+    work, uploads = whole.work, linker.types[DST].device is not None
     host_name, device_name = (SRC, DST) if uploads else (DST, SRC)
     host, device = (work.source, work.target) if uploads else (work.target, work.source)
     on_device = linker.types[device_name]
@@ -160,7 +160,7 @@ def crossing_for(work: Work, linker: Linker, gpu: Gpu, *, has_operands_there: bo
 
     def leg(shape: _ChunkWork, chunk: Chunk) -> _Leg:
         convert, move, nbytes, is_one_piece = shape
-        starts = {name: [Within(name, offset)] for name, offset in chunk.offsets.items()}
+        starts = {**{name: [Within(name, offset)] for name, offset in chunk.offsets.items()}, **whole.arrays}
         cpu_work, gpu_work = (move, convert) if converts_on_gpu else (convert, move)
         on_cpu = on_gpu = None
         if cpu_work.target.span:

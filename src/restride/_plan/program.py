@@ -149,4 +149,4 @@ def _route(job: Job, linker: Linker, gpu: Device) -> tuple[Route, str]:
         return Mapped(
             linker.launch(None, passes[0]), near, span
         ), "one pass on the CPU, with the device's memory mapped"
-    return crossing_for(work, linker, gpu, has_operands_there=has_operands_there)
+    return crossing_for(passes[0], linker, gpu, has_operands_there=has_operands_there)

@@ -9,7 +9,7 @@ from restride._codegen.lower.cpu.open_schedule import open_schedule
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
-from restride._codegen.lower.groups import GROUPS_PER_ROW
+from restride._codegen.lower.groups.scales import GROUPS_PER_ROW
 from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
 from restride._codegen.target import CpuTarget, Target

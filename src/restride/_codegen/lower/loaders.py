@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from restride._codegen.ir import Builder
 from restride._codegen.lower.frames.sampler import Sampler
-from restride._codegen.lower.groups import GroupLoader
+from restride._codegen.lower.groups.vectors import VectorGroups
 from restride._codegen.target import Native
 from restride._describe.rule import Loader
 from restride._format.groups import Grouping
 
 
-def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0) -> Sampler | GroupLoader:
+def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0) -> Sampler | VectorGroups:
     """Each has `element` for the gather, `patch` for a GPU's thread, and `patches` for a CPU's tile."""
     if isinstance(key, Grouping):
-        return GroupLoader(code, key, native, vector_bytes)
+        return VectorGroups(code, key, native, vector_bytes)
     return Sampler(code, key, max(vector_bytes // 4, 1))
