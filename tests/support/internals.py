@@ -20,6 +20,7 @@ from restride._runtime.cpu import device as cpu
 from restride._runtime.cpu import jit
 from restride._runtime.cuda import device as cuda
 from restride._runtime.cuda.driver import compile_cubin
+from restride._runtime.opencl.device import OpenClQueue
 from restride._runtime.opencl.limits import CHANNEL_TYPES, Limits
 from tests.support.backends import OpenCl
 
@@ -41,7 +42,7 @@ def older_x86(level):
 def no_programs():
     """Calls start with an empty cache of programs, and leave nothing in it."""
     with contextlib.ExitStack() as stack:
-        for kept in (cache._exact, cache._bound, cache._kinds, conversions._shortcuts):
+        for kept in (cache._exact, cache._bound, cache._kinds, conversions._shortcuts, conversions._seen):
             stack.enter_context(mock.patch.dict(kept, clear=True))
         yield
 
@@ -81,6 +82,24 @@ def lowerings():
 
     with mock.patch.object(loading, "lower", counted):
         yield made
+
+
+@contextlib.contextmanager
+def launches():
+    """A list that gains the summary of each kernel's schedule as it is launched, on any device."""
+    launched = []
+
+    def counted(real):
+        def launch(*arguments):
+            launched.append(arguments[-3].loaded.schedule.summary)
+            return real(*arguments)
+
+        return launch
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in ((cpu, "run"), (cuda.CudaQueue, "launch"), (OpenClQueue, "launch")):
+            stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
+        yield launched
 
 
 class _ScheduledError(Exception):

@@ -10,7 +10,7 @@ import restride as rs
 from tests.support import oracle
 from tests.support.backends import Placed
 from tests.support.cases import restrided
-from tests.support.internals import older_x86
+from tests.support.internals import launches, older_x86
 from tests.support.seeds import for_seeds
 from tests.weights.reference import GGUF, GROUPED, Quantised, assert_tensors, gguf_blocks, on, weight
 
@@ -63,6 +63,22 @@ def test_random_dtypes_sizes_and_strides(backend):
     for_seeds(
         2 if backend.compiles_slowly else 20, "weights", lambda seed: check_random_weight(backend, seed)
     )
+
+
+def check_one_pass(backend, seed):
+    draw = random.Random(seed)
+    scheme = draw.choice([*GROUPED[1:], *GGUF])
+    group = 32 if scheme in GGUF else draw.choice([32, 64, 128])
+    n = draw.choice([8, 40, 136] if scheme in GROUPED[:3] else [8, 9, 131])
+    w = weight(n, group * draw.choice([1, 3, 8, 11]), draw.choice(["float16", "bfloat16", "float32"]), seed)
+    with launches() as launched:
+        check_quantize(backend, w, scheme, group, symmetric=scheme in GGUF or draw.random() < 0.5)
+    # One for the weights, and one each for zero points and g_idx.
+    assert len(launched) <= {"gptq_v2": 3, "awq": 2, "matmulnbits": 2}.get(scheme, 1)
+
+
+def test_scales_are_found_in_the_pass_that_quantises(backend):
+    for_seeds(1 if backend.compiles_slowly else 30, "one pass", lambda seed: check_one_pass(backend, seed))
 
 
 def test_as_built_for_baseline_x86(cpu):

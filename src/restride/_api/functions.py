@@ -14,7 +14,7 @@ from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError
 from restride._format.formats import Format
 from restride._interop.arguments import snapshot
-from restride._plan import Compiled, Options, permutation, repeated, stream_or_queue
+from restride._plan import Compiled, Options, convert_numpy, permutation, stream_or_queue
 from restride._runtime.arrays import library_of
 from restride._runtime.arrays.tracking import is_lazy, is_tracked
 
@@ -59,14 +59,10 @@ def convert(
     Returns:
         `out`, or a new array of x's library if that has arrays on the device.
     """
-    is_numpy = type(x) is np.ndarray
-    if is_numpy and stream is device is mean is std is None:
-        result = repeated(x, src, dst, dtype, sizes, rounding, saturate, tune, out)
-        if result is not None:
-            return result
-    options = Options(dtype, sizes, mean, std, rounding, saturate, tune)
-    engine = _plan if is_numpy else _integration_for(x) or _plan
-    return engine.convert(x, src, dst, options, out, device, stream)
+    options = (dtype, sizes, mean, std, rounding, saturate, tune)
+    if type(x) is np.ndarray and stream is device is mean is std is None:
+        return convert_numpy(x, src, dst, options, out)
+    return (_integration_for(x) or _plan).convert(x, src, dst, Options(*options), out, device, stream)
 
 
 def plan(

@@ -31,7 +31,7 @@ def read_positive(what: str, value: object) -> int:
 def by_axis(what: str, given: object) -> dict[str, Any]:
     if given is None:
         return {}
-    if not isinstance(given, Mapping) or not all(isinstance(axis, str) for axis in given):
+    if not isinstance(given, (dict, Mapping)) or not all(isinstance(axis, str) for axis in given):
         raise ArgumentTypeError(f"{what} must map axis letters to values, as in {{'C': ...}}, not {given!r}")
     capitalised = {axis.upper(): value for axis, value in given.items()}
     if len(capitalised) < len(given):

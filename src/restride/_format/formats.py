@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from restride._base.arguments import by_axis, read_integer, read_positive
 from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, FormatError
-from restride._base.lazy import lazy
 from restride._format.notation import Layout, parse_layout
 from restride._format.presets import Preset, find_preset
-from restride._format.quant import Quant
+from restride._format.quant import Quant, has_arrays
 from restride._format.storage import RGBA, Sizes, Storage
 from restride._format.text import options_from_text
 
@@ -51,11 +50,13 @@ class Format:
         texel: int | None = None,
         quant: Quant | None = None,
     ) -> None:
-        changes = (dtype, fill, pad, align, strides, bitorder, texel)
-        if isinstance(layout, Format) and all(change is None for change in changes):
-            # New scales often come with each call.
-            self._set(layout._storage, layout._quant if quant is None else quant)
-            return
+        changes = (fill, pad, align, strides, bitorder, texel)
+        if quant is not None and all(change is None for change in changes):
+            # New scales often come with each call, so all the rest is read only once.
+            is_text = type(layout) is str and (dtype is None or type(dtype) is str)
+            if is_text or (dtype is None and isinstance(layout, Format)):
+                self._set(storage_of(layout if isinstance(layout, Format) else _parsed(layout, dtype)), quant)
+                return
         preset, pieces, inherited = _start_from(layout)
 
         def option(name: str, given: Any) -> Any:
@@ -84,7 +85,11 @@ class Format:
 
     def _set(self, storage: Storage, quant: object) -> None:
         self._storage, self._quant = storage, _read_quant(quant, storage)
-        self._text = storage.text if quant is None else f"{storage.text}; quant={quant}"
+        # torch.compile cannot trace the spelling, and takes no format that has arrays.
+        self._text = None if has_arrays(self._quant) else self._spell()
+
+    def _spell(self) -> str:
+        return self._storage.text + ("" if self._quant is None else f"; quant={self._quant}")
 
     @property
     def layout(self) -> str:
@@ -120,17 +125,13 @@ class Format:
     def bitorder(self) -> str:
         return self._storage.bitorder
 
-    @lazy
-    def _effective_quant(self) -> Quant | None:
+    @property
+    def quant(self) -> Quant | None:
+        """With the preset's zero point, where it has none of its own."""
         quant, preset = self._quant, self._storage.preset
         if not (preset and preset.zero_point) or (quant and quant.zero_point is not None):
             return quant
         return Quant(quant.scale, preset.zero_point, quant.block) if quant else Quant(1, preset.zero_point)
-
-    @property
-    def quant(self) -> Quant | None:
-        """With the preset's zero point, where it has none of its own."""
-        return self._effective_quant
 
     @property
     def texel(self) -> int:
@@ -168,16 +169,16 @@ class Format:
 
     def __str__(self) -> str:
         """The canonical text, which `Format` reads back."""
-        return self._text
+        return self._spell() if self._text is None else self._text
 
     def __repr__(self) -> str:
-        return f"Format({self._text!r})"
+        return f"Format({str(self)!r})"
 
     def _repr_svg_(self) -> str | None:
         """For notebooks."""
         from restride._format.drawing.svg import format_svg
 
-        return format_svg(self._storage, self._text)
+        return format_svg(self._storage, str(self))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Format) and self._storage == other._storage and self._quant == other._quant
@@ -204,6 +205,13 @@ _parsed = lru_cache(maxsize=256)(Format)
 
 def storage_of(fmt: Format) -> Storage:
     return fmt._storage
+
+
+def text_key(given: str | Format) -> str:
+    """Equal for equal formats. Raises TypeError for one that has arrays, which no cache may keep alive."""
+    if (text := given._text if isinstance(given, Format) else given) is None:
+        raise TypeError
+    return text
 
 
 def declared_quant(fmt: Format) -> Quant | None:

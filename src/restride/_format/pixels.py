@@ -48,6 +48,16 @@ class Pixels(NamedTuple):
     def in_plane(self, plane: int) -> list[Component]:
         return [component for component in self.components if component.plane == plane]
 
+    @property
+    def has_no_gaps(self) -> bool:
+        """Whether each byte of a row belongs to one of its samples."""
+        return all(
+            sum(self.sample_bytes * (2 >> each.x_shift) for each in components)
+            == first.step * (2 >> first.x_shift)
+            for components in map(self.in_plane, self.planes)
+            for first in components[:1]
+        )
+
     def only(self, names: str) -> Pixels:
         return self._replace(components=tuple(each for each in self.components if each.name in names))
 
@@ -152,6 +162,8 @@ class Drawing(NamedTuple):
     channels: str
     frames: FrameList
     blocks: int
+    has_aligned_rows: bool = False
+    """All start on multiples of 8 bytes."""
 
     @property
     def patch_bytes(self) -> int:

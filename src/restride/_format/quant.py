@@ -24,10 +24,6 @@ class Quant:
             axes that it does not name share a scale, and a last block may be short.
     """
 
-    _method = "divide"
-    """How values become codes. Only the schemes of `restride.weights` have other ways."""
-    _is_checked = True
-
     def __init__(self, scale: Any, zero_point: Any = None, block: Mapping[str, int] | None = None) -> None:
         self._scale = _number_or_array("scale", scale)
         self._zero_point = None if zero_point is None else _number_or_array("zero_point", zero_point)
@@ -74,7 +70,7 @@ class Quant:
 
 
 def has_arrays(quant: Quant | None) -> bool:
-    return quant is not None and (_is_array(quant.scale) or _is_array(quant.zero_point))
+    return quant is not None and (_is_array(quant._scale) or _is_array(quant._zero_point))
 
 
 def quant_from_text(text: str) -> Quant:
@@ -89,6 +85,8 @@ def _is_array(value: object) -> bool:
 
 
 def _number_or_array(name: str, given: Any) -> Any:
+    if type(given) in (int, float) or (hasattr(given, "ndim") and not isinstance(given, np.generic)):
+        return given
     if isinstance(given, np.generic):
         given = given.item()
     if isinstance(given, numbers.Real):

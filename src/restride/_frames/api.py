@@ -188,8 +188,12 @@ def to_frame(
         source = library_of(x).view(x, stream)
     options = Options(sizes=all_sizes, mean=mean, std=std)
     tensor, operands, extents = read_call(fmt, PICTURES, options, stream, has_out=True, denormalises=True)
+    is_aligned = target_device is not None and frames.have_aligned_rows()
     pairs = zip(frames.series, codings, strict=True)
-    series = tuple(Series(coding.pixels, len(form.spans), length) for (form, length), coding in pairs)
+    series = tuple(
+        Series(coding.pixels, len(form.spans), length, has_aligned_rows=is_aligned)
+        for (form, length), coding in pairs
+    )
     task = frames_task(tensor, names, series, draws=True)
     views = {SRC: source, FIRST_FRAME: frames.first, **operands.views}
     program = find_program(

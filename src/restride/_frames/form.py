@@ -45,8 +45,8 @@ class Form:
     range: str | None
     planes: tuple[Plane, ...] = ()
     """Their offsets count from the first plane in each array."""
-    home: Hashable = None
-    """Tells the device that the arrays are on."""
+    home: tuple[Hashable, ...] = ()
+    """Tells the device that each array is on."""
 
     @lazy
     def spans(self) -> list[Span]:
@@ -70,7 +70,7 @@ def lay_out(
     strides: Any,
     offsets: Any,
     colour: tuple[Any, Any],
-    home: Hashable = None,
+    home: tuple[Hashable, ...] = (),
 ) -> tuple[Form, list[int]]:
     """A frame's form, and where its first plane starts in each array."""
     picture = name, pixels, read_side("width", size[0]), read_side("height", size[1])

@@ -110,8 +110,7 @@ class Frame:
             self._specs, name, pixels, size, strides, offsets, colour, tuple(map(_home, views))
         )
         self._known = [
-            (array, library_of(array), view.signature, start)
-            for array, view, start in zip(self._arrays, views, starts, strict=True)
+            (array, view, start) for array, view, start in zip(self._arrays, views, starts, strict=True)
         ]
 
     @property
@@ -160,12 +159,9 @@ def views_of(frames: Sequence[Frame], stream: object, *, are_written: bool) -> l
     """Of each array of each frame in turn, from the first plane in it."""
     views = []
     for frame in frames:
-        for array, library, signature, start in frame._known:
-            view = view_of_out(array, stream) if are_written else library.view(array, stream)
-            if view.signature != signature:
-                _check_unchanged(frame, array, view)
-            if view.memory is not None and not are_written:
-                view.library.check_readable(view.array)
+        for array, view, start in frame._known:
+            if view.array is not array or not view.library.is_current(view):
+                view = _viewed_again(frame, array, view, stream, is_written=are_written)
             views.append(view._replace(address=view.address + start) if start else view)
     return views
 
@@ -190,8 +186,14 @@ def _home(view: View) -> Hashable:
     return "opencl", getattr(view.array, "context", None)
 
 
-def _check_unchanged(frame: Frame, array: Any, view: View) -> None:
-    index = next(index for index, each in enumerate(frame._arrays) if each is array)
-    homes: Any = frame._form.home
-    if view.library.spec(view) != frame._specs[index] or _home(view) != homes[index]:
-        raise ArgumentError("an array has changed its shape since its Frame was made; make the Frame anew")
+def _viewed_again(frame: Frame, array: Any, old: View, stream: object, *, is_written: bool) -> View:
+    view = view_of_out(array, stream) if is_written else library_of(array).view(array, stream)
+    if not is_written:
+        view.library.check_readable(view.array)
+    if view.signature != old.signature:
+        index = next(index for index, each in enumerate(frame._arrays) if each is array)
+        if view.library.spec(view) != frame._specs[index] or _home(view) != frame._form.home[index]:
+            raise ArgumentError(
+                "an array has changed its shape since its Frame was made; make the Frame anew"
+            )
+    return view

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -51,6 +52,13 @@ class Frames:
                     f"the frames' planes are on {own or 'cpu'} and on {found or 'cpu'}; keep them together"
                 )
         return own, other
+
+    def have_aligned_rows(self) -> bool:
+        starts = [view.library.misalignment(view) for view in self._views]
+        steps = (
+            step for form, _ in self.series for plane in form.planes for step in (plane.offset, plane.stride)
+        )
+        return None not in starts and math.gcd(*filter(None, starts), *steps) % 8 == 0
 
     def named(self, task: FramesTask) -> Mapping[str, View]:
         """Room to spare is filled with the last frame."""

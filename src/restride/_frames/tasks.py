@@ -49,6 +49,7 @@ class Series(NamedTuple):
     filter: str = COPY
     starts_odd: bool = False
     has_short_rows: bool = False
+    has_aligned_rows: bool = False
 
 
 def patch_width(device: Device, filter_: str | None) -> int:
@@ -150,7 +151,7 @@ def _most_frames(device: Device, series: Sequence[Series], pixels: int) -> int:
 
 def _sampled(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
     """Patches start where the destination's padding does, so that the blocks of the two nest."""
-    pixels, _, _, filter_, starts_odd, has_short_rows = series
+    pixels, _, _, filter_, starts_odd, has_short_rows, _ = series
     key = Sampling(
         pixels, channels, filter_, starts_odd, has_short_rows, frames, patch_width(device, filter_)
     )
@@ -161,7 +162,7 @@ def _sampled(work: Work, series: Series, frames: FrameList, channels: str, devic
 
 
 def _drawn(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
-    key = Drawing(series.pixels, channels, frames, blocks=patch_width(device, None) // 2)
+    key = Drawing(series.pixels, channels, frames, patch_width(device, None) // 2, series.has_aligned_rows)
     patches = Format(f"NHWC 2h 2w@1 {channel_slots(channels)}c {key.blocks}w@2", FLOAT32)
     operands = (*work.rule.operands, Operand(FILL, work.rule.dst, inline=1))
     target = own_placement(storage_of(patches), work.sizes)

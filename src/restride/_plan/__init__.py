@@ -9,10 +9,10 @@ from restride._plan.conversions import (
     ConvertTask,
     Options,
     convert,
+    convert_numpy,
     describe_on_host,
     permutation,
     read_call,
-    repeated,
     view_of_out,
 )
 from restride._plan.devices import choose_devices, stream_or_queue
@@ -23,6 +23,7 @@ from restride._plan.task import Task, Types
 
 __all__ = [
     "AlarmError", "Compiled", "ConvertTask", "Footprint", "Operands", "Options", "Task", "Types",
-    "check_apart", "choose_devices", "convert", "describe_on_host", "find_program", "host_array", "host_values",
-    "permutation", "read_call", "repeated", "run", "stream_or_queue", "view_of_out",
+    "check_apart", "choose_devices", "convert", "convert_numpy",
+    "describe_on_host", "find_program", "host_array", "host_values",
+    "permutation", "read_call", "run", "stream_or_queue", "view_of_out",
 ]  # fmt: skip

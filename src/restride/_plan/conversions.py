@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import string
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from restride._base.arguments import MAX_BYTES
 from restride._base.dtypes import UINT8, DType, as_dtype
@@ -21,13 +19,21 @@ from restride._describe.job import Job, NewArray, Pass, Within
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import DST_ZERO_POINT, FILL, INVERSE_STD, MEAN, STD
-from restride._format.formats import Format, as_format, declared_quant, format_of, read_sizes, storage_of
+from restride._format.formats import (
+    Format,
+    as_format,
+    declared_quant,
+    format_of,
+    read_sizes,
+    storage_of,
+    text_key,
+)
 from restride._format.notation import Layout, Piece
 from restride._format.quant import has_arrays
 from restride._format.storage import RGBA, Storage
 from restride._plan.cache import find_program, is_settled
 from restride._plan.devices import stream_or_queue
-from restride._plan.operands import OperandKind, Operands, read_operands
+from restride._plan.operands import OperandKind, Operands, values_key
 from restride._plan.running import run
 from restride._plan.shortcuts import Shortcut, shortcut_for
 from restride._plan.task import Task, Types
@@ -120,6 +126,8 @@ def _spec_for(type_: ArrayType, fmt: Storage, dtype: DType | None) -> ArraySpec:
 
 
 _tasks: Recent[Hashable, ConvertTask] = Recent(1024)
+_calls: Recent[Hashable, tuple[ConvertTask, Operands]] = Recent()
+"""Reading arguments takes longer than a launch, so those that are plain values are read only once."""
 
 
 def read_call(
@@ -132,43 +140,51 @@ def read_call(
     denormalises: bool = False,
 ) -> tuple[ConvertTask, Operands, tuple[int, ...]]:
     """Arguments parted into what shapes a program, the operands, and the sizes."""
-    src, dst = as_format(src), as_format(dst)
     dtype, sizes, mean, std, rounding, saturate, tune = options
-    operands = read_operands(src, dst, mean, std, stream, denormalises=denormalises)
-    if type(sizes) is not dict or not all(
+    if sizes is None:
+        sizes = {}
+    elif type(sizes) is not dict or not all(
         type(size) is int and 0 <= size < MAX_BYTES for size in sizes.values()
     ):
-        sizes = {} if sizes is None else read_sizes(sizes)
-    # A storage's text is much quicker to hash than the storage.
-    texts = storage_of(src).text, storage_of(dst).text
-    has_own_quants = declared_quant(src) is not None, declared_quant(dst) is not None
-    key = (
-        texts,
-        dtype,
-        rounding,
-        saturate,
-        tune,
-        has_out,
-        operands.kinds,
-        operands.has_same_quants,
-        has_own_quants,
-        *sizes,
-    )
+        sizes = read_sizes(sizes)
+    rest = (dtype, rounding, saturate, tune, has_out, *sizes)
     try:
-        task = _tasks.get(key)
-    except TypeError:
-        task = None
-    if task is None:
-        if not isinstance(rounding, str) or rounding not in ("nearest", "toward_zero"):
-            raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
-        task = ConvertTask(
-            storage_of(src), storage_of(dst), None if dtype is None else as_dtype(dtype), tuple(read_sizes(sizes)),
-            operands.kinds, operands.has_same_quants, has_own_quants, rounding == "toward_zero", bool(saturate),
-            read_level("tune", tune), (DST,) * has_out,
-        )  # fmt: skip
-        with contextlib.suppress(TypeError):
-            _tasks.keep(key, task)
-    return task, operands, tuple(sizes.values())
+        numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises
+        call = _calls.get(key := (text_key(src), text_key(dst), numbers, rest))
+    except (TypeError, OverflowError):
+        call = key = None
+    if call is None:
+        src, dst = as_format(src), as_format(dst)
+        operands = Operands(
+            src.quant, dst.quant, mean, std, stream if key is None else None, denormalises=denormalises
+        )
+        call = _task_for(src, dst, operands, rest), operands
+        if key is not None:
+            _calls.keep(key, call)
+    return *call, tuple(sizes.values())
+
+
+def _task_for(src: Format, dst: Format, operands: Operands, rest: tuple[Any, ...]) -> ConvertTask:
+    storages, has_own_quants = (
+        (storage_of(src), storage_of(dst)),
+        (bool(declared_quant(src)), bool(declared_quant(dst))),
+    )
+    key = (storages[0].text, storages[1].text, operands.kinds, operands.has_same_quants, has_own_quants, rest)
+    try:
+        return _tasks[key]
+    except (TypeError, KeyError):
+        pass
+    dtype, rounding, saturate, tune, has_out, *axes = rest
+    if not isinstance(rounding, str) or rounding not in ("nearest", "toward_zero"):
+        raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
+    task = ConvertTask(
+        *storages, None if dtype is None else as_dtype(dtype), tuple(read_sizes(dict.fromkeys(axes, 1))),
+        operands.kinds, operands.has_same_quants, has_own_quants, rounding == "toward_zero", bool(saturate),
+        read_level("tune", tune), (DST,) * has_out,
+    )  # fmt: skip
+    with contextlib.suppress(TypeError):
+        _tasks.keep(key, task)
+    return task
 
 
 def convert(
@@ -179,6 +195,7 @@ def convert(
     out: Any = None,
     device: Any = None,
     stream: Any = None,
+    key: Hashable = None,
 ) -> Any:
     """For an array that can simply be read, as one that PyTorch is tracing or a Dask array cannot."""
     library, stream = library_of(x), stream_or_queue(stream, device)
@@ -190,64 +207,40 @@ def convert(
     program = find_program(task, list(views.values()), sizes, library, device, stream)
     values = operands.values_for(program.setting.job.about)
     results = run(program, views, (values,), stream)
-    if type(x) is np.ndarray and device is None and options.mean is options.std is None:
-        _remember(
-            x,
-            src,
-            dst,
-            options,
-            out,
-            lambda: is_settled(program) and shortcut_for(program, views, values, {}),
-        )
+    # Arrays of scales may change, and should be free to go.
+    if key is not None and not (_has_arrays(src) or _has_arrays(dst)):
+        if key in _seen and is_settled(program):
+            _shortcuts.keep(key, shortcut_for(program, views, values, {}))
+        _seen.keep(key, None)
     return results[DST] if out is None else out
 
 
-_shortcuts: Recent[Hashable, Shortcut | None] = Recent()
-"""None for a call that has come only once."""
+_shortcuts: Recent[Hashable, Shortcut] = Recent()
+_seen: Recent[Hashable, None] = Recent()
 
 
-def repeated(
-    x: Any, src: Any, dst: Any, dtype: Any, sizes: Any, rounding: Any, saturate: Any, tune: Any, out: Any
-) -> Any:
-    """The result for a NumPy array, if calls just like this one have come before, and else None."""
+def convert_numpy(x: Any, src: Any, dst: Any, options: tuple[Any, ...], out: Any) -> Any:
+    """On the CPU, with no mean and no std. From its third time on, a call takes a shortcut."""
+    sizes = options[1]
     try:
-        shortcut = _shortcuts.get(
-            (
-                tuned.generation,
-                x.shape,
-                src,
-                dst,
-                dtype,
-                sizes and tuple(sizes.items()),
-                rounding,
-                saturate,
-                tune,
-                out is None,
-            )
+        key: Hashable = (
+            tuned.generation,
+            x.shape,
+            src,
+            dst,
+            options if sizes is None else (*sizes.items(), *options[2:], options[0]),
+            out is None,
         )
+        shortcut = _shortcuts.get(key)
     except (TypeError, AttributeError):
-        return None
-    return shortcut and shortcut(x, out)
+        key = shortcut = None
+    if shortcut and (result := shortcut(x, out)) is not None:
+        return result
+    return convert(x, src, dst, Options._make(options), out, None, None, key)
 
 
-def _remember(x: Any, src: Any, dst: Any, options: Options, out: Any, make: Callable[[], Any]) -> None:
-    dtype, sizes, _, _, rounding, saturate, tune = options
-    key = (
-        tuned.generation,
-        x.shape,
-        src,
-        dst,
-        dtype,
-        sizes and tuple(sizes.items()),
-        rounding,
-        saturate,
-        tune,
-        out is None,
-    )
-    # Arrays of scales may change, and should be free to go.
-    if not any(isinstance(fmt, Format) and has_arrays(fmt.quant) for fmt in (src, dst)):
-        with contextlib.suppress(TypeError):
-            _shortcuts.keep(key, (key in _shortcuts and make()) or None)
+def _has_arrays(fmt: str | Format) -> bool:
+    return isinstance(fmt, Format) and has_arrays(declared_quant(fmt))
 
 
 def describe_on_host(x: ArraySpec, src: str | Format, dst: str | Format, options: Options) -> Conversion:

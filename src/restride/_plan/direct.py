@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from restride._describe.placement import Span
 from restride._runtime.cpu import device as cpu
 from restride._runtime.gpu import Alarm, Queue
 from restride._runtime.host import address_of
-from restride._runtime.launch import NOWHERE, Launch, Located, Location, Values
+from restride._runtime.launch import Launch, Located, Location, Values
 from restride._runtime.opencl.device import OpenClQueue
 
 
@@ -60,10 +61,12 @@ class Mapped(NamedTuple):
 
     def __call__(self, queue: Queue | None, memories: dict[str, Located], values: Sequence[Values]) -> bool:
         assert isinstance(queue, OpenClQueue)
-        if not self.span:
-            cpu.run(self.launch, {**memories, self.array: NOWHERE}, values[0])
-            return False
-        start = Location(memories[self.array].address + self.span.start, memories[self.array].memory)
-        with queue.mapped(start, self.span.length, writes=self.array == DST) as mapped:
-            cpu.run(self.launch, {**memories, self.array: Location(mapped - self.span.start)}, values[0])
+        array = memories[self.array]
+        start = Location(array.address + self.span.start, array.memory)
+        mapping = (
+            queue.mapped(start, self.span.length, writes=self.array == DST) if self.span else nullcontext(0)
+        )
+        with mapping as mapped:
+            memories[self.array] = Location(mapped - self.span.start)
+            cpu.run(self.launch, memories, values[0])
         return False

@@ -12,7 +12,6 @@ import numpy as np
 
 from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._base.recent import Recent
 from restride._describe.conversion import CHANNELS, Conversion, OperandSpec
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import (
@@ -29,8 +28,7 @@ from restride._describe.rule import (
     STD,
     spoken_name,
 )
-from restride._format.formats import Format
-from restride._format.quant import Quant, has_arrays
+from restride._format.quant import Quant
 from restride._plan.devices import types_beside
 from restride._runtime.arrays import ArrayType, Device, Library, View, library_of
 from restride._runtime.host import address_of_bytes, array_at
@@ -99,7 +97,7 @@ class Operands:
             )
             if fill is None and conversion.fills_with_zero_point and zero_point is not None:
                 fill = zero_point.item()
-            values[FILL] = bytes(dtype.size) if fill is None else dtype.encode(fill)
+            values[FILL] = b"" if fill is None else dtype.encode(fill)
             self._checked = conversion, values
         return values
 
@@ -167,7 +165,9 @@ class Operands:
 
     def _read(self, name: str, given: Any) -> Any:
         """A view of an array on a device, else a NumPy array."""
-        if isinstance(given, (numbers.Number, np.generic, list, tuple, str)):
+        if isinstance(given, (int, float, np.generic, list, tuple, str)) or (
+            not hasattr(given, "ndim") and isinstance(given, numbers.Number)
+        ):
             try:
                 values = np.asarray(given)
             except (TypeError, ValueError):
@@ -184,31 +184,7 @@ class Operands:
         return host_array(view)
 
 
-_recent: Recent[Hashable, Operands] = Recent()
-
-
-def read_operands(
-    src: Format, dst: Format, mean: Any, std: Any, stream: object, *, denormalises: bool
-) -> Operands:
-    """Reading takes longer than a launch, so plain numbers that have come before are not read again."""
-    quants = src.quant, dst.quant
-    try:
-        key: Hashable = (quants[0] and _quant_key(quants[0]), quants[1] and _quant_key(quants[1]))
-        key = (key, mean is None or _values_key(mean), std is None or _values_key(std), denormalises)
-    except (TypeError, OverflowError):
-        return Operands(*quants, mean, std, stream, denormalises=denormalises)
-    return _recent.get(key) or _recent.keep(
-        key, Operands(*quants, mean, std, None, denormalises=denormalises)
-    )
-
-
-def _quant_key(quant: Quant) -> Hashable:
-    if has_arrays(quant):
-        raise TypeError
-    return repr(quant.scale), quant.zero_point, *quant.block.items()
-
-
-def _values_key(values: Any) -> Hashable:
+def values_key(values: Any) -> Hashable:
     """Raises TypeError for values that cannot be part of a key, such as those on a device."""
     if isinstance(values, (int, float)):
         values = (values,)

@@ -47,6 +47,11 @@ class Setting:
     summary: str
 
     @lazy
+    def stream_givers(self) -> list[str]:
+        """The arrays on the device, those that are written first."""
+        return [name for name in (*self.task.written[:1], *self.task.arrays) if name not in self.on_host]
+
+    @lazy
     def is_open(self) -> bool:
         return any(each.work.nest.is_open for each in self.loaded)
 

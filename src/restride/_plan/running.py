@@ -9,7 +9,7 @@ from restride._base.errors import ArgumentError
 from restride._describe.nest import DST, SRC
 from restride._plan.operands import host_bytes
 from restride._plan.overlap import check_apart
-from restride._plan.program import Program, Setting
+from restride._plan.program import Allocation, Program, Setting
 from restride._runtime.arrays import View
 from restride._runtime.gpu import Gpu, Queue
 from restride._runtime.host import address_of, aligned_bytes
@@ -20,39 +20,79 @@ class AlarmError(Exception):
     """A kernel met a value that the call must refuse. Whoever made the job finds out which, and says so."""
 
 
+class _Memories(dict[str, Located]):
+    """A new array is made when a launch first asks for it, so that earlier kernels run meanwhile."""
+
+    __slots__ = ("allocations", "made", "queue")
+    allocations: Sequence[Allocation]
+    made: dict[str, View]
+    queue: Queue | None
+
+    def __missing__(self, wanted: str) -> Located:
+        for name, spec, library, is_zeroed, is_on_gpu in self.allocations:
+            if name != wanted:
+                continue
+            if library:
+                self[name] = self.made[name] = library.empty(
+                    spec, self.queue if is_on_gpu else None, zeroed=is_zeroed
+                )
+            elif self.queue:
+                self[name] = self.queue.temporary(spec.nbytes)
+            else:
+                self[name] = Location(address_of(temporary := aligned_bytes(spec.nbytes)), temporary)
+            return self[name]
+        raise KeyError(wanted)
+
+    def complete(self) -> None:
+        for name, _, library, _, _ in self.allocations:
+            if library and name not in self.made:
+                self.__missing__(name)
+
+
 def run(
     program: Program,
     views: Mapping[str, View],
-    values: Sequence[Values] = ({},),
+    values: Sequence[Values],
     stream: object = None,
     stored: Mapping[str, Location] = {},
 ) -> dict[str, Any]:
     """Returns the new arrays. `stored` has copies on the device of operands that would otherwise be uploaded."""
-    setting, _, _, footprints, _ = program
+    setting, allocations, route, footprints, _ = program
     if len(footprints) == 2:
         check_apart(views[SRC], footprints[0], views[DST], footprints[1])
-    memories: dict[str, Located] = {**views, **setting.constants}
+    memories = _Memories(views, **setting.constants)
+    memories.allocations, memories.made, memories.queue = allocations, {}, None
     if gpu := setting.gpu:
-        check_values(setting, values[0])
+        if setting.minded_rules:
+            check_values(setting, values[0])
         with gpu.queue(_stream_for(setting, gpu, views) if stream is None else stream) as queue:
+            memories.queue, in_order, on_host = queue, queue.in_order, setting.on_host
             for name, view in views.items():
-                if name not in setting.on_host and view.library not in queue.in_order:
+                if view.library not in in_order and name not in on_host:
                     is_written = name in setting.task.written
                     view.library.join(
                         view, queue, is_callers_stream=stream is not None, is_written=is_written
                     )
             for name in setting.uploads:
                 memories[name] = stored.get(name) or queue.constant(host_bytes(views[name]))
-            results = _run_route(program, queue, memories, values)
+            is_alarmed = route(queue, memories, values)
+            memories.complete()
     elif stream is not None:
         raise ArgumentError(
             "stream was given, but this conversion is all on the CPU; leave it out, or give a device"
         )
     else:
-        results = _run_route(program, None, memories, values)
+        is_alarmed = route(None, memories, values)
+        memories.complete()
     for name in setting.task.written:
         views[name].library.written(views[name].array)
-    return {name: library.finished(view) for name, library, view in results}
+    results = {}
+    for name, _, library, _, _ in allocations:
+        if library:
+            results[name] = library.finished(memories.made[name])
+    if is_alarmed:
+        raise AlarmError(results)
+    return results
 
 
 def check_values(setting: Setting, values: Values) -> None:
@@ -63,29 +103,8 @@ def check_values(setting: Setting, values: Values) -> None:
 
 def _stream_for(setting: Setting, gpu: Gpu, views: Mapping[str, View]) -> object:
     """The first that the arrays' libraries would use, else the result's."""
-    for name in (*setting.task.written[:1], *views):
-        if (
-            name not in setting.on_host
-            and (stream := views[name].library.stream(views[name], gpu)) is not None
-        ):
+    for name in setting.stream_givers:
+        if (stream := views[name].library.stream(views[name], gpu)) is not None:
             return stream
     library = setting.results_library
     return library.stream(None, gpu) if library.has_arrays_on(gpu) else None
-
-
-def _run_route(
-    program: Program, queue: Queue | None, memories: dict[str, Located], values: Sequence[Values]
-) -> list[tuple[str, Any, View]]:
-    results = []
-    for name, spec, library, is_zeroed, is_on_gpu in program.allocations:
-        if library:
-            memories[name] = view = library.empty(spec, queue if is_on_gpu else None, zeroed=is_zeroed)
-            results.append((name, library, view))
-        elif queue:
-            memories[name] = queue.temporary(spec.nbytes)
-        else:
-            temporary = aligned_bytes(spec.nbytes)
-            memories[name] = Location(address_of(temporary), temporary)
-    if program.route(queue, memories, values):
-        raise AlarmError({name: library.finished(view) for name, library, view in results})
-    return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -111,7 +112,8 @@ class Gpu(ABC):
 
     def __init__(self) -> None:
         self.ring_lock = threading.Lock()
-        self._process = os.getpid()
+        self.is_in_this_process = True
+        _OPEN[id(self)] = self
         self.constants: Recent[bytes, Location | None] = Recent(64)
         self.compile = lru_cache(maxsize=_MAX_KERNELS)(self._compile)
 
@@ -156,13 +158,22 @@ class Gpu(ABC):
         """The buffers through which all data crosses. Hold `ring_lock` while using them."""
         return [self.pinned(RING_SLOT_BYTES) for _ in range(RING_SLOTS)]
 
-    @property
-    def is_in_this_process(self) -> bool:
-        return self._process == os.getpid()
-
     def check_process(self) -> None:
         if not self.is_in_this_process:
             raise forked_error(self.kind)
+
+
+_OPEN: weakref.WeakValueDictionary[int, Gpu] = weakref.WeakValueDictionary()
+
+
+def _note_fork() -> None:
+    """To ask for the process's id at each call would be a system call."""
+    for device in _OPEN.values():
+        device.is_in_this_process = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def forked_error(kind: str) -> DeviceError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal
@@ -124,8 +123,10 @@ def _read(tensors: object, src: Scheme, dst: Scheme | DType, k: Any, stored_15: 
         raise ArgumentError(f"stored_15 is {stored_15!r}, but a stored 15 is read as 0 or as 16")
     k, views = None if k is None else read_integer("k", k), views_of(tensors, src)
     # Whatever the usual job cannot do or refuses, a look at the values settles, or explains better.
-    with contextlib.suppress(AlarmError, NeedsExaminingError, ArgumentError):
+    try:
         return _run(_read_task(tuple(views), src, dst, k, stored_15 == AMBIGUOUS), views)
+    except (AlarmError, NeedsExaminingError, ArgumentError):
+        pass
     layer, zero_points, order = examine(tensors, src, dst if isinstance(dst, Scheme) else None, k, stored_15)
     is_spread = order is not None and isinstance(dst, DType)
     if is_spread and order is not None:

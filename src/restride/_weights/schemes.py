@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from restride._base.dtypes import DTYPES, FLOAT16, UINT8, DType
 from restride._base.errors import ArgumentError
+from restride._base.lazy import lazy
 from restride._describe.placement import ArraySpec
 from restride._format.formats import Format, storage_of
 from restride._format.groups import Fit
@@ -19,7 +20,8 @@ def storage(layout: str, dtype: DType) -> Storage:
     return storage_of(Format(layout, dtype))
 
 
-class Scheme(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Scheme:
     name: str
     codes: str
     """Their layout, in which {group} stands for the group size."""
@@ -39,7 +41,7 @@ class Scheme(NamedTuple):
     records: Fit | None = None
     """GGUF keeps each group in a record: a float16 scale, which is found in this way, and then the codes."""
 
-    @property
+    @lazy
     def keys(self) -> tuple[str, ...]:
         return (BLOCKS,) if self.records else (QWEIGHT, QZEROS, SCALES, G_IDX)
 

@@ -17,6 +17,8 @@ from restride._runtime.cuda.device import CudaQueue, cuda_device, stream_handle
 from restride._runtime.gpu import Gpu, Queue
 from restride._runtime.host import aligned_bytes
 
+_NO_OFFSET = 1 << 40
+"""No offset into a storage is so large."""
 _LARGE_BYTES = 4 << 20
 """From here on NumPy asks for huge pages, which makes first writes several times faster than in torch.empty."""
 
@@ -37,19 +39,18 @@ class PyTorch(Library):
             array = _resolved(array, stream)
         try:
             address = array.data_ptr()
-            signature = (
-                array.shape,
-                array.stride(),
-                array.dtype,
-                array.device,
-                array.is_cuda and address % WORD_BYTES,
-            )
+            where = (array.get_device(), address % WORD_BYTES) if array.is_cuda else array.device
+            signature = array.shape, array.stride(), array.dtype, where
         except RuntimeError:
             raise ArgumentTypeError(
                 f"this {array.layout} tensor has no plain memory to read; make it dense first"
             ) from None
         # Checked on every call: a tensor whose storage was freed looks like any other.
-        if address == array.storage_offset() * array.element_size() and array.numel():
+        if (
+            address < _NO_OFFSET
+            and address == array.storage_offset() * array.element_size()
+            and array.numel()
+        ):
             raise ArgumentTypeError(f"this {type(array).__name__} on {array.device} has no memory to read")
         return View(array, self, signature, address)
 
@@ -58,14 +59,17 @@ class PyTorch(Library):
         dtype = as_dtype(tensor.dtype)
         return ArraySpec(tuple(tensor.shape), tuple(stride * dtype.size for stride in tensor.stride()), dtype)
 
+    def is_current(self, view: View) -> bool:
+        tensor, _, (shape, strides, *_), address, _ = view
+        return bool(tensor.data_ptr() == address and tensor.shape == shape and tensor.stride() == strides)
+
     def stride_unit(self, view: View) -> int:
         return int(view.array.element_size())
 
     def device(self, view: View, near: Device) -> Device:
-        device = view.array.device
-        if device.type == "cuda" and torch.version.cuda:
-            return cuda_device(device.index)
-        if device.type != "cpu":
+        if view.array.is_cuda and torch.version.cuda:
+            return cuda_device(view.array.get_device())
+        if (device := view.array.device).type != "cpu":
             raise DeviceError(
                 f"restride cannot reach tensors on {device}; move them to the CPU or an NVIDIA GPU"
             )
@@ -88,7 +92,7 @@ class PyTorch(Library):
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         dtype = getattr(torch, spec.dtype.name)
-        if isinstance(queue, CudaQueue):
+        if type(queue) is CudaQueue:
             tensor = _empty_on_gpu(spec, dtype, queue, is_current=self in queue.in_order)
             if zeroed:
                 queue.clear(tensor.data_ptr(), spec.nbytes)

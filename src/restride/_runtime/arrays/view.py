@@ -46,6 +46,10 @@ class Library:
         """Where an array lives. `near` is the device of the rest of the call, for memory that does not say."""
         return None
 
+    def is_current(self, view: View) -> bool:
+        """Whether an earlier view of an array of integers still holds, if that is quicker to tell than to view it."""
+        return False
+
     def stride_unit(self, view: View) -> int:
         """The bytes in which the signature counts strides."""
         return 1

@@ -46,8 +46,9 @@ def device_count() -> int:
 
 
 def cuda_device(index: int) -> Cuda:
-    driver()
-    return _open_device(index)
+    device = _open_device(index)
+    device.check_process()
+    return device
 
 
 @cache
@@ -68,8 +69,8 @@ def device_holding(address: int | None) -> Cuda:
 
 def stream_handle(stream: Any) -> int:
     """A stream of any library as a number that is never 0, which is how DLPack wants it too."""
-    if stream is None:
-        return _LEGACY_STREAM
+    if stream is None or type(stream) is int:
+        return stream or _LEGACY_STREAM
     if not isinstance(stream, int):
         if hasattr(stream, "cuda_stream") or hasattr(stream, "ptr"):
             stream = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.ptr
@@ -237,17 +238,19 @@ class CudaQueue(Queue):
         self.stream, self._stream_owner = stream_handle(stream), stream
         self._followers: list[int] = []
         self._borrowed: list[object] = []
-        self._temporaries: list[Allocation] = []
+        self._temporaries: list[Any] = []
         self.in_order = set()
 
     def __enter__(self) -> Self:
-        checked(self._cu.cuCtxPushCurrent(self.device.context))
+        if (outcome := self._cu.cuCtxPushCurrent(self.device.context))[0]:
+            checked(outcome)
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
             while self._temporaries:
-                self._temporaries.pop().free_now(self._cu)
+                if type(temporary := self._temporaries.pop()) is int:
+                    self._cu.cuMemFreeAsync(temporary, self.stream)
             for follower in self._followers:
                 self._order(self.stream, follower)
             if self._borrowed and not self._is_capturing:
@@ -281,7 +284,8 @@ class CudaQueue(Queue):
             checked(outcome)
 
     def alarm(self) -> Alarm:
-        self.check_host_can_take_part()
+        if self.stream != _LEGACY_STREAM:
+            self.check_host_can_take_part()
         try:
             alarm = self.device.unused_alarms.pop()
         except IndexError:
@@ -314,6 +318,12 @@ class CudaQueue(Queue):
         return Allocation(address, device.context, self.stream, self._stream_owner)
 
     def temporary(self, nbytes: int) -> Location:
+        """From the pool it comes as a bare address, since an `Allocation` takes several times as long to free."""
+        if nbytes and self.device.pool is not None and not self._is_capturing:
+            status, address = self._cu.cuMemAllocFromPoolAsync(nbytes, self.device.pool, self.stream)
+            if not status:
+                self._temporaries.append(int(address))
+                return Location(self._temporaries[-1])
         self._temporaries.append(self.allocate(nbytes))
         return Location(self._temporaries[-1].address)
 

@@ -42,12 +42,6 @@ class Allocation:
         self.has_unknown_users = stream == _PER_THREAD_STREAM
         """It was lent for work on another stream, which may no longer exist by the time it is freed."""
 
-    def free_now(self, cu: Any) -> None:
-        """For a caller that is in its context, and whose stream is not capturing. That spares most of the time."""
-        if self.address and self._stream is not None:
-            cu.cuMemFreeAsync(self.address, self._stream)
-            self.address = 0
-
     def __del__(self) -> None:
         if not self.address or sys.is_finalizing() or self._process != os.getpid():
             return

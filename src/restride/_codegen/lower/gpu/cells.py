@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div, round_down
 from restride._base.symbols import (
+    hint,
     is_known_below,
     known_divisor,
-    magnitude,
 )
 from restride._codegen.ir import I32, I64, U32, Builder, Expr, Kernel, Op, Type, const, intrinsic
 from restride._codegen.lower import indexing
@@ -23,8 +23,9 @@ from restride._codegen.lower.gather import placed
 from restride._codegen.lower.indexing import Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Channel, Surface, Surfaces, words_of
+from restride._codegen.lower.tiling import by_stride
 from restride._codegen.target import Native
-from restride._describe.nest import DST, SRC, Loop, Tracks
+from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
 from restride._format.pixels import Sampling
@@ -76,34 +77,28 @@ class CellKernel:
 
 def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) -> Schedule | None:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
-    if not isinstance(rule.loader, Sampling) or nest.lookups or nest.exists or surfaces.misalignments is None:
+    if not isinstance(rule.loader, Sampling) or surfaces.misalignments is None or nest.origin[SRC]:
         return None
-    src_word, dst_word = words_of(rule, surfaces.channels)
-    inside = [loop for loop in nest.loops if is_known_below(loop.steps[SRC], src_word)]
-    grid = sorted(
-        (loop for loop in nest.loops if not is_known_below(loop.steps[SRC], src_word)),
-        key=lambda loop: magnitude(loop.steps[SRC]),
-    )
-    is_padding_uneven = any(bound.track in loop.steps for bound in nest.valid for loop in grid)
-    starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid))
+    patch, word = words_of(rule, surfaces.channels)
+    inside, grid = parted(nest, SRC, patch)
     cells = math.prod(loop.extent for loop in grid)
-    if is_padding_uneven or nest.origin[SRC] or known_divisor(*starts) % dst_word:
+    if not grid or math.prod(loop.extent for loop in inside) > _MAX_ELEMENTS or cells + threads >= 1 << 31:
         return None
-    if math.prod(loop.extent for loop in inside) > _MAX_ELEMENTS or cells + threads >= 1 << 31:
-        return None
-
-    elements = sorted(_positions(inside), key=lambda position: position[DST])
-    per_word = dst_word // rule.dst.size
-    words = [elements[first : first + per_word] for first in range(0, len(elements), per_word)]
-    whole = list(range(0, dst_word, rule.dst.size))
-    if any([each[DST] - round_down(word[0][DST], dst_word) for each in word] != whole for word in words):
+    elements = positions_of(nest, inside)
+    if any(offsets[SRC] >= patch for _, offsets in elements if offsets is not None):
         return None
 
-    def inputs(position: Tracks) -> Tracks | None:
-        is_data = all(0 <= nest.origin[track] + position[track] < limit for track, limit in nest.valid)
-        return Tracks({track: position[track] for track in (SRC, *rule.tracks)}) if is_data else None
-
-    if any(offsets[SRC] >= src_word for offsets in filter(None, map(inputs, elements))):
+    # Half a word at a time is still quicker than a trip through shared memory.
+    alignment = known_divisor(nest.origin[DST], *(loop.steps[DST] for loop in grid))
+    for size in (word, word // 2)[: 1 if surfaces.dst_image else 2]:
+        per_word = size // rule.dst.size
+        words = [elements[first : first + per_word] for first in range(0, len(elements), per_word)]
+        whole = list(range(0, size, rule.dst.size))
+        if alignment % size == 0 and all(
+            [at - round_down(each[0][0], size) for at, _ in each] == whole for each in words
+        ):
+            break
+    else:
         return None
     tracks = (SRC, DST, *rule.tracks)
     key = CellKernel(
@@ -113,21 +108,34 @@ def cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads: int) 
         threads,
         Unravel("grid", rank_class(len(grid), 2)),
         surfaces.channels[1],
-        tuple(tuple(map(inputs, word)) for word in words),
+        tuple(tuple(offsets for _, offsets in each) for each in words),
     )
-    arguments = {"cells": cells, **{f"word{index}": word[0][DST] for index, word in enumerate(words)}}
-    arguments |= (
-        key.grid.arguments(grid, tracks)
-        | indexing.origin_arguments(nest.origin, tracks)
-        | surfaces.arguments()
-    )
-    return Schedule(
-        key, arguments, ceil_div(cells, threads), f"{cells} cells of {len(words)} words in registers"
-    )
+    arguments = {"cells": cells, **{f"word{index}": each[0][0] for index, each in enumerate(words)}}
+    arguments |= key.grid.arguments(grid, tracks) | indexing.origin_arguments(nest.origin, tracks)
+    summary = f"{cells} cells of {len(words)} words in registers"
+    return Schedule(key, arguments | surfaces.arguments(), ceil_div(cells, threads), summary)
 
 
-def _positions(loops: list[Loop]) -> list[Tracks]:
+def parted(nest: Nest, track: str, patch_bytes: int) -> tuple[list[Loop], list[Loop]]:
+    """The loops within a patch, and those between patches. Of the latter none, unless all patches are alike."""
+    loops = [nest.loops[level] for level in by_stride(nest.loops, track)]
+    inside = [loop for loop in loops if is_known_below(loop.steps[track], patch_bytes)]
+    grid = [loop for loop in loops if not is_known_below(loop.steps[track], patch_bytes)]
+    is_padding_uneven = any(bound.track in loop.steps for bound in nest.valid for loop in grid)
+    return inside, [] if is_padding_uneven or nest.lookups or nest.exists else grid
+
+
+def positions_of(nest: Nest, loops: list[Loop]) -> list[tuple[int, Tracks | None]]:
+    """In the destination's order: each one's offset there, and unless it is padding, those in the inputs."""
     positions = [Tracks()]
     for extent, steps in loops:
         positions = [position + steps * index for position in positions for index in range(extent)]
-    return positions
+    counters = {DST, *(bound.track for bound in nest.valid)}
+
+    def inputs(position: Tracks) -> Tracks | None:
+        is_data = all(0 <= nest.origin[track] + position[track] < limit for track, limit in nest.valid)
+        return (
+            Tracks({track: int(position[track]) for track in position.keys() - counters}) if is_data else None
+        )
+
+    return [(each[DST], inputs(each)) for each in sorted(positions, key=lambda each: hint(each[DST]))]

@@ -15,6 +15,7 @@ from restride._codegen.lower import indexing
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
 from restride._codegen.lower.gpu.banks import best_spread
 from restride._codegen.lower.gpu.cells import cell_schedule
+from restride._codegen.lower.gpu.drawn_cells import drawn_cell_schedule
 from restride._codegen.lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.kernel import GpuTileKernel
@@ -45,6 +46,7 @@ def gpu_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKn
         return gather_schedule(work, target.native, surfaces, knobs.threads, driver_chooses=True)
     return (
         cell_schedule(work, surfaces, target.native, knobs.threads)
+        or drawn_cell_schedule(work, surfaces, target.native, knobs.threads)
         or _tile_schedule(work, surfaces, target, knobs)
         or gather_schedule(work, target.native, surfaces, knobs.threads)
     )
