@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from collections import deque
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,8 @@ from restride._base.errors import OutOfMemoryError
 LINE_BYTES = 64
 ALIGNED_FROM_BYTES = 16 << 10
 """A result of this size starts on a line, whichever library's it is."""
+_REUSED_BYTES = range(16 << 20, (256 << 20) + 1)
+"""The system zeroes new pages, which takes as long as a copy into them. Smaller blocks `malloc` reuses itself."""
 DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -28,6 +32,31 @@ def address_of_bytes(data: bytes) -> int:
 
 def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:
     """New memory that starts on a cache line, which NumPy's own arrays do not."""
+    if count < _REUSED_BYTES.start:
+        return _allocate(count, zeroed=zeroed)
+    # A spare block that does not serve goes first, so that it never adds to the peak.
+    with suppress(IndexError):
+        spare = _Loan.spare.pop()
+        if not zeroed and count <= len(spare) <= count + count // 8:
+            return np.asarray(_Loan(spare, count))
+        del spare
+    memory = _allocate(count, zeroed=zeroed)
+    return np.asarray(_Loan(memory, count)) if count in _REUSED_BYTES else memory
+
+
+class _Loan:
+    """The base of a large array. Once no view of that is left, its memory becomes the one spare block."""
+
+    spare: ClassVar[deque[NDArray[np.uint8]]] = deque(maxlen=1)
+
+    def __init__(self, memory: NDArray[np.uint8], count: int) -> None:
+        self._memory, self.__array_interface__ = memory, memory[:count].__array_interface__
+
+    def __del__(self) -> None:
+        self.spare.append(self._memory)
+
+
+def _allocate(count: int, *, zeroed: bool) -> NDArray[np.uint8]:
     try:
         memory = (np.zeros if zeroed else np.empty)(count + LINE_BYTES, np.uint8)
     except MemoryError:
