@@ -129,7 +129,10 @@ class Expr:
         wanted = scalar.times(self.type.bits * self.type.lanes // scalar.bits)
         return self if wanted == self.type else Expr(Op.VIEW, wanted, (self,))
 
-    def lane(self, index: int) -> Expr:
+    def lane(self, index: Expr | int) -> Expr:
+        """Only a CPU takes an index that is not known until the kernel runs."""
+        if isinstance(index, Expr):
+            return Expr(Op.LANE, self.type.times(1), (self, index))
         return self if self.type.lanes == 1 else Expr(Op.LANE, self.type.times(1), (self,), index)
 
     def spread(self, lanes: int) -> Expr:
@@ -162,10 +165,6 @@ class Memory:
     def load(self, offset: Expr | int, type_: Type) -> Expr:
         """The value at a byte offset. On a GPU it must be aligned to its size."""
         return Expr(Op.LOAD, type_, (offset if isinstance(offset, Expr) else const(offset, I64),), self)
-
-    def gather(self, start: Expr, offsets: Expr, type_: Type) -> Expr:
-        """On a CPU, a value for each lane of the offsets, which count from `start`."""
-        return Expr(Op.GATHER, type_.times(offsets.type.lanes), (start, offsets), self)
 
 
 def const(value: float, type_: Type) -> Expr:

@@ -35,7 +35,6 @@ class Op(StrEnum):
     SHUFFLE = auto()
 
     LOAD = auto()
-    GATHER = auto()
 
     # Intrinsics, which each renderer spells in its own way.
     MULTIPLY_HIGH = auto()

@@ -106,7 +106,7 @@ class _Printer:
                 return self._names[expr.detail]
             case Op.FIELD:
                 return str(expr.detail.name) + f"[{self._list(expr.args)}]" * bool(expr.args)
-            case Op.LOAD | Op.GATHER:
+            case Op.LOAD:
                 return f"{self._memory(expr.detail)}[{self._list(expr.args)}, {expr.type}]"
             case Op.CONVERT:
                 return f"{expr.type}({self._list(expr.args)})"

@@ -42,12 +42,17 @@ _STEPS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 class Body:
     def __init__(
-        self, code: Builder, rule: Rule, native: Native, side_by_side: Mapping[str, int] = {}
+        self,
+        code: Builder,
+        rule: Rule,
+        native: Native,
+        side_by_side: Mapping[str, int] = {},
+        vector_bytes: int = 0,
     ) -> None:
         """`side_by_side` names the operands of which a vector's lanes take so many neighbouring values."""
         self.code, self.rule, self.native = code, rule, native
         self.src_type, self.dst_type = uint(8 * rule.src.size), uint(8 * rule.dst.size)
-        self._side_by_side = side_by_side
+        self._side_by_side, self._vector_bytes = side_by_side, vector_bytes
         self._numbers: dict[tuple[str, Expr | None], Expr] = {}
 
     def __call__(self, stored: Expr, position: Position, valid: Expr | None) -> Expr:
@@ -90,9 +95,8 @@ class Body:
         if rule.accepts:
             self._check(to_float(number, F32), *rule.accepts, valid)
         if rule.has(DST_ZERO_POINT):
-            return stored_bits(
-                quantise(number, real(DST_SCALE), operand(DST_ZERO_POINT), rule, self.native), rule.dst
-            )
+            terms = real(DST_SCALE), operand(DST_ZERO_POINT)
+            return stored_bits(quantise(number, *terms, rule, self.native, self._vector_bytes), rule.dst)
         if rule.has(DST_SCALE):
             number = divide(number, real(DST_SCALE), self.native)
         return encode(number, rule.dst, self.native, toward_zero=rule.toward_zero, saturate=rule.saturate)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from restride._base.dtypes import DTYPES, FLOAT16, DType
+from restride._base.dtypes import DTYPES, DType
 from restride._codegen.ir import (
     F32,
     I32,
@@ -16,18 +16,23 @@ from restride._codegen.ir import (
     maximum,
     minimum,
     select,
+    shuffle,
     uint,
 )
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, to_integer
 from restride._codegen.target import Native
-from restride._describe.rule import DST_SCALE, Rule
+from restride._describe.rule import Rule
 from restride._format.groups import DIVIDE, TIES_UP
 
-_JUST_BELOW_HALF = 0.5 - 2.0**-25
+BITS_OF_ZERO = 0x4B400000
+"""Those of the float that rounds to whole numbers. Adding n to that float adds n to its bits."""
+JUST_BELOW_HALF = 0.5 - 2.0**-25
 """Adding a whole half would carry this very number up to 1."""
 
 
-def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Native) -> Expr:
+def quantise(
+    value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Native, vector_bytes: int = 0
+) -> Expr:
     """The code, as an integer that is within the range of the rule's dtype."""
     dtype = rule.dst
     if rule.quantiser != DIVIDE:
@@ -35,14 +40,10 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
         if rule.quantiser == TIES_UP:
             shifted = product + (zero_point.to(F32) + 0.5)
         else:
-            shifted = product + select(product < 0.0, const(-_JUST_BELOW_HALF, F32), _JUST_BELOW_HALF)
+            shifted = product + select(product < 0.0, const(-JUST_BELOW_HALF, F32), JUST_BELOW_HALF)
         return to_integer(shifted, dtype, toward_zero=True)
 
-    is_shared = scale.type.lanes < value.type.lanes
-    if is_shared and Op.MULTIPLY_ADD in native and rule.operand(DST_SCALE).dtype == FLOAT16:
-        quotient = _divide_by_half(value, scale)
-    else:
-        quotient = divide(value, scale, native)
+    quotient = divide(value, scale, native)
     if dtype.bits > 16:
         return _add_wide(quotient, zero_point, dtype, toward_zero=rule.toward_zero)
     zero_point = zero_point.to(I32)
@@ -51,10 +52,39 @@ def quantise(value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Nat
         code = intrinsic(Op.ROUND_TO_SHORT, Type("int", 16), quotient).to(I32) + zero_point
         return maximum(minimum(code, dtype.highest), dtype.lowest).to(number)
     quotient = select(quotient.differs(quotient), 0.0, quotient)
+    if dtype.bits <= 8 and quotient.type.lanes > 1 and not rule.toward_zero:
+        return saturated(rounded(maximum(quotient, -(2.0**16)), zero_point), dtype, vector_bytes)
     quotient = maximum(quotient, (dtype.lowest - zero_point).to(F32))
     quotient = minimum(quotient, (dtype.highest - zero_point).to(F32))
     whole = quotient.to(I32) if rule.toward_zero else (quotient + ROUNDS_TO_WHOLE[32]).view(I32)
     return (whole + zero_point).to(number)
+
+
+def rounded(value: Expr, zero_point: Expr) -> Expr:
+    """The nearest int32 plus the zero point. Far from 0 only the sign is right, and below -2**23 only at infinity."""
+    return (value + ROUNDS_TO_WHOLE[32]).view(I32) - (BITS_OF_ZERO - zero_point)
+
+
+def saturated(whole: Expr, dtype: DType, vector_bytes: int) -> Expr:
+    """A vector of int32 as codes of at most 8 bits. CPUs clamp for free while they narrow to a type's own range."""
+
+    def narrowed(values: Expr, to: DType) -> Expr:
+        return minimum(maximum(values, to.lowest), to.highest).to(
+            Type("int" if to.lowest else "uint", 8 * to.size)
+        )
+
+    def crossed(values: Expr) -> Expr:
+        """The middle two of every four runs of four lanes change places."""
+        order = (lane ^ 12 * (lane // 4 % 4 in (1, 2)) for lane in range(values.type.lanes))
+        return shuffle(values, values, order)
+
+    byte = DTYPES[f"{dtype.kind}8"]
+    if vector_bytes == 32 and whole.type.lanes % 32 == 0:
+        # AVX2 narrows each half of a register apart. This order lets LLVM mend that once, and not after each step.
+        codes = crossed(narrowed(narrowed(crossed(whole), DTYPES["int16"]), byte))
+    else:
+        codes = narrowed(whole, byte)
+    return codes if dtype == byte else narrowed(codes, dtype)
 
 
 def divide(value: Expr, scale: Expr, native: Native) -> Expr:
@@ -65,27 +95,11 @@ def divide(value: Expr, scale: Expr, native: Native) -> Expr:
     dividend = dividend.to(U64) << 26
     quotient = dividend // divisor.to(U64)
     inexact = (quotient * divisor.to(U64)).differs(dividend).to(U32)
-    rounded = (quotient.to(U32) | inexact).view(I32).to(F32).view(I32)
-    exponent = (rounded >> 23) + above - below - 26
-    magnitude = select(exponent < 255, exponent << 23 | rounded & 0x7FFFFF, 255 << 23).view(U32)
+    nearest = (quotient.to(U32) | inexact).view(I32).to(F32).view(I32)
+    exponent = (nearest >> 23) + above - below - 26
+    magnitude = select(exponent < 255, exponent << 23 | nearest & 0x7FFFFF, 255 << 23).view(U32)
     exact = (magnitude | (value.view(U32) ^ scale.view(U32)) & 1 << 31).view(F32)
     return select(_is_ordinary(value) & _is_ordinary(scale) & (exponent > 0), exact, value / scale)
-
-
-def _divide_by_half(value: Expr, scale: Expr) -> Expr:
-    """As `divide`, in less time than a vector division takes, for a scale that was a float16.
-
-    One correction of a product by its remainder is exact for every such divisor. The correction is NaN
-    only where the product is an infinity, a zero or a NaN, and right as it is.
-    """
-
-    def multiply_add(*terms: Expr) -> Expr:
-        return intrinsic(Op.MULTIPLY_ADD, value.type, *(term.spread(value.type.lanes) for term in terms))
-
-    inverse = const(1, F32) / scale
-    product = value * inverse
-    corrected = multiply_add(multiply_add(product, 0.0 - scale, value), inverse, product)
-    return select(corrected.differs(corrected), product, corrected)
 
 
 def _mantissa_and_exponent(number: Expr) -> tuple[Expr, Expr]:

@@ -206,8 +206,6 @@ class _LlvmFunction:
                 return self._define(
                     f"load {type_}, {self._pointer(expr.detail, args[0], expr.type)}, align 1"
                 )
-            case Op.GATHER:
-                return self._gather(expr)
             case Op.CONVERT:
                 return self._define(
                     f"{_conversion(args[0].type, expr.type)} {self._typed(args[0])} to {type_}"
@@ -231,7 +229,8 @@ class _LlvmFunction:
     def _move_lanes(self, expr: Expr) -> str:
         args, type_, lanes = expr.args, _spell(expr.type), expr.type.lanes
         if expr.op == Op.LANE:
-            return self._define(f"extractelement {self._typed(args[0])}, i32 {expr.detail}")
+            index = self._typed(args[1]) if args[1:] else f"i32 {expr.detail}"
+            return self._define(f"extractelement {self._typed(args[0])}, {index}")
         if expr.op == Op.SHUFFLE:
             order = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in expr.detail)
             return self._define(
@@ -243,23 +242,6 @@ class _LlvmFunction:
         if expr.op == Op.VECTOR:
             return built
         return self._define(f"shufflevector {type_} {built}, {type_} undef, <{lanes} x i32> zeroinitializer")
-
-    def _gather(self, expr: Expr) -> str:
-        (start, offsets), lanes, type_ = expr.args, expr.type.lanes, _spell(expr.type)
-        scalar = _spell(expr.type.times(1))
-        each = self._define(
-            f"getelementptr i8, {self._pointer(expr.detail, start, ir.U8)}, {self._typed(offsets)}"
-        )
-        pointers = f"<{lanes} x {scalar}*>"
-        typed = self._define(f"bitcast <{lanes} x i8*> {each} to {pointers}")
-        function, mask = (
-            f"llvm.masked.gather.v{lanes}{scalar}.v{lanes}p0{scalar}",
-            ir.const(1, ir.BOOL.times(lanes)),
-        )
-        self._declarations.add(f"declare {type_} @{function}({pointers}, i32, {_spell(mask.type)}, {type_})")
-        return self._define(
-            f"call {type_} @{function}({pointers} {typed}, i32 1, {self._typed(mask)}, {type_} undef)"
-        )
 
     def _load_field(self, field: Field, offset: Expr | None = None) -> str:
         start = ir.parameter("arguments") + self._offsets[field.name]
@@ -288,6 +270,13 @@ class _LlvmFunction:
                 return self._address(expr.detail)
             case Op.MULTIPLY_HIGH:
                 return self._value((args[0].to(ir.U64) * args[1].to(ir.U64) >> 32).to(ir.U32))
+            case Op.HALF_TO_FLOAT if expr.type.lanes == 1 and self._x86:
+                # LLVM would insert the half into a register that is in use, and so wait for all that made that.
+                word = self._define(f"freeze {self._typed(args[0].to(ir.U32))}")
+                each = self._define(f"insertelement <4 x i32> zeroinitializer, i32 {word}, i32 0")
+                half = self._define(f"bitcast <4 x i32> {each} to <8 x half>")
+                wide = self._define(f"fpext <8 x half> {half} to <8 x float>")
+                return self._define(f"extractelement <8 x float> {wide}, i32 0")
             case Op.HALF_TO_FLOAT:
                 half = self._define(f"bitcast {self._typed(args[0])} to {halves}")
                 return self._define(f"fpext {halves} {half} to {type_}")

@@ -113,6 +113,10 @@ class Arrangement:
         """How far a track moves between neighbouring lanes of a vector."""
         return set(np.diff(self.lanes[track][self.blocks]).ravel().tolist())
 
+    def differs_by_row(self, track: str) -> bool:
+        """Whether a track moves between the rows of a record."""
+        return bool(np.diff(self.rows[track][self.groups]).any())
+
     def steps(self, rule: Rule) -> Steps:
         operands = operands_in_lanes(rule, {track: self.lane_strides(track) for track in rule.tracks})
         return Steps(len(self.blocks), len(self.groups), len(self.windows), *map(len, operands))

@@ -109,7 +109,7 @@ class _TileWriter:
     def __init__(self, key: CpuTileKernel) -> None:
         self.key, self.code = key, Builder()
         side_by_side = dict.fromkeys(key.merging.adjacent_operands, key.merging.lanes)
-        self.body = Body(self.code, key.rule, key.native, side_by_side)
+        self.body = Body(self.code, key.rule, key.native, side_by_side, key.vector_bytes)
         self.tables = TableRows(self.code, key.entry)
         self.src, self.dst = parameter(SRC), parameter(DST)
         self.scratch = parameter("scratch") + key.scratch_lead
@@ -120,7 +120,7 @@ class _TileWriter:
         with key.finder.each_tile(code, self.tables.address, first, last) as (tile, following):
             shape = self.tables.at(tile.shape, SHAPE_COLUMNS)
             out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
-            if key.rule.has(FILL):
+            if key.rule.has(FILL) and not key.rule.drawing:
                 self._fill(shape, out)
             source, merger = self._source(shape, tile), self._merger(tile, following, out)
             with code.loop(0, code.let(shape["strips"])) as strip:

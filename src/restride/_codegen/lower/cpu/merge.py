@@ -33,6 +33,8 @@ class Merging:
     gathered_operands: tuple[str, ...]
     adjacent_operands: tuple[str, ...]
     """The operands that differ between the lanes of one vector: in any way, or by one value each."""
+    row_operands: tuple[str, ...]
+    """Those that differ between the rows of one step. The others are read once for all rows."""
     prefetched: tuple[str, ...]
     """The arrays of which the next tile is asked for while this one is merged."""
     line_bytes: int
@@ -60,7 +62,7 @@ class Merging:
     @property
     def row_columns(self) -> Columns:
         """Where the rows of a group lie from its first, and whether each holds data."""
-        names = (SRC, *self.rule.tracks, *["valid"] * self.rule.has(FILL)) if self.write.rows > 1 else ()
+        names = (SRC, *self.row_operands, *["valid"] * self.rule.has(FILL)) if self.write.rows > 1 else ()
         return tuple(itertools.product(names, range(self.write.rows)))
 
     @property

@@ -155,7 +155,7 @@ class _RegisterWriter:
 
     def _tile(self, tile: Position, variant: Variant) -> None:
         code, key, lanes = self.code, self.key, self.lanes
-        body = Body(code, key.rule, key.target.native, self.adjacent)
+        body = Body(code, key.rule, key.target.native, self.adjacent, key.target.vector_bytes)
         left = dict(zip(key.counters, variant, strict=True))
 
         def is_within(row: Row, counters: Sequence[str]) -> bool:

@@ -18,6 +18,7 @@ from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_sc
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
 from restride._codegen.lower.cpu.tiles import CpuKnobs, line_tile_extents, ranked_tiles, should_stream
+from restride._codegen.lower.frames.drawer import in_rows
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.tiling import Extents, tile_loops
@@ -37,8 +38,9 @@ _PREFETCH_FROM_BYTES = 4 << 20
 def cpu_schedule(
     work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs(), dst_alignment: int = 1
 ) -> Schedule:
-    target = target._replace(vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
-    nest, rule = widened(work.nest, work.rule)
+    knobs = replace(knobs, vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
+    target = target._replace(vector_bytes=knobs.vector_bytes)
+    nest, rule = widened(in_rows(work).nest, work.rule)
     tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs, target.costs)]
     may_make_lines = tiles and dst_alignment >= target.line_bytes and knobs.in_lines
     if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], target.line_bytes, knobs)):
@@ -109,6 +111,9 @@ def _assemble(
         track: set().union(*(tile.lane_strides(track) for tile in arranged.values())) for track in rule.tracks
     }
     gathered, adjacent = operands_in_lanes(rule, strides)
+    by_row = tuple(
+        track for track in rule.tracks if any(tile.differs_by_row(track) for tile in arranged.values())
+    )
     farthest = max(
         int(abs(points[track]).max(initial=0))
         for tile in arranged.values()
@@ -124,7 +129,7 @@ def _assemble(
         target.native,
         target.vector_bytes,
         choice.read,
-        Merging(rule, choice.lanes, choice.write, gathered, adjacent, prefetched, line),
+        Merging(rule, choice.lanes, choice.write, gathered, adjacent, by_row, prefetched, line),
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,

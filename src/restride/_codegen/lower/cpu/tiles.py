@@ -13,6 +13,7 @@ from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_el
 from restride._codegen.target import SKYLAKE, CpuCosts, CpuTarget
 from restride._describe.nest import DST, SRC, Nest, reach
 from restride._describe.rule import Rule
+from restride._format.groups import Grouping
 
 _MAX_PERIOD = 1 << 12
 _FEW_TILES = 8
@@ -68,7 +69,7 @@ def _cost(nest: Nest, rule: Rule, costs: CpuCosts, extents: Extents) -> float:
 def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
     capacity = knobs.tile_bytes // max(rule.src.size, rule.dst.size)
     # A tile that is made in scratch memory should fit the first-level cache, with its output if that is there too.
-    if rule.loader:
+    if rule.loader or rule.drawing:
         capacity //= 4
     elif min(rule.src_packing.per_byte, rule.dst_packing.per_byte) > 1:
         capacity //= 8
@@ -81,6 +82,17 @@ def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
     )
     if math.prod(start) > _MAX_PERIOD:
         return None
+    (src_bytes, dst_bytes), dst_weight = rule.element_bytes, knobs.dst_weight
+    if isinstance(rule.loader, Grouping):
+        # Scales are found for a vector of groups at once, so a run has as many. Packed codes still need long runs.
+        start = tuple(
+            min(extent, knobs.vector_bytes // 4) if steps[SRC] == rule.src_unit else least
+            for least, (extent, steps) in zip(start, nest.loops, strict=True)
+        )
+        capacity *= 8 if rule.dst_unit > 1 else 1
+    elif rule.src_packing.per_byte > 1:
+        # Most of the time goes to writing what a packed source expands to.
+        dst_weight *= (dst_bytes / src_bytes) ** 2
 
     def in_intervals(extents: Extents) -> Extents:
         """A tile that moves along a bounded axis takes all of that axis's finer loops."""
@@ -105,7 +117,7 @@ def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
         ]
         return elements <= capacity and (min(runs) <= _RUN_BYTES or elements <= capacity // 4)
 
-    grown = grow_tile(nest, rule, fits, dst_weight=knobs.dst_weight, start=start)
+    grown = grow_tile(nest, rule, fits, dst_weight=dst_weight, start=start)
     if rule.src_unit == rule.dst_unit == 1:
         grown = tuple(_evened(loop.extent, extent) for loop, extent in zip(nest.loops, grown, strict=True))
     return in_intervals(grown)

@@ -9,14 +9,18 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import power_of_two_from
-from restride._base.dtypes import DTYPES, UINT8
+from restride._base.dtypes import DTYPES, FLOAT32, UINT8
 from restride._codegen.ir import F32, I32, I64, U8, Builder, Expr, Type, const, select, shuffle, vector
 from restride._codegen.lower.bits import split_bits
 from restride._codegen.lower.casts import to_integer
 from restride._codegen.lower.frames.planes import Planes, clamped
+from restride._describe.placement import own_placement
+from restride._describe.work import Work
+from restride._format.formats import Format, storage_of
 from restride._format.pixels import Component, Drawing, channel_slots
 
 Read = Callable[[Expr, Type], Expr]
@@ -35,25 +39,49 @@ class _Sample(NamedTuple):
         return self.component.offset + self.dx * self.component.step
 
 
+def in_rows(work: Work) -> Work:
+    """The same work, with each row and channel of a patch's pixels side by side, so that vectors move them whole."""
+    if not (key := work.rule.drawing):
+        return work
+    patches = Format(f"NHWC 2h {channel_slots(key.channels)}c {2 * key.blocks}w", FLOAT32)
+    return replace(work, target=own_placement(storage_of(patches), work.sizes))
+
+
 class Drawer:
     def __init__(self, code: Builder, key: Drawing) -> None:
         self._code, self._key, self._planes = code, key, Planes(code, key.frames, writes=True)
 
     def patch(self, offset: Expr, read: Read) -> None:
-        """A whole patch, from memory."""
-        code, key = self._code, self._key
+        """A whole patch, from memory, where it lies as `in_rows` says. Its padding may hold anything."""
+        code, key, number = self._code, self._key, self._planes.number
         y, x = map(code.let, self._locate(offset))
-        slots = range(0, key.patch_bytes, key.blocks * 4)
+        slots, row_bytes = channel_slots(key.channels), 8 * key.blocks
+
+        def values(value: Callable[[int, int], Expr], lanes: int) -> list[Expr]:
+            opaque = const(255, F32.times(lanes))
+            return [
+                value((dy * slots + slot) * row_bytes, dx) if slot < len(key.channels) else opaque
+                for dy, dx, slot in itertools.product((0, 1), (0, 1), range(slots))
+            ]
 
         def block_by_block() -> None:
             with code.loop(0, const(key.blocks, I32)) as block:
-                self._block([read(block * 4 + slot, F32) for slot in slots], y, x + block * 2)
+                self._block(
+                    values(lambda row, dx: read(block * 8 + (row + 4 * dx), F32), 1), y, x + block * 2
+                )
 
-        if not self._fills_its_rows:
+        # The order in which two vectors give up their blocks if no float leaves its 16 bytes.
+        order = sorted(range(key.blocks), key=lambda block: block % (key.blocks // 2) // 2)
+
+        def column(row: int, dx: int) -> Expr:
+            pixels = read(const(row, I32), F32.times(2 * key.blocks))
+            return shuffle(pixels, pixels, (2 * block + dx for block in order))
+
+        if not key.pixels.has_no_gaps:
             block_by_block()
             return
-        with code.when(x + 2 * key.blocks <= self._planes.number("width")):
-            self._blocks([read(const(slot, I32), F32.times(key.blocks)) for slot in slots], y, x)
+        with code.when((x + 2 * key.blocks <= number("width")) & (y + 2 <= number("height"))):
+            self._blocks(values(column, key.blocks), order, y, x)
         with code.otherwise():
             block_by_block()
 
@@ -68,15 +96,6 @@ class Drawer:
         row, column = self._planes.locate(offset, self._key.patch_bytes)
         return row * 2, column * (2 * self._key.blocks)
 
-    @property
-    def _fills_its_rows(self) -> bool:
-        pixels = self._key.pixels
-        return all(
-            sum(pixels.sample_bytes * (2 >> each.x_shift) for each in components)
-            == _block_bytes(components[0])
-            for components in map(pixels.in_plane, pixels.planes)
-        )
-
     def _block(self, values: Sequence[Expr], y: Expr, x: Expr) -> None:
         code, number = self._code, self._planes.number
         for (dy, dx), samples in _grouped(self._samples(values, y, x), lambda sample: (sample.dy, sample.dx)):
@@ -86,41 +105,43 @@ class Drawer:
                     for index, byte in enumerate(split_bits(sample.stored, 8)):
                         code.store(self._planes.memory(sample.component.plane), start + index, byte)
 
-    def _blocks(self, values: Sequence[Expr], y: Expr, x: Expr) -> None:
-        """Blocks that are all within the row, and that leave no gaps in it."""
-        by_row = _grouped(self._samples(values, y, x), lambda sample: (sample.component.plane, sample.dy))
-        for (plane, dy), samples in by_row:
-            parts = [sample.stored for sample in sorted(samples, key=lambda sample: sample.offset)]
+    def _blocks(self, values: Sequence[Expr], order: Sequence[int], y: Expr, x: Expr) -> None:
+        """Blocks that are all within the frame, and that leave no gaps in its rows. `order` has each lane's block."""
+        samples = self._shared(self._pixels(values))
+        for (plane, dy), in_row in _grouped(samples, lambda sample: (sample.component.plane, sample.dy)):
+            parts = [sample.stored for sample in sorted(in_row, key=lambda sample: sample.offset)]
             count, lanes = len(parts), self._key.blocks
             joined = vector([*parts, *parts[:1] * (power_of_two_from(count) - count)])
-            row = shuffle(
-                joined, joined, (part * lanes + lane for lane in range(lanes) for part in range(count))
-            )
-            with self._code.when(y + dy < self._planes.number("height")):
-                self._code.store(
-                    self._planes.memory(plane), self._start(samples[0].component, y + dy, x), row.view(U8)
-                )
+            picks = (part * lanes + order.index(block) for block in range(lanes) for part in range(count))
+            start = self._start(in_row[0].component, y + dy, x)
+            self._code.store(self._planes.memory(plane), start, shuffle(joined, joined, picks).view(U8))
 
     def _start(self, component: Component, y: Expr, x: Expr) -> Expr:
         return self._planes.row(component.plane, y >> component.y_shift) + (
             (x >> 1) * _block_bytes(component)
         ).to(I64)
 
-    def _samples(self, values: Sequence[Expr], y: Expr, x: Expr) -> list[_Sample]:
-        key, number, slots = self._key, self._planes.number, channel_slots(self._key.channels)
-        block = [
+    def _pixels(self, values: Sequence[Expr]) -> list[list[Expr]]:
+        slots = channel_slots(self._key.channels)
+        return [
             [clamped(value, 255) for value in values[first : first + slots]]
             for first in range(0, 4 * slots, slots)
         ]
+
+    def _samples(self, values: Sequence[Expr], y: Expr, x: Expr) -> list[_Sample]:
+        block, number = self._pixels(values), self._planes.number
         # At an odd edge, the pixels that exist stand in for those that do not.
         for step, exists in ((1, x + 1 < number("width")), (2, y + 1 < number("height"))):
             for index in (step, 3):
                 block[index] = [
                     select(exists, *pair) for pair in zip(block[index], block[index - step], strict=True)
                 ]
+        return self._shared(block)
 
+    def _shared(self, block: Sequence[Sequence[Expr]]) -> list[_Sample]:
+        """Each sample, from the mean of the pixels that share it."""
         samples = []
-        for component in key.pixels.components:
+        for component in self._key.pixels.components:
             width, height = 1 << component.x_shift, 1 << component.y_shift
             for dy, dx in itertools.product(range(0, 2, height), range(0, 2, width)):
                 shared = [

@@ -18,6 +18,7 @@ from restride._codegen.ir import (
     Builder,
     Expr,
     Memory,
+    address_of,
     const,
     maximum,
     minimum,
@@ -239,7 +240,9 @@ class Sampler:
             for samples, column in zip(found, columns, strict=True):
                 if window is None or widest.step > 2:
                     window = minimum(_byte(widest, column), latest)
-                    loaded = self._planes.memory(plane).gather(start, window, U32)
+                    source = Memory.at(address_of(self._planes.memory(plane)) + start)
+                    offsets = (window.view(U32).lane(lane).to(I64) for lane in range(self._lanes))
+                    loaded = vector([source.load(offset, U32) for offset in offsets])
                 for component in components:
                     shift = ((_byte(component, column) - window) * 8).view(U32) + (
                         8 * pixels.sample_bytes - pixels.bits

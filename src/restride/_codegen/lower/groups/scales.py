@@ -38,7 +38,7 @@ from restride._codegen.ir import (
 from restride._codegen.lower.bits import join_bits, split_bits, word_type
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, decode, encode, swap_bytes, to_integer
 from restride._codegen.lower.indexing import Divisor
-from restride._codegen.lower.quantise import divide, quantise
+from restride._codegen.lower.quantise import BITS_OF_ZERO, divide, quantise, rounded, saturated
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.target import Native
 from restride._describe.job import ALARM
@@ -56,8 +56,6 @@ from restride._format.groups import (
 
 GROUPS_PER_ROW = Divisor("groups_per_row", is_value=True)
 
-_BITS_OF_ZERO = 0x4B400000
-"""Those of the float that rounds to whole numbers. Adding n to that float adds n to its bits."""
 _HUGE = 2.0**100
 _NAN = const(0x7FC00000, U32).view(F32)
 
@@ -176,15 +174,15 @@ class ScaleFinder:
             scale = peak * select(is_negative, const(1 / 8, F32), -1 / 8)
         scale = select(peak <= FLOAT32.largest_float, scale, _NAN)
         stored = let(encode(scale, key.scale_dtype, native, toward_zero=False, saturate=False))
-        rounded = let(decode(stored, key.scale_dtype, native))
-        with self._code.when(any_lane(_is_not_finite(rounded))):
+        decoded = let(decode(stored, key.scale_dtype, native))
+        with self._code.when(any_lane(_is_not_finite(decoded))):
             self._code.store(self._code.memory(ALARM, "output"), 0, const(1, U8))
         zero_point = const(key.fit.zero_point, U8).spread(stored.type.lanes)
         if key.fit is Fit.ASYMMETRIC:
-            steps = to_integer(divide(lowest, rounded, native), DTYPES["uint4"], toward_zero=False)
-            zero_point = let(select(rounded.equals(0.0), MIDDLE_CODE, steps))
+            steps = to_integer(divide(lowest, decoded, native), DTYPES["uint4"], toward_zero=False)
+            zero_point = let(select(decoded.equals(0.0), MIDDLE_CODE, steps))
         return Scale(
-            stored, rounded if key.fit.quantiser == DIVIDE else let(_inverse(scale, native)), zero_point
+            stored, decoded if key.fit.quantiser == DIVIDE else let(_inverse(scale, native)), zero_point
         )
 
     def _store_scales(self, numbers: Expr, scale: Scale) -> None:
@@ -205,7 +203,7 @@ class ScaleFinder:
 
     @property
     def _multiplies(self) -> bool:
-        """Whether a product, corrected once by its remainder, can stand for the quotient. See `quantise`."""
+        """Whether a product, corrected once by its remainder, can stand for the quotient: for every float16, it can."""
         key = self._key
         return (
             key.fit.quantiser == DIVIDE
@@ -235,13 +233,17 @@ class ScaleFinder:
         if not negated_scale:
             operand = Operand(DST_SCALE, FLOAT32)
             rule = Rule(key.dtype, key.codes.dtype, (operand,), quantiser=key.fit.quantiser)
-            return quantise(values, factor, zero_point, rule, self._native).view(U8).to(U32)
+            return (
+                quantise(values, factor, zero_point, rule, self._native, self._vector_bytes).view(U8).to(U32)
+            )
         factor, negated = (each.spread(values.type.lanes) for each in (factor, *negated_scale))
         product = values * factor
         remainder = intrinsic(Op.MULTIPLY_ADD, values.type, product, negated, values)
         quotient = intrinsic(Op.MULTIPLY_ADD, values.type, remainder, factor, product)
+        if values.type.lanes > 1:
+            return saturated(rounded(quotient, zero_point), key.codes.dtype, self._vector_bytes)
         # A negative infinity's bits are clamped first, since they would overflow.
-        lowest = _BITS_OF_ZERO - zero_point
+        lowest = BITS_OF_ZERO - zero_point
         whole = maximum((quotient + ROUNDS_TO_WHOLE[32]).view(I32), lowest)
         return minimum(whole - lowest, key.codes.dtype.highest).view(U32)
 
