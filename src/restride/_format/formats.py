@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, FormatError
 from restride._format.notation import Layout, parse_layout
 from restride._format.presets import Preset, find_preset
-from restride._format.quant import Quant, has_arrays
+from restride._format.quant import Quant, has_arrays, key_without_arrays
 from restride._format.storage import RGBA, Sizes, Storage
 from restride._format.text import options_from_text
 
@@ -207,11 +207,11 @@ def storage_of(fmt: Format) -> Storage:
     return fmt._storage
 
 
-def text_key(given: str | Format) -> str:
-    """Equal for equal formats. Raises TypeError for one that has arrays, which no cache may keep alive."""
-    if (text := given._text if isinstance(given, Format) else given) is None:
-        raise TypeError
-    return text
+def format_key(given: str | Format) -> Hashable:
+    """Equal for formats that differ at most in their arrays of scales, which no cache may keep alive."""
+    if not isinstance(given, Format):
+        return given
+    return given._text or (given._storage.text, given._quant and key_without_arrays(given._quant))
 
 
 def declared_quant(fmt: Format) -> Quant | None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from restride._base.arguments import by_axis, read_positive
+from restride._base.arguments import MAX_BYTES, by_axis, read_positive
 from restride._base.errors import ArgumentTypeError, FormatError
 
 
@@ -31,10 +31,10 @@ class Quant:
             if not self._zero_point.is_integer():
                 raise FormatError(f"zero_point is {zero_point}, but must be a whole number")
             self._zero_point = int(self._zero_point)
-        self._block = {
-            axis: read_positive(f"block of {axis}", extent)
-            for axis, extent in by_axis("block", block).items()
-        }
+        self._block = by_axis("block", block)
+        for axis, extent in self._block.items():
+            if type(extent) is not int or not 0 < extent < MAX_BYTES:
+                self._block[axis] = read_positive(f"block of {axis}", extent)
 
     @property
     def scale(self) -> Any:
@@ -51,7 +51,7 @@ class Quant:
     def __str__(self) -> str:
         """As in a format's text, which has no room for the values of arrays."""
         values = (self._scale,) if self._zero_point is None else (self._scale, self._zero_point)
-        text = ":".join("array" if _is_array(value) else repr(value).removesuffix(".0") for value in values)
+        text = ":".join("array" if is_array(value) else repr(value).removesuffix(".0") for value in values)
         block = ",".join(f"{axis}:{extent}" for axis, extent in self._block.items())
         return f"{text} per {block}" if has_arrays(self) and block else text
 
@@ -63,14 +63,19 @@ class Quant:
         if not isinstance(other, Quant) or str(self) != str(other):
             return False
         pairs = ((self._scale, other._scale), (self._zero_point, other._zero_point))
-        return all(mine is theirs for mine, theirs in pairs if _is_array(mine))
+        return all(mine is theirs for mine, theirs in pairs if is_array(mine))
 
     def __hash__(self) -> int:
         return hash(str(self))
 
 
 def has_arrays(quant: Quant | None) -> bool:
-    return quant is not None and (_is_array(quant._scale) or _is_array(quant._zero_point))
+    return quant is not None and (is_array(quant._scale) or is_array(quant._zero_point))
+
+
+def key_without_arrays(quant: Quant) -> Hashable:
+    scale, zero_point = quant._scale, quant._zero_point
+    return is_array(scale) or repr(scale), is_array(zero_point) or repr(zero_point), *quant._block.items()
 
 
 def quant_from_text(text: str) -> Quant:
@@ -80,7 +85,7 @@ def quant_from_text(text: str) -> Quant:
     return Quant(float(scale), int(zero_point) if separator else None)
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return not (value is None or isinstance(value, (int, float)))
 
 

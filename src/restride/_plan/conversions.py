@@ -23,10 +23,10 @@ from restride._format.formats import (
     Format,
     as_format,
     declared_quant,
+    format_key,
     format_of,
     read_sizes,
     storage_of,
-    text_key,
 )
 from restride._format.notation import Layout, Piece
 from restride._format.quant import has_arrays
@@ -127,7 +127,7 @@ def _spec_for(type_: ArrayType, fmt: Storage, dtype: DType | None) -> ArraySpec:
 
 _tasks: Recent[Hashable, ConvertTask] = Recent(1024)
 _calls: Recent[Hashable, tuple[ConvertTask, Operands]] = Recent()
-"""Reading arguments takes longer than a launch, so those that are plain values are read only once."""
+"""Reading arguments takes longer than a launch, so all but arrays of scales are read only once."""
 
 
 def read_call(
@@ -150,18 +150,17 @@ def read_call(
     rest = (dtype, rounding, saturate, tune, has_out, *sizes)
     try:
         numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises
-        call = _calls.get(key := (text_key(src), text_key(dst), numbers, rest))
+        call = _calls.get(key := (format_key(src), format_key(dst), numbers, rest))
     except (TypeError, OverflowError):
         call = key = None
-    if call is None:
-        src, dst = as_format(src), as_format(dst)
-        operands = Operands(
-            src.quant, dst.quant, mean, std, stream if key is None else None, denormalises=denormalises
-        )
-        call = _task_for(src, dst, operands, rest), operands
-        if key is not None:
-            _calls.keep(key, call)
-    return *call, tuple(sizes.values())
+    if call and (operands := call[1].with_arrays_of(src, dst, stream)):
+        return call[0], operands, tuple(sizes.values())
+    src, dst = as_format(src), as_format(dst)
+    operands = Operands(src.quant, dst.quant, mean, std, stream, denormalises=denormalises)
+    task = _task_for(src, dst, operands, rest)
+    if key is not None and (reusable := operands.without_arrays(src, dst)):
+        _calls.keep(key, (task, reusable))
+    return task, operands, tuple(sizes.values())
 
 
 def _task_for(src: Format, dst: Format, operands: Operands, rest: tuple[Any, ...]) -> ConvertTask:

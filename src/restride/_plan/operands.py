@@ -28,7 +28,8 @@ from restride._describe.rule import (
     STD,
     spoken_name,
 )
-from restride._format.quant import Quant
+from restride._format.formats import Format, declared_quant
+from restride._format.quant import Quant, is_array
 from restride._plan.devices import types_beside
 from restride._runtime.arrays import ArrayType, Device, Library, View, library_of
 from restride._runtime.host import address_of_bytes, array_at
@@ -66,6 +67,7 @@ class Operands:
     ) -> None:
         self._stream = stream
         self.views: dict[str, View] = {}
+        self._holes: tuple[str, ...] = ()
         kinds = self._read_quant(src, SRC_SCALE, SRC_ZERO_POINT)
         for name, given in zip(
             (OUTPUT_MEAN, OUTPUT_STD) if denormalises else (MEAN, STD), (mean, std), strict=True
@@ -75,7 +77,32 @@ class Operands:
         self.has_same_quants = (
             bool(src and dst) and self._are_same(SRC_SCALE, DST_SCALE) and self._are_same(*_ZERO_POINTS)
         )
-        self._checked: tuple[Conversion | None, dict[str, bytes]] = None, {}
+        self._checked: list[tuple[Conversion | None, dict[str, bytes]]] = [(None, {})]
+
+    def without_arrays(self, src: Format, dst: Format) -> Operands | None:
+        """What later calls can share, with a hole for each array of scales. None if such an array shapes more."""
+        holes = tuple(name for name, given in _quant_values(src, dst).items() if is_array(given))
+        is_compared = SRC_SCALE in self.views and DST_SCALE in self.views
+        if holes and (is_compared or any(self.views[name].library is _HOST_VALUES for name in holes)):
+            return None
+        views = {name: _small_integer(0) if name in holes else view for name, view in self.views.items()}
+        return self._with(views, holes)
+
+    def with_arrays_of(self, src: str | Format, dst: str | Format, stream: object) -> Operands | None:
+        """With the holes filled, unless an array is on the host, where it is copied and checked."""
+        if not self._holes:
+            return self
+        views, given = self.views.copy(), _quant_values(src, dst)
+        for name in self._holes:
+            views[name] = _read(name, given[name], stream)
+            if not isinstance(views[name], View):
+                return None
+        return self._with(views, ())
+
+    def _with(self, views: dict[str, View], holes: tuple[str, ...]) -> Operands:
+        other = Operands.__new__(Operands)
+        other.__dict__ = {**self.__dict__, "views": views, "_holes": holes, "_stream": None}
+        return other
 
     @property
     def on_device(self) -> bool:
@@ -86,7 +113,7 @@ class Operands:
 
     def values_for(self, conversion: Conversion) -> dict[str, bytes]:
         """Those on the host, checked, with the fill. To check those on a device would mean waiting for it."""
-        known, values = self._checked
+        known, values = self._checked[0]
         if known is not conversion:
             self._check(conversion)
             values = {name: view.array for name, view in self.views.items() if view.library is _HOST_VALUES}
@@ -98,7 +125,7 @@ class Operands:
             if fill is None and conversion.fills_with_zero_point and zero_point is not None:
                 fill = zero_point.item()
             values[FILL] = b"" if fill is None else dtype.encode(fill)
-            self._checked = conversion, values
+            self._checked[0] = conversion, values
         return values
 
     def _check(self, conversion: Conversion) -> None:
@@ -134,7 +161,7 @@ class Operands:
         return np.frombuffer(view.array, dtype.to_numpy()).reshape(shape)
 
     def _read_per_channel(self, name: str, given: Any) -> OperandKind:
-        values = self._read(name, given)
+        values = _read(name, given, self._stream)
         if not isinstance(values, View):
             values = _as_float32(values)
             if name in (STD, OUTPUT_STD) and not values.all():
@@ -155,7 +182,7 @@ class Operands:
         ):
             if type(given) is int and name == zero_point and abs(given) < 1 << 31:
                 self.views[name] = _small_integer(given)
-            elif isinstance(values := self._read(name, given), View):
+            elif isinstance(values := _read(name, given, self._stream), View):
                 self.views[name] = values
             else:
                 values = values.reshape(()) if values.size == 1 and not quant.block else values
@@ -163,25 +190,34 @@ class Operands:
         block = tuple(quant.block.items())
         return [OperandKind(scale, block), OperandKind(zero_point, block)]
 
-    def _read(self, name: str, given: Any) -> Any:
-        """A view of an array on a device, else a NumPy array."""
-        if isinstance(given, (int, float, np.generic, list, tuple, str)) or (
-            not hasattr(given, "ndim") and isinstance(given, numbers.Number)
-        ):
-            try:
-                values = np.asarray(given)
-            except (TypeError, ValueError):
-                values = np.asarray(None)
-            if values.dtype.kind in "cOSU":
-                raise ArgumentTypeError(
-                    f"{spoken_name(name)} must be a number or an array of numbers, not {given!r}"
-                )
-            return values
-        view = library_of(given).view(given, self._stream)
-        if view.memory is not None or view.library.device(view, None):
-            return view
-        _check_is_real(name, view.library.spec(view).dtype)
-        return host_array(view)
+
+def _read(name: str, given: Any, stream: object) -> Any:
+    """A view of an array on a device, else a NumPy array."""
+    if isinstance(given, (int, float, np.generic, list, tuple, str)) or (
+        not hasattr(given, "ndim") and isinstance(given, numbers.Number)
+    ):
+        try:
+            values = np.asarray(given)
+        except (TypeError, ValueError):
+            values = np.asarray(None)
+        if values.dtype.kind in "cOSU":
+            raise ArgumentTypeError(
+                f"{spoken_name(name)} must be a number or an array of numbers, not {given!r}"
+            )
+        return values
+    view = library_of(given).view(given, stream)
+    if view.memory is not None or view.library.device(view, None):
+        return view
+    _check_is_real(name, view.library.spec(view).dtype)
+    return host_array(view)
+
+
+def _quant_values(src: str | Format, dst: str | Format) -> dict[str, Any]:
+    values = {}
+    for fmt, scale, zero_point in ((src, SRC_SCALE, SRC_ZERO_POINT), (dst, DST_SCALE, DST_ZERO_POINT)):
+        if isinstance(fmt, Format) and (quant := declared_quant(fmt)):
+            values[scale], values[zero_point] = quant.scale, quant.zero_point
+    return values
 
 
 def values_key(values: Any) -> Hashable:

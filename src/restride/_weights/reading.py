@@ -49,8 +49,11 @@ class ReadTask(Task):
         layer = self.examined or measure({name: each.spec for name, each in types.items()}, src, self.k)
         if isinstance(self.dst, Scheme):
             check_holds(layer, src, self.dst)
+            results = passes.results_for(layer, self.dst)
+        else:
+            results = {WEIGHTS: passes.result(WEIGHTS, ArraySpec.dense((layer.n, layer.k), self.dst))}
         if layer.has_g_idx and not self.examined:
-            _check_usual_order(passes, layer)
+            _check_usual_order(passes, layer, next(iter(results.values())))
         if src.records:
             parts = in_records(passes.given(BLOCKS, FLOAT16.size), src)
         else:
@@ -59,9 +62,9 @@ class ReadTask(Task):
                 scales = scales._replace(spec=layer.per_group(src, layer.scale_dtype))
             parts = {QWEIGHT: passes.given(QWEIGHT), SCALES: scales}
         if isinstance(self.dst, Scheme):
-            self._repack(passes, layer, parts, self.dst)
+            self._repack(passes, layer, parts, self.dst, results)
         else:
-            self._dequantize(passes, layer, parts, self.dst)
+            self._dequantize(passes, layer, parts, results[WEIGHTS])
         return passes.job()
 
     @property
@@ -73,7 +76,7 @@ class ReadTask(Task):
         """That of a layer without qzeros."""
         return self.src.records.zero_point if self.src.records else MIDDLE_CODE
 
-    def _dequantize(self, passes: Passes, layer: Layer, parts: dict[str, Part], dtype: DType) -> None:
+    def _dequantize(self, passes: Passes, layer: Layer, parts: dict[str, Part], result: Part) -> None:
         src = self.src
         zero_points: Part | int = self._one_zero_point
         if ZERO_POINTS in self.arrays:
@@ -82,15 +85,16 @@ class ReadTask(Task):
             zero_points = self._unpacked(
                 passes, layer, (0, self._highest_zero_point) if src.zero_offset else None
             )
-        result = passes.result(WEIGHTS, ArraySpec.dense((layer.n, layer.k), dtype))
         block = block_of(src, 1 if self.is_spread else layer.group)
         passes.convert(
-            parts[QWEIGHT], src.codes_storage(layer.group), result, storage("NK", dtype), layer.sizes,
+            parts[QWEIGHT], src.codes_storage(layer.group), result, storage("NK", result.spec.dtype), layer.sizes,
             {SRC_SCALE: parts[SCALES], SRC_ZERO_POINT: zero_points}, block,
         )  # fmt: skip
 
-    def _repack(self, passes: Passes, layer: Layer, parts: dict[str, Part], dst: Scheme) -> None:
-        src, results = self.src, passes.results_for(layer, dst)
+    def _repack(
+        self, passes: Passes, layer: Layer, parts: dict[str, Part], dst: Scheme, results: dict[str, Part]
+    ) -> None:
+        src = self.src
         if dst.records and layer.scale_dtype != FLOAT16 and not self.examined:
             raise NeedsExaminingError
         lowest, highest = dst.zero_point_range
@@ -136,11 +140,13 @@ class ReadTask(Task):
         return meant
 
 
-def _check_usual_order(passes: Passes, layer: Layer) -> None:
+def _check_usual_order(passes: Passes, layer: Layer, scrap: Part) -> None:
+    """Only the alarm matters, so the differences go into a result that a later pass overwrites."""
     usual = layer.usual_order()
     if usual[-1] != layer.groups - 1:
         raise NeedsExaminingError
-    g_idx, unused = passes.given(G_IDX), passes.temporary(ArraySpec.dense((layer.k,), UINT8))
+    g_idx, spec = passes.given(G_IDX), ArraySpec.dense((layer.k,), UINT8)
+    unused = scrap._replace(spec=spec) if scrap.spec.nbytes >= spec.nbytes else passes.temporary(spec)
     operands = {SRC_ZERO_POINT: passes.constant(usual)}
     passes.convert(
         g_idx,

@@ -100,7 +100,7 @@ class Block:
         self.layout = struct.Struct(codes + "x" * (-struct.calcsize(codes) % 8))
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
-        return self.layout.pack(*[values[name] for name in self.offsets])
+        return self.layout.pack(*map(values.__getitem__, self.offsets))
 
     def pack_wrapped(self, numbers: Mapping[str, int]) -> bytes:
         """Integers of any size, which may be symbols."""
