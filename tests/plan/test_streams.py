@@ -155,3 +155,12 @@ def test_a_hundred_thousand_shapes_take_no_more_memory_and_no_more_kernels():
             tracemalloc.stop()
     assert len(made) == early < 40
     assert growth < 100_000
+
+
+def test_scales_may_move_between_the_host_and_a_device(gpu):
+    x, blocks = counting(4, 8), {"N": 1, "K": 4}
+    for turn, is_on_device in enumerate([True, True, False, True, False, False, True]):
+        scales = np.full((4, 2), 2.0**-turn, np.float32)
+        quant = rs.Quant(gpu.put(scales) if is_on_device else scales, turn % 2, blocks)
+        codes = gpu.get(rs.convert(gpu.put(x), "NK", rs.Format("NK", "int16", quant=quant)))
+        assert np.array_equal(codes, x * 2**turn + turn % 2)

@@ -7,12 +7,7 @@ import pytest
 
 import restride as rs
 from tests.codegen.test_gpu_schedules import KINDS, simulator
-from tests.codegen.test_other_targets import (  # noqa: F401
-    ELF_CUDA,
-    _nvrtc,
-    check_aarch64,
-    machine,
-)
+from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, check_aarch64, machine  # noqa: F401
 from tests.support.cases import random_quantised_case, schedules
 from tests.support.internals import cubin, work_of
 from tests.support.seeds import for_seeds

@@ -13,7 +13,7 @@ from restride._base.errors import FileError
 app = Typer(rich_markup_mode=None)
 
 
-class Part(StrEnum):
+class CachePart(StrEnum):
     kernels = "kernels"
     tuning = "tuning"
 
@@ -53,13 +53,13 @@ def list_contents() -> None:
 
 @app.command()
 def clear(
-    part: Annotated[Part | None, Argument(metavar="[kernels|tuning]", help="By default both.")] = None,
+    part: Annotated[CachePart | None, Argument(metavar="[kernels|tuning]", help="By default both.")] = None,
 ) -> None:
     """Delete the cache's entries, and nothing else in its folder."""
     from restride._cli.output import counted, say
     from restride._runtime import disk
 
-    paths = [path for kind in ([part] if part else Part) for path in disk.files(kind)]
+    paths = [path for kind in ([part] if part else CachePart) for path in disk.files(kind)]
     if left := sum(not disk.remove(path) for path in paths):
         raise FileError(
             f"cannot delete {counted(left, 'file')} in {str(disk.folder())!r}; check its permissions"

@@ -14,7 +14,7 @@ from restride._cli.frame_options import is_source_the_frame, refuse_given
 from restride._cli.parsing import read_integers, read_numbers, read_sizes
 
 if TYPE_CHECKING:
-    from restride._cli.files.convert import Job
+    from restride._cli.files.convert import FileJob
 
 
 def convert(
@@ -166,7 +166,7 @@ def _warn_about_units(mean: Sequence[float] | None) -> None:
         )
 
 
-def _summarise(jobs: Sequence[Job], target: Path, src_pixels: str | None, dst_pixels: str | None) -> None:
+def _summarise(jobs: Sequence[FileJob], target: Path, src_pixels: str | None, dst_pixels: str | None) -> None:
     """A side that holds frames is told by its pixel format."""
     from restride._cli.output import counted, print_table, say
 

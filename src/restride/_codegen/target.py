@@ -45,6 +45,9 @@ class GpuCosts(NamedTuple):
     table_entry: float = 2.6  # For each entry in the table of offsets that irregular words need.
     shared_read: float = 0.16  # For each read of shared memory.
     tiles_in_cache: int = 400  # So many tiles later, a line of the source is still in the cache.
+    word: float = 24  # These three are in turns of shared memory: a word's arithmetic,
+    swizzle: float = 0.5  # the swizzle of one read,
+    stored_line: float = 8  # and each line that a warp stores to.
 
 
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()

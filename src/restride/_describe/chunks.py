@@ -9,9 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._base.symbols import (
-    magnitude,
-)
+from restride._base.symbols import magnitude
 from restride._describe.cuts import Cuts, array_cuts, common_cuts
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import AxisPlacement, Digit, Placement

@@ -11,9 +11,7 @@ from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import FLOAT32, UINT8, DType, unsigned
 from restride._base.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from restride._base.symbols import (
-    is_known,
-)
+from restride._base.symbols import is_known
 from restride._describe.nest import SRC
 from restride._describe.placement import (
     ArraySpec,

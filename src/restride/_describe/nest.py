@@ -31,13 +31,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import ceil_div
-from restride._base.symbols import (
-    is_known,
-    known_divisor,
-    larger,
-    magnitude,
-    smaller,
-)
+from restride._base.symbols import is_known, known_divisor, larger, magnitude, smaller
 from restride._describe.placement import AxisPlacement, Digit, Placement
 
 SRC, DST = "src", "dst"

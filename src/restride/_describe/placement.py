@@ -18,13 +18,7 @@ from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType
 from restride._base.errors import ArgumentError
 from restride._base.lazy import lazy
-from restride._base.symbols import (
-    hint,
-    is_known,
-    larger,
-    magnitude,
-    smaller,
-)
+from restride._base.symbols import hint, is_known, larger, magnitude, smaller
 from restride._format.notation import Piece
 from restride._format.storage import Dimension, Sizes, Storage
 

@@ -21,11 +21,7 @@ from typing import Any, NamedTuple
 
 from restride._base.dtypes import Packing, unsigned
 from restride._base.errors import DeviceError
-from restride._base.symbols import (
-    hint,
-    larger,
-    smaller,
-)
+from restride._base.symbols import hint, larger, smaller
 from restride._codegen.lower import NeedsExactSizesError
 from restride._describe.chunks import Chunk, compacted, cut_into_chunks
 from restride._describe.job import Pass, Within

@@ -60,7 +60,7 @@ class Setting:
         return any(each.has_stored_tuning for each in self.loaded)
 
 
-class Allocation(NamedTuple):
+class NewMemory(NamedTuple):
     name: str
     spec: ArraySpec
     library: Library | None
@@ -71,7 +71,7 @@ class Allocation(NamedTuple):
 
 class Program(NamedTuple):
     setting: Setting
-    allocations: tuple[Allocation, ...]
+    allocations: tuple[NewMemory, ...]
     route: Route
     footprints: tuple[Footprint, ...]
     """Of the job's `apart`."""
@@ -123,7 +123,7 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
     )
 
 
-def _allocation(name: str, array: NewArray, device: Device, library: Library) -> tuple[Allocation, ArrayType]:
+def _allocation(name: str, array: NewArray, device: Device, library: Library) -> tuple[NewMemory, ArrayType]:
     spec, channel = array.spec, None
     if not array.is_temporary:
         library.check_holds(spec)
@@ -132,7 +132,7 @@ def _allocation(name: str, array: NewArray, device: Device, library: Library) ->
     is_on_a_line = not is_open(spec.nbytes) and spec.nbytes >= ALIGNED_FROM_BYTES
     misalignment = 0 if device else LINE_BYTES if is_on_a_line else None
     return (
-        Allocation(name, spec, None if array.is_temporary else library, array.is_zeroed, device is not None),
+        NewMemory(name, spec, None if array.is_temporary else library, array.is_zeroed, device is not None),
         ArrayType(spec, device, channel, is_open_to_host=not channel, misalignment=misalignment),
     )
 

@@ -9,7 +9,7 @@ from restride._base.errors import ArgumentError
 from restride._describe.nest import DST, SRC
 from restride._plan.operands import host_bytes
 from restride._plan.overlap import check_apart
-from restride._plan.program import Allocation, Program, Setting
+from restride._plan.program import NewMemory, Program, Setting
 from restride._runtime.arrays import View
 from restride._runtime.gpu import Gpu, Queue
 from restride._runtime.host import address_of, aligned_bytes
@@ -24,7 +24,7 @@ class _Memories(dict[str, Located]):
     """A new array is made when a launch first asks for it, so that earlier kernels run meanwhile."""
 
     __slots__ = ("allocations", "made", "queue")
-    allocations: Sequence[Allocation]
+    allocations: Sequence[NewMemory]
     made: dict[str, View]
     queue: Queue | None
 

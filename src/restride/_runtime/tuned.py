@@ -8,9 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from restride._base.recent import Recent
-from restride._base.symbols import (
-    hint,
-)
+from restride._base.symbols import hint
 from restride._describe.placement import Placement
 from restride._describe.work import Work
 from restride._runtime import disk

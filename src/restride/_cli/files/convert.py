@@ -21,7 +21,7 @@ from restride._cli.files.transfer import Change, convert_tensor, copy_tensor
 from restride._format.storage import Sizes
 
 
-class Job(NamedTuple):
+class FileJob(NamedTuple):
     source: FileTensor
     result: Header
     change: Change | None = None
@@ -45,7 +45,7 @@ def convert_file(
     *,
     read: Reader | None = None,
     write: Writer | None = None,
-) -> list[Job]:
+) -> list[FileJob]:
     """Returns what was done. `target` may be `source`. `read` and `write` override what the extensions say."""
     read = read or reader_for(kind_to_read(source), request.sizes)
     kind, write = (RAW, write) if write else kind_to_write(target)
@@ -75,7 +75,7 @@ def concerning(subject: str) -> Iterator[None]:
         raise type(error)(f"{subject}: {error}") from None
 
 
-def _jobs(tensors: Sequence[FileTensor], request: FileRequest, output: Kind) -> list[Job]:
+def _jobs(tensors: Sequence[FileTensor], request: FileRequest, output: Kind) -> list[FileJob]:
     chosen = select(tensors, request)
     if not output.holds_many:
         # Dropping the others must be asked for.
@@ -103,15 +103,15 @@ def _may_be_indices(tensor: FileTensor) -> bool:
     return tensor.dtype.is_integer and tensor.dtype.bits >= 32
 
 
-def _conversion(tensor: FileTensor, request: FileRequest, output: Kind) -> Job:
+def _conversion(tensor: FileTensor, request: FileRequest, output: Kind) -> FileJob:
     change = change_for(tensor, request)
     if output.is_picture and not (request.options.dtype or request.dst.dtype):
         keeps_depth = change.dst.dtype == "uint16"
         change = change_for(tensor, request.with_options(dtype=DTYPES["uint16"] if keeps_depth else UINT8))
     record = FormatRecord(change.dst, {axis: change.sizes[axis] for axis in change.dst.axes})
-    return Job(tensor, Header.of(tensor.name, record), change)
+    return FileJob(tensor, Header.of(tensor.name, record), change)
 
 
-def _copy(tensor: FileTensor) -> Job:
+def _copy(tensor: FileTensor) -> FileJob:
     record = tensor.record if is_current(tensor) else None
-    return Job(tensor, Header(tensor.name, tensor.dtype, tensor.shape, record))
+    return FileJob(tensor, Header(tensor.name, tensor.dtype, tensor.shape, record))

@@ -14,7 +14,7 @@ import numpy as np
 from restride._base.arguments import MAX_BYTES
 from restride._base.dtypes import UINT8
 from restride._base.errors import ArgumentError
-from restride._cli.files.convert import Job, Progress, concerning, convert_file
+from restride._cli.files.convert import FileJob, Progress, concerning, convert_file
 from restride._cli.files.region import Region, length_of, scratch_region
 from restride._cli.files.replacing import check_room
 from restride._cli.files.request import FileRequest
@@ -79,14 +79,14 @@ class _Measures(NamedTuple):
 
 def read_frames(
     source: Path, target: Path, raw: RawFrames, request: FileRequest, progress: Progress
-) -> list[Job]:
+) -> list[FileJob]:
     read = partial(_read, raw=replace(raw, channels=raw.channels or _own_channels(raw)), request=request)
     return convert_file(source, target, request, progress, read=read)
 
 
 def write_frames(
     source: Path, target: Path, raw: RawFrames, request: FileRequest, progress: Progress
-) -> list[Job]:
+) -> list[FileJob]:
     sizes = dict(request.sizes)
     for axis, option, side in (("W", "--width", raw.width), ("H", "--height", raw.height)):
         if side is not None and sizes.setdefault(axis, side) != side:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
+from restride._base.dtypes import FLOAT16
 from restride._codegen.ir import F32, U8, Builder, Expr, any_lane, const, select, uint, vector
 from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float
-from restride._codegen.lower.quantise import divide, quantise
+from restride._codegen.lower.quantise import divide, scaled, to_code
 from restride._codegen.target import Native
 from restride._describe.job import ALARM
 from restride._describe.rule import (
@@ -48,11 +49,15 @@ class Body:
         native: Native,
         side_by_side: Mapping[str, int] = {},
         vector_bytes: int = 0,
+        shared: Collection[str] = (),
     ) -> None:
-        """`side_by_side` names the operands of which a vector's lanes take so many neighbouring values."""
+        """`side_by_side` names the operands of which a vector's lanes take so many neighbouring values.
+
+        `shared` names those that are the same for all elements of a GPU thread's word.
+        """
         self.code, self.rule, self.native = code, rule, native
         self.src_type, self.dst_type = uint(8 * rule.src.size), uint(8 * rule.dst.size)
-        self._side_by_side, self._vector_bytes = side_by_side, vector_bytes
+        self._side_by_side, self._vector_bytes, self._shared = side_by_side, vector_bytes, shared
         self._numbers: dict[tuple[str, Expr | None], Expr] = {}
 
     def __call__(self, stored: Expr, position: Position, valid: Expr | None) -> Expr:
@@ -95,8 +100,10 @@ class Body:
         if rule.accepts:
             self._check(to_float(number, F32), *rule.accepts, valid)
         if rule.has(DST_ZERO_POINT):
-            terms = real(DST_SCALE), operand(DST_ZERO_POINT)
-            return stored_bits(quantise(number, *terms, rule, self.native, self._vector_bytes), rule.dst)
+            is_half = DST_SCALE in self._shared and rule.operand(DST_SCALE).dtype == FLOAT16
+            steps = scaled(number, real(DST_SCALE), rule.quantiser, self.native, is_shared_half=is_half)
+            code = to_code(steps, operand(DST_ZERO_POINT), rule, self.native, self._vector_bytes)
+            return stored_bits(code, rule.dst)
         if rule.has(DST_SCALE):
             number = divide(number, real(DST_SCALE), self.native)
         return encode(number, rule.dst, self.native, toward_zero=rule.toward_zero, saturate=rule.saturate)

@@ -10,9 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._base.symbols import (
-    is_known,
-)
+from restride._base.symbols import is_known
 from restride._codegen.ir import (
     I32,
     U8,

@@ -30,20 +30,37 @@ JUST_BELOW_HALF = 0.5 - 2.0**-25
 """Adding a whole half would carry this very number up to 1."""
 
 
-def quantise(
-    value: Expr, scale: Expr, zero_point: Expr, rule: Rule, native: Native, vector_bytes: int = 0
-) -> Expr:
-    """The code, as an integer that is within the range of the rule's dtype."""
-    dtype = rule.dst
-    if rule.quantiser != DIVIDE:
-        product = value * scale
-        if rule.quantiser == TIES_UP:
-            shifted = product + (zero_point.to(F32) + 0.5)
-        else:
-            shifted = product + select(product < 0.0, const(-JUST_BELOW_HALF, F32), JUST_BELOW_HALF)
-        return to_integer(shifted, dtype, toward_zero=True)
+def scaled(value: Expr, scale: Expr, quantiser: str, native: Native, *, is_shared_half: bool = False) -> Expr:
+    """A value in steps of its scale.
 
-    quotient = divide(value, scale, native)
+    For a scale that was a float16, a product with its inverse, corrected once by its remainder, is the exact
+    quotient. That is quicker where several values share the inverse. The correction is NaN only where the product
+    is an infinity, a zero or a NaN, and right as it is.
+    """
+    if quantiser != DIVIDE:
+        return value * scale
+    if not (is_shared_half and {Op.MULTIPLY_ADD, Op.DIVIDE} <= native):
+        return divide(value, scale, native)
+    inverse = const(1, F32) / scale
+    corrected = corrected_product(value, inverse, 0.0 - scale)
+    return select(corrected.differs(corrected), value * inverse, corrected)
+
+
+def corrected_product(value: Expr, inverse: Expr, negated_scale: Expr) -> Expr:
+    inverse, negated_scale = (each.spread(value.type.lanes) for each in (inverse, negated_scale))
+    product = value * inverse
+    remainder = intrinsic(Op.MULTIPLY_ADD, value.type, product, negated_scale, value)
+    return intrinsic(Op.MULTIPLY_ADD, value.type, remainder, inverse, product)
+
+
+def to_code(quotient: Expr, zero_point: Expr, rule: Rule, native: Native, vector_bytes: int = 0) -> Expr:
+    """An integer that is within the range of the rule's dtype."""
+    dtype = rule.dst
+    if rule.quantiser == TIES_UP:
+        return to_integer(quotient + (zero_point.to(F32) + 0.5), dtype, toward_zero=True)
+    if rule.quantiser != DIVIDE:
+        half = select(quotient < 0.0, const(-JUST_BELOW_HALF, F32), JUST_BELOW_HALF)
+        return to_integer(quotient + half, dtype, toward_zero=True)
     if dtype.bits > 16:
         return _add_wide(quotient, zero_point, dtype, toward_zero=rule.toward_zero)
     zero_point = zero_point.to(I32)

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from restride._base.symbols import (
-    magnitude,
-)
+from restride._base.symbols import magnitude
 from restride._describe.nest import DST, SRC, Loop, Nest
 from restride._describe.rule import Rule
 

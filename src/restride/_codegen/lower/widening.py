@@ -5,10 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from restride._base.dtypes import UNPACKED, unsigned
-from restride._base.symbols import (
-    is_open,
-    known_divisor,
-)
+from restride._base.symbols import is_open, known_divisor
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks, merge_loops
 from restride._describe.rule import FILL, Rule
 

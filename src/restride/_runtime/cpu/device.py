@@ -7,10 +7,7 @@ import struct
 from functools import lru_cache
 
 from restride._base.replay import defer
-from restride._base.symbols import (
-    larger,
-    smaller,
-)
+from restride._base.symbols import larger, smaller
 from restride._codegen.ir import Op
 from restride._codegen.lower import TABLES
 from restride._codegen.lower.schedule import KernelKey, Schedule

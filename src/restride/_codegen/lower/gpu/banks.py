@@ -16,13 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import round_up
-from restride._base.symbols import (
-    hint,
-)
+from restride._base.symbols import hint
 from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED
 from restride._codegen.lower.gpu.store import WordPattern
 from restride._codegen.lower.surfaces import WORD_BYTES
+from restride._codegen.target import GpuCosts
 from restride._describe.nest import DST, Loop
 
 Numbers = NDArray[np.int64]
@@ -34,8 +33,6 @@ _SWIZZLES = (UNSWIZZLED, *range(3, 11))
 _LINE_BY_LINE = (3,)
 """For tiles of which each thread writes a line of its own."""
 _IMAGE_PATCH_WIDTH = 8
-_WORD_COST, _SWIZZLE_COST, _LINE_COST = 24, 0.5, 8
-"""In turns of shared memory, as fitted on an H100: a word's arithmetic, a swizzle, and a line that a warp stores to."""
 
 
 class Spread(NamedTuple):
@@ -46,16 +43,18 @@ class Spread(NamedTuple):
     swizzle: int
 
 
-def best_spread(tile: Geometry, rows: Sequence[Loop], pattern: WordPattern, *, is_image: bool) -> Spread:
-    warps = _Warps(tile, rows, pattern)
+def best_spread(
+    tile: Geometry, rows: Sequence[Loop], pattern: WordPattern, costs: GpuCosts, *, is_image: bool
+) -> Spread:
+    warps = _Warps(tile, rows, pattern, costs)
     choices = itertools.product(warps.widths(is_image=is_image), warps.row_strides)
-    costs = {spread: cost for choice in choices for spread, cost in warps.costs(*choice)}
-    return min(costs, key=costs.__getitem__)
+    priced = {spread: cost for choice in choices for spread, cost in warps.costs(*choice)}
+    return min(priced, key=priced.__getitem__)
 
 
 class _Warps:
-    def __init__(self, tile: Geometry, rows: Sequence[Loop], pattern: WordPattern) -> None:
-        self._tile, self._rows, self._pattern = tile, rows, pattern
+    def __init__(self, tile: Geometry, rows: Sequence[Loop], pattern: WordPattern, costs: GpuCosts) -> None:
+        self._tile, self._rows, self._pattern, self._costs = tile, rows, pattern, costs
         self._row_count = int(math.prod(loop.extent for loop in rows))
         self._row_spacings = list(
             itertools.accumulate((loop.extent for loop in rows), operator.mul, initial=1)
@@ -103,8 +102,8 @@ class _Warps:
         swizzled = staged ^ (staged >> np.reshape(swizzles, (-1, 1, 1, 1)) & BANK_BYTES - WORD_BYTES)
         read_bytes = rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte
         for swizzle, turns in zip(swizzles, _turns(swizzled, read_bytes).mean(axis=(1, 2)), strict=True):
-            per_read = turns + table_turns + _SWIZZLE_COST * (swizzle != UNSWIZZLED)
-            cost = slots * (_WORD_COST + reads * per_read + lines * _LINE_COST)
+            per_read = turns + table_turns + self._costs.swizzle * (swizzle != UNSWIZZLED)
+            cost = slots * (self._costs.word + reads * per_read + lines * self._costs.stored_line)
             yield Spread(side_by_side, row_stride, swizzle), cost
 
 

@@ -9,11 +9,7 @@ import math
 from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div, round_down
-from restride._base.symbols import (
-    hint,
-    is_known_below,
-    known_divisor,
-)
+from restride._base.symbols import hint, is_known_below, known_divisor
 from restride._codegen.ir import I32, I64, U32, Builder, Expr, Kernel, Op, Type, const, intrinsic
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_of

@@ -6,18 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from restride._codegen.ir import (
-    I32,
-    U8,
-    Builder,
-    Expr,
-    Op,
-    all_of,
-    const,
-    maximum,
-    minimum,
-    select,
-)
+from restride._codegen.ir import I32, U8, Builder, Expr, Op, all_of, const, maximum, minimum, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_type
 from restride._codegen.lower.body import Position

@@ -7,10 +7,7 @@ from collections.abc import Sequence
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.lazy import lazy
-from restride._base.symbols import (
-    is_known,
-    known_divisor,
-)
+from restride._base.symbols import is_known, known_divisor
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import MAX_PERIOD
 from restride._codegen.lower.surfaces import WORD_BYTES

@@ -50,9 +50,8 @@ class GpuTileKernel:
         src, dst = Surface.pair(code, rule, self.channels)
         stage = Stage(code, self.stage_bytes, self.threads, self.index_type, rule.src_packing)
         fetcher = Fetcher(code, self.fetching, stage, src, self.valid, self.exists)
-        storer = Storer(
-            code, self.storing, stage, dst, Body(code, rule, self.native), self.valid, self.exists
-        )
+        body = Body(code, rule, self.native, shared=set(rule.tracks) - set(self.storing.words.varying))
+        storer = Storer(code, self.storing, stage, dst, body, self.valid, self.exists)
 
         # The two kinds of row are located by threads from opposite ends, so that few warps have both to do.
         fetch_row, store_row = stage.thread, self.threads - 1 - stage.thread

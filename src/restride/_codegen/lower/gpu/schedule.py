@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div, round_down, round_up
-from restride._base.symbols import (
-    unround,
-)
+from restride._base.symbols import unround
 from restride._codegen.ir import Op
 from restride._codegen.lower import indexing
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
@@ -25,7 +23,7 @@ from restride._codegen.lower.gpu.tiles import GpuKnobs, GroupLimits, grid_order,
 from restride._codegen.lower.indexing import Arguments, Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Surfaces
-from restride._codegen.target import GpuTarget
+from restride._codegen.target import GpuCosts, GpuTarget
 from restride._describe.nest import SRC, Bound, Loop, Nest, Tracks, reach
 from restride._describe.work import Work
 
@@ -147,7 +145,9 @@ def _schedule_of(
     arguments |= (
         key.grid.arguments(grid, key.tracks) | surfaces.arguments() | _source_ends(work, surfaces, tile)
     )
-    arguments |= _fetch_arguments(key, tile, exists) | _store_arguments(key, tile, exists, store_rows)
+    arguments |= _fetch_arguments(key, tile, exists) | _store_arguments(
+        key, tile, exists, store_rows, target.costs
+    )
     shape = " x ".join(map(str, reversed(tile.extents))) or "1"
     kind = "whole" if words.are_whole else "overlapping" if tile.overlap else "shifted"
     summary = f"{tiles} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
@@ -213,11 +213,11 @@ def _fetch_arguments(key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound]
 
 
 def _store_arguments(
-    key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop]
+    key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop], costs: GpuCosts
 ) -> Arguments:
     row_loops, run_loops, pattern = key.storing
     row_count = math.prod(loop.extent for loop in rows)
-    spread = best_spread(tile, rows, pattern, is_image=bool(key.channels[1]))
+    spread = best_spread(tile, rows, pattern, costs, is_image=bool(key.channels[1]))
 
     arguments = row_loops.arguments(rows, key.tracks) | run_loops.arguments(
         tile.run, key.tracks, tile.run_spacings

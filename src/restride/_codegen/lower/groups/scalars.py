@@ -7,18 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from restride._base.dtypes import Packing
-from restride._codegen.ir import (
-    BOOL,
-    I32,
-    I64,
-    U32,
-    Expr,
-    Type,
-    const,
-    maximum,
-    select,
-    vector,
-)
+from restride._codegen.ir import BOOL, I32, I64, U32, Expr, Type, const, maximum, select, vector
 from restride._codegen.lower.bits import split_bits, word_type
 from restride._codegen.lower.groups.scales import ScaleFinder, reduce_in_pairs
 from restride._codegen.lower.surfaces import WORD_BYTES

@@ -28,7 +28,6 @@ from restride._codegen.ir import (
     Type,
     any_lane,
     const,
-    intrinsic,
     maximum,
     minimum,
     select,
@@ -38,11 +37,19 @@ from restride._codegen.ir import (
 from restride._codegen.lower.bits import join_bits, split_bits, word_type
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, decode, encode, swap_bytes, to_integer
 from restride._codegen.lower.indexing import Divisor
-from restride._codegen.lower.quantise import BITS_OF_ZERO, divide, quantise, rounded, saturated
+from restride._codegen.lower.quantise import (
+    BITS_OF_ZERO,
+    corrected_product,
+    divide,
+    rounded,
+    saturated,
+    scaled,
+    to_code,
+)
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.target import Native
 from restride._describe.job import ALARM
-from restride._describe.rule import DST_SCALE, Operand, Rule
+from restride._describe.rule import Rule
 from restride._format.groups import (
     COMPANIONS,
     DIVIDE,
@@ -203,7 +210,7 @@ class ScaleFinder:
 
     @property
     def _multiplies(self) -> bool:
-        """Whether a product, corrected once by its remainder, can stand for the quotient: for every float16, it can."""
+        """Whether a product, corrected once by its remainder, can stand for the quotient. See `scaled`."""
         key = self._key
         return (
             key.fit.quantiser == DIVIDE
@@ -231,15 +238,10 @@ class ScaleFinder:
         if self._key.fit is not Fit.ASYMMETRIC:
             zero_point = const(key.fit.zero_point, I32)
         if not negated_scale:
-            operand = Operand(DST_SCALE, FLOAT32)
-            rule = Rule(key.dtype, key.codes.dtype, (operand,), quantiser=key.fit.quantiser)
-            return (
-                quantise(values, factor, zero_point, rule, self._native, self._vector_bytes).view(U8).to(U32)
-            )
-        factor, negated = (each.spread(values.type.lanes) for each in (factor, *negated_scale))
-        product = values * factor
-        remainder = intrinsic(Op.MULTIPLY_ADD, values.type, product, negated, values)
-        quotient = intrinsic(Op.MULTIPLY_ADD, values.type, remainder, factor, product)
+            rule = Rule(key.dtype, key.codes.dtype, quantiser=key.fit.quantiser)
+            quotient = scaled(values, factor, rule.quantiser, self._native)
+            return to_code(quotient, zero_point, rule, self._native, self._vector_bytes).view(U8).to(U32)
+        quotient = corrected_product(values, factor, *negated_scale)
         if values.type.lanes > 1:
             return saturated(rounded(quotient, zero_point), key.codes.dtype, self._vector_bytes)
         # A negative infinity's bits are clamped first, since they would overflow.
