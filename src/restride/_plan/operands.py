@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
+from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.conversion import CHANNELS, Conversion, OperandSpec
 from restride._describe.placement import ArraySpec
@@ -157,8 +157,8 @@ class Operands:
         view = self.views.get(name)
         if view is None or view.library is not _HOST_VALUES:
             return None
-        shape, _, dtype, _ = view.signature
-        return np.frombuffer(view.array, dtype.to_numpy()).reshape(shape)
+        spec = _HOST_VALUES.spec(view)
+        return np.frombuffer(view.array, spec.dtype.to_numpy()).reshape(spec.shape)
 
     def _read_per_channel(self, name: str, given: Any) -> OperandKind:
         values = _read(name, given, self._stream)
@@ -235,7 +235,8 @@ class _HostValues(Library):
     """Its arrays are bytes, which nobody can change before a kernel has read them."""
 
     def spec(self, view: View) -> ArraySpec:
-        return ArraySpec(*view.signature)
+        shape, strides, name = view.signature
+        return ArraySpec(shape, strides, DTYPES[name])
 
 
 _HOST_VALUES = _HostValues()
@@ -245,7 +246,8 @@ def host_values(values: Any) -> View:
     """A copy of a NumPy array, which any device can take as an operand."""
     dtype = as_dtype(values.dtype)
     data = np.asarray(values, dtype.to_numpy()).tobytes()
-    return View(data, _HOST_VALUES, tuple(ArraySpec.dense(values.shape, dtype)), address_of_bytes(data))
+    shape, strides, *_ = ArraySpec.dense(values.shape, dtype)
+    return View(data, _HOST_VALUES, (shape, strides, dtype.name), address_of_bytes(data))
 
 
 @lru_cache(maxsize=256)
