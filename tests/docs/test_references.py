@@ -22,7 +22,7 @@ def anchors_in(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, "CHANGELOG.md", "CONTRIBUTING.md"]:
         for file, anchor in links_in(page):
             target = (ROOT / page).parent / file if file else ROOT / page
             if not target.exists() or (anchor and anchor not in anchors_in(target)):
