@@ -60,7 +60,7 @@ def convert(
         `out`, or a new array of x's library if that has arrays on the device.
     """
     options = (dtype, sizes, mean, std, rounding, saturate, tune)
-    if type(x) is np.ndarray and stream is device is mean is std is None:
+    if type(x) is np.ndarray and stream is device is None:
         return convert_numpy(x, src, dst, options, out)
     return (_integration_for(x) or _plan).convert(x, src, dst, Options(*options), out, device, stream)
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from restride._base.arguments import by_axis, read_integer, read_positive
+from restride._base.arguments import MAX_BYTES, by_axis, read_integer, read_positive
 from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, FormatError
 from restride._format.notation import Layout, parse_layout
@@ -233,6 +233,11 @@ def check_holds_codes(dtype: DType) -> None:
 
 def read_sizes(given: object, what: str = "sizes") -> dict[str, int]:
     """A mapping from axes to counts, checked, with the axes in capitals."""
+    if type(given) is dict and all(
+        type(size) is int and 0 <= size < MAX_BYTES and type(axis) is str and axis.isupper()
+        for axis, size in given.items()
+    ):
+        return given.copy()
     sizes = {axis: read_integer(f"{what}[{axis!r}]", value) for axis, value in by_axis(what, given).items()}
     for axis, value in sizes.items():
         if value < 0:

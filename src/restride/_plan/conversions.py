@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from restride._base.arguments import MAX_BYTES
 from restride._base.dtypes import UINT8, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._base.lazy import lazy
@@ -141,12 +140,7 @@ def read_call(
 ) -> tuple[ConvertTask, Operands, tuple[int, ...]]:
     """Arguments parted into what shapes a program, the operands, and the sizes."""
     dtype, sizes, mean, std, rounding, saturate, tune = options
-    if sizes is None:
-        sizes = {}
-    elif type(sizes) is not dict or not all(
-        type(size) is int and 0 <= size < MAX_BYTES for size in sizes.values()
-    ):
-        sizes = read_sizes(sizes)
+    sizes = {} if sizes is None else read_sizes(sizes)
     rest = (dtype, rounding, saturate, tune, has_out, *sizes)
     try:
         numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises
@@ -219,19 +213,15 @@ _seen: Recent[Hashable, None] = Recent()
 
 
 def convert_numpy(x: Any, src: Any, dst: Any, options: tuple[Any, ...], out: Any) -> Any:
-    """On the CPU, with no mean and no std. From its third time on, a call takes a shortcut."""
-    sizes = options[1]
+    """On the CPU. From its third time on, a call takes a shortcut."""
+    dtype, sizes, mean, std, _, _, _ = plain = options
     try:
-        key: Hashable = (
-            tuned.generation,
-            x.shape,
-            src,
-            dst,
-            options if sizes is None else (*sizes.items(), *options[2:], options[0]),
-            out is None,
-        )
+        if not sizes is mean is std is None:
+            numbers = (each is None or values_key(each) for each in (mean, std))
+            plain = dtype, *numbers, options[4:], *(() if sizes is None else read_sizes(sizes).items())
+        key: Hashable = tuned.generation, x.shape, src, dst, plain, out is None
         shortcut = _shortcuts.get(key)
-    except (TypeError, AttributeError):
+    except (TypeError, ValueError, OverflowError):
         key = shortcut = None
     if shortcut and (result := shortcut(x, out)) is not None:
         return result
