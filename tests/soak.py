@@ -69,9 +69,6 @@ def memory(device):
 def soak(device, shapes):
     """The memory after each round."""
     levels, per_round = [], shapes // ROUNDS
-    # A child that is forked while another thread imports a module hangs if it needs that module.
-    convert_one_shape(device, shapes)
-    convert_one_shape("cpu", shapes)
     with ThreadPoolExecutor(THREADS) as threads:
         for first in range(0, shapes, per_round):
             work = [

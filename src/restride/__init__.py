@@ -8,7 +8,6 @@ x = rs.convert(y, "NCHW4c", "NCHW", sizes={"C": 3})
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from restride._base.errors import (
@@ -20,6 +19,7 @@ from restride._base.errors import (
     FormatError,
     OutOfMemoryError,
 )
+from restride._base.setting_up import imported
 
 if TYPE_CHECKING:
     from restride._api import Plan, convert, permute, plan
@@ -82,10 +82,10 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in ("opencl", "weights"):
-            return importlib.import_module(f"{__name__}.{name}")
+            return imported(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = getattr(imported(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

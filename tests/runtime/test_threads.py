@@ -8,15 +8,20 @@ import itertools
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import restride as rs
-from tests.support.processes import in_new_process
+from tests.support.backends import need
+from tests.support.processes import in_new_process, run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and CPU affinity")
+needs_affinity = pytest.mark.skipif(
+    not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity"
+)
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
 _HUNG_AFTER_SECONDS = 120
 NO_LIMITS = {"RESTRIDE_NUM_THREADS": None, "OMP_NUM_THREADS": None}
@@ -28,7 +33,12 @@ def convert_enough_for_many_threads():
 
 
 def workers():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("restride-")]
+    """Their ids, once each has started."""
+    from restride._runtime.cpu.threads import shared_pool
+
+    while not all(ids := shared_pool().thread_ids()):
+        time.sleep(0.01)
+    return ids
 
 
 def print_threads_used(cores):
@@ -37,6 +47,7 @@ def print_threads_used(cores):
     print(1 + len(workers()))
 
 
+@needs_affinity
 @pytest.mark.parametrize(
     ("cores", "variables", "threads"),
     [
@@ -65,12 +76,14 @@ def test_a_bad_thread_count_is_named(monkeypatch, value):
 
 def narrow_affinity_later():
     convert_enough_for_many_threads()
+    assert len(workers()) == 2
     one = {min(os.sched_getaffinity(0))}
     os.sched_setaffinity(0, one)
     convert_enough_for_many_threads()
-    assert [os.sched_getaffinity(worker.native_id) for worker in workers()] == [one] * 2
+    assert [os.sched_getaffinity(worker) for worker in workers()] == [one] * 2
 
 
+@needs_affinity
 def test_workers_follow_a_later_change_of_affinity():
     in_new_process(narrow_affinity_later, env={"RESTRIDE_NUM_THREADS": "3"})
 
@@ -147,6 +160,7 @@ def fork_amid_conversions():
         busy.result()
 
 
+@needs_fork
 def test_a_child_forked_at_any_moment_converts_and_compiles():
     in_new_process(fork_amid_conversions, env={"RESTRIDE_NUM_THREADS": "3"})
 
@@ -171,5 +185,95 @@ def fork_after_starting(device):
     np.testing.assert_array_equal(rs.permute(there, (1, 0), device="cpu"), x)
 
 
+@needs_fork
 def test_a_child_gets_an_error_for_a_driver_that_its_parent_started(gpu):
     in_new_process(fork_after_starting, gpu.name)
+
+
+def fork_amid_the_first_call():
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(convert_enough_for_many_threads)
+        while not first.done():
+            in_forked_child(convert_enough_for_many_threads)
+            time.sleep(0.02)
+        first.result()
+
+
+@needs_fork
+def test_a_child_forked_while_another_thread_imports_the_engine():
+    in_new_process(fork_amid_the_first_call)
+
+
+def end_amid_conversions():
+    x = np.ones((3001, 3001), "uint8")
+    out = rs.convert(x, "HW", "WH")
+
+    def keep_converting():
+        while True:
+            rs.convert(x, "HW", "WH", out=out)
+
+    for _ in range(4):
+        threading.Thread(target=keep_converting, daemon=True).start()
+    time.sleep(0.2)
+
+
+def test_the_process_ends_cleanly_while_daemon_threads_convert():
+    in_new_process(end_amid_conversions)
+
+
+def test_gevent_cannot_make_coroutines_of_the_workers():
+    need("gevent")
+    patch = "from gevent import monkey; monkey.patch_all()"
+    code = f"{patch}; from {__name__} import *; convert_enough_for_many_threads(); print(len(workers()))"
+    assert run_python(code, env={"RESTRIDE_NUM_THREADS": "3"}) == "2"
+
+
+def interrupt(function, within, count):
+    """Raise Ctrl-C before some line of the functions whose names start so. Says whether it came to that."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(lambda frame, *_: trace if frame.f_code.co_qualname.startswith(within) else None)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def interrupt_llvmlite():
+    x = np.ones(3, "float32")
+    rs.convert(x, "C", "C")
+    for count, (first, second) in enumerate([("int8", "int16"), ("uint8", "uint16"), ("int32", "int64")]):
+        assert interrupt(lambda dtype=first: rs.convert(x, "C", "C", dtype=dtype), "_LLVMLock", count)
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(rs.convert, x, "C", "C", dtype=second).result().tolist() == [1, 1, 1]
+
+
+def test_other_threads_compile_after_ctrl_c_in_the_compiler(tmp_path):
+    in_new_process(interrupt_llvmlite, env={"RESTRIDE_CACHE_DIR": str(tmp_path)})
+
+
+def interrupt_starting_workers():
+    for count in itertools.count():
+        os.environ["RESTRIDE_NUM_THREADS"] = str(count + 2)
+        if not interrupt(
+            convert_enough_for_many_threads, ("Pool._start_worker", "Pool._ready_workers"), count
+        ):
+            break
+        convert_enough_for_many_threads()
+    assert len(set(workers())) == count + 1 > 10
+    time.sleep(0.3)
+    busy = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - busy < 0.1
+
+
+def test_an_idle_process_is_idle_after_ctrl_c_while_workers_start():
+    in_new_process(interrupt_starting_workers)

@@ -68,6 +68,14 @@ class Backend:
         return self.get(rs.plan(placed, src, dst, **options)(placed))
 
 
+def _forbid(address, nbytes):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(address, nbytes, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, nbytes, 0) == 0
+
+
 class Cpu(Backend):
     def allocate(self, contents, at_end):
         """Between two pages that fault when touched."""
@@ -75,12 +83,7 @@ class Cpu(Backend):
         size = -(-len(contents) // page) * page
         pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
         for guard in (0, page + size):
-            assert (
-                ctypes.CDLL(None).mprotect(
-                    ctypes.c_void_p(pages.ctypes.data + guard), ctypes.c_size_t(page), 0
-                )
-                == 0
-            )
+            _forbid(ctypes.c_void_p(pages.ctypes.data + guard), ctypes.c_size_t(page))
         start = page + (size - len(contents) if at_end else 0)
         memory = pages[start : start + len(contents)]
         memory[:] = contents

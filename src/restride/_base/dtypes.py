@@ -13,6 +13,7 @@ import numpy as np
 
 from restride._base.errors import ArgumentTypeError, FormatError
 from restride._base.lazy import lazy
+from restride._base.setting_up import imported
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,7 @@ class DType:
         if self.numpy_dtype is not None:
             return self.numpy_dtype
         if self.needs_ml_dtypes:
-            import ml_dtypes
-
-            return cast("np.dtype[Any]", np.dtype(getattr(ml_dtypes, self.name)))
+            return cast("np.dtype[Any]", np.dtype(getattr(imported("ml_dtypes"), self.name)))
         return np.dtype(self.name)
 
     def encode(self, value: complex) -> bytes:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from restride._base.arithmetic import ceil_div
+from restride._base.setting_up import imported
 
 KERNELS, TUNING = "kernels", "tuning"
 LIMITS = {KERNELS: 256 << 20, TUNING: 16 << 20}
@@ -26,9 +27,7 @@ _DIGEST_BYTES = 32
 def folder() -> Path:
     if given := os.environ.get("RESTRIDE_CACHE_DIR", "").strip():
         return Path(given).expanduser()
-    import platformdirs
-
-    return platformdirs.user_cache_path("restride", appauthor=False)
+    return Path(imported("platformdirs").user_cache_path("restride", appauthor=False))
 
 
 def digest(*parts: str) -> str:

@@ -69,8 +69,9 @@ class Op(StrEnum):
     PREFETCH = auto()
     PAUSE = auto()
     STORE_FENCE = auto()
-    SAVE_FLOAT_MODE = auto()
-    LOAD_FLOAT_MODE = auto()
+    RESET_FLOAT_MODE = auto()
+    """To IEEE 754's defaults. The old mode is kept in the 8 bytes at an address."""
+    RESTORE_FLOAT_MODE = auto()
 
 
 COMPARISONS = frozenset([Op.LESS, Op.AT_MOST, Op.EQUAL, Op.DIFFERENT])

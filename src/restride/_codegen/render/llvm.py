@@ -19,6 +19,7 @@ PARAMETERS = ("arguments", "src", "dst", "scratch", "first", "last")
 """Every function takes these six integers. The first points at its blocks of arguments and of values, and after
 those at the addresses of its other memories."""
 
+_DEFAULT_MXCSR = 0x1F80
 _INTEGER_OPS = {
     Op.ADD: "add",
     Op.SUBTRACT: "sub",
@@ -212,6 +213,10 @@ class _LlvmFunction:
                 )
             case Op.VIEW:
                 return self._define(f"bitcast {self._typed(args[0])} to {type_}")
+            case Op.SELECT if expr.type.kind == "float" and not self._x86:
+                # Between floats this may become Arm's fmaxnm, which gives NaN for a signalling one.
+                bits = (each.view(ir.uint(expr.type.bits)) for each in args[1:])
+                return self._value(ir.select(args[0], *bits).view(expr.type))
             case Op.SELECT:
                 return self._define("select " + ", ".join(map(self._typed, args)))
             case Op.LANE | Op.VECTOR | Op.SPREAD | Op.SHUFFLE:
@@ -285,8 +290,9 @@ class _LlvmFunction:
                 return self._define(f"bitcast {halves} {half} to {type_}")
             case Op.MULTIPLY_ADD:
                 function = "llvm.fma." + f"v{expr.type.lanes}" * (expr.type.lanes > 1) + "f32"
-                self._declarations.add(f"declare {type_} @{function}({type_}, {type_}, {type_})")
-                return self._define(f"call {type_} @{function}({', '.join(map(self._typed, args))})")
+                return self._call(function, *map(self._typed, args), result=type_)
+            case Op.CALL:
+                return self._define(self._call_through(args, type_))
             case Op.ATOMIC_LOAD:
                 return self._define(f"load atomic i64, {self._at(args[0], I64)} seq_cst, align 8")
             case Op.ATOMIC_ADD | Op.ATOMIC_EXCHANGE:
@@ -307,22 +313,40 @@ class _LlvmFunction:
                 # For reading, into the second level: lines that wait in the first push out those in use.
                 self._call("llvm.prefetch.p0i8", self._at(args[0], ir.U8), "i32 0", "i32 2", "i32 1")
             case Op.CALL:
-                signature = f"void ({', '.join(_spell(arg.type) for arg in args[1:])})"
-                function = self._define(f"inttoptr {self._typed(args[0])} to {signature}*")
-                self._emit(f"call void {function}({', '.join(map(self._typed, args[1:]))})")
-            case _ if not self._x86:
-                self._emit("fence seq_cst" if op is Op.STORE_FENCE else f"; no {op} on this CPU")
-            case Op.STORE_FENCE:
-                self._call("llvm.x86.sse.sfence")
+                self._emit(self._call_through(args, "void"))
             case Op.PAUSE:
-                self._call("llvm.x86.sse2.pause")
-            case Op.SAVE_FLOAT_MODE:
+                self._call(*(["llvm.x86.sse2.pause"] if self._x86 else ["llvm.aarch64.isb", "i32 15"]))
+            case Op.STORE_FENCE if self._x86:
+                self._call("llvm.x86.sse.sfence")
+            case Op.RESET_FLOAT_MODE if self._x86:
                 self._call("llvm.x86.sse.stmxcsr", self._at(args[0], ir.U8))
-            case Op.LOAD_FLOAT_MODE:
+                self._emit(f"store i32 {_DEFAULT_MXCSR}, {self._at(args[0] + 4, ir.U32)}")
+                self._call("llvm.x86.sse.ldmxcsr", self._at(args[0] + 4, ir.U8))
+            case Op.RESTORE_FLOAT_MODE if self._x86:
                 self._call("llvm.x86.sse.ldmxcsr", self._at(args[0], ir.U8))
+            case Op.RESET_FLOAT_MODE:
+                mode = self._call("llvm.aarch64.get.fpcr", result="i64")
+                self._emit(f"store i64 {mode}, {self._at(args[0], I64)}")
+                self._call("llvm.aarch64.set.fpcr", "i64 0")
+            case Op.RESTORE_FLOAT_MODE:
+                self._call("llvm.aarch64.set.fpcr", self._typed(Memory.at(args[0]).load(0, I64)))
             case _:
-                raise AssertionError(f"no LLVM spelling for {op}")
+                # Arm orders its streaming stores like any others.
+                assert op is Op.STORE_FENCE, f"no LLVM spelling for {op}"
 
-    def _call(self, function: str, *typed_args: str) -> None:
-        self._declarations.add(f"declare void @{function}({', '.join(arg.split()[0] for arg in typed_args)})")
-        self._emit(f"call void @{function}({', '.join(typed_args)})")
+    def _call_through(self, args: Sequence[Expr], result: str) -> str:
+        """The first argument is the function's address."""
+        signature = f"{result} ({', '.join(_spell(arg.type) for arg in args[1:])})"
+        function = self._define(f"inttoptr {self._typed(args[0])} to {signature}*")
+        return f"call {result} {function}({', '.join(map(self._typed, args[1:]))})"
+
+    def _call(self, function: str, *typed_args: str, result: str = "void") -> str:
+        types = ", ".join(
+            arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in typed_args
+        )
+        self._declarations.add(f"declare {result} @{function}({types})")
+        call = f"call {result} @{function}({', '.join(typed_args)})"
+        if result != "void":
+            return self._define(call)
+        self._emit(call)
+        return ""

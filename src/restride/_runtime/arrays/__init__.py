@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from functools import lru_cache
 
 from restride._base.errors import ArgumentTypeError
+from restride._base.setting_up import imported
 from restride._runtime.arrays.view import ArrayType, Device, Library, View, line_offset
 
 __all__ = ["ArrayType", "Device", "Library", "View", "default_library", "library_of", "line_offset"]
@@ -47,5 +47,5 @@ def default_library(device: Device) -> Library:
 
 
 def _load(module: str) -> Library:
-    library: Library = importlib.import_module(f"{__name__}.{module}").LIBRARY
+    library: Library = imported(f"{__name__}.{module}").LIBRARY
     return library

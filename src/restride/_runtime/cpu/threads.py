@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import struct
 import threading
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -19,6 +18,7 @@ from restride._runtime.cpu import jit
 from restride._runtime.host import DATA_FIELD, address_of, aligned_bytes
 
 MAX_THREADS = 256
+_ALL_CORES = set(range(getattr(os, "process_cpu_count", os.cpu_count)() or 1))
 
 _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
 """ctypes releases the GIL around such a call."""
@@ -50,13 +50,24 @@ def _threads_for(cores: int, ours: bytes | None, openmps: bytes | None) -> int:
 
 
 def _affinity() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else _ALL_CORES
+
+
+def _python_api(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _new_scratch() -> ctypes.c_void_p:
+    """The pointer owns the memory. So a call in progress keeps it, even once Python has cleared its thread away."""
+    memory = aligned_bytes(pool.SCRATCH_HEADER_BYTES + SCRATCH_BYTES)
+    pointer = ctypes.c_void_p(address_of(memory) + pool.SCRATCH_HEADER_BYTES)
+    pointer.__dict__["memory"] = memory
+    return pointer
 
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self._memory = aligned_bytes(pool.SCRATCH_HEADER_BYTES + SCRATCH_BYTES)
-        self.address = address_of(self._memory) + pool.SCRATCH_HEADER_BYTES
+        self.address = _new_scratch()
 
 
 class Pool:
@@ -66,10 +77,10 @@ class Pool:
             [pool.build_run(), pool.build_run_alone(DATA_FIELD), pool.build_work()], x86=processor.is_x86
         )
         self._library = jit.load(jit.cached_object(source, processor), ["run", "run_alone", "work"])
-        self._run, self._work = (_Function(self._library.addresses[name]) for name in ("run", "work"))
+        self._run = _Function(self._library.addresses["run"])
         self._run_alone = _ArrayFunction(self._library.addresses["run_alone"])
-        self._memory = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES)
-        self._address = address_of(self._memory)
+        self._words = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES).view("uint64")
+        self._address = address_of(self._words)
         self._scratch = _Scratch()
         self._reset()
         if hasattr(os, "register_at_fork"):
@@ -98,46 +109,49 @@ class Pool:
 
     def _reset(self) -> None:
         """A forked child has none of its parent's threads."""
-        self._workers: list[threading.Thread] = []
-        self._starting = threading.Lock()
-        self._cores = _affinity()
-        self._memory[:] = 0
+        self._workers, self._starting, self._cores = 0, threading.Lock(), _affinity()
+        self._scratches: list[ctypes.c_void_p] = []
+        self._words[:] = 0
         for offset, name in (
             (pool.ACQUIRE_LOCK, "PyThread_acquire_lock"),
             (pool.RELEASE_LOCK, "PyThread_release_lock"),
+            (pool.GET_THREAD_ID, "PyThread_get_thread_native_id"),
         ):
-            struct.pack_into(
-                "P", self._memory.data, offset, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
-            )
+            self._words[offset // 8] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
 
     def _ready_workers(self, useful_threads: int) -> int:
         """Have workers ready for a job, and say how many it may use."""
         cores = _affinity()
         wanted = min(useful_threads, allowed_threads(cores)) - 1
-        if len(self._workers) < wanted or self._cores != cores:
-            # If the system gives no more threads, those that there are do the work.
-            with self._starting, contextlib.suppress(RuntimeError, OSError):
-                self._cores = cores
-                for worker in self._workers if hasattr(os, "sched_setaffinity") else ():
-                    os.sched_setaffinity(worker.native_id or 0, self._cores)
-                while len(self._workers) < wanted:
-                    self._start_worker()
-        return min(wanted, len(self._workers))
+        if self._workers < wanted or self._cores != cores:
+            with self._starting, contextlib.suppress(OSError):
+                if self._cores != cores and all(ids := self.thread_ids()):
+                    self._cores = cores
+                    for thread in ids:
+                        os.sched_setaffinity(thread, cores)
+                # If the system gives no more threads, those that there are do the work.
+                while self._workers < wanted and self._start_worker():
+                    self._workers += 1
+        return min(wanted, self._workers)
 
-    def _start_worker(self) -> None:
-        offset = pool.WORKERS + len(self._workers) * pool.WORKER_BYTES
-        lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
-        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-            ("PyThread_acquire_lock", ctypes.pythonapi)
-        )(lock, 0)
-        struct.pack_into("P", self._memory.data, offset + pool.LOCK, lock)
+    def thread_ids(self) -> list[int]:
+        """The system's, and 0 for a worker that has yet to run."""
+        return [int(self._slot(index)[pool.THREAD_ID // 8]) for index in range(self._workers)]
 
-        def work() -> None:
-            self._work(self._address, self._address + offset, 0, self._scratch.address, 0, 0)
+    def _slot(self, index: int) -> Any:
+        return self._words[(pool.WORKERS + index * pool.WORKER_BYTES) // 8 :]
 
-        worker = threading.Thread(target=work, name=f"restride-{len(self._workers) + 1}", daemon=True)
-        worker.start()
-        self._workers.append(worker)
+    def _start_worker(self) -> bool:
+        """Ctrl-C may come between any two steps, so it does no harm to take them again."""
+        slot = self._slot(self._workers)
+        if not slot[pool.LOCK // 8]:
+            lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
+            _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
+            self._scratches.append(_new_scratch())
+            slot[pool.POOL // 8], slot[pool.SCRATCH // 8] = self._address, self._scratches[-1].value
+            slot[pool.LOCK // 8] = lock
+        start = _python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+        return bool(start(self._library.addresses["work"], address_of(slot)) != -1)
 
 
 @cache

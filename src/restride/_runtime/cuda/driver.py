@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from restride._base.errors import DeviceError, OutOfMemoryError
+from restride._base.setting_up import imported
 from restride._runtime import disk
 from restride._runtime.gpu import forked_error
 
@@ -18,7 +19,7 @@ _OUT_OF_MEMORY, _NOT_INITIALIZED, _CAPTURE_IMPLICIT = 2, 3, 906
 @cache
 def _started_driver() -> tuple[Any, int]:
     try:
-        from cuda.bindings import driver
+        driver = imported("cuda.bindings.driver")
     except ImportError:
         raise DeviceError(f"CUDA needs NVIDIA's Python bindings; {_INSTALL}") from None
     try:
@@ -56,8 +57,7 @@ def checked(outcome: tuple[Any, ...]) -> Any:
 @cache
 def _nvrtc() -> tuple[Any, str]:
     try:
-        from cuda.bindings import nvrtc
-
+        nvrtc = imported("cuda.bindings.nvrtc")
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError):
         raise DeviceError(f"CUDA needs NVIDIA's compiler NVRTC; {_INSTALL}") from None

@@ -14,6 +14,7 @@ import numpy as np
 
 from restride._base.arithmetic import round_down
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
+from restride._base.setting_up import imported
 from restride._codegen.ir import Op
 from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.lower.surfaces import WORD_BYTES, Image
@@ -35,10 +36,9 @@ _PARAMETER_BYTES = 16
 @cache
 def _imported() -> tuple[Any, int]:
     try:
-        import pyopencl
+        return imported("pyopencl"), os.getpid()
     except ImportError:
         raise DeviceError("OpenCL needs pyopencl; install restride's opencl extra") from None
-    return pyopencl, os.getpid()
 
 
 def pyopencl() -> Any:

@@ -5,6 +5,9 @@ The caller posts the job, marks some workers ASSIGNED and starts on it too. Each
 a share of its own, which is the same in every call and so may still be in its cache, and then from the others'.
 When the chunks run out, the caller withdraws from workers that never got going and waits for the rest.
 A worker spins briefly after a job, in case another follows, and then sleeps on its lock.
+
+Python knows nothing of the workers. They are started through its C API, and call only its locks, none of which
+needs the interpreter. So they outlive its clean-up, and a library such as gevent cannot make coroutines of them.
 """
 
 from __future__ import annotations
@@ -30,16 +33,15 @@ from restride._codegen.ir import (
 _KERNEL, _UNITS, _LONG_CHUNK, _ARGUMENTS = 0, 8, 16, 24
 
 # The pool. Fields that different threads write lie on different cache lines.
-ACQUIRE_LOCK, RELEASE_LOCK, _BUSY = 0, 8, 16
+ACQUIRE_LOCK, RELEASE_LOCK, GET_THREAD_ID, _BUSY = 0, 8, 16, 24
 _JOB, _SRC, _DST, _CHUNK, _PAST_THREADS = 128, 136, 144, 152, 160
 # A slot for each thread: the caller's, and then the workers'.
 _CALLER, WORKERS, WORKER_BYTES = 256, 512, 256
-_STATE, LOCK, _NEXT_UNIT, _PAST_UNITS = 0, 8, 128, 136
+_STATE, LOCK, POOL, SCRATCH, THREAD_ID, _NEXT_UNIT, _PAST_UNITS = 0, 8, 16, 24, 32, 128, 136
 
 _IDLE, _ASLEEP, _ASSIGNED, _WORKING = range(4)
 _SPINS_BEFORE_SLEEP = 4096
 _CHUNKS_PER_THREAD = 16
-_DEFAULT_FLOAT_MODE = 0x1F80
 SCRATCH_HEADER_BYTES = 320
 """Before a thread's scratch memory: 64 bytes for its floating-point mode, then 256 that kernels may use."""
 
@@ -93,11 +95,14 @@ def build_run_alone(data_field: int) -> Kernel:
 
 
 def build_work() -> Kernel:
-    """work(pool, worker, _, scratch, _, _), which never returns."""
+    """work(slot), which never returns, unless another thread has the slot already."""
     code = Builder()
-    pool, worker, _, scratch, _, _ = _parameters()
+    worker = _parameters()[0]
+    pool, scratch = (code.let(Memory.at(worker).load(offset, I64)) for offset in (POOL, SCRATCH))
     state, spins = worker + _STATE, code.variable(const(0, I64))
-    with code.repeat_while(code.variable(const(1, BOOL))):
+    own_id = intrinsic(Op.CALL, I64, Memory.at(pool).load(GET_THREAD_ID, I64))
+    is_first = code.let(intrinsic(Op.ATOMIC_REPLACE, BOOL, worker + THREAD_ID, const(0, I64), own_id))
+    with code.when(is_first), code.repeat_while(code.variable(const(1, BOOL))):
         code.effect(Op.PAUSE)
         code.set(spins, code.get(spins) + 1)
         with code.when(_read(state).equals(_ASSIGNED)), code.when(_replace(state, _ASSIGNED, _WORKING)):
@@ -132,13 +137,11 @@ def _take_chunks(code: Builder, pool: Expr, own: Expr, scratch: Expr) -> None:
 def _call_kernel(
     code: Builder, job: Expr, src: Expr, dst: Expr, scratch: Expr, first: Expr, last: Expr
 ) -> None:
-    # Another library may have told this thread to flush subnormals to zero.
-    saved, default = scratch - SCRATCH_HEADER_BYTES, scratch - SCRATCH_HEADER_BYTES + 4
-    code.store(Memory.at(default), 0, const(_DEFAULT_FLOAT_MODE, I32))
-    code.effect(Op.SAVE_FLOAT_MODE, saved)
-    code.effect(Op.LOAD_FLOAT_MODE, default)
+    # Another library may have told this thread to round otherwise, or to flush subnormals to zero.
+    saved = scratch - SCRATCH_HEADER_BYTES
+    code.effect(Op.RESET_FLOAT_MODE, saved)
     code.effect(Op.CALL, Memory.at(job).load(_KERNEL, I64), job + _ARGUMENTS, src, dst, scratch, first, last)
-    code.effect(Op.LOAD_FLOAT_MODE, saved)
+    code.effect(Op.RESTORE_FLOAT_MODE, saved)
 
 
 def _wait_for(code: Builder, worker: Expr) -> None:
