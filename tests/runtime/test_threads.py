@@ -193,6 +193,8 @@ def test_a_child_gets_an_error_for_a_driver_that_its_parent_started(gpu):
 def fork_amid_the_first_call():
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(convert_enough_for_many_threads)
+        while "restride._base.dtypes" not in sys.modules:
+            time.sleep(0.001)
         while not first.done():
             in_forked_child(convert_enough_for_many_threads)
             time.sleep(0.02)

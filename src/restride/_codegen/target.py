@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
@@ -51,6 +52,11 @@ class GpuCosts(NamedTuple):
 
 
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
+CORTEX = CpuCosts(
+    step=4, shuffle=1, cell_load=2, full_record_load=2.5, short_record_load=3, row=1, row_load=2, cast=3,
+    gathered_lane=3, record_store=2, cache_sets=128, cache_ways=4,
+)  # fmt: skip
+"""Not fitted, but from the instructions' costs on a Cortex-A55, which loads a vector in two cycles."""
 
 
 class CpuTarget(NamedTuple):
@@ -61,6 +67,8 @@ class CpuTarget(NamedTuple):
     line_bytes: int = 64
     """Of the cache: a power of two, and at least a vector."""
     costs: CpuCosts = SKYLAKE
+    structures: Container[int] = ()
+    """The lengths of records that one instruction loads into rows, or stores from them."""
 
 
 class GpuTarget(NamedTuple):

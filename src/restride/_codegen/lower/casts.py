@@ -59,7 +59,7 @@ def decode(stored: Expr, dtype: DType, native: Native) -> Expr:
 
 def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, saturate: bool) -> Expr:
     if dtype.is_integer:
-        return stored_bits(to_integer(number, dtype, toward_zero=toward_zero), dtype)
+        return stored_bits(to_integer(number, dtype, native, toward_zero=toward_zero), dtype)
     if dtype.bits >= 32:
         number = to_float(
             number, _number_type(dtype), Rounding.TOWARD_ZERO if toward_zero else Rounding.NEAREST
@@ -109,11 +109,15 @@ def to_float(number: Expr, wanted: Type, rounding: Rounding = Rounding.NEAREST) 
     return select(is_negative, code | 1 << wanted.bits - 1, code).view(wanted)
 
 
-def to_integer(number: Expr, dtype: DType, *, toward_zero: bool) -> Expr:
+def to_integer(number: Expr, dtype: DType, native: Native = frozenset(), *, toward_zero: bool) -> Expr:
     """Rounded and clamped to the type's range; NaN gives 0."""
     wanted = _number_type(dtype)
     if number.type.kind != "float":
         return _clamp_integer(number, dtype).to(wanted)
+    # On a GPU, whose numbers are scalars, the addition below is quicker than the instruction.
+    is_vector = number.type.lanes > 1 and number.type.bits == 32
+    if is_vector and Op.ROUND_TO_SHORT in native and dtype.highest < 1 << 15 and not toward_zero:
+        return _clamp_integer(round_to_short(number), dtype).to(wanted)
     if dtype.kind == "int":
         number = select(number.differs(number), 0.0, number)
     number = maximum(number, dtype.lowest)
@@ -128,6 +132,10 @@ def to_integer(number: Expr, dtype: DType, *, toward_zero: bool) -> Expr:
         number = round_to_even(number)
     overflows = number >= dtype.highest + 1
     return select(overflows, dtype.highest, select(overflows, 0.0, number).to(wanted))
+
+
+def round_to_short(number: Expr) -> Expr:
+    return intrinsic(Op.ROUND_TO_SHORT, Type("int", 16, number.type.lanes), number)
 
 
 def round_to_even(number: Expr) -> Expr:

@@ -19,7 +19,7 @@ from restride._codegen.ir import (
     shuffle,
     uint,
 )
-from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, to_integer
+from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, round_to_short, to_integer
 from restride._codegen.target import Native
 from restride._describe.rule import Rule
 from restride._format.groups import DIVIDE, TIES_UP
@@ -66,7 +66,12 @@ def to_code(quotient: Expr, zero_point: Expr, rule: Rule, native: Native, vector
     zero_point = zero_point.to(I32)
     number = Type("int" if dtype.kind == "int" else "uint", 8 * dtype.size)
     if dtype.bits <= 8 and Op.ROUND_TO_SHORT in native and not rule.toward_zero:
-        code = intrinsic(Op.ROUND_TO_SHORT, Type("int", 16), quotient).to(I32) + zero_point
+        code = round_to_short(quotient)
+        if quotient.type.lanes == 1:
+            code = code.to(I32) + zero_point
+        else:
+            # A vector stays in 16 bits, with room for any zero point of a byte.
+            code = maximum(minimum(code, 1 << 14), -1 << 14) + zero_point.to(code.type)
         return maximum(minimum(code, dtype.highest), dtype.lowest).to(number)
     quotient = select(quotient.differs(quotient), 0.0, quotient)
     if dtype.bits <= 8 and quotient.type.lanes > 1 and not rule.toward_zero:

@@ -238,9 +238,10 @@ class _LlvmFunction:
             return self._define(f"extractelement {self._typed(args[0])}, {index}")
         if expr.op == Op.SHUFFLE:
             order = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in expr.detail)
-            return self._define(
-                f"shufflevector {self._typed(args[0])}, {self._typed(args[1])}, <{lanes} x i32> <{order}>"
-            )
+            # LLVM makes a structure load only of a shuffle that has no second vector.
+            is_single = all((lane or 0) < args[0].type.lanes for lane in expr.detail)
+            second = f"{_spell(args[1].type)} undef" if is_single else self._typed(args[1])
+            return self._define(f"shufflevector {self._typed(args[0])}, {second}, <{lanes} x i32> <{order}>")
         built = "undef"
         for lane, scalar in enumerate(args):
             built = self._define(f"insertelement {type_} {built}, {self._typed(scalar)}, i32 {lane}")
@@ -291,6 +292,8 @@ class _LlvmFunction:
             case Op.MULTIPLY_ADD:
                 function = "llvm.fma." + f"v{expr.type.lanes}" * (expr.type.lanes > 1) + "f32"
                 return self._call(function, *map(self._typed, args), result=type_)
+            case Op.ROUND_TO_SHORT:
+                return self._round_on_arm(args[0])
             case Op.CALL:
                 return self._define(self._call_through(args, type_))
             case Op.ATOMIC_LOAD:
@@ -306,6 +309,24 @@ class _LlvmFunction:
                 return self._define(f"extractvalue {{i64, i1}} {outcome}, 1")
         assert expr.op is Op.PARAMETER, f"no LLVM spelling for {expr.op}"
         return f"%{expr.detail}"
+
+    def _round_on_arm(self, floats: Expr) -> str:
+        """Four lanes at a time, as the two instructions take them."""
+        lanes, shorts = floats.type.lanes, Type("int", 16, 4)
+        parts = []
+        for first in range(0, lanes, 4):
+            four = (
+                floats.spread(4)
+                if lanes == 1
+                else ir.shuffle(floats, floats, (lane % lanes for lane in range(first, first + 4)))
+            )
+            whole = self._call("llvm.aarch64.neon.fcvtns.v4i32.v4f32", self._typed(four), result="<4 x i32>")
+            parts.append(Expr(Op.ROUND_TO_SHORT, shorts))
+            self._known[parts[-1]] = self._call(
+                "llvm.aarch64.neon.sqxtn.v4i16", f"<4 x i32> {whole}", result="<4 x i16>"
+            )
+        joined = ir.vector(parts)
+        return self._value(ir.shuffle(joined, joined, range(lanes)))
 
     def _effect(self, op: Op, args: Sequence[Expr]) -> None:
         match op:

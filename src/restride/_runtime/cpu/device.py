@@ -12,7 +12,7 @@ from restride._codegen.ir import Op
 from restride._codegen.lower import TABLES
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.render.llvm import render_llvm
-from restride._codegen.target import CpuTarget
+from restride._codegen.target import CORTEX, CpuTarget
 from restride._runtime.cpu import jit
 from restride._runtime.cpu.threads import MAX_THREADS, allowed_threads, shared_pool
 from restride._runtime.host import address_of_bytes
@@ -25,14 +25,16 @@ _LONG_CHUNK_BYTES = 2 << 20
 _HEADER = struct.Struct("3q")
 _SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
 """On these Xeons a core's streaming stores reach little more than half the speed of its loads."""
+_NEON = frozenset([Op.DIVIDE, Op.MULTIPLY_ADD, Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF, Op.ROUND_TO_SHORT])
 
 
 def target_of(processor: jit.Processor) -> CpuTarget:
-    is_arm64 = processor.triple.startswith(("aarch64", "arm64"))
+    if not processor.is_x86:
+        # These cores notice a stream of stores by themselves.
+        line_bytes = 128 if "apple" in processor.triple + processor.name else 64
+        return CpuTarget(16, _NEON, False, line_bytes, CORTEX, structures=(2, 3, 4))
     extensions = {Op.HALF_TO_FLOAT: "f16c", Op.FLOAT_TO_HALF: "f16c", Op.MULTIPLY_ADD: "fma"}
-    native = frozenset(
-        [Op.DIVIDE, *(name for name in extensions if is_arm64 or processor.has(extensions[name]))]
-    )
+    native = frozenset([Op.DIVIDE, *(op for op, name in extensions.items() if processor.has(name))])
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
     return CpuTarget(vector_bytes, native, streams_quickly=processor.name not in _SLOW_AT_STREAMING)
 

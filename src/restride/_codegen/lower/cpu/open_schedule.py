@@ -33,14 +33,33 @@ _ONCE = Loop(1, Tracks())
 
 def open_schedule(work: Work, target: CpuTarget) -> Schedule:
     nest, rule = widened(work.nest, work.rule)
-    is_plain = rule.src_unit == rule.dst_unit == 1 and not nest.lookups
-    if is_plain and nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size):
+    if _is_plain(nest, rule):
         if work.traffic > _TILED_BYTES:
             raise NeedsExactSizesError
         return _register_schedule(nest, rule, target)
     if nest.positions > _GATHERED_ELEMENTS:
         raise NeedsExactSizesError
     return gather_schedule(work, target.native)
+
+
+def structure_schedule(work: Work, target: CpuTarget) -> Schedule | None:
+    """Where one instruction parts or joins a pixel's channels, nothing is gained by a trip through scratch memory."""
+    nest, rule = widened(work.nest, work.rule)
+    if not (target.structures and _is_plain(nest, rule)):
+        return None
+    along, *_, depth = _roles(nest, rule, is_small=False)
+    records = along.steps[SRC] // rule.src.size, along.steps[DST] // rule.dst.size
+    is_dense = all(each == 1 or each in target.structures for each in records) and max(records) > 1
+    return (
+        _register_schedule(nest, rule, target)
+        if is_dense and depth == 1 and along.extent >= CELL_BYTES
+        else None
+    )
+
+
+def _is_plain(nest: Nest, rule: Rule) -> bool:
+    is_aligned = nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)
+    return is_aligned and rule.src_unit == rule.dst_unit == 1 and not nest.lookups
 
 
 def _register_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule:

@@ -35,7 +35,7 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower import indexing
 from restride._codegen.lower.body import Body, Position
-from restride._codegen.lower.cpu.transposes import CELL_BYTES, Read, Write
+from restride._codegen.lower.cpu.transposes import CELL_BYTES, Read, Write, load_structures, store_structures
 from restride._codegen.target import CpuTarget
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import Rule
@@ -207,6 +207,8 @@ class _RegisterWriter:
                 memory = Memory.at(start + first)
                 if step == size:
                     vectors = [memory.load(0, row_type)]
+                elif read.stride == read.rows and read.rows in self.key.target.structures:
+                    vectors = load_structures(memory, row_type, read.rows)
                 else:
                     vectors = read.load_rows(memory, row_type, lambda lane: self._step(0, SRC) * lane)
                 while waiting and waiting[0][0] < first + read.rows * size:
@@ -221,6 +223,9 @@ class _RegisterWriter:
             for _, run in itertools.groupby(enumerate(placed), key=lambda each: each[1][0] - each[0] * size):
                 offsets, rows = zip(*(each for _, each in run), strict=True)
                 count = len(rows)
+                if self.steps[0][DST] == count * size and count in target.structures:
+                    store_structures(self.code, Memory.at(start + offsets[0]), [values[row] for row in rows])
+                    continue
                 is_long = count in (4, 8, 16) and count >= vector_cells and self.lanes <= cell * vector_cells
                 write = Write(1 << min(count, cell).bit_length() - 1, is_dense=False)
                 if self.steps[0][DST] == count * size and (count <= cell or is_long):

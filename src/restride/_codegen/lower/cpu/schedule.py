@@ -14,6 +14,7 @@ from restride._codegen.lower.cpu.choices import ranked_choices
 from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.merge import Merging
+from restride._codegen.lower.cpu.open_schedule import structure_schedule
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
@@ -48,7 +49,8 @@ def cpu_schedule(
     tried = (
         _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles
     )
-    schedule = next(filter(None, tried), None) or gather_schedule(work, target.native)
+    direct = None if knobs.choice else structure_schedule(work, target)
+    schedule = direct or next(filter(None, tried), None) or gather_schedule(work, target.native)
     return replace(schedule, max_threads=knobs.max_threads)
 
 

@@ -11,7 +11,7 @@ With four elements in a cell, four rows become four records in two rounds of zip
     d0 d1 d2 d3      b2 d2 b3 d3      a3 b3 c3 d3
 
 Records of 3, 5, 6 ... elements go through the network for the next power of two, with one more shuffle
-that opens or closes the gaps.
+that opens or closes the gaps. Arm needs no network for dense records of 2 to 4: it has *structure* loads and stores.
 """
 
 from __future__ import annotations
@@ -124,6 +124,20 @@ class Write(NamedTuple):
                     code.store(
                         memory, offset_of(lane + index), records.view(uint(self.rows * size * 8)).lane(index)
                     )
+
+
+def load_structures(memory: Memory, row_type: Type, count: int) -> list[Expr]:
+    """Dense records of `count` elements, written as LLVM expects for Arm's ld2, ld3 and ld4."""
+    whole = memory.load(0, row_type.times(count * row_type.lanes))
+    return [shuffle(whole, whole, range(row, whole.type.lanes, count)) for row in range(count)]
+
+
+def store_structures(code: Builder, memory: Memory, rows: Sequence[Expr]) -> None:
+    lanes, padded = rows[0].type.lanes, [*rows, *rows[: len(rows) % 2]]
+    halves = vector(padded[: len(padded) // 2]), vector(padded[len(padded) // 2 :])
+    code.store(
+        memory, 0, shuffle(*halves, (row * lanes + lane for lane in range(lanes) for row in range(len(rows))))
+    )
 
 
 def _long_records(rows: Sequence[Expr], line_bytes: int) -> list[tuple[int, Expr]]:
