@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import shutil
@@ -21,6 +22,24 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take long, as CI does")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("they take long; pass --slow")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason, where pytest would give one for each place."""
+    reasons = (
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
+    for reason, count in collections.Counter(reasons).most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason}")
 
 
 @pytest.fixture(scope="session", autouse=True)

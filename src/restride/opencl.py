@@ -6,7 +6,8 @@ from typing import Any
 
 from restride._base.errors import ArgumentError
 from restride._runtime.devices import read_device
-from restride._runtime.opencl.device import OpenCl, pyopencl
+from restride._runtime.opencl.device import OpenCl
+from restride._runtime.opencl.driver import pyopencl
 from restride._runtime.tuning.work_groups import WorkGroup, tune_work_group
 
 __all__ = ["WorkGroup", "default_queue", "events", "tune_work_group", "wait"]

@@ -10,15 +10,22 @@ import numpy as np
 import pytest
 
 import restride as rs
+from restride._base.dtypes import UINT8
+from restride._base.symbols import Trace
+from restride._codegen.lower.cpu import pool
+from restride._describe.placement import ArraySpec
+from restride._plan import Options, describe_on_host
+from restride._runtime.cpu import jit
 from tests.support import oracle
 from tests.support.backends import need, unavailable
 from tests.support.cases import random_case, schedules
-from tests.support.internals import aarch64_object, aarch64_object_of_text, cubin, work_of
+from tests.support.internals import PLATFORMS, arm_assembly, cubin, object_for, objects_of, work_of
 from tests.support.processes import in_new_process
 from tests.support.seeds import for_seeds
 
 each_kind = pytest.mark.parametrize("kind", ["default", "small tiles", "gather"])
-ELF_AARCH64, ELF_CUDA = 183, 190
+ELF_X86_64, ELF_AARCH64, ELF_CUDA = 62, 183, 190
+MACH_O = b"\xcf\xfa\xed\xfe"
 
 
 def machine(elf):
@@ -26,13 +33,23 @@ def machine(elf):
     return struct.unpack_from("<H", elf, 18)[0]
 
 
-def undefined_symbols(elf):
-    (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-    sections = [struct.unpack_from("<4xI16xQQI", elf, table + 64 * index) for index in range(count)]
-    _, start, size, names = next(section for section in sections if section[0] == 2)
-    text = elf[sections[names][1] :]
-    symbols = struct.iter_unpack("<I2xH16x", elf[start : start + size])
-    return [text[name:].partition(b"\0")[0].decode() for name, section in symbols if name and not section]
+def undefined_symbols(image):
+    if image[:4] == MACH_O:
+        at = 32
+        while struct.unpack_from("<I", image, at)[0] != 2:
+            at += struct.unpack_from("<I", image, at + 4)[0]
+        start, count, names = struct.unpack_from("<III", image, at + 8)
+        symbols = struct.iter_unpack("<IxB10x", image[start : start + 16 * count])
+    else:
+        (table,), (count,) = struct.unpack_from("<Q", image, 40), struct.unpack_from("<H", image, 60)
+        sections = [struct.unpack_from("<4xI16xQQI", image, table + 64 * index) for index in range(count)]
+        _, start, size, link = next(section for section in sections if section[0] == 2)
+        names, symbols = sections[link][1], struct.iter_unpack("<I2xH16x", image[start : start + size])
+    return [
+        image[names + name :].partition(b"\0")[0].decode()
+        for name, section in symbols
+        if name and not section
+    ]
 
 
 def random_work(seed):
@@ -44,30 +61,82 @@ def cast_work(given, wanted, **rules):
     return work_of(lambda: rs.plan(np.zeros(999, oracle.numpy_dtype(given)), "C", "C", dtype=wanted, **rules))
 
 
-def check_aarch64(work):
-    elf = aarch64_object(work)
-    assert (machine(elf), undefined_symbols(elf)) == (ELF_AARCH64, [])
+def check_other_platforms(work):
+    for platform, image in objects_of(work).items():
+        assert (
+            image[:4] == MACH_O
+            if platform == "Apple silicon"
+            else machine(image) in (ELF_AARCH64, ELF_X86_64)
+        )
+        assert set(undefined_symbols(image)) <= ({"__chkstk"} if platform == "Windows" else set()), platform
 
 
-def test_an_unresolved_call_would_be_seen():
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_an_unresolved_call_would_be_seen(platform):
     source = "define float @f(float %a, float %b) {\n%c = frem float %a, %b\nret float %c\n}"
-    assert undefined_symbols(aarch64_object_of_text(source)) == ["fmodf"]
+    assert any("fmod" in name for name in undefined_symbols(jit.to_object(source, PLATFORMS[platform])))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_pool_compiles(platform):
+    kernels = pool.build_run(), pool.build_run_alone(16), pool.build_work()
+    assert undefined_symbols(object_for(PLATFORMS[platform], *kernels)) == []
+
+
+def test_a_function_with_a_large_stack_loads_and_runs():
+    source = """define i8 @f() nounwind {
+      %memory = alloca i8, i32 65536
+      store volatile i8 7, i8* %memory
+      %value = load volatile i8, i8* %memory
+      ret i8 %value
+    }"""
+    code = jit.load(jit.to_object(source, jit.host_processor()), ["f"])
+    assert ctypes.CFUNCTYPE(ctypes.c_int8)(code.addresses["f"])() == 7
+
+
+@pytest.mark.parametrize("pixel_format", ["nv12", "yuv420p", "p010", "rgb24", "yuyv422"])
+def test_frames_compile_for_other_platforms(pixel_format):
+    nbytes = {"nv12": 3, "yuv420p": 3, "p010": 6, "rgb24": 6, "yuyv422": 4}[pixel_format] * 64 * 16
+    frame = rs.Frame(np.zeros(nbytes, np.uint8), pixel_format, 64, 32, matrix="bt709", range="full")
+    for size in (None, (40, 20)):
+        check_other_platforms(work_of(lambda size=size: rs.from_frame(frame, "CHW", size=size)))
+    check_other_platforms(work_of(lambda: rs.to_frame(np.zeros((3, 32, 64), "float16"), "CHW", frame)))
+
+
+@pytest.mark.parametrize("dst", ["CHW", "WHC", "CHW4c"])
+def test_open_extents_compile_for_other_platforms(dst):
+    trace = Trace()
+    x = ArraySpec.dense((trace.variable("h", 480), trace.variable("w", 640), 3), UINT8)
+    check_other_platforms(describe_on_host(x, "HWC", dst, Options("float16", std=255)).work)
+
+
+@pytest.mark.parametrize(("src", "dst", "instruction"), [("WC", "CW", "ld"), ("CW", "WC", "st")])
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_arm_parts_and_joins_channels_with_one_instruction(src, dst, instruction, channels):
+    x = np.zeros([{"C": channels, "W": 999}[axis] for axis in src], np.uint8)
+    assert f"{instruction}{channels}\t" in arm_assembly(work_of(lambda: rs.plan(x, src, dst)))
+
+
+def test_arm_rounds_and_narrows_with_its_own_instructions():
+    assembly = arm_assembly(cast_work("float32", "int8"))
+    assert "fcvtns" in assembly
+    assert "sqxtn" in assembly
 
 
 @each_kind
-def test_schedules_compile_for_aarch64(kind):
+def test_schedules_compile_for_other_platforms(kind):
     def check(seed):
         with schedules(kind, seed):
-            check_aarch64(random_work(seed))
+            check_other_platforms(random_work(seed))
 
     for_seeds(10, f"aarch64 {kind}", check)
 
 
 @pytest.mark.parametrize("name", oracle.NUMBERS)
-def test_casts_compile_for_aarch64(name):
-    check_aarch64(cast_work("float64", name))
-    check_aarch64(cast_work(name, "bfloat16", rounding="toward_zero"))
-    check_aarch64(cast_work(name, "float16"))
+def test_casts_compile_for_other_platforms(name):
+    check_other_platforms(cast_work("float64", name))
+    check_other_platforms(cast_work(name, "bfloat16", rounding="toward_zero"))
+    check_other_platforms(cast_work(name, "float16"))
 
 
 @functools.cache

@@ -185,3 +185,42 @@ def test_a_graph_cannot_capture_the_hosts_part(torch):
     out.zero_()
     graph.replay()
     assert out.tolist() == packed(X).tolist()
+
+
+class OnlyTheInterface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+@pytest.mark.parametrize("how", ["interface", "dlpack"])
+def test_a_lent_result_is_not_reused_while_another_stream_reads_it(torch, how):
+    stream, x = torch.cuda.Stream(), np.ones(1 << 20, np.float32)
+    copy = torch.zeros(len(x), device="cuda")
+    for _ in range(2):
+        result = rs.convert(x, "C", "C", device="cuda")
+        result.synchronize()
+        with torch.cuda.stream(stream):
+            taken = (
+                torch.as_tensor(OnlyTheInterface(result)) if how == "interface" else torch.from_dlpack(result)
+            )
+            torch.cuda._sleep(200_000_000)
+            copy.copy_(taken)
+        del result, taken
+        assert stream.query(), "the memory was freed before its reader had finished"
+    assert (copy == 1).all()
+
+
+def test_dropping_a_lent_result_does_not_spoil_a_capture(torch):
+    x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        taken = torch.from_dlpack(pack(X, device="cuda"))
+    with torch.cuda.graph(graph):
+        x += 1
+        del taken
+        x *= 3
+    graph.replay()
+    assert (x == 6).all()
+
+
+def test_bfloat16_is_not_lent_as_integers(cuda):
+    assert pack(X, device="cuda", dtype="bfloat16").__cuda_array_interface__["typestr"] == "<V2"

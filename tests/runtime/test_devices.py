@@ -1,6 +1,8 @@
 """Naming devices, and what is said of those that are missing."""
 
+import os
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ def test_every_back_end_is_listed():
 
 
 def test_a_listed_name_is_a_device(backend):
-    name = next(info.name for info in rs.devices() if info.name.startswith(backend.name))
+    name = next(info.name for info in rs.devices() if info.name.startswith(backend.name) and info.available)
     for device in (name, name.upper()):
         assert backend.get(rs.convert(np.float32([[1, 2]]), "HW", "WH", device=device)).tolist() == [[1], [2]]
 
@@ -60,3 +62,73 @@ def test_a_missing_driver_or_gpu_is_named():
     need("cuda.bindings", "nvrtc")
     problems = in_new_process(print_problems, ["pyopencl"], env={"CUDA_VISIBLE_DEVICES": ""})
     assert "driver" in problems.splitlines()[0]
+
+
+def with_a_first_driver_that_builds_nothing(is_the_only_one):
+    import pyopencl as cl
+
+    from restride._runtime.opencl import device
+
+    working = rs.opencl.default_queue().device
+    device._own_device.cache_clear()
+    device.physical_devices = lambda: [working] * (1 if is_the_only_one else 2)
+    broken, build = device.opencl_device(0).context, cl.Program.build
+
+    def build_unless_broken(program, options, *others, **keywords):
+        return build(program, options + ["-Dvoid=?"] * (program.context == broken), *others, **keywords)
+
+    cl.Program.build = build_unless_broken
+    first, *others = (info for info in rs.devices() if info.name.startswith("opencl"))
+    assert "can build nothing" in first.problem
+    assert all(info.available for info in others)
+    for name in ["opencl:0", *["opencl"] * is_the_only_one]:
+        with pytest.raises(rs.DeviceError, match="can build nothing"):
+            rs.convert(np.ones(2), "C", "C", device=name)
+    if not is_the_only_one:
+        assert rs.convert(np.ones(2), "C", "C", device="opencl").context != broken
+
+
+@pytest.mark.parametrize("is_the_only_one", [False, True])
+def test_a_driver_that_builds_nothing_is_reported_and_passed_over(opencl, is_the_only_one):
+    in_new_process(
+        with_a_first_driver_that_builds_nothing, is_the_only_one, env={"RESTRIDE_CACHE_DIR": os.devnull}
+    )
+
+
+def without_shared_virtual_memory():
+    import pyopencl as cl
+    import pyopencl.array
+
+    x = pyopencl.array.to_device(
+        cl.CommandQueue(cl.Context([rs.opencl.default_queue().device])), np.float32([[1, 2]])
+    )
+    hidden = types.ModuleType("pyopencl")
+    vars(hidden).update({name: each for name, each in vars(cl).items() if "svm" not in name.lower()})
+    from restride._runtime.arrays import opencl_arrays
+    from restride._runtime.opencl import driver
+
+    opencl_arrays.cl, driver._imported = hidden, lambda: (hidden, os.getpid())
+    assert rs.convert(rs.convert(x, "HW", "WH"), "WH", "WH", device="cpu").tolist() == [[1], [2]]
+
+
+def test_a_pyopencl_that_was_built_for_opencl_1_2(opencl):
+    in_new_process(without_shared_virtual_memory)
+
+
+@pytest.mark.parametrize(
+    ("driver_version", "capability", "advice"),
+    [
+        (11080, 90, "newer than NVIDIA's driver.*cuda12"),
+        (99000, 30, "dropped sm_30.*cuda12"),
+        (99000, 990, "CUDA 99"),
+    ],
+)
+def test_an_nvrtc_that_does_not_fit_names_what_to_install(monkeypatch, driver_version, capability, advice):
+    need("cuda.bindings.nvrtc", "nvrtc")
+    from restride._runtime.cuda import driver
+
+    monkeypatch.setattr(
+        driver, "driver", lambda: types.SimpleNamespace(cuDriverGetVersion=lambda: (0, driver_version))
+    )
+    with pytest.raises(rs.DeviceError, match=advice):
+        driver.check_versions(capability)

@@ -129,3 +129,33 @@ def test_a_phone_takes_a_photo_into_a_half_image_and_gives_it_back(opencl):
             oracle.assert_same(phone.get(image).view("float16"), as_texture(expected))
         back = rs.convert(image, "mnn.image", "NCHW", sizes=sizes_of(expected), dtype="float32", device="cpu")
     oracle.assert_same(back, expected.astype("float32"))
+
+
+@pytest.mark.parametrize(("lack", "dtype"), [("half_subnormals", "float16"), ("subnormals", "float32")])
+def test_subnormals_reach_an_image_without_the_functions_that_may_flush_them(opencl, lack, dtype):
+    x = np.arange(X.size).astype(f"u{np.dtype(dtype).itemsize}").view(dtype).reshape(X.shape)
+    with narrowed(opencl, **{lack: False}) as device:
+        there = rs.plan(device.put(x), "NCHW", "mnn.image")
+        image = there(device.put(x))
+        back = rs.plan(image, "mnn.image", "NCHW", sizes=sizes_of(x), stream=device.queue)
+        oracle.assert_same(device.get(image).view(dtype), as_texture(x))
+        oracle.assert_same(back(image).get(), x)
+    assert "image2d_t" not in there.source + back.source
+
+
+def test_an_embedded_profile_casts_halves_in_integers(opencl):
+    x = np.float32([6e-8, -3e-6, 6.1e-5, 1])
+    with narrowed(opencl, half_subnormals=False) as device:
+        plan = rs.plan(device.put(x), "C", "C", dtype="float16")
+        oracle.assert_same(plan(device.put(x)).get(), x.astype("float16"))
+    assert "vstore_half" not in plan.source
+
+
+def test_memory_of_the_callers_context_needs_the_callers_queue(opencl):
+    with narrowed(opencl) as device:
+        fmt, memories = rs.Format("C", "float32"), (device.put(X).base_data, device.image(as_texture(X)))
+        for memory, src in zip(memories, (fmt, "H|WC"), strict=True):
+            with pytest.raises(rs.ArgumentError, match="pass that as stream"):
+                rs.convert(memory, src, src, sizes={"C": X.size if src is fmt else 4})
+        result = rs.convert(memories[0], fmt, fmt, sizes={"C": X.size}, stream=device.queue)
+        oracle.assert_same(result.get(), X.ravel())

@@ -71,16 +71,22 @@ def test_a_slice_of_a_pooled_array(cl, opencl):
 
 def test_buffers_on_either_side(cl, device):
     x, out = buffer_of(cl, device, X, "READ_ONLY"), buffer_of(cl, device, poisoned(packed(X).size + 2))
-    assert rs.opencl.wait(rs.convert(x, PLAIN, PACKED, sizes=sizes_of(X), out=out)) is out
+    assert (
+        rs.opencl.wait(rs.convert(x, PLAIN, PACKED, sizes=sizes_of(X), out=out, stream=device.queue)) is out
+    )
     assert bytes_in(cl, device, out).tolist() == [*raw(packed(X)), *[POISON] * 8]
-    rs.convert(-X, "NCHW", PACKED, out=out)
-    oracle.assert_same(rs.convert(out, PACKED, "NCHW", sizes=sizes_of(X), device="cpu"), -X)
+    rs.convert(-X, "NCHW", PACKED, out=out, stream=device.queue)
+    oracle.assert_same(
+        rs.convert(out, PACKED, "NCHW", sizes=sizes_of(X), device="cpu", stream=device.queue), -X
+    )
 
 
 def test_a_buffer_that_is_closed_to_the_host_is_reached_by_kernels(cl, device):
     hidden = cl.Buffer(device.queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.HOST_NO_ACCESS, X.nbytes)
-    rs.convert(X, "NCHW", PLAIN, out=hidden)
-    oracle.assert_same(rs.convert(hidden, PLAIN, "NCHW", sizes=sizes_of(X), device="cpu"), X)
+    rs.convert(X, "NCHW", PLAIN, out=hidden, stream=device.queue)
+    oracle.assert_same(
+        rs.convert(hidden, PLAIN, "NCHW", sizes=sizes_of(X), device="cpu", stream=device.queue), X
+    )
 
 
 def test_access_flags_are_respected(cl, opencl):
@@ -174,7 +180,7 @@ def test_raw_texels_of_16_bytes(cl, opencl):
 
 def test_an_image_as_out_gives_the_dtype_and_gets_its_padding(device):
     out = device.image(poisoned(10, 18, 4, dtype="float16"))
-    assert rs.convert(X, "NCHW", "mnn.image", out=out) is out
+    assert rs.convert(X, "NCHW", "mnn.image", out=out, stream=device.queue) is out
     oracle.assert_same(device.get(out).view("float16"), as_texture(X).astype("float16"))
 
 

@@ -235,9 +235,9 @@ class Cuda(Backend):
 def _problem(name):
     if name == "cpu":
         return None
-    info = next((info for info in rs.devices() if info.name.startswith(name)), None)
-    if not info.available:
-        return info.problem
+    infos = [info for info in rs.devices() if info.name.startswith(name)]
+    if not any(info.available for info in infos):
+        return infos[0].problem
     # PoCL needs the system's linker, and takes the process down if there is none.
     probe = subprocess.run(
         [sys.executable, "-c", _PROBE.format(name)], capture_output=True, text=True, check=False

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from restride._codegen.lower import lower
+from restride._codegen.lower import Surfaces, lower
 from restride._codegen.lower.cpu import open_schedule
 from restride._codegen.lower.gpu import schedule as gpu_schedule
 from restride._codegen.render.c import render_c
@@ -20,8 +20,8 @@ from restride._runtime.cpu import device as cpu
 from restride._runtime.cpu import jit
 from restride._runtime.cuda import device as cuda
 from restride._runtime.cuda.driver import compile_cubin
-from restride._runtime.opencl.device import OpenClQueue
 from restride._runtime.opencl.limits import CHANNEL_TYPES, Limits
+from restride._runtime.opencl.queue import OpenClQueue
 from tests.support.backends import OpenCl
 
 _X86_LEVELS = {"baseline": ("x86-64", []), "avx2": ("haswell", ["avx2", "f16c", "fma"])}
@@ -117,14 +117,29 @@ def work_of(make_plan):
     return stopped.value.args[0]
 
 
-def aarch64_object(work):
-    processor = jit.Processor("aarch64-unknown-linux-gnu", "generic")
-    kernel = lower(work, cpu.target_of(processor)).key.build()
-    return jit.to_object(render_llvm([kernel], x86=False), processor)
+PLATFORMS = {
+    "Linux on Arm": jit.Processor("aarch64-unknown-linux-gnu", "generic"),
+    "Apple silicon": jit.Processor("arm64-apple-darwin23.0.0", "apple-m1"),
+    "Windows": jit.Processor("x86_64-pc-windows-msvc", "haswell", "+avx2,+f16c,+fma"),
+}
 
 
-def aarch64_object_of_text(source):
-    return jit.to_object(source, jit.Processor("aarch64-unknown-linux-gnu", "generic"))
+def object_for(processor, *kernels):
+    return jit.to_object(render_llvm(kernels, x86=processor.is_x86), processor)
+
+
+def objects_of(work):
+    """Its machine code for each platform, from the schedule that is in force."""
+    schedules = {
+        name: loading.lower(work, cpu.target_of(each), Surfaces(), {}) for name, each in PLATFORMS.items()
+    }
+    return {name: object_for(PLATFORMS[name], each.key.build()) for name, each in schedules.items()}
+
+
+def arm_assembly(work):
+    processor = PLATFORMS["Linux on Arm"]
+    source = render_llvm([lower(work, cpu.target_of(processor)).key.build()], x86=False)
+    return jit._target_machine(processor).emit_assembly(jit._llvm().parse_assembly(source))
 
 
 def cubin(work, capability):

@@ -7,7 +7,7 @@ import pytest
 
 import restride as rs
 from tests.codegen.test_gpu_schedules import KINDS, simulator
-from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, check_aarch64, machine  # noqa: F401
+from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, check_other_platforms, machine  # noqa: F401
 from tests.support.cases import random_quantised_case, schedules
 from tests.support.internals import cubin, work_of
 from tests.support.seeds import for_seeds
@@ -85,10 +85,10 @@ def test_nvrtc_compiles_the_search_for_scales(name):
     assert machine(cubin(first_work(name), 90)) == ELF_CUDA
 
 
-def test_schedules_compile_for_aarch64():
-    for_seeds(6, "quantised, aarch64", lambda seed: check_aarch64(random_work(seed)))
+def test_schedules_compile_for_other_platforms():
+    for_seeds(6, "quantised, aarch64", lambda seed: check_other_platforms(random_work(seed)))
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_the_search_for_scales_compiles_for_aarch64(name):
-    check_aarch64(first_work(name))
+def test_the_search_for_scales_compiles_for_other_platforms(name):
+    check_other_platforms(first_work(name))

@@ -15,7 +15,7 @@ from restride._runtime.cpu import device as cpu
 from restride._runtime.gpu import Alarm, Queue
 from restride._runtime.host import address_of
 from restride._runtime.launch import Launch, Located, Location, Values
-from restride._runtime.opencl.device import OpenClQueue
+from restride._runtime.opencl.queue import OpenClQueue
 
 
 class _HostAlarm(Alarm):

@@ -54,6 +54,10 @@ class Linker:
             return Surfaces(dst_alignment=types[1].misalignment or 2 * LINE_BYTES if is_known else 1)
         # An array on the host is read from an aligned copy.
         types = [type_ if type_.device else type_._replace(misalignment=0) for type_ in types]
+        types = [
+            type_._replace(channel=None) if type_.image and not device.keeps_bits_of(type_.image) else type_
+            for type_ in types
+        ]
         first, second = (
             None
             if type_.misalignment is None

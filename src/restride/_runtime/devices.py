@@ -11,7 +11,7 @@ from restride._base.errors import ArgumentError, DeviceError
 from restride._runtime.cpu import device as cpu
 from restride._runtime.cpu import jit, threads
 from restride._runtime.cuda import device as cuda
-from restride._runtime.cuda.driver import compile_cubin
+from restride._runtime.cuda.driver import check_versions
 from restride._runtime.gpu import Gpu
 from restride._runtime.opencl import device as opencl
 from restride._runtime.opencl.limits import CHANNEL_TYPES
@@ -38,7 +38,9 @@ class Wanted:
     def open(self) -> Gpu | None:
         if self.exact or self.kind == "cpu":
             return self.exact
-        return (cuda.cuda_device if self.kind == "cuda" else opencl.opencl_device)(self.index or 0)
+        if self.kind == "cuda":
+            return cuda.cuda_device(self.index or 0)
+        return opencl.default_device() if self.index is None else opencl.working_device(self.index)
 
 
 def device_of_queue(queue: Any) -> Gpu | None:
@@ -102,7 +104,7 @@ def _cpus() -> Iterator[DeviceInfo]:
 def _cuda_gpus() -> Iterator[DeviceInfo]:
     for index in range(max(cuda.device_count(), 1)):
         gpu = cuda.cuda_device(index)
-        compile_cubin("", gpu.capability)
+        check_versions(gpu.capability)
         yield DeviceInfo(str(gpu), gpu.name, (f"sm_{gpu.capability}", f"{gpu.memory_bytes >> 20:,} MiB"))
 
 
@@ -110,7 +112,7 @@ def _opencl_devices() -> Iterator[DeviceInfo]:
     for index, physical in enumerate(opencl.physical_devices()):
         description = f"{physical.name.strip()} ({physical.platform.name})"
         try:
-            limits = opencl.opencl_device(index).limits
+            limits = opencl.working_device(index).limits
         except DeviceError as error:
             yield DeviceInfo(f"opencl:{index}", description, problem=str(error))
             continue

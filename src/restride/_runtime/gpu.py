@@ -14,6 +14,7 @@ from typing import Any, Self
 from restride._base.errors import DeviceError
 from restride._base.recent import Recent
 from restride._codegen.lower.schedule import KernelKey
+from restride._codegen.lower.surfaces import Image
 from restride._codegen.target import GpuTarget
 from restride._describe.rule import Rule
 from restride._runtime.launch import Binary, Launch, Location, Memories, Values
@@ -149,6 +150,10 @@ class Gpu(ABC):
 
     def check_can_run(self, rule: Rule, operands: Mapping[str, object] | None = None) -> None:  # noqa: B027
         """Raise if the device would not give the same bits as the others: for any operands, or for these."""
+
+    def keeps_bits_of(self, image: Image) -> bool:
+        """If its functions for images would flush subnormals, a kernel works on a copy of the image in a buffer."""
+        return True
 
     def threads_allowed(self, binary: Binary) -> int:
         return binary.kernel.threads

@@ -7,7 +7,7 @@ import pytest
 
 import restride as rs
 from restride._runtime import tuned
-from restride._runtime.opencl.device import OpenClQueue
+from restride._runtime.opencl.queue import OpenClQueue
 from restride._runtime.tuning import search
 from restride.opencl import tune_work_group
 from tests.support.internals import narrowed

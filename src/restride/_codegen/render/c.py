@@ -42,10 +42,13 @@ class _CFunction:
     def _declare_block(self, type_name: str, name: str, block: ir.Block) -> str:
         if not block.fields:
             return ""
-        fields = (
+        fields = [
             f"  {self._spell(field.type)} {field.name}{f'[{field.length}]' * (field.length > 1)};"
             for field in block.fields
-        )
+        ]
+        # Some drivers refuse a struct that ends in implicit padding.
+        spare = block.layout.size - sum(field.size for field in block.fields)
+        fields += [f"  unsigned char spare[{spare}];"] * bool(spare)
         opening = f"typedef struct {self._dialect.aligned_to_8} {{"
         self._helpers["\n".join([opening, *fields, f"}} {type_name};"])] = None
         return f"const {type_name} {name}"

@@ -74,11 +74,14 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        # Nothing tells us on which streams the taker will work.
+        if isinstance(self._owner, Allocation):
+            self._owner.has_unknown_users = True
         return {
             "version": 3,
             "shape": self.shape,
-            # The interface has no names for bfloat16 and float8, so they go as their raw storage.
-            "typestr": f"<u{self._spec.dtype.size}" if self._spec.dtype.needs_ml_dtypes else self.dtype.str,
+            # The interface has no names for bfloat16 and float8, so they go as bytes that nobody takes for numbers.
+            "typestr": f"<V{self._spec.dtype.size}" if self._spec.dtype.needs_ml_dtypes else self.dtype.str,
             "data": (self._address, not self._is_writable),
             "strides": None if self._spec.is_dense else self.strides,
             "stream": self._stream,

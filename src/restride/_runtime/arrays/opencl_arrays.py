@@ -18,8 +18,10 @@ from restride._format.storage import Storage
 from restride._runtime.arrays import numpy_arrays
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.gpu import Gpu, Queue
-from restride._runtime.opencl.device import OpenCl, OpenClQueue, device_in, host_address, misalignment
+from restride._runtime.opencl.device import OpenCl, device_in
+from restride._runtime.opencl.driver import host_address, is_svm, misalignment
 from restride._runtime.opencl.limits import CHANNEL_TYPES, channel_for
+from restride._runtime.opencl.queue import OpenClQueue
 
 _CHANNELS = {getattr(cl.channel_type, name): channel for channel, name in CHANNEL_TYPES.items()}
 _HIDDEN_FROM_HOST = cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_READ_ONLY | cl.mem_flags.HOST_WRITE_ONLY
@@ -67,7 +69,7 @@ _unfinished = _Unfinished()
 
 
 def _identity(memory: Any) -> Hashable:
-    return ("svm", memory.svm_ptr) if isinstance(memory, cl.SVMPointer) else ("object", memory.int_ptr)
+    return ("svm", memory.svm_ptr) if is_svm(memory) else ("object", memory.int_ptr)
 
 
 def events_of(array: Any) -> list[Any]:
@@ -75,7 +77,7 @@ def events_of(array: Any) -> list[Any]:
     if isinstance(array, cl_array.Array):
         _submit(array.events)
         return list(array.events)
-    if isinstance(array, (cl.MemoryObjectHolder, cl.SVMPointer)):
+    if isinstance(array, cl.MemoryObjectHolder) or is_svm(array):
         return _unfinished.events(array)
     raise ArgumentTypeError(
         f"expected a pyopencl Array, Buffer, Image or SVM allocation, not {type(array).__name__}"
@@ -87,7 +89,7 @@ class PyOpenCl(Library):
         memory, offset = (array.base_data, array.offset) if isinstance(array, cl_array.Array) else (array, 0)
         is_object = isinstance(memory, cl.MemoryObjectHolder)
         home = (memory.context, memory.flags) if is_object else getattr(array, "context", None)
-        kind = isinstance(memory, cl.SVMPointer), _channel(array), home, misalignment(memory, offset)
+        kind = is_svm(memory), _channel(array), home, misalignment(memory, offset)
         return View(array, self, (*_spec(array), *kind), offset, memory)
 
     def spec(self, view: View) -> ArraySpec:
@@ -109,7 +111,7 @@ class PyOpenCl(Library):
             )
         else:
             device = device_in(context, queue.device if queue else context.devices[0])
-        if isinstance(view.memory, cl.SVMPointer) and not device.limits.svm:
+        if is_svm(view.memory) and not device.limits.svm:
             raise DeviceError(f"{device.limits.name} has no shared virtual memory; use a Buffer or an Array")
         return device
 
@@ -126,7 +128,7 @@ class PyOpenCl(Library):
 
     def place_in_memory(self, view: View) -> tuple[Hashable, int]:
         memory, offset = view.memory, view.address
-        if isinstance(memory, cl.SVMPointer):
+        if is_svm(memory):
             return None, memory.svm_ptr + offset
         while memory is not None and (parent := memory.associated_memobject) is not None:
             memory, offset = parent, offset + memory.offset
@@ -158,7 +160,13 @@ class PyOpenCl(Library):
 
     def join(self, view: View, queue: Queue, *, is_callers_stream: bool, is_written: bool) -> None:
         assert isinstance(queue, OpenClQueue)
-        array = view.array
+        array, device = view.array, queue.device
+        is_guessed = not is_callers_stream and queue.queue is device.default_queue
+        is_bare = isinstance(array, cl.MemoryObjectHolder) and not hasattr(array, "queue")
+        if is_guessed and is_bare and device.context not in OpenCl.OURS:
+            raise ArgumentError(
+                f"a pyopencl {type(array).__name__} does not say which queue is working on it; pass that as stream"
+            )
         queue.events += events_of(array)
         if is_written and isinstance(array, cl_array.Array):
             queue.when_queued.append(array.add_event)
@@ -176,6 +184,8 @@ class _Images(PyOpenCl):
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         assert isinstance(queue, OpenClQueue)
         image = queue.new_image(Image(self._channel, spec.shape[1], spec.shape[0]))
+        # As an Array does, so that later calls need no stream.
+        image.queue = queue.queue
         view = View(image, self, (), 0, image)
         self.join(view, queue, is_callers_stream=False, is_written=True)
         return view
@@ -208,7 +218,7 @@ def _spec(array: Any) -> ArraySpec:
         return ArraySpec(array.shape, array.strides, as_dtype(array.dtype), swapped)
     if channel := _channel(array):
         return Image(channel, array.width, array.height).spec
-    if isinstance(array, cl.SVM) and hasattr(array.mem, "dtype"):
+    if is_svm(array) and isinstance(array, cl.SVM) and hasattr(array.mem, "dtype"):
         return numpy_arrays.LIBRARY.spec(numpy_arrays.LIBRARY.view(array.mem, None))
     return ArraySpec.dense((array.size,), UINT8)
 

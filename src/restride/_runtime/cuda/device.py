@@ -18,7 +18,7 @@ from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
 from restride._codegen.target import GpuTarget
-from restride._runtime.cuda.driver import cached_cubin, checked, driver
+from restride._runtime.cuda.driver import cached_cubin, check_versions, checked, driver
 from restride._runtime.cuda.memory import Allocation, Module, hold_until, outside_capture
 from restride._runtime.gpu import Alarm, Gpu, Queue, Slot, Wait
 from restride._runtime.launch import Binary, Launch, Location, Memories, Values
@@ -187,6 +187,7 @@ class Cuda(Gpu):
         return CudaQueue(self, stream)
 
     def _compile(self, key: KernelKey) -> Binary:
+        check_versions(self.capability)
         kernel = key.build()
         source = render_c(kernel, CUDA)
         cubin = cached_cubin(source, self.capability, self.identity)

@@ -64,6 +64,27 @@ def _nvrtc() -> tuple[Any, str]:
     return nvrtc, f"NVRTC {major}.{minor}"
 
 
+def check_versions(capability: int) -> None:
+    """Raise if NVRTC cannot make code that the driver will load onto such a GPU."""
+    nvrtc, name = _nvrtc()
+    major, drivers_major = nvrtc.nvrtcVersion()[1], checked(driver().cuDriverGetVersion()) // 1000
+    if major > drivers_major:
+        raise DeviceError(
+            f"{name} is newer than NVIDIA's driver, which runs CUDA {drivers_major}; update the driver, "
+            "or install restride's cuda12 extra in place of cuda13"
+        )
+    known = nvrtc.nvrtcGetSupportedArchs()[1]
+    if capability < min(known):
+        raise DeviceError(
+            f"{name} has dropped sm_{capability}; install restride's cuda12 extra in place of cuda13"
+        )
+    if capability not in known:
+        raise DeviceError(
+            f"{name} is older than this sm_{capability} GPU; install the latest NVRTC of CUDA {drivers_major}, "
+            "as restride's cuda13 extra does for 13"
+        )
+
+
 def cached_cubin(source: str, capability: int, device: str) -> bytes:
     toolchain = f"{_nvrtc()[1]}, {_OPTIONS}, sm_{capability}, {device}"
     return disk.compiled(source, toolchain, lambda: compile_cubin(source, capability))
@@ -80,9 +101,7 @@ def compile_cubin(source: str, capability: int) -> bytes:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             problem = log.rstrip(b"\0").decode(errors="replace").strip()
-            raise DeviceError(
-                f"NVRTC cannot compile for sm_{capability} (GPUs before sm_75 need the cuda12 extra): {problem}"
-            )
+            raise DeviceError(f"NVRTC cannot compile for sm_{capability}: {problem}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin)

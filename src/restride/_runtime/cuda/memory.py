@@ -33,6 +33,15 @@ def outside_capture(context: Any) -> Iterator[Any]:
         cu.cuCtxPopCurrent()
 
 
+def _wait_for_all_streams(cu: Any) -> None:
+    """Freeing plain memory does that. `cuCtxSynchronize` would also spoil a graph that any stream is capturing."""
+    status, address = cu.cuMemAlloc(1)
+    if status:
+        cu.cuCtxSynchronize()
+    else:
+        cu.cuMemFree(address)
+
+
 class Allocation:
     """Device memory. It is freed in the order of its stream; with no stream, once the device is idle."""
 
@@ -67,7 +76,7 @@ class _Freed(NamedTuple):
                 _unfreed.append(self)
             elif self.stream is None or self.has_unknown_users:
                 if self.has_unknown_users:
-                    cu.cuCtxSynchronize()
+                    _wait_for_all_streams(cu)
                 cu.cuMemFree(self.address)
             else:
                 cu.cuMemFreeAsync(self.address, self.stream)
@@ -88,7 +97,7 @@ class Module:
     def __del__(self) -> None:
         if self._handle is not None and not sys.is_finalizing() and self._process == os.getpid():
             with outside_capture(self._context) as cu:
-                cu.cuCtxSynchronize()
+                _wait_for_all_streams(cu)
                 cu.cuModuleUnload(self._handle)
 
 

@@ -57,6 +57,8 @@ class Limits:
     exact_division: bool
     subnormals: bool
     shares_host_memory: bool
+    half_subnormals: bool = True
+    """Its conversions to and from float16 keep them. Only embedded profiles may not."""
     ieee_floats: bool = True
     """It rounds to nearest, and has infinities and NaNs. Only embedded profiles may not."""
 
@@ -81,7 +83,7 @@ class Limits:
         rgba_types = {
             each.channel_data_type for each in formats if each.channel_order == cl.channel_order.RGBA
         }
-        svm = optional("svm_capabilities")
+        svm = optional("svm_capabilities") if hasattr(cl, "SVMPointer") else 0
         return cls(
             name=device.name.strip(),
             max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
@@ -96,11 +98,12 @@ class Limits:
                 for channel, name in CHANNEL_TYPES.items()
                 if getattr(cl.channel_type, name) in rgba_types
             ),
-            svm="fine" if svm & cl.device_svm_capabilities.FINE_GRAIN_BUFFER else "coarse" if svm else "",
+            svm="" if not svm else "fine" if svm & cl.device_svm_capabilities.FINE_GRAIN_BUFFER else "coarse",
             float64="cl_khr_fp64" in device.extensions,
             exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
             subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
             shares_host_memory=bool(optional("host_unified_memory")),
+            half_subnormals=not is_embedded,
             ieee_floats=all(
                 device.single_fp_config & getattr(cl.device_fp_config, name)
                 for name in ("ROUND_TO_NEAREST", "INF_NAN")

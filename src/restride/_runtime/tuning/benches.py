@@ -13,7 +13,7 @@ from restride._codegen.lower.surfaces import Image
 from restride._runtime.gpu import Queue
 from restride._runtime.host import address_of, aligned_bytes
 from restride._runtime.launch import Location
-from restride._runtime.opencl.device import OpenClQueue
+from restride._runtime.opencl.queue import OpenClQueue
 
 Bytes = NDArray[np.uint8]
 

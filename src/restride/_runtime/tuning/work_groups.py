@@ -12,7 +12,9 @@ from restride._base.arithmetic import round_up
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._runtime import disk, tuned
 from restride._runtime.devices import device_of_queue
-from restride._runtime.opencl.device import OpenCl, OpenClQueue, as_our_errors
+from restride._runtime.opencl.device import OpenCl
+from restride._runtime.opencl.driver import as_our_errors
+from restride._runtime.opencl.queue import OpenClQueue
 from restride._runtime.tuning.search import EFFORTS, Effort, Trial, read_level, search
 
 Size = tuple[int, ...]
