@@ -1,10 +1,13 @@
 """Tensors and files for the tests, made without restride."""
 
+import contextlib
 import json
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors import deserialize
 
 from tests.support.oracle import Layout
@@ -27,6 +30,21 @@ def packed(logical, axes, order, *blocks, fill=0):
 
 def nchw4c(logical):
     return packed(logical, "NCHW", "NCHW", ("C", 4, 1))
+
+
+def link(path, target):
+    """Windows lets only some users make symbolic links, and Wine only pretends to."""
+    with contextlib.suppress(OSError):
+        Path(path).symlink_to(Path(target))
+    if not Path(path).is_symlink():
+        assert sys.platform == "win32"
+        pytest.skip("this user cannot make symbolic links")
+
+
+def pixels(restride, name, options=""):
+    """A picture as the command reads it."""
+    restride(f"convert '{name}' pixels.npy --to HWC {options}")
+    return np.load("pixels.npy")
 
 
 def assert_equal(actual, expected):

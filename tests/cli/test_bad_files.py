@@ -66,7 +66,10 @@ GOOD = {
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".bin", ".png"])
 def test_a_missing_file(restride, suffix):
-    assert f"cannot read 'a{suffix}': no such file" in restride.refuses(f"convert a{suffix} {OPTIONS}")
+    with pytest.raises(FileNotFoundError) as missing:
+        Path("a").stat()
+    wording = missing.value.strerror.lower().rstrip(".")
+    assert f"cannot read 'a{suffix}': {wording}" in restride.refuses(f"convert a{suffix} {OPTIONS}")
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")

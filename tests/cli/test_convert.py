@@ -53,7 +53,7 @@ def test_normalises(restride):
 
 @pytest.mark.parametrize(
     ("options", "bits"),
-    [("", [0x3C01, 0x7C00]), ("--saturate", [0x3C01, 0x7BFF]), ("--rounding toward_zero", [0x3C00, 0x7BFF])],
+    [("--saturate", [0x3C01, 0x7BFF]), ("--rounding toward_zero", [0x3C00, 0x7BFF])],
 )
 def test_rounds_and_saturates_as_asked(restride, options, bits):
     np.save("x.npy", np.array([1.0009, 70000], "float32"))
@@ -201,6 +201,29 @@ def test_refuses_with_one_line_and_writes_nothing(restride, line, message):
     X.tofile("x.bin")
     assert message.lower() in restride.refuses(f"convert {line}").lower()
     assert sorted(path.name for path in Path().iterdir()) == ["x.bin", "x.npy"]
+
+
+@pytest.mark.parametrize(
+    ("line", "pointer"),
+    [
+        ("convert x.npy y.npy --from NCHW --to q4_0", "restride.weights.quantize"),
+        ("convert x.npy y.npy --from NCHW --to AWQ", "`restride repack MODEL_DIR OUT_DIR --to awq`"),
+        ("convert x.npy y.bin --from NCHW --to nv12", "--pixel-format nv12"),
+        ("convert model y.npy --to NK", "`restride repack`"),
+        ("convert a.yuv y.png", "--pixel-format"),
+        ("explain NK Q4_K_M --size N=1,K=32", "restride.weights.quantize"),
+        ("tune gptq NK --size N=1,K=32", "restride repack"),
+        ("formats gguf", "restride.weights.quantize"),
+        ("formats nv12", "--pixel-format nv12"),
+        ("show dump.bin", "`restride identify dump.bin --like REFERENCE`"),
+        ("show model/config.json", "restride identify"),
+        ("show NCHW --match x", "--match picks a tensor of a .safetensors file"),
+    ],
+)
+def test_points_to_what_takes_a_name(restride, line, pointer):
+    Path("model").mkdir()
+    Path("model/config.json").write_text("{}")
+    assert pointer in restride.refuses(line)
 
 
 def test_points_at_the_bad_character_of_a_layout(restride):

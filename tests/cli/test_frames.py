@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import restride as rs
-from tests.cli.samples import assert_equal, noise
+from tests.cli.samples import assert_equal, noise, pixels
 
 NV12 = "--pixel-format nv12 --matrix bt601 --range limited"
 SMALL = f"{NV12} --width 6 --height 4"
@@ -64,6 +64,13 @@ def test_a_gray_picture_of_odd_size_comes_back(restride, name):
     restride(f"convert a.png a.raw {options}")
     restride(f"convert a.raw b.png {options} --width 5 --height 3 --channels gray")
     assert_equal(np.asarray(Image.open("b.png")), gray)
+
+
+def test_alpha_reaches_a_picture_that_can_hold_it(restride):
+    Path("a.raw").write_bytes(bytes([1, 2, 3, 4]))
+    for name, expected in {"a.png": [3, 2, 1, 4], "a.tif": [3, 2, 1, 4], "a.bmp": [3, 2, 1]}.items():
+        restride(f"convert a.raw {name} --pixel-format bgra --width 1 --height 1")
+        assert_equal(pixels(restride, name), np.uint8([[expected]]))
 
 
 def test_luma_alone_gets_neutral_chroma(restride):

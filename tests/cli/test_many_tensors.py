@@ -1,7 +1,9 @@
 """`restride convert` on .npz and .safetensors files, and the formats that the latter record."""
 
 import json
+import zipfile
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -203,14 +205,63 @@ def test_resnet18_goes_to_mnn_conv_in_float16_and_back(restride):
     assert_tensors(load_file("back.safetensors"), original | halves)
 
 
-def test_indices_keep_their_dtype_unless_they_are_asked_for(restride):
-    ids = np.array([[70001, 70002]])
-    np.savez("m.npz", fc=np.ones((5, 8), "float32"), ids=ids)
-    restride("convert m.npz half.npz --from OI --to IO --dtype float16")
-    assert_equal(np.load("half.npz")["fc"], np.ones((8, 5), "float16"))
-    assert_equal(np.load("half.npz")["ids"], ids.T)
-    restride("convert m.npz all.npz --from OI --to IO --dtype float32 --match '*'")
-    assert_equal(np.load("all.npz")["ids"], ids.T.astype("float32"))
+@pytest.mark.parametrize(
+    ("cast", "dtype"),
+    [
+        ("--to IO --dtype float16", "float16"),
+        ("--to 'IO; dtype=float16'", "float16"),
+        ("--to 'IO; dtype=int8; quant=1'", "int8"),
+    ],
+)
+def test_integers_keep_their_dtype_unless_they_are_asked_for(restride, cast, dtype):
+    integers = {"ids": np.array([[70001, 70002]]), "codes": np.uint8([[0x1F, 0xF1]]), "q": np.int8([[-3, 4]])}
+    np.savez("m.npz", fc=np.ones((5, 8), "float32"), **integers)
+    restride(f"convert m.npz cast.npz --from OI {cast}")
+    with np.load("cast.npz") as result:
+        assert_tensors(result, {"fc": np.ones((8, 5), dtype)} | {name: x.T for name, x in integers.items()})
+    restride(f"convert m.npz q.npy --from OI {cast} --match q")
+    assert_equal(np.load("q.npy"), integers["q"].T.astype(dtype))
+
+
+def test_a_cast_that_would_reach_only_integers_needs_them_named(restride):
+    np.savez("m.npz", codes=np.uint8([[1, 2]]), scales=np.ones(1))
+    assert "name them with --match" in restride.refuses("convert m.npz m.npz --from OI --to OI --dtype half")
+    np.savez("m.npz", a=np.uint8([[1, 2]]), b=np.uint8([[3, 4]]))
+    restride("convert m.npz m.npz --from OI --to OI --dtype half")
+    with np.load("m.npz") as result:
+        assert_tensors(result, {"a": np.float16([[1, 2]]), "b": np.float16([[3, 4]])})
+
+
+@pytest.mark.parametrize(
+    "dst", ["OI; dtype=int4; quant=4", "OI; dtype=int8; quant=0.5", "IO4o", "OI; pad=I:1:1"]
+)
+def test_a_copy_may_not_lose_its_record(restride, dst):
+    restride(f"convert model.safetensors model.safetensors --from OI --to '{dst}'")
+    complaint = restride.refuses("convert model.safetensors out.npz --from OIHW --to HWIO")
+    assert "tensor 'head.fc.weight'" in complaint
+    assert "write a .safetensors file" in complaint
+
+
+@pytest.mark.parametrize(("given", "kept"), [(None, {"format": "pt"}), ({"format": "np"}, {"format": "np"})])
+def test_records_leave_a_checkpoint_loadable(restride, given, kept):
+    save_file(MODEL, "model.safetensors", given)
+    restride("convert model.safetensors model.safetensors --from OI --to OI --dtype float16")
+    assert metadata_of("model.safetensors") == kept | {"restride.v1": ANY}
+
+
+def test_members_that_are_no_arrays_are_passed_over_or_copied(restride):
+    np.savez("m.npz", w=counting(2, 3), settings=np.array({"epochs": 3}))
+    with zipfile.ZipFile("m.npz", "a") as archive:
+        archive.writestr("notes.txt", "hello")
+        others = {name: archive.read(name) for name in ("settings.npy", "notes.txt")}
+    restride("convert m.npz w.npy --from NK --to KN --match w")
+    assert_equal(np.load("w.npy"), counting(2, 3).T)
+    restride("convert m.npz m.npz --from NK --to KN --match w")
+    with zipfile.ZipFile("m.npz") as archive:
+        assert {name: archive.read(name) for name in others} == others
+    assert "never loaded" in restride.refuses("convert m.npz s.npy --from N --to N --match settings")
+    assert "never loaded" in restride.refuses("identify m.npz --like w.npy --from KN --match settings")
+    assert "cannot hold 'settings'" in restride.refuses("convert m.npz m.safetensors --from NK --to KN")
 
 
 def test_each_match_must_pick_a_tensor_that_fits(restride):

@@ -1,23 +1,20 @@
 """Pictures in and out, as people save them."""
 
+import struct
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
+from imagecodecs import png_decode
 from PIL import Image, ImageOps
 
-from tests.cli.samples import assert_equal, nchw4c, noise
+from tests.cli.samples import assert_equal, nchw4c, noise, pixels
 from tests.support.backends import need
 from tests.support.oracle import convert_values
 
 RGB = noise(5, 7, 3)
-
-
-def pixels(restride, name, options=""):
-    restride(f"convert '{name}' pixels.npy --to HWC {options}")
-    return np.load("pixels.npy")
 
 
 def save_16_bit_png(name, samples, **more_chunks):
@@ -46,11 +43,11 @@ def test_a_photograph_becomes_an_engines_input(restride):
     assert Path("input.bin").read_bytes() == nchw4c(values.transpose(2, 0, 1)[None]).tobytes()
 
 
-def test_warns_of_a_mean_that_was_meant_for_0_to_1(restride):
+def test_refuses_a_mean_that_was_meant_for_0_to_1(restride):
     Image.fromarray(RGB).save("a.png")
-    status, _, err = restride.run("convert a.png x.npy --to CHW --mean 0.485,0.456,0.406")
-    assert status == 0
-    assert "you may have meant 0.485*255" in err
+    assert "--mean '0.485*255'" in restride.refuses("convert a.png x.npy --to CHW --mean 0.485,0.456,0.406")
+    Image.fromarray(np.uint8([[0, 1]])).save("mask.png")
+    assert pixels(restride, "mask.png", "--mean 0.5 --std 0.5").ravel().tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(
@@ -123,10 +120,38 @@ def test_keeps_all_16_bits_of_a_png(restride, channels):
     assert_equal(pixels(restride, "a.png"), samples)
 
 
-def test_a_transparent_colour_adds_no_channel_to_a_16_bit_png(restride):
-    samples = noise(5, 7, 3, dtype="uint16")
-    save_16_bit_png("a.png", samples, tRNS=bytes(6))
-    assert_equal(pixels(restride, "a.png"), samples)
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_a_transparent_colour_becomes_alpha(restride, channels, dtype):
+    samples = np.array([[[7] * channels, [9] * channels]], dtype)
+    if dtype == "uint16":
+        save_16_bit_png("a.png", samples, tRNS=b"\0\7" * channels)
+    else:
+        Image.fromarray(samples if channels > 1 else samples[..., 0]).save(
+            "a.png", transparency=(7, 7, 7) if channels > 1 else 7
+        )
+    restride("convert a.png a.png")
+    expected = np.dstack([samples, np.array([[0, np.iinfo(dtype).max]], dtype)])
+    assert_equal(png_decode(Path("a.png").read_bytes()), expected)
+
+
+def test_a_transparent_grey_of_a_gif_becomes_alpha(restride):
+    Image.fromarray(np.arange(256, dtype="uint8")[None]).save("a.gif", transparency=7, optimize=False)
+    assert pixels(restride, "a.gif")[0, 6:9, -1].tolist() == [255, 0, 255]
+
+
+def test_16_bits_stay_where_the_output_has_them(restride):
+    colour = noise(5, 7, 3, dtype="uint16")
+    save_16_bit_png("a.png", colour)
+    restride("convert a.png b.tif")
+    restride("convert b.tif c.png")
+    assert_equal(png_decode(Path("c.png").read_bytes()), colour)
+    save_16_bit_png("grey.png", np.uint16([[[1], [60000]]]))
+    restride("convert grey.png a.pgm")
+    assert Path("a.pgm").read_bytes() == b"P5\n2 1\n65535\n\0\1" + (60000).to_bytes(2)
+    assert "--std 257" in restride.refuses("convert grey.png a.bmp")
+    restride("convert grey.png a.bmp --std 257")
+    assert pixels(restride, "a.bmp").ravel().tolist() == [0, 233]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -151,9 +176,8 @@ def test_keeps_all_16_bits_of_a_tiff(restride, options, channels):
 
 def test_refuses_16_bit_colour_that_would_lose_bits(restride):
     Path("a.ppm").write_bytes(b"P6 1 1 65535\n" + bytes(6))
-    tifffile.imwrite("planar.tif", noise(3, 5, 7, dtype="uint16"), photometric="rgb", planarconfig="separate")
     tifffile.imwrite("cmyk.tif", noise(5, 7, 4, dtype="uint16"), photometric="separated")
-    for name in ("a.ppm", "planar.tif", "cmyk.tif"):
+    for name in ("a.ppm", "cmyk.tif"):
         assert "without loss" in restride.refuses(f"convert {name} x.npy --to HWC")
 
 
@@ -180,6 +204,15 @@ def test_turns_a_picture_upright(restride, name):
     Image.fromarray(RGB).save(f"plain-{name}")
     Image.fromarray(RGB).save(name, exif=exif)
     assert_equal(pixels(restride, name), np.rot90(pixels(restride, f"plain-{name}"), -1))
+
+
+def test_turns_a_jpeg_upright_whose_other_tags_are_malformed(restride):
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    Image.fromarray(RGB).save("plain.jpg")
+    Image.fromarray(RGB).save("a.jpg", exif=exif)
+    assert_equal(pixels(restride, "a.jpg"), np.rot90(pixels(restride, "plain.jpg"), -1))
 
 
 def test_goes_by_content_when_the_extension_names_another_picture(restride):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import restride as rs
-from tests.cli.samples import assert_equal, counting, nchw4c, npy_bytes, safetensors_bytes
+from tests.cli.samples import assert_equal, counting, nchw4c, noise, npy_bytes, safetensors_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits and signals are those of Linux")
 
@@ -112,6 +112,20 @@ def test_a_write_that_fails_leaves_the_old_output(target):
     status, err = finish(start(f"convert x.npy {target} --from NCHW --to NHWC", FSIZE=10_000))
     assert (status, err) == (1, f"restride: cannot write '{target}': file too large\n")
     assert (files(), Path(target).read_bytes()) == (["x.npy", target], OLD)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "bmp", "ppm", "tif", "png"])
+def test_a_disk_that_fills_with_a_pictures_last_byte_leaves_the_old_output(restride, suffix):
+    np.save("x.npy", noise(60, 70, 3))
+    target, line = Path(f"y.{suffix}"), f"convert x.npy y.{suffix} --from HWC"
+    restride(line)
+    length = target.stat().st_size
+    target.write_bytes(OLD)
+    assert finish(start(line, FSIZE=length - 1)) == (
+        1,
+        f"restride: cannot write '{target}': file too large\n",
+    )
+    assert target.read_bytes() == OLD
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 import restride as rs
 from restride._cli import output
+from tests.cli.samples import link
 from tests.weights.checkpoints import (
     INDEX,
     LAYERS,
@@ -186,13 +187,18 @@ def test_where_the_output_may_not_go(refusal):
     write_model("gptq")
     Path("full").mkdir()
     Path("full/notes.txt").write_text("mine")
-    Path("link").symlink_to("in")
-    for target in ("in", "in/awq", "link/awq"):
+    for target in ("in", "in/awq"):
         assert "stays untouched" in refusal(f"repack in {target} --to awq")
     for target in ("full", "full/notes.txt"):
         assert "not an empty folder" in refusal(f"repack in {target} --to awq")
     assert "create it first" in refusal("repack in a/b --to awq")
     assert "not a folder" in refusal("repack absent out --to awq")
+
+
+def test_a_link_does_not_lead_the_output_into_the_model(refusal):
+    write_model("gptq")
+    link("link", "in")
+    assert "stays untouched" in refusal("repack in link/awq --to awq")
 
 
 @pytest.mark.parametrize(
@@ -213,7 +219,7 @@ def test_shard_names_cannot_lead_outside_the_folder(refusal, name):
 def test_links_out_of_the_folder_and_other_weights_are_not_copied(run, refusal):
     write_model("gptq")
     Path("notes.txt").write_text("mine")
-    Path("in/vocab.txt").symlink_to("../notes.txt")
+    link(Path("in/vocab.txt"), "../notes.txt")
     Path("in/pytorch_model.bin").write_text("the old scheme")
     Path("in/pooling").mkdir()
     Path("in/pooling/config.json").write_text("nested")
@@ -222,7 +228,7 @@ def test_links_out_of_the_folder_and_other_weights_are_not_copied(run, refusal):
     assert Path("first/pooling/config.json").read_text() == "nested"
 
     Path("in", SHARD).rename(SHARD)
-    Path("in", SHARD).symlink_to(f"../{SHARD}")
+    link(Path("in", SHARD), f"../{SHARD}")
     assert "link that leads out" in refusal()
 
 
@@ -231,7 +237,7 @@ def test_a_snapshot_in_the_hubs_cache(run):
     Path("repo/blobs").mkdir()
     for number, path in enumerate(list(Path("repo/snapshots/main").iterdir())):
         path.rename(f"repo/blobs/{number}")
-        path.symlink_to(f"../../blobs/{number}")
+        link(path, f"../../blobs/{number}")
     run("repack repo/snapshots/main out --to awq")
     assert_tensors(read_tensors(), tensors_of("awq"))
     assert Path("out/tokenizer.json").read_text() == "tokens"

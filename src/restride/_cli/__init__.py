@@ -87,7 +87,7 @@ def _unwind_on_termination() -> None:
     def leave(number: int, frame: FrameType | None) -> NoReturn:
         sys.exit(128 + number)
 
-    for name in ("SIGTERM", "SIGHUP"):
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
         # Under nohup, SIGHUP is ignored and must stay so.
         if hasattr(signal, name) and signal.getsignal(signal.Signals[name]) == signal.SIG_DFL:
             signal.signal(signal.Signals[name], leave)

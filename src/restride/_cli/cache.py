@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Context, Typer
 
 from restride._base.errors import FileError
+from restride._cli.text import quoted_path
 
 app = Typer(rich_markup_mode=None)
 
@@ -62,7 +63,7 @@ def clear(
     paths = [path for kind in ([part] if part else CachePart) for path in disk.files(kind)]
     if left := sum(not disk.remove(path) for path in paths):
         raise FileError(
-            f"cannot delete {counted(left, 'file')} in {str(disk.folder())!r}; check its permissions"
+            f"cannot delete {counted(left, 'file')} in {quoted_path(disk.folder())}; check its permissions"
         )
     say(f"Deleted {counted(len(paths), 'file')} from {disk.folder()}")
 
@@ -103,7 +104,7 @@ def import_results(source: Annotated[Path, Argument(metavar="FILE", help="What e
     # Checked afterwards, because a later result may have pushed an earlier one out.
     if lost := sum(not tuned.is_on_disk(result) for result in results.values()):
         raise FileError(
-            f"{lost:,} of {counted(len(results), 'result')} could not be stored in {str(disk.folder())!r}: "
+            f"{lost:,} of {counted(len(results), 'result')} could not be stored in {quoted_path(disk.folder())}: "
             "it is read-only, or the disk or the cache is full"
         )
     say(f"Imported {counted(len(results), 'result')} into {disk.folder()}")

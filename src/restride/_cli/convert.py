@@ -39,8 +39,13 @@ def convert(
     patterns: options.Patterns = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    rounding: options.RoundingMode = options.RoundingName.nearest,
-    saturate: options.Saturate = False,
+    rounding: Annotated[
+        options.RoundingName | None,
+        Option("--rounding", help="How a cast rounds; by default to nearest. Accepts what rounding loses."),
+    ] = None,
+    saturate: Annotated[
+        bool, Option("--saturate", help="Clamp values that the result cannot hold, instead of refusing them.")
+    ] = False,
     device: options.Device = "cpu",
     pixel_format: frame_options.PixelFormat = None,
     width: frame_options.Width = None,
@@ -62,7 +67,8 @@ def convert(
     """Convert the tensors in a file to another layout and dtype.
 
     Of many tensors, those whose rank fits --from are converted and the others are copied. A .safetensors
-    output records each tensor's format, so converting it back needs only --to.
+    output records each tensor's format, so converting it back needs only --to. A cast that would clamp values,
+    or round them away, is refused unless --saturate or --rounding asks for that.
 
     \b
       restride convert photo.jpg input.bin --to NCHW4c --dtype float16 --std 255
@@ -76,7 +82,7 @@ def convert(
     from restride._cli.files.kinds import kind_to_write
     from restride._cli.files.request import FileRequest
     from restride._cli.output import progress_bar
-    from restride._format.formats import Format
+    from restride._cli.pointers import read_format
     from restride._plan import Options
     from restride._runtime.devices import read_device
 
@@ -98,13 +104,13 @@ def convert(
     else:
         refuse_given(describing | picking, "is for raw frames; give --pixel-format too")
 
-    if dst is None and not writes_frames and not kind_to_write(target)[0].is_picture:
+    if dst is None and not writes_frames and not kind_to_write(target)[0].encoding:
         raise ArgumentError(
             "give the layout to convert to, as in --to NCHW4c; `restride formats` lists presets"
         )
-    src_format = None if src is None else Format(src)
+    src_format = None if src is None else read_format(src)
     request = FileRequest(
-        Format("HWC" if dst is None else dst),
+        read_format("HWC" if dst is None else dst),
         src_format,
         src_dtype=None if src_dtype is None else as_dtype(src_dtype),
         options=Options(
@@ -112,11 +118,12 @@ def convert(
             read_sizes(sizes, src_format),
             read_numbers("--mean", mean),
             read_numbers("--std", std),
-            rounding.value,
+            (rounding or options.RoundingName.nearest).value,
             saturate,
         ),
         patterns=tuple(patterns or ()),
         device="cpu" if read_device(device).kind == "cpu" else device,
+        may_round=rounding is not None,
     )
     with progress_bar(is_wanted=not quiet) as progress:
         if pixel_format is None:
@@ -131,8 +138,6 @@ def convert(
                 _geometry(crop, resize, fit, border, interpolation),
             )  # fmt: skip
             jobs = (read_frames if reads_frames else write_frames)(source, target, raw, request, progress)
-    if reads_frames or any(job.change and job.change.src.dtype == "uint8" for job in jobs):
-        _warn_about_units(request.options.mean)
     if not quiet:
         _summarise(
             jobs, target, pixel_format if reads_frames else None, pixel_format if writes_frames else None
@@ -153,17 +158,6 @@ def _geometry(
         "interpolation": interpolation and str(interpolation),
     }
     return {name: value for name, value in arguments.items() if value is not None}
-
-
-def _warn_about_units(mean: Sequence[float] | None) -> None:
-    from restride._cli.output import say
-
-    if mean and all(0 < value < 1 for value in mean):
-        say(
-            "restride: warning: --mean and --std are in the source's units, here 0 to 255; "
-            f"you may have meant {mean[0]:g}*255",
-            stderr=True,
-        )
 
 
 def _summarise(jobs: Sequence[FileJob], target: Path, src_pixels: str | None, dst_pixels: str | None) -> None:

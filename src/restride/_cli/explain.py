@@ -34,12 +34,13 @@ def explain(
     """
     from restride._cli.output import say
     from restride._cli.planning import compile_for, source_format
+    from restride._cli.pointers import read_format
     from restride._describe.placement import spell_sizes
     from restride._format.formats import Format
     from restride._inspect.facts import facts
     from restride._plan import Options
 
-    source, result = source_format(src, src_dtype), Format(dst)
+    source, result = source_format(src, src_dtype), read_format(dst)
     values = Options(
         dtype, None, read_numbers("--mean", mean), read_numbers("--std", std), rounding.value, saturate
     )

@@ -21,10 +21,13 @@ def formats(
       restride formats NCHW4c
     """
     from restride._cli.output import print_table
+    from restride._cli.pointers import refuse_other_name
     from restride._inspect.catalogue import entries
 
     found = entries(" ".join(words or ()).split())
     if not found:
+        for word in words or ():
+            refuse_other_name(word)
         raise ArgumentError(
             f"no preset mentions {' '.join(words or ())!r}; `restride formats` lists them all"
         )

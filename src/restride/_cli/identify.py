@@ -47,11 +47,11 @@ def identify(
     """
     from restride._base.dtypes import as_dtype
     from restride._cli.files.loading import load_dump, load_tensor
+    from restride._cli.pointers import read_format
     from restride._describe.placement import spell_sizes
-    from restride._format.formats import Format
     from restride._inspect.identify import identify as find_matches
 
-    layout = None if src is None else Format(src)
+    layout = None if src is None else read_format(src)
     dtype = None if src_dtype is None else as_dtype(src_dtype)
     reference, (fmt, extents) = load_tensor(like, patterns or (), layout, dtype, read_sizes(sizes, layout))
     data = load_dump(dump, patterns or ())

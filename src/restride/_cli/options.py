@@ -45,7 +45,7 @@ RoundingMode = Annotated[
 Saturate = Annotated[
     bool, Option("--saturate", help="Let overflow give a float type's largest value instead of infinity.")
 ]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors and warnings.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors.")]
 Device = Annotated[
     str, Option("--device", metavar="DEVICE", help="Where to convert: cpu, cuda[:n] or opencl[:n].")
 ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from restride._base.errors import ArgumentError
 from restride._cli.files.request import flat_buffer
 from restride._cli.parsing import read_sizes
+from restride._cli.pointers import read_format
 from restride._describe.nest import SRC
 from restride._format.formats import Format
 from restride._plan import Compiled, Options
@@ -15,7 +16,8 @@ from restride._runtime.devices import read_device
 
 
 def source_format(src: str, dtype: str | None) -> Format:
-    return Format(src, dtype or Format(src).dtype or "float32")
+    fmt = read_format(src)
+    return Format(fmt, dtype or fmt.dtype or "float32")
 
 
 def compile_for(

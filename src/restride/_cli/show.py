@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from restride._base.errors import ArgumentError
+from restride._base.errors import ArgumentError, FormatError
 from restride._cli import options
 from restride._cli.parsing import read_sizes
-from restride._cli.text import printable
+from restride._cli.text import printable, quoted_path
 
 if TYPE_CHECKING:
     from restride._cli.files.tensors import FormatRecord
     from restride._format.drawing.picture import Cell, Picture
+    from restride._format.formats import Format
 
 _MARKS = {"padding": ".", "gap": "-"}
 
@@ -59,7 +61,7 @@ def show(
     name, (fmt, extents) = (
         _recorded(Path(layout), patterns or ())
         if layout.lower().endswith(".safetensors")
-        else (None, (formats.Format(layout), {}))
+        else (None, (_named(layout, patterns or ()), {}))
     )
     fmt = formats.Format(fmt, dtype)
     storage = formats.storage_of(fmt)
@@ -78,6 +80,24 @@ def show(
         file.write(to_svg(picture).encode())
 
 
+def _named(layout: str, patterns: Sequence[str]) -> Format:
+    from restride._cli.files.kinds import KINDS
+    from restride._cli.pointers import read_format
+
+    try:
+        fmt = read_format(layout)
+    except FormatError:
+        if Path(layout).suffix.lower() not in KINDS and not os.path.isfile(layout):  # noqa: PTH113
+            raise
+        raise ArgumentError(
+            f"{quoted_path(layout)} is a file that records no layout; name a layout to draw it, "
+            f"or find this file's with `restride identify {layout} --like REFERENCE`"
+        ) from None
+    if patterns:
+        raise ArgumentError("--match picks a tensor of a .safetensors file, but this is a layout")
+    return fmt
+
+
 def _recorded(path: Path, patterns: Sequence[str]) -> tuple[str, FormatRecord]:
     from restride._cli.files import safetensors
     from restride._cli.files.convert import concerning
@@ -85,7 +105,7 @@ def _recorded(path: Path, patterns: Sequence[str]) -> tuple[str, FormatRecord]:
     from restride._cli.files.request import is_current
     from restride._cli.files.selection import matching, only
 
-    with opened(path, safetensors.read) as (tensors, _), concerning(repr(str(path))):
+    with opened(path, safetensors.read) as (tensors, _), concerning(quoted_path(path)):
         recorded = [tensor for tensor in matching(tensors, patterns) if is_current(tensor)]
         if not recorded:
             raise ArgumentError("it records no format for that; name a layout instead")

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from restride._base.errors import FileError
 from restride._cli import options
 from restride._cli.parsing import read_numbers
+from restride._cli.text import quoted_path
 
 
 class Level(StrEnum):
@@ -45,7 +46,7 @@ def tune(
     """
     from restride._cli.output import progress_bar, say, spell_changes, spell_seconds
     from restride._cli.planning import compile_for, source_format
-    from restride._format.formats import Format
+    from restride._cli.pointers import read_format
     from restride._plan import Options
     from restride._runtime import disk, tuned
     from restride._runtime.tuning.conversions import stored_result
@@ -57,12 +58,12 @@ def tune(
     ):
         numbers = read_numbers("--mean", mean), read_numbers("--std", std)
         values = Options(dtype, None, *numbers, rounding.value, saturate, level.value)
-        planned = compile_for(source_format(src, src_dtype), Format(dst), sizes, device, values)
+        planned = compile_for(source_format(src, src_dtype), read_format(dst), sizes, device, values)
     launches = planned.program.setting.loaded
     result = stored_result(launches[0]) if launches else None
     if result and not tuned.is_on_disk(result):
         raise FileError(
-            f"cannot store the result in {str(disk.folder())!r}; set RESTRIDE_CACHE_DIR to a writable folder"
+            f"cannot store the result in {quoted_path(disk.folder())}; set RESTRIDE_CACHE_DIR to a writable folder"
         )
     if quiet:
         return

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from restride._base.dtypes import DTYPES, UINT8
+from restride._base.dtypes import UINT8
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._cli.files import pictures
+from restride._cli.files.boxes import with_layout
 from restride._cli.files.kinds import RAW, Kind, kind_to_read, kind_to_write, opened
+from restride._cli.files.losses import Inspection
 from restride._cli.files.region import Region
 from restride._cli.files.replacing import check_room, replacing
 from restride._cli.files.request import FileRequest, change_for, is_current
 from restride._cli.files.selection import only, select
 from restride._cli.files.tensors import FileTensor, FormatRecord, Header, Reader, Writer, quoted
 from restride._cli.files.transfer import Change, convert_tensor, copy_tensor
+from restride._cli.text import quoted_path
+from restride._format.formats import declared_quant, storage_of
 from restride._format.storage import Sizes
 
 
@@ -46,14 +51,21 @@ def convert_file(
     read: Reader | None = None,
     write: Writer | None = None,
 ) -> list[FileJob]:
-    """Returns what was done. `target` may be `source`. `read` and `write` override what the extensions say."""
+    """Returns what was done. `target` may be `source`. `read` and `write` are those of raw frames."""
     read = read or reader_for(kind_to_read(source), request.sizes)
+    draws_frames = write is not None
     kind, write = (RAW, write) if write else kind_to_write(target)
     with replacing(target) as file, opened(source, read) as (tensors, metadata):
-        with concerning(repr(str(source))):
+        with concerning(quoted_path(source)):
             jobs = {job.result.name: job for job in _jobs(tensors, request, kind)}
         done, total = 0, sum(job.result.nbytes for job in jobs.values())
         check_room(target, total)
+        for name, (tensor, result, change) in jobs.items():
+            if change:
+                progress(f"checking {name}", 0, total)
+                levels = UINT8 if draws_frames else result.dtype if kind.encoding else None
+                with concerning(quoted_path(source)), _concerning_one_of(tensors, tensor):
+                    Inspection(tensor, change, levels, file).refuse_losses(may_round=request.may_round)
         with closing(write(file, [job.result for job in jobs.values()], metadata)) as regions:
             for header, region in regions:
                 for nbytes in jobs[header.name].run(region):
@@ -63,7 +75,7 @@ def convert_file(
 
 
 def reader_for(kind: Kind, sizes: Sizes) -> Reader:
-    return partial(pictures.read, as_rgb=True) if kind.is_picture and sizes.get("C") == 3 else kind.read
+    return partial(pictures.read, as_rgb=True) if kind.encoding and sizes.get("C") == 3 else kind.read
 
 
 @contextmanager
@@ -75,43 +87,82 @@ def concerning(subject: str) -> Iterator[None]:
         raise type(error)(f"{subject}: {error}") from None
 
 
+def _concerning_one_of(tensors: Sequence[FileTensor], tensor: FileTensor) -> AbstractContextManager[None]:
+    return concerning(f"tensor {quoted(tensor.name)}") if len(tensors) > 1 else nullcontext()
+
+
 def _jobs(tensors: Sequence[FileTensor], request: FileRequest, output: Kind) -> list[FileJob]:
     chosen = select(tensors, request)
     if not output.holds_many:
         # Dropping the others must be asked for.
         tensors = chosen = [only(chosen if request.patterns else tensors, ())]
-    names = {tensor.name for tensor in chosen}
-    # A checkpoint that is cast to a float type keeps its indices and packed codes, unless they are asked for.
-    casts_to_float = request.options.dtype is not None and request.options.dtype.kind == "float"
-    has_floats = any(tensor.dtype.kind == "float" for tensor in chosen)
-    spares_indices = (
-        casts_to_float
-        and has_floats
-        and not (request.patterns or request.options.mean or request.options.std)
-    )
+    requests = {tensor.name: request for tensor in chosen}
+    if spared := _integers_to_spare(tensors, chosen, request):
+        layout = with_layout(request.dst, request.dst.layout, dtype=None, quant=None)
+        only_moved = replace(request, dst=layout).with_options(dtype=None)
+        requests |= {tensor.name: only_moved for tensor in spared}
     jobs = []
     for tensor in tensors:
-        with concerning(f"tensor {quoted(tensor.name)}") if len(tensors) > 1 else nullcontext():
-            wanted = (
-                request.with_options(dtype=None) if spares_indices and _may_be_indices(tensor) else request
-            )
-            jobs.append(_conversion(tensor, wanted, output) if tensor.name in names else _copy(tensor))
+        with _concerning_one_of(tensors, tensor):
+            wanted = requests.get(tensor.name)
+            jobs.append(_conversion(tensor, wanted, output) if wanted else _copy(tensor, output))
     return jobs
 
 
-def _may_be_indices(tensor: FileTensor) -> bool:
-    return tensor.dtype.is_integer and tensor.dtype.bits >= 32
+def _integers_to_spare(
+    tensors: Sequence[FileTensor], chosen: Sequence[FileTensor], request: FileRequest
+) -> list[FileTensor]:
+    """Beside floats, integers are indices, masks or packed codes, and a cast is not meant for them."""
+    options = request.options
+    dtype = options.dtype or storage_of(request.dst).dtype
+    names_them = request.patterns or request.src_dtype or (request.src and request.src.dtype)
+    if not dtype or names_them or options.mean or options.std:
+        return []
+
+    def stands_for_floats(tensor: FileTensor) -> bool:
+        fmt = tensor.record.format if tensor.record and is_current(tensor) else None
+        return tensor.dtype.kind == "float" or any(
+            each and declared_quant(each) for each in (fmt, request.src)
+        )
+
+    integers = [tensor for tensor in chosen if tensor.dtype.is_integer and not stands_for_floats(tensor)]
+    if len(integers) < len(chosen):
+        return integers
+    if dtype.kind == "float" and any(map(stands_for_floats, tensors)):
+        raise ArgumentError(
+            f"only integers such as {quoted(chosen[0].name)} fit, which may be indices or packed codes; "
+            f"name them with --match to cast them to {dtype}"
+        )
+    return []
 
 
 def _conversion(tensor: FileTensor, request: FileRequest, output: Kind) -> FileJob:
     change = change_for(tensor, request)
-    if output.is_picture and not (request.options.dtype or request.dst.dtype):
-        keeps_depth = change.dst.dtype == "uint16"
-        change = change_for(tensor, request.with_options(dtype=DTYPES["uint16"] if keeps_depth else UINT8))
+    if output.encoding and not (request.options.dtype or request.dst.dtype):
+        is_pixels = tensor.is_frames and not (request.options.mean or request.options.std)
+        dtype = pictures.default_dtype(
+            output.encoding, UINT8 if is_pixels else storage_of(change.dst).element
+        )
+        change = change_for(tensor, request.with_options(dtype=dtype))
     record = FormatRecord(change.dst, {axis: change.sizes[axis] for axis in change.dst.axes})
-    return FileJob(tensor, Header.of(tensor.name, record), change)
+    result = Header.of(tensor.name, record)
+    if output.encoding:
+        pictures.check_writable(result, output.encoding)
+    return FileJob(tensor, result, change)
 
 
-def _copy(tensor: FileTensor) -> FileJob:
+def _copy(tensor: FileTensor, output: Kind) -> FileJob:
     record = tensor.record if is_current(tensor) else None
-    return FileJob(tensor, Header(tensor.name, tensor.dtype, tensor.shape, record))
+    if record and not output.keeps_records and not _is_plain_array(record):
+        raise ArgumentError(
+            f"it is {record.format}, which its copy in an .npz would no longer say; "
+            "write a .safetensors file, or first convert it to a plain layout and dtype"
+        )
+    return FileJob(tensor, Header(tensor.name, tensor.dtype, tensor.shape, record, tensor.foreign))
+
+
+def _is_plain_array(record: FormatRecord) -> bool:
+    """Whether its elements are its values, and its shape is its extents."""
+    fmt, sizes = record
+    extents = tuple(sizes[axis] for axis in fmt.axes)
+    return not fmt.quant and storage_of(fmt).element.bits >= 8 and fmt.shape(sizes) == extents

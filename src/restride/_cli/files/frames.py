@@ -15,11 +15,14 @@ from restride._base.arguments import MAX_BYTES
 from restride._base.dtypes import UINT8
 from restride._base.errors import ArgumentError
 from restride._cli.files.convert import FileJob, Progress, concerning, convert_file
+from restride._cli.files.kinds import kind_to_write
+from restride._cli.files.pictures import holds_alpha
 from restride._cli.files.region import Region, length_of, scratch_region
 from restride._cli.files.replacing import check_room
 from restride._cli.files.request import FileRequest
 from restride._cli.files.tensors import Contents, FileTensor, FormatRecord, Header, Regions, name_after
 from restride._cli.files.transfer import host_bytes, placed_on
+from restride._cli.text import quoted_path
 from restride._describe.placement import ArraySpec
 from restride._format.pixels import PIXEL_FORMATS, pixel_format_name
 from restride._frames import (
@@ -80,7 +83,8 @@ class _Measures(NamedTuple):
 def read_frames(
     source: Path, target: Path, raw: RawFrames, request: FileRequest, progress: Progress
 ) -> list[FileJob]:
-    read = partial(_read, raw=replace(raw, channels=raw.channels or _own_channels(raw)), request=request)
+    own = "rgb" if request.sizes.get("C") == 3 else _own_channels(raw, target)
+    read = partial(_read, raw=replace(raw, channels=raw.channels or own), request=request)
     return convert_file(source, target, request, progress, read=read)
 
 
@@ -97,8 +101,11 @@ def write_frames(
     )
 
 
-def _own_channels(raw: RawFrames) -> str:
-    return "gray" if pixel_format_name(raw.pixel_format) == "gray" else "rgb"
+def _own_channels(raw: RawFrames, target: Path) -> str:
+    name, encoding = pixel_format_name(raw.pixel_format), kind_to_write(target)[0].encoding
+    if "A" in PIXEL_FORMATS[name].names and encoding and holds_alpha(encoding):
+        return "rgba"
+    return "gray" if name == "gray" else "rgb"
 
 
 def _measure(raw: RawFrames) -> _Measures:
@@ -122,7 +129,7 @@ def _measure(raw: RawFrames) -> _Measures:
 
 def _read(file: IO[bytes], *, raw: RawFrames, request: FileRequest) -> Contents:
     frame, step, least = measures = _measure(raw)
-    with concerning(repr(str(file.name))):
+    with concerning(quoted_path(file.name)):
         indices = _chosen(_count(length_of(file), raw, measures), raw.index, request)
     crop, size = read_crop(raw.geometry.get("crop"), frame), raw.geometry.get("size")
     width, height = crop[2:] if size is None else read_size(size)
@@ -140,7 +147,9 @@ def _read(file: IO[bytes], *, raw: RawFrames, request: FileRequest) -> Contents:
             pictures.file.flush()
             yield pictures
 
-    return Contents([FileTensor(header.name, header.dtype, header.shape, header.record, open=decoded)])
+    return Contents(
+        [FileTensor(header.name, header.dtype, header.shape, header.record, open=decoded, is_frames=True)]
+    )
 
 
 def _count(length: int, raw: RawFrames, measures: _Measures) -> int:

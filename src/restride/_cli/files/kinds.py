@@ -19,18 +19,20 @@ class Kind(NamedTuple):
     read: Reader
     write: Writer | None
     holds_many: bool = False
-    is_picture: bool = False
+    encoding: str | None = None
+    """A picture's format, as Pillow names it."""
+    keeps_records: bool = False
 
 
 def _picture(encoding: str) -> Kind:
-    return Kind(pictures.read, partial(pictures.write, encoding=encoding), is_picture=True)
+    return Kind(pictures.read, partial(pictures.write, encoding=encoding), encoding=encoding)
 
 
 RAW = Kind(raw.read, raw.write)
 KINDS = {
     ".npy": Kind(npy.read, npy.write),
     ".npz": Kind(npz.read, npz.write, holds_many=True),
-    ".safetensors": Kind(safetensors.read, safetensors.write, holds_many=True),
+    ".safetensors": Kind(safetensors.read, safetensors.write, holds_many=True, keeps_records=True),
     **dict.fromkeys((".bin", ".raw"), RAW),
     ".png": _picture("PNG"),
     **dict.fromkeys((".jpg", ".jpeg"), _picture("JPEG")),
@@ -39,7 +41,7 @@ KINDS = {
     ".bmp": _picture("BMP"),
     ".ppm": _picture("PPM"),
     ".pgm": _picture("PGM"),
-    ".gif": Kind(pictures.read, None, is_picture=True),
+    ".gif": Kind(pictures.read, None, encoding="GIF"),
 }
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 
@@ -57,6 +59,10 @@ def kind_to_read(path: Path) -> Kind:
     problem = f"the extension must be one of {' '.join(KINDS)}"
     if suffix in _PICKLES:
         problem = "pickles are never loaded; save the tensors as .safetensors"
+    elif (path / "config.json").is_file():
+        problem = "it is a model's folder; name one of its .safetensors files, or use `restride repack`"
+    elif suffix in (".yuv", ".nv12", ".nv21", ".rgb", ".rgba"):
+        problem = "raw frames need --pixel-format, --width and --height"
     raise unreadable(path, problem)
 
 

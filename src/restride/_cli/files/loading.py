@@ -14,10 +14,11 @@ from restride._base.dtypes import DType
 from restride._cli.files.convert import concerning, reader_for
 from restride._cli.files.kinds import KINDS, RAW, Kind, kind_to_read, opened
 from restride._cli.files.region import Region
-from restride._cli.files.request import read_as
+from restride._cli.files.request import check_is_array, read_as
 from restride._cli.files.selection import only
 from restride._cli.files.tensors import FileTensor, FormatRecord
 from restride._cli.files.transfer import copy_tensor
+from restride._cli.text import quoted_path
 from restride._format.formats import Format
 from restride._format.storage import Sizes
 
@@ -33,12 +34,13 @@ def load_tensor(
 def load_dump(path: Path, patterns: Sequence[str]) -> NDArray[np.uint8]:
     """Engines name their dumps in many ways, so a file of no known kind is raw."""
     with _one_tensor(path, KINDS.get(path.suffix.lower(), RAW), patterns, {}) as tensor:
+        check_is_array(tensor)
         return _bytes_of(tensor)
 
 
 @contextmanager
 def _one_tensor(path: Path, kind: Kind, patterns: Sequence[str], sizes: Sizes) -> Iterator[FileTensor]:
-    with opened(path, reader_for(kind, sizes)) as (tensors, _), concerning(repr(str(path))):
+    with opened(path, reader_for(kind, sizes)) as (tensors, _), concerning(quoted_path(path)):
         yield only(tensors, patterns if kind.holds_many else ())
 
 

@@ -15,6 +15,7 @@ from restride._base.errors import FileError
 from restride._cli.files.region import reason, unreadable
 from restride._cli.files.replacing import unwritable
 from restride._cli.files.tensors import quoted
+from restride._cli.text import quoted_path
 
 CONFIG = "config.json"
 
@@ -54,7 +55,7 @@ class ModelFolder:
         return Path(os.path.realpath(path)).is_relative_to(self._real)
 
     def refusal(self, problem: str) -> FileError:
-        return FileError(f"cannot repack {str(self.path)!r}: {problem}")
+        return FileError(f"cannot repack {quoted_path(self.path)}: {problem}")
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if there is no such file."""
@@ -139,7 +140,7 @@ def check_vacant(path: Path) -> None:
     """What a killed run left behind does not count."""
     if not os.path.lexists(path):
         if not path.parent.is_dir():
-            raise unwritable(path, f"there is no folder {str(path.parent)!r}; create it first")
+            raise unwritable(path, f"there is no folder {quoted_path(path.parent)}; create it first")
     elif not path.is_dir() or not all(entry.match(_STAGING.format("*")) for entry in path.iterdir()):
         raise unwritable(path, "it exists and is not an empty folder; remove it, or name another")
 

@@ -35,6 +35,10 @@ _DAMAGED = "its header is damaged: it does not give a dtype, an order and a poss
 _FLOAT8_E5M2 = re.compile(rb"""(descr['"]\s*:\s*['"])[<|]f1(?=['"])""")
 
 
+class NoArrayError(FileError):
+    """The bytes may be sound, but they are not an array of numbers."""
+
+
 def read(file: IO[bytes]) -> Contents:
     try:
         return Contents([read_array(file, length_of(file), name_after(file))])
@@ -71,7 +75,7 @@ def _read_header(stream: IO[bytes]) -> tuple[bytes, str]:
     try:
         version, _ = npy_format.read_magic(stream)
     except ValueError:
-        raise FileError("it is not in the .npy format" if stream.tell() else "it is empty") from None
+        raise NoArrayError("it is not in the .npy format" if stream.tell() else "it is empty") from None
     if version not in _LENGTH_BYTES:
         raise FileError(f"it has .npy version {version}, but only 1 to 3 are known")
     length = int.from_bytes(stream.read(_LENGTH_BYTES[version]), "little")
@@ -98,7 +102,9 @@ def _parse(header: bytes, encoding: str) -> tuple[tuple[int, ...], bool, DType, 
     if not is_shape(shape):
         raise FileError(_DAMAGED)
     if dtype.hasobject:
-        raise FileError("it holds pickled Python objects, which are never loaded; save an array of numbers")
+        raise NoArrayError(
+            "it holds pickled Python objects, which are never loaded; save an array of numbers"
+        )
     try:
         known = DTYPES["float8_e5m2"] if is_e5m2 else as_dtype(dtype)
     except ArgumentTypeError:

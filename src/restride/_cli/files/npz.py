@@ -11,10 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import IO
 
+from restride._base.dtypes import UINT8
 from restride._base.errors import FileError
 from restride._cli.files import npy
 from restride._cli.files.region import COPY_BYTES, Region, length_of, reason, scratch_region, unreadable
-from restride._cli.files.tensors import Contents, FileTensor, Header, Regions, quoted
+from restride._cli.files.tensors import Contents, FileTensor, Foreign, Header, Regions, quoted
 
 _SUFFIX = ".npy"
 _GREATEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -42,7 +43,13 @@ def _read_member(
         if member.file_size > min(member.compress_size, length) * _GREATEST_RATIO[member.compress_type]:
             raise FileError(f"it claims {member.file_size:,} bytes, more than the archive can hold")
         with archive.open(member) as stream:
-            tensor = npy.read_array(stream, member.file_size, member.filename.removesuffix(_SUFFIX))
+            name = member.filename.removesuffix(_SUFFIX)
+            try:
+                tensor = npy.read_array(stream, member.file_size, name)
+            except npy.NoArrayError as error:
+                whole = partial(_extracted, file, archive, member, member.file_size)
+                foreign = Foreign(member.filename, str(error))
+                return FileTensor(name, UINT8, (member.file_size,), foreign=foreign, open=whole)
     return replace(tensor, open=partial(_extracted, file, archive, member, tensor.nbytes))
 
 
@@ -71,14 +78,18 @@ def _blaming(file: IO[bytes], member: zipfile.ZipInfo) -> Iterator[None]:
 
 def write(file: IO[bytes], headers: Sequence[Header], metadata: Mapping[str, str]) -> Regions:
     for header in headers:
-        if "\0" in header.name or len(header.name.encode()) > 0xFFFF - len(_SUFFIX):
+        # zipfile cuts a name at a null, and on Windows turns its backslashes.
+        if zipfile.ZipInfo(header.name).filename != header.name or len(header.name.encode()) > 0xFFFF - len(
+            _SUFFIX
+        ):
             raise FileError(f"an .npz cannot hold the name {quoted(header.name)}; write a .safetensors file")
     with zipfile.ZipFile(file, "w") as archive:
         for header in headers:
             # A member can only be written from its start to its end.
             with scratch_region(header.nbytes, beside=file) as region:
                 yield header, region
-                with archive.open(header.name + _SUFFIX, "w", force_zip64=True) as stream:
-                    stream.write(npy.preamble(header))
+                filename = header.foreign.filename if header.foreign else header.name + _SUFFIX
+                with archive.open(filename, "w", force_zip64=True) as stream:
+                    stream.write(b"" if header.foreign else npy.preamble(header))
                     region.file.seek(0)
                     shutil.copyfileobj(region.file, stream, COPY_BYTES)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.errors import FileError
+from restride._cli.text import quoted_path
 
 COPY_BYTES = 16 << 20
 
@@ -102,7 +103,7 @@ def length_of(file: IO[bytes]) -> int:
 
 def unreadable(file: IO[bytes] | Path, problem: str) -> FileError:
     name = file if isinstance(file, Path) else getattr(file, "name", "the file")
-    return FileError(f"cannot read {str(name)!r}: {problem}")
+    return FileError(f"cannot read {quoted_path(name)}: {problem}")
 
 
 def reason(error: BaseException) -> str:

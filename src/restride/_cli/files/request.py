@@ -10,7 +10,7 @@ from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import UINT8, DType, unsigned
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._cli.files.tensors import FileTensor, FormatRecord, Header
+from restride._cli.files.tensors import FileTensor, FormatRecord, Header, quoted
 from restride._cli.files.transfer import MOVABLE_BITS, Change
 from restride._describe.placement import ArraySpec, shown_extents, spell_sizes
 from restride._format.formats import Format, declared_quant, storage_of
@@ -28,6 +28,8 @@ class FileRequest:
     options: Options = field(default_factory=Options)
     patterns: tuple[str, ...] = ()
     device: str = "cpu"
+    may_round: bool = False
+    """Whether the user named a rounding, and so accepts what it loses."""
 
     @property
     def sizes(self) -> Sizes:
@@ -62,6 +64,7 @@ def flat_buffer(nbytes: int) -> ArraySpec:
 
 def read_as(tensor: FileTensor, src: Format | None, dtype: DType | None, sizes: Sizes) -> FormatRecord:
     """A tensor's format and sizes, from its record or else from the options and its shape."""
+    check_is_array(tensor)
     record = tensor.record
     if record and is_current(tensor):
         _check_against_record(record, src, dtype, sizes)
@@ -84,6 +87,11 @@ def read_as(tensor: FileTensor, src: Format | None, dtype: DType | None, sizes: 
         raise ArgumentTypeError(f"elements of dtype {tensor.dtype} can only be copied")
     src = Format(src, dtype or tensor.dtype)
     return FormatRecord(src, _extents(tensor, src, sizes))
+
+
+def check_is_array(tensor: FileTensor) -> None:
+    if tensor.foreign:
+        raise ArgumentTypeError(f"its member {quoted(tensor.foreign.filename)}: {tensor.foreign.problem}")
 
 
 def is_current(tensor: FileTensor) -> bool:
@@ -135,7 +143,8 @@ def _is_void(dtype: DType) -> bool:
 
 def _extents(tensor: FileTensor, src: Format, given: Sizes) -> dict[str, int]:
     storage, sizes = storage_of(src), dict(given)
-    is_buffer = len(tensor.shape) == 1
+    is_empty_vector = tensor.shape == (0,) and len(src.axes) == 1 and not tensor.is_raw
+    is_buffer = len(tensor.shape) == 1 and not is_empty_vector
     if not is_buffer:
         element = storage.element if tensor.dtype.bits == storage.element.bits else tensor.dtype
         sizes |= shown_extents("the array", storage, ArraySpec.dense(tensor.shape, element), sizes)

@@ -136,6 +136,9 @@ def write(file: IO[bytes], headers: Sequence[Header], metadata: Mapping[str, str
     for header in sorted(headers, key=lambda header: -header.dtype.bits):
         offsets[header.name], end = end, end + header.nbytes
 
+    # accelerate and transformers take a file without metadata for PyTorch's, but want any other to say so.
+    if not metadata and any(header.record for header in headers):
+        metadata = {"format": "pt"}
     metadata = with_records(metadata, headers)
     entries: dict[str, object] = {_METADATA: metadata} if metadata else {}
     entries |= {header.name: _entry(header, offsets[header.name]) for header in headers}
@@ -151,6 +154,11 @@ def write(file: IO[bytes], headers: Sequence[Header], metadata: Mapping[str, str
 def _entry(header: Header, offset: int) -> dict[str, object]:
     if header.name == _METADATA:
         raise FileError(f"a .safetensors file keeps the name {_METADATA!r} for itself; rename that tensor")
+    if header.foreign:
+        raise FileError(
+            f"a .safetensors file cannot hold {quoted(header.name)}, which is no array of numbers; "
+            "write an .npz file, or pick one tensor for an .npy file"
+        )
     if header.dtype not in _CODES:
         raise FileError(
             f"a .safetensors file cannot hold {quoted(header.name)}, whose dtype is {header.dtype}; "

@@ -62,7 +62,7 @@ def _fits(tensor: FileTensor, request: FileRequest) -> bool:
         if src is None:
             return bool(request.patterns) or set(tensor.record.format.axes) == set(request.dst.axes)
         return agrees(tensor.record, src) and set(tensor.record.format.axes) == set(src.axes)
-    if src is None:
+    if src is None or tensor.foreign:
         return False
     storage = storage_of(src)
     dtype = request.src_dtype or storage.dtype

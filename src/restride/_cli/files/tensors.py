@@ -26,6 +26,13 @@ class FormatRecord(NamedTuple):
     sizes: Sizes
 
 
+class Foreign(NamedTuple):
+    """A member of an .npz that is no array, such as a pickle. Its bytes can only be copied to another .npz."""
+
+    filename: str
+    problem: str
+
+
 @dataclass(frozen=True)
 class Header:
     """A tensor without its data."""
@@ -34,6 +41,7 @@ class Header:
     dtype: DType
     shape: tuple[int, ...]
     record: FormatRecord | None = None
+    foreign: Foreign | None = None
 
     @classmethod
     def of(cls, name: str, record: FormatRecord) -> Header:
@@ -54,6 +62,8 @@ class FileTensor(Header):
     is_fortran: bool = False
     is_raw: bool = False
     """The file says nothing of dtype or shape, so these are those of its bytes."""
+    is_frames: bool = False
+    """Decoded frames: floats that stand for pixels from 0 to 255."""
 
 
 class Contents(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,21 +38,31 @@ class Change:
 
 def convert_tensor(tensor: FileTensor, change: Change, target: Region) -> Iterator[int]:
     """Yields the bytes written, box by box."""
+    target.reserve()
+    for box, data in converted_boxes(tensor, change, target.file):
+        target.scatter(box.writes, data)
+        del data  # before the next box is made
+        yield box.writes.buffer_bytes
+
+
+def converted_boxes(
+    tensor: FileTensor, change: Change, beside: IO[bytes]
+) -> Iterator[tuple[FileBox, NDArray[np.uint8]]]:
+    """Each box with the bytes of its result. A scratch file, if one is needed, goes on the disk of `beside`."""
     src = _as_it_lies(tensor, change.src)
     if src is None:
-        with scratch_region(tensor.nbytes, beside=target.file) as copy:
-            yield from (0 for _ in copy_tensor(tensor, copy))
+        with scratch_region(tensor.nbytes, beside=beside) as copy:
+            for _ in copy_tensor(tensor, copy):
+                pass
             copy.file.flush()
             ordered = replace(
                 tensor, open=in_place(copy.file, 0, copy.nbytes), is_fortran=False, is_byte_swapped=False
             )
-            yield from convert_tensor(ordered, change, target)
+            yield from converted_boxes(ordered, change, beside)
         return
-    target.reserve()
     with tensor.open() as source:
         for box in cut_into_boxes(src, change.dst, change.sizes, BOX_BYTES):
-            target.scatter(box.writes, _convert_box(_elements(tensor, source.gather(box.reads)), box, change))
-            yield box.writes.buffer_bytes
+            yield box, _convert_box(_elements(tensor, source.gather(box.reads)), box, change)
 
 
 def copy_tensor(tensor: FileTensor, target: Region) -> Iterator[int]:
