@@ -105,4 +105,4 @@ def test_looks_at_every_box_and_not_at_padding(restride, monkeypatch):
     assert_equal(np.load("y.npy"), np.ones((40, 3), "float16"))
     x[-1, 0, 2] = 1e9
     np.save("x.npy", x)
-    assert "to 1e+09" in restride.refuses(line)
+    assert "and 1e+09" in restride.refuses(line)

@@ -45,9 +45,14 @@ def test_a_photograph_becomes_an_engines_input(restride):
 
 def test_refuses_a_mean_that_was_meant_for_0_to_1(restride):
     Image.fromarray(RGB).save("a.png")
-    assert "--mean '0.485*255'" in restride.refuses("convert a.png x.npy --to CHW --mean 0.485,0.456,0.406")
+    assert "you may have meant 0.485*255" in restride.refuses(
+        "convert a.png x.npy --to CHW --mean 0.485,0.456,0.406"
+    )
     Image.fromarray(np.uint8([[0, 1]])).save("mask.png")
-    assert pixels(restride, "mask.png", "--mean 0.5 --std 0.5").ravel().tolist() == [-1, 1]
+    assert pixels(restride, "mask.png", "--from 'HWC; quant=1' --mean 0.5 --std 0.5").ravel().tolist() == [
+        -1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ engine, NumPy and Rich only inside their functions.
 from __future__ import annotations
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from errno import EINVAL
 from types import FrameType
 from typing import Annotated, NoReturn
 
@@ -71,6 +73,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # These point at a character, on lines of their own.
         _fail(*str(error).split("\n"))
     except (Error, OSError) as error:
+        # This is how Windows tells that a pipe's reader has left, as `more` does. Elsewhere Typer sees to it.
+        if isinstance(error, OSError) and (sys.platform, error.errno, error.filename) == (
+            "win32",
+            EINVAL,
+            None,
+        ):
+            os._exit(1)
         _fail(str(error))
     except MemoryError:
         _fail("out of memory")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ class _Span(NamedTuple):
     has_infinity: bool
 
     def __str__(self) -> str:
-        return f"its values reach from {self.low:.7g} to {self.high:.7g}"
+        return f"its values lie between {self.low:.7g} and {self.high:.7g}"
 
 
 class Inspection:
@@ -57,7 +56,7 @@ class Inspection:
         # For pixels, this is how to say that the values are on the right scale as they are.
         if change.options.saturate and (may_round or self._is_picture):
             return
-        span = _span(self._values(change))
+        span = _span(self._values())
         if not change.options.saturate:
             self._check_special_values(span)
         # A scale says which range to keep, and how finely.
@@ -72,14 +71,13 @@ class Inspection:
 
     def _check_units(self) -> None:
         """Models publish their mean and std for pixels from 0 to 1."""
-        mean, options = self._change.options.mean, self._change.options._replace(mean=None, std=None)
+        mean = self._change.options.mean
         is_bytes = self._tensor.is_frames or (self._src == UINT8 and not self._change.src.quant)
-        if not (is_bytes and mean and all(0 < value < 1 for value in mean)):
-            return
-        if any(chunk.max() > 1 for chunk in self._values(replace(self._change, options=options))):
+        if is_bytes and mean and all(0 < value < 1 for value in mean):
+            literally = f'; to use them as they are, give --from "{self._change.src.layout}; quant=1"'
             raise ArgumentError(
-                "--mean and --std are in the source's units, here 0 to 255, but these are for 0 to 1; "
-                f"multiply each by 255, as in --mean '{mean[0]:g}*255'"
+                "--mean and --std are in the source's units, here 0 to 255; "
+                f"you may have meant {mean[0]:g}*255{'' if self._tensor.is_frames else literally}"
             )
 
     def _check_special_values(self, span: _Span) -> None:
@@ -124,7 +122,7 @@ class Inspection:
         if self._is_picture and peak >= _FEWEST_STEPS**2:
             return False
         total, count, has_fractions = 0.0, 0, False
-        for chunk in self._values(self._change):
+        for chunk in self._values():
             steps = np.abs(chunk[np.isfinite(chunk)], dtype=np.float64) / step
             total += float(np.minimum(steps, _FEWEST_STEPS**2).sum())
             count += int(np.count_nonzero(steps))
@@ -134,7 +132,7 @@ class Inspection:
     def _scaling(self) -> str:
         if not self._is_picture:
             return (
-                f"give a scale, as in --to '{self._change.dst.layout}; quant=0.01', let restride.weights.quantize "
+                f'give a scale, as in --to "{self._change.dst.layout}; quant=0.01", let restride.weights.quantize '
                 "find scales in Python, or give --rounding nearest to round them as they are"
             )
         example = f"--std 1/{self._dst.highest} for 0 to 1"
@@ -145,9 +143,9 @@ class Inspection:
             "or write a .tif without --dtype"
         )
 
-    def _values(self, change: Change) -> Iterator[NDArray[Any]]:
+    def _values(self) -> Iterator[NDArray[Any]]:
         """As they stand before the cast, without padding, in a dtype that NumPy is quick with."""
-        src = self._src
+        src, change = self._src, self._change
         if src.is_integer and not self._computes:
             wide = src if src.bits >= 8 else DTYPES["int8"]
         else:
@@ -160,7 +158,9 @@ class Inspection:
         )
         for _, data in converted_boxes(self._tensor, plain, self._beside):
             values = data.view(wide.to_numpy())
-            yield from (values[start : start + _CHUNK] for start in range(0, values.size, _CHUNK))
+            for start in range(0, values.size, _CHUNK):
+                yield values[start : start + _CHUNK].copy()
+            del data, values  # before the next box is made; a view instead of a copy would keep them too
 
 
 def _holds_range(dst: DType, src: DType) -> bool:

@@ -9,13 +9,14 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from restride._base.errors import FileError
 
 _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
 _OTHER_COLOURS = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "Lab"}
-_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
+_FAX = (2, 3, 4)
+"""The CCITT compressions, which only recent releases of tifffile decode."""
 
 
 def decode(file: IO[bytes]) -> tuple[NDArray[Any], Any]:
@@ -24,6 +25,7 @@ def decode(file: IO[bytes]) -> tuple[NDArray[Any], Any]:
     with tifffile.TiffFile(file, is_ome=False) as tiff:
         page = _full_picture(tiff)
         _check_readable(page)
+        # tifffile converts no colours.
         if page.photometric in _OTHER_COLOURS or page.compression in _FAX:
             image = Image.open(file, formats=["TIFF"])
             image.seek(page.index)

@@ -1,4 +1,4 @@
-"""Putting an output in its place, with the links, locks, paths and encodings of each system."""
+"""The links, locks, paths, pipes and encodings of each system."""
 
 import gc
 import mmap
@@ -16,6 +16,7 @@ import restride as rs
 from tests.cli.samples import assert_equal, counting, link
 
 X = counting(2, 3)
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(rs.__file__).parents[1])}
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors", "x.bin"])
@@ -76,10 +77,19 @@ def test_names_that_a_pipes_encoding_lacks_are_spelled_out(restride, encoding):
     np.save("é名.npy", X)
     done = subprocess.run(
         [sys.executable, "-m", "restride", "convert", "é名.npy", "é名.npy", "--from", "NK", "--to", "KN"],
-        env=os.environ | {"PYTHONIOENCODING": encoding, "PYTHONPATH": str(Path(rs.__file__).parents[1])},
+        env=ENVIRONMENT | {"PYTHONIOENCODING": encoding},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         check=True,
     )
     assert done.stdout.decode(encoding).splitlines()[-1].endswith("bytes to é\\u540d.npy")
     assert_equal(np.load("é名.npy"), X.T)
+
+
+def test_a_pipe_whose_reader_has_left_gets_no_complaint():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as pipe:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": pipe, "stderr": subprocess.PIPE}
+        done = subprocess.run([sys.executable, "-m", "restride", "formats"], env=ENVIRONMENT, **streams)
+    assert (done.returncode, done.stderr) == (1, b"")
