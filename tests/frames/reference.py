@@ -51,6 +51,9 @@ class Picture:
     range: str = "limited"
     slack: tuple = (0, 0, 0)
     """The bytes between rows, and before each plane."""
+    rotate: int = 0
+    mirror: bool = False
+    interlaced: bool = False
 
     @classmethod
     def random(cls, seed, name, width, height, **options):
@@ -73,7 +76,10 @@ class Picture:
     def frame(self, data):
         _, strides, offsets = self.lay_out()
         colour = {"matrix": self.matrix, "range": self.range} if self.name in YUV_FORMATS else {}
-        return rs.Frame(data, self.name, self.width, self.height, strides=strides, offsets=offsets, **colour)
+        return rs.Frame(
+            data, self.name, self.width, self.height, strides=strides, offsets=offsets,
+            rotate=self.rotate, mirror=self.mirror, interlaced=self.interlaced, **colour,
+        )  # fmt: skip
 
     def on(self, backend, **placing):
         return self.frame(Placed(backend, self.lay_out()[0], **placing).array)
@@ -86,8 +92,23 @@ class Picture:
             return 0, 256 * scale - 1, 256 * scale - 1
         return 16 * scale, 219 * scale, 224 * scale
 
+    def _chroma_rows(self):
+        """For each row. Each field is a picture of its own, and the two take turns in both planes."""
+        if self.name.endswith("422"):
+            return np.arange(self.height)
+        if not self.interlaced:
+            return np.arange(self.height) // 2
+        rows, stored = np.zeros(self.height, int), np.arange(len(self.parts["U"]))
+        for field in range(min(2, len(stored))):
+            rows[field::2] = stored[field::2].take(np.arange(len(rows[field::2])) // 2, mode="clip")
+        return rows
+
     def pixels(self, channels):
-        """As (height, width, channels), from 0 to 255."""
+        """Upright, as (height, width, channels), from 0 to 255."""
+        turned = np.rot90(self._stored_pixels(channels), -self.rotate // 90)
+        return turned[:, ::-1] if self.mirror else turned
+
+    def _stored_pixels(self, channels):
         parts = {name: part.astype(np.float64) for name, part in self.parts.items()}
         if channels == "y":
             return parts["Y"][..., None] / (4 if self.name == "p010" else 1)
@@ -95,10 +116,7 @@ class Picture:
             parts = dict.fromkeys("RGB", parts["Y"])
         elif self.name in YUV_FORMATS:
             (kr, kb), (black, white, spread) = WEIGHTS[self.matrix], self._levels
-            rows, columns = (
-                np.arange(self.height) // (1 if self.name.endswith("422") else 2),
-                np.arange(self.width) // 2,
-            )
+            rows, columns = self._chroma_rows(), np.arange(self.width) // 2
             luma = (parts["Y"] - black) / white
             pb, pr = (
                 (parts[name][rows][:, columns] - (512 if self.name == "p010" else 128)) / spread
@@ -116,8 +134,8 @@ class Picture:
         return np.stack([parts[name] for name in channels.upper()], -1)
 
     def exact_parts(self, pixels, channels):
-        """The components, not yet rounded, that stand for some pixels."""
-        pixels = np.clip(pixels, 0, 255)
+        """The components, not yet rounded, that stand for some upright pixels."""
+        pixels = np.rot90(np.clip(pixels[:, ::-1] if self.mirror else pixels, 0, 255), self.rotate // 90)
         if channels == "y":
             return {"Y": pixels[..., 0] * (4 if self.name == "p010" else 1)}
         names = "RGB" if channels == "gray" else channels.upper()
@@ -142,6 +160,8 @@ class Picture:
                 ((0, self.height % rows), (0, self.width % 2)),
                 "edge",
             )
+            if self.interlaced and rows == 2:
+                difference = difference[np.argsort(self._chroma_rows(), kind="stable")]
             mean = difference.reshape(len(difference) // rows, rows, -1, 2).mean((1, 3))
             return np.minimum(
                 mean * spread + (512 if self.name == "p010" else 128), 1023 if self.name == "p010" else 255
@@ -166,8 +186,9 @@ def expected(
     picture, *, channels="rgb", crop=None, size=None, fit="stretch", border=0, interpolation="bilinear"
 ):
     """As (channels, height, width)."""
-    x, y, width, height = crop or (0, 0, picture.width, picture.height)
-    pixels, size = picture.pixels(channels)[y : y + height, x : x + width], size or (width, height)
+    upright = picture.pixels(channels)
+    x, y, width, height = crop or (0, 0, upright.shape[1], len(upright))
+    pixels, size = upright[y : y + height, x : x + width], size or (width, height)
     scale = min(Fraction(size[0], width), Fraction(size[1], height))
     inner = [max(round(side * scale), 1) for side in (width, height)] if fit == "letterbox" else size
     pixels = _resampled(_resampled(pixels, inner[1], interpolation).swapaxes(0, 1), inner[0], interpolation)
@@ -199,13 +220,14 @@ def random_channels(draw, picture):
 def random_options(seed, picture):
     draw = random.Random(~seed)
     options = {"channels": random_channels(draw, picture)}
+    width, height = (picture.width, picture.height)[:: -1 if picture.rotate % 180 else 1]
     if draw.random() < 0.5:
-        x, y = draw.randrange(picture.width) // 2, draw.randrange(picture.height) // 2
+        x, y = draw.randrange(width) // 2, draw.randrange(height) // 2
         options["crop"] = (
             x,
             y,
-            draw.randint((picture.width - x + 1) // 2, picture.width - x),
-            draw.randint(1, picture.height - y),
+            draw.randint((width - x + 1) // 2, width - x),
+            draw.randint(1, height - y),
         )
     if draw.random() < 0.6:
         options["size"] = (draw.choice([1, 7, 16, 33, 80, 131]), draw.choice([1, 6, 19, 40]))

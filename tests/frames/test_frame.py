@@ -1,5 +1,9 @@
 """How buffers are described, and what is refused."""
 
+import copy
+import pickle
+import pickletools
+
 import numpy as np
 import pytest
 
@@ -40,7 +44,8 @@ def test_planes_follow_one_another_or_come_as_a_list(name, size):
     ],
 )
 def test_one_stride_gives_the_others(name, stride, strides, offsets):
-    frame = rs.Frame(np.empty(8 << 20, np.uint8), name, 1920, 1080, strides=stride)
+    nbytes = 3840 * 1080 if stride is None else stride * 1620
+    frame = rs.Frame(np.empty(nbytes, np.uint8), name, 1920, 1080, strides=stride)
     assert (frame.strides, frame.offsets) == (strides, offsets)
 
 
@@ -56,6 +61,55 @@ def test_arrays_bring_their_own_strides():
 def test_all_planes_in_one_array_of_rows_as_opencv_keeps_them(name, dtype):
     picture = Picture.random(0, name, 8, 4)
     assert_shows(rs.Frame(picture.lay_out()[0].view(dtype).reshape(6, 8), name, 8, 4, **COLOUR), picture)
+
+
+@pytest.mark.parametrize("shape", [(1, 72), (72, 1), (24, 3), (4, 18)])
+def test_a_shape_that_contradicts_nothing_is_taken(shape):
+    picture = Picture.random(0, "rgb24", 6, 4)
+    assert_shows(rs.Frame(picture.lay_out()[0].reshape(shape), "rgb24", 6, 4), picture)
+
+
+def test_a_long_buffer_is_taken_with_offsets_or_with_less_than_a_row_to_spare():
+    picture = Picture.random(0, "nv12", 8, 4)
+    data = picture.lay_out()[0].tobytes()
+    assert_shows(rs.Frame(data + bytes(7), "nv12", 8, 4, **COLOUR), picture)
+    assert_shows(rs.Frame(data + bytes(99), "nv12", 8, 4, offsets=(0, 32), **COLOUR), picture)
+
+
+def with_gaps(rows):
+    return np.pad(rows[::-1], ((1, 1), (2, 3)))[-2:0:-1, 2:-3]
+
+
+def frame_over(kind, picture):
+    (luma, chroma), options = planes_of("nv12", picture.parts), {"rotate": 90, "mirror": True, **COLOUR}
+    if kind == "offsets":
+        return picture.frame(memoryview(picture.lay_out()[0]))
+    if kind == "android":
+        planes = [with_gaps(luma), chroma.ravel(), chroma.ravel()[1:]]
+        return rs.Frame.from_android(
+            planes, 6, 4, row_strides=(-11, 6, 6), pixel_strides=(1, 2, 2), **options
+        )
+    if kind == "torch":
+        data = need("torch").from_numpy(np.pad(np.vstack([luma, chroma]), 2))[2:-2, 2:-2]
+    else:
+        data = with_gaps(np.vstack([luma, chroma])) if kind == "crop" else [with_gaps(luma), chroma.tobytes()]
+    return rs.Frame(data, "nv12", 6, 4, **options)
+
+
+@pytest.mark.parametrize("kind", ["crop", "planes", "offsets", "android", "torch"])
+def test_a_frame_is_pickled_by_public_names(kind):
+    picture = Picture.random(0, "nv12", 6, 4, slack=(1, 2), rotate=90, mirror=True)
+    frame = frame_over(kind, picture)
+    pickled = pickle.dumps(frame)
+    assert_shows(pickle.loads(pickled), picture)
+    assert_shows(copy.deepcopy(frame), picture)
+    names = {name for _, name, _ in pickletools.genops(pickled) if isinstance(name, str)}
+    assert {name for name in names if "restride" in name} == {"restride"}
+
+
+def test_a_shallow_copy_shares_the_memory():
+    crop = np.zeros((4, 9), np.uint8)[:, :4]
+    assert copy.copy(rs.Frame(crop, "gray", 4, 4)).data is crop
 
 
 def test_nothing_is_copied_and_the_result_is_of_the_datas_library():
@@ -90,6 +144,29 @@ def test_nothing_is_copied_and_the_result_is_of_the_datas_library():
         ((np.zeros((4, 4, 3), "u1")[..., ::-1], "rgb24", 4, 4), {}, "rows of data must be contiguous"),
         ((np.zeros((4, 9), "u1")[:, :4], "gray", 4, 5), {}, "does not hold the 5 rows"),
         ((np.zeros((4, 9), "u1")[:, :4], "gray", 4, 3), {"offsets": 2}, "its own strides"),
+        ((np.zeros((6, 4, 3), "u1"), "rgb24", 6, 4), {}, "says 4 wide and 6 high"),
+        ((np.zeros((4, 6, 3), "u1"), "rgb24", 4, 6), {}, "says 6 wide and 4 high"),
+        ((np.zeros((1, 24, 3), "u1"), "rgb24", 6, 4), {}, "says 24 wide and 1 high"),
+        ((np.zeros((6, 4, 4), "u1"), "rgb24", 6, 4), {}, "has 3 bytes"),
+        ((np.zeros((6, 4), "u1"), "gray", 6, 4), {}, "says 4 wide"),
+        ((np.zeros((9, 4), "u1"), "nv12", 6, 4), {}, "says 4 wide"),
+        (([bytes(24), np.zeros((3, 2, 2), "u1")], "nv12", 6, 4), {}, "says 2 wide .* plane 1"),
+        (
+            (bytes(1920 * 1632), "nv12", 1920, 1080),
+            {},
+            r"23040 bytes longer.*offsets, which are \(0, 2073600\)",
+        ),
+        ((np.zeros((12, 8), "u1"), "nv12", 8, 6), {"strides": (8, 8)}, "24 bytes longer"),
+        ((np.zeros((12, 9), "u1")[:, :8], "nv12", 8, 6), {}, "longer.*pass a list of planes"),
+        ((bytes(48 * 8 + 32 * 8), "yv12", 40, 8), {"strides": 48}, "64 bytes longer.*check strides"),
+        ((bytes(12), "RGB888", 2, 2), {}, r"R, G, B \(rgb24\), but to DRM they are B, G, R \(bgr24\)"),
+        ((bytes(12), "BGR888", 2, 2), {}, r"B, G, R \(bgr24\), but to DRM they are R, G, B \(rgb24\)"),
+        ((bytes(16), "BGRA32", 2, 2), {}, r"B, G, R, A \(bgra\), but to V4L2 they are A, B, G, R"),
+        ((bytes(16), "RGBA_8888", 2, 2), {}, r"R, G, B, A \(rgba\), but to DRM they are A, B, G, R"),
+        ((bytes(16), "bgra8888", 2, 2), {}, "ambiguous"),
+        ((bytes(16), "gray", 4, 4), {"rotate": 45}, "0, 90, 180 or 270"),
+        ((bytes(16), "gray", 4, 4), {"mirror": "no"}, "mirror must be True or False"),
+        ((bytes(16), "gray", 4, 4), {"interlaced": 2}, "interlaced must be True or False"),
         (("frame.yuv", "gray", 4, 4), {}, "expected an array"),
     ],
 )

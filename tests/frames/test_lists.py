@@ -48,11 +48,50 @@ def test_a_list_longer_than_one_launch_takes(cpu):
     assert len(draw_list(cpu, pictures, pixels, "NHWC", (0, 1, 2, 3))) == 2
 
 
-def test_of_frames_that_overlap_the_last_wins(cpu):
-    memory = np.zeros(64 * 96, np.uint8)
-    frames = [rs.Frame(memory, "gray", 64, 64, offsets=offset) for offset in (0, 64 * 32)]
-    rs.to_frame(np.stack([np.full((64, 64), 1.0), np.full((64, 64), 2.0)]), "NHW", frames, channels="y")
-    assert memory.tolist() == [1] * (64 * 32) + [2] * (64 * 64)
+@pytest.mark.parametrize("corner", [(0, 0), (3, 0), (0, 3), (3, 3)])
+def test_frames_that_overlap_are_not_written(corner):
+    memory = np.zeros((12, 12), np.uint8)
+    frames = [rs.Frame(memory[y : y + 4, x : x + 4], "gray", 4, 4) for y, x in [(0, 0), (0, 8), corner]]
+    with pytest.raises(rs.ArgumentError, match="frames 0 and 2 of the list overlap"):
+        rs.to_frame(np.ones((3, 4, 4), np.float32), "NHW", frames, channels="y")
+    assert not memory.any()
+
+
+def test_the_tiles_of_a_mosaic_are_one_launch():
+    memory, x = np.zeros((8, 12), np.uint8), np.arange(96, dtype=np.float32).reshape(6, 4, 4)
+    frames = [rs.Frame(memory[y : y + 4, x : x + 4], "gray", 4, 4) for y in (0, 4) for x in (0, 4, 8)]
+    with internals.launches() as launched:
+        rs.to_frame(x, "NHW", frames, channels="y")
+    assert len(launched) == 1
+    np.testing.assert_array_equal(memory, x.reshape(2, 3, 4, 4).swapaxes(1, 2).reshape(8, 12))
+
+
+@pytest.mark.usefixtures("_affordable_kernels")
+def test_long_lists_of_many_lengths_share_their_programs(backend):
+    """A program for each length would hold megabytes."""
+    memory = Placed(backend, np.zeros(300 * 16, np.uint8))
+    frames = [rs.Frame(memory.array, "gray", 4, 4, offsets=16 * index) for index in range(300)]
+
+    def check(counts):
+        for count in counts:
+            x = np.random.default_rng(count).integers(0, 256, (count, 4, 4)).astype(np.float32)
+            rest = memory.read()[16 * count :].tolist()
+            rs.to_frame(backend.put(x), "NHW", frames[:count], channels="y")
+            assert memory.read().tolist() == x.ravel().tolist() + rest
+            assert_close(backend.get(rs.from_frame(frames[:count], "NHW", channels="y")), x)
+
+    check([257, 258, 272, 271])
+    with internals.lowerings() as made:
+        check(range(259, 271))
+    assert not made
+
+
+def test_a_long_list_may_have_a_scale_for_each_frame(cpu):
+    pictures = [Picture.random(seed, "gray", 4, 2) for seed in range(70)]
+    fmt = rs.Format("NHW", "uint8", quant=rs.Quant(np.arange(1, 71, dtype=np.float32), block={"N": 1}))
+    expected = rs.convert(np.float32([picture.parts["Y"] for picture in pictures]), "NHW", fmt)
+    result = rs.from_frame([picture.on(cpu) for picture in pictures], fmt, channels="y")
+    np.testing.assert_array_equal(result, expected)
 
 
 def check_aligned_rows(gpu, name):

@@ -8,7 +8,7 @@ import restride as rs
 from tests.frames import reference
 from tests.frames.reference import FORMATS, Picture, random_channels, random_picture
 from tests.support import oracle
-from tests.support.backends import POISON, Placed
+from tests.support.backends import POISON, Placed, need
 from tests.support.cases import random_layout, schedules
 from tests.support.seeds import for_seeds
 
@@ -158,6 +158,54 @@ def test_a_refusal_leaves_the_frame_untouched(shape, options, message):
     with pytest.raises(rs.ArgumentError, match=message):
         rs.to_frame(np.zeros(shape, np.float32), "CHW", rs.Frame(memory, "rgb24", 4, 4), **options)
     assert (memory == POISON).all()
+
+
+@pytest.mark.parametrize("kind", ["offsets", "list", "android"])
+def test_planes_that_overlap_are_read_but_not_written(backend, kind):
+    memory, colour = Placed(backend, np.full(24, 128, np.uint8)), {"matrix": "bt601", "range": "full"}
+    if kind == "android":
+        frame = rs.Frame.from_android(
+            [memory.array] * 3,
+            4,
+            4,
+            row_strides=(4, 4, 4),
+            pixel_strides=(1, 2, 2),
+            offsets=(0, 16, 16),
+            **colour,
+        )
+    else:
+        data = memory.array if kind == "offsets" else [memory.array] * 3
+        frame = rs.Frame(data, "yuv420p", 4, 4, offsets=(0, 16, 19), **colour)
+    with pytest.raises(rs.ArgumentError, match="planes 1 and 2 of the frame overlap"):
+        rs.to_frame(backend.put(np.zeros((3, 4, 4), np.float32)), "CHW", frame)
+    assert (memory.read() == 128).all()
+    with schedules("gather"):
+        assert (backend.get(rs.from_frame(frame, "CHW")) == 128).all()
+
+
+def test_planes_may_lie_side_by_side():
+    """As in IMC2, where each row of chroma has one plane's and then the other's."""
+    memory = np.zeros((6, 4), np.uint8)
+    frame = rs.Frame(
+        memory, "yuv420p", 4, 4, strides=(4, 4, 4), offsets=(0, 18, 16), matrix="bt601", range="full"
+    )
+    rs.to_frame(np.full((4, 4, 3), (255, 0, 0), np.float32), "HWC", frame)
+    assert memory.tolist() == [[76] * 4] * 4 + [[255, 255, 85, 85]] * 2
+
+
+def test_memory_that_has_become_read_only_is_refused():
+    memory, x = np.zeros((2, 2), np.uint8), np.ones((2, 2), np.float32)
+    frame = rs.to_frame(x, "HW", rs.Frame(memory, "gray", 2, 2), channels="y")
+    memory.flags.writeable = False
+    with pytest.raises(rs.ArgumentError, match="read-only"):
+        rs.to_frame(x + 1, "HW", frame, channels="y")
+    assert (memory == 1).all()
+
+
+def test_a_jax_array_is_not_written():
+    frame = rs.Frame(need("jax.numpy").zeros((2, 2), "uint8"), "gray", 2, 2)
+    with pytest.raises(rs.ArgumentError, match="read-only"):
+        rs.to_frame(np.ones((2, 2), np.float32), "HW", frame, channels="y")
 
 
 def test_a_read_only_frame_is_refused():

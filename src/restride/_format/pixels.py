@@ -32,6 +32,8 @@ class Pixels(NamedTuple):
     components: tuple[Component, ...]
     bits: int = 8
     """More than 8 are the high bits of two little-endian bytes."""
+    has_fields: bool = False
+    """Interlaced 4:2:0, in which rows 0 and 2 share the first row of chroma, and rows 1 and 3 the second."""
 
     @property
     def sample_bytes(self) -> int:
@@ -70,6 +72,35 @@ class Pixels(NamedTuple):
         return (height - 1 >> self.in_plane(plane)[0].y_shift) + 1
 
 
+class Orientation(NamedTuple):
+    """What makes the stored picture upright: a clockwise turn, and then an exchange of left and right.
+
+    a b c    turned by 90:  d a    and mirrored:  a d
+    d e f                   e b                   b e
+                            f c                   c f
+    """
+
+    rotate: int = 0
+    mirror: bool = False
+
+    @property
+    def transposes(self) -> bool:
+        """Whether upright rows are stored as columns."""
+        return self.rotate in (90, 270)
+
+    @property
+    def reverses_x(self) -> bool:
+        """Whether going right in the upright picture goes backwards in the stored one."""
+        return (self.rotate in (90, 180)) != self.mirror
+
+    @property
+    def reverses_y(self) -> bool:
+        return self.rotate in (180, 270)
+
+
+UPRIGHT = Orientation()
+
+
 def _interleaved(names: str) -> Pixels:
     return Pixels(tuple(Component(name, 0, offset, len(names)) for offset, name in enumerate(names)))
 
@@ -105,16 +136,23 @@ PIXEL_FORMATS = {
 }
 
 _ALIASES = {
-    "rgba": ("rgba32", "rgba8888"),
-    "bgra": ("bgra32", "bgra8888"),
-    "rgb24": ("rgb", "rgb888"),
-    "bgr24": ("bgr", "bgr888"),
+    "rgba": ("rgba32",),
+    "rgb24": ("rgb",),
+    "bgr24": ("bgr",),
     "gray": ("grey", "gray8", "y8", "y800"),
     "yuv420p": ("i420", "iyuv", "yu12"),
     "yuyv422": ("yuyv", "yuy2"),
     "uyvy422": ("uyvy",),
     "p010": ("p010le",),
 }
+_AMBIGUOUS = {
+    "rgb888": ("DRM", "bgr"),
+    "bgr888": ("DRM", "rgb"),
+    "rgba8888": ("DRM", "abgr"),
+    "bgra8888": ("DRM", "argb"),
+    "bgra32": ("V4L2", "abgr"),
+}
+"""Most libraries mean these as the order of the bytes. Each is listed with one that means another order."""
 
 
 def pixel_format_name(given: object) -> str:
@@ -122,7 +160,18 @@ def pixel_format_name(given: object) -> str:
     for name in PIXEL_FORMATS:
         if spelled in (name, *_ALIASES.get(name, ())):
             return name
+    if spelled in _AMBIGUOUS:
+        order, (who, other) = spelled.rstrip("238"), _AMBIGUOUS[spelled]
+        raise ArgumentError(
+            f"pixel format {given!r} is ambiguous: to most libraries its bytes are {_reading(order)}, "
+            f"but to {who} they are {_reading(other)}; give the name in brackets that fits"
+        )
     raise ArgumentError(f"unknown pixel format {given!r}; choose from {', '.join(PIXEL_FORMATS)}")
+
+
+def _reading(order: str) -> str:
+    name = order if len(order) == 4 else f"{order}24"
+    return f"{', '.join(order.upper())} ({name if name in PIXEL_FORMATS else 'not supported'})"
 
 
 def channel_slots(channels: str) -> int:
@@ -144,11 +193,12 @@ class Sampling(NamedTuple):
     channels: str
     filter: str
     starts_odd: bool
-    """When copying: a patch starts at an odd column of the frame."""
+    """When copying: the first column of the frame that a patch takes is odd."""
     has_short_rows: bool
     """Some plane's rows have fewer than four bytes."""
     frames: FrameList
     width: int
+    orientation: Orientation = UPRIGHT
 
     @property
     def patch_bytes(self) -> int:
@@ -164,6 +214,7 @@ class Drawing(NamedTuple):
     blocks: int
     has_aligned_rows: bool = False
     """All start on multiples of 8 bytes."""
+    orientation: Orientation = UPRIGHT
 
     @property
     def patch_bytes(self) -> int:

@@ -15,11 +15,12 @@ from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL
 from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST
-from restride._frames.frame import Frame, with_copies
+from restride._frames.frame import Frame, tag_written, with_copies
 from restride._frames.geometry import LETTERBOX, STRETCH, Box, placed, read_crop, read_size
 from restride._frames.lists import Frames
-from restride._frames.numbers import coding_of, cropping, drawing, filter_for, placing
+from restride._frames.numbers import coding_of, cropping, drawing, filter_for, placing, starts_odd
 from restride._frames.tasks import FIRST_FRAME, PICTURES, Series, frames_task, patch_width
+from restride._frames.tracing import outside_graphs
 from restride._plan import Options, find_program, read_call, run, stream_or_queue, view_of_out
 from restride._runtime.arrays import Device, View, library_of
 from restride._runtime.opencl.device import OpenCl
@@ -37,6 +38,7 @@ CHANNEL_NAMES = {
 _OPAQUE = FLOAT32.encode(255)
 
 
+@outside_graphs
 def from_frame(
     frame_or_list: Frame | Sequence[Frame],
     dst: str | Format,
@@ -60,7 +62,7 @@ def from_frame(
         frame_or_list: A `Frame`, or a list of them, which becomes the axis N.
         dst: Any format with the axes C, H and W.
         channels: "rgb", "bgr", "rgba", "bgra", "gray", or "y" for the luma plane as it is. Values go from 0 to 255.
-        crop: The part of the frame to take: (x, y, width, height).
+        crop: The part of the upright picture to take: (x, y, width, height).
         size: The result's (width, height). By default the crop's.
         fit: "stretch", or "letterbox" to keep the picture's shape and centre it.
         border: What surrounds a letterboxed picture, from 0 to 255; one number, or one for each channel.
@@ -120,9 +122,17 @@ def _sample(
     for (form, length), crop in zip(frames.series, crops, strict=True):
         coding, picture = coding_of(form, channels, draws=False), placed(crop, size, fit)
         filter_ = filter_for(crop, picture, interpolation)
-        starts_odd = filter_ == COPY and (crop.x - picture.x - lead) % 2 == 1
+        is_odd = filter_ == COPY and starts_odd(form, crop.x - picture.x - lead)
         series.append(
-            Series(coding.pixels, len(form.spans), length, filter_, starts_odd, coding.has_short_rows)
+            Series(
+                coding.pixels,
+                form.orientation,
+                len(form.spans),
+                length,
+                filter_,
+                is_odd,
+                coding.has_short_rows,
+            )
         )
         parts.append((coding.numbers | cropping(crop), picture, filter_))
     task = frames_task(tensor, channels, tuple(series), draws=False)
@@ -139,6 +149,7 @@ def _sample(
     return run(program, {**views, **frames.named(task)}, values, stream).get(DST)
 
 
+@outside_graphs
 def to_frame(
     x: Any,
     src: str | Format,
@@ -156,6 +167,7 @@ def to_frame(
         x: An array of any library, with values from 0 to 255 once `mean` and `std` are undone.
         src: Its format, with the axes C, H and W.
         frame: A `Frame`, or a list with one for each index of N. Gaps between its rows stay untouched.
+            A PyAV frame that shares its memory, as with its decoder, first gets a copy of its own.
         channels: What the tensor's channels are. With "y", only the frame's luma plane is written.
         sizes: Extents that neither the array nor the frame shows.
         mean: Added to each value, after it has been multiplied by `std`.
@@ -163,7 +175,7 @@ def to_frame(
         stream: The CUDA stream or OpenCL queue for the work.
     """
     frames, names, fmt = Frames(frame, stream, are_written=True), _read_channels(channels), as_format(src)
-    (width, height), *others = {(form.width, form.height) for form, _ in frames.series}
+    (width, height), *others = {form.size for form, _ in frames.series}
     if others:
         raise ArgumentError("the frames differ in size, but a tensor has one height and one width")
     shown = {"N": len(frames.frames), "C": len(names), "H": height, "W": width}
@@ -191,7 +203,7 @@ def to_frame(
     is_aligned = target_device is not None and frames.have_aligned_rows()
     pairs = zip(frames.series, codings, strict=True)
     series = tuple(
-        Series(coding.pixels, len(form.spans), length, has_aligned_rows=is_aligned)
+        Series(coding.pixels, form.orientation, len(form.spans), length, has_aligned_rows=is_aligned)
         for (form, length), coding in pairs
     )
     task = frames_task(tensor, names, series, draws=True)
@@ -206,6 +218,8 @@ def to_frame(
         FILL: _OPAQUE,
     }
     run(program, {**views, **frames.named(task)}, [shared | coding.numbers for coding in codings], stream)
+    if names != LUMA:
+        tag_written(frames.frames)
     return frame
 
 

@@ -7,7 +7,13 @@ from typing import NamedTuple
 from restride._base.errors import ArgumentError
 from restride._format.pixels import GRAY, LUMA, Pixels
 
-_RED_AND_BLUE = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
+_RED_AND_BLUE = {
+    "bt601": (0.299, 0.114),
+    "bt709": (0.2126, 0.0722),
+    "bt2020": (0.2627, 0.0593),
+    "fcc": (0.30, 0.11),
+    "smpte240m": (0.212, 0.087),
+}
 _RANGES = {
     "limited": "limited",
     "tv": "limited",
@@ -23,7 +29,7 @@ def read_matrix(given: object) -> str | None:
         return None
     name = str(given).strip().lower().replace(".", "")
     if name not in _RED_AND_BLUE:
-        raise ArgumentError(f'matrix is {given!r}; choose "bt601", "bt709" or "bt2020"')
+        raise ArgumentError(f'matrix is {given!r}; choose "bt601", "bt709", "bt2020", "fcc" or "smpte240m"')
     return name
 
 

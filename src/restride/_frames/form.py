@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride._base.arguments import read_integer
 from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._base.lazy import lazy
 from restride._describe.placement import ArraySpec, Span
-from restride._format.pixels import Pixels
+from restride._format.pixels import UPRIGHT, Orientation, Pixels
 from restride._frames.colour import read_matrix, read_range
 
 MAX_SIDE = (1 << 15) - 1
@@ -41,12 +43,24 @@ class Form:
     pixels: Pixels
     width: int
     height: int
+    """As stored."""
     matrix: str | None
     range: str | None
     planes: tuple[Plane, ...] = ()
     """Their offsets count from the first plane in each array."""
     home: tuple[Hashable, ...] = ()
     """Tells the device that each array is on."""
+    orientation: Orientation = UPRIGHT
+    is_interlaced: bool = False
+
+    @lazy
+    def size(self) -> tuple[int, int]:
+        """The width and the height of the upright picture."""
+        return (self.height, self.width) if self.orientation.transposes else (self.width, self.height)
+
+    @lazy
+    def has_no_gaps(self) -> bool:
+        return self.pixels.has_no_gaps
 
     @lazy
     def spans(self) -> list[Span]:
@@ -71,6 +85,8 @@ def lay_out(
     offsets: Any,
     colour: tuple[Any, Any],
     home: tuple[Hashable, ...] = (),
+    orientation: Orientation = UPRIGHT,
+    is_interlaced: bool = False,
 ) -> tuple[Form, list[int]]:
     """A frame's form, and where its first plane starts in each array."""
     picture = name, pixels, read_side("width", size[0]), read_side("height", size[1])
@@ -101,7 +117,7 @@ def lay_out(
         _check_fits(bare, index, planes[-1], specs[array])
     starts = [plane.offset for plane in planes[: len(specs)]]
     moved = tuple(plane._replace(offset=plane.offset - starts[plane.array]) for plane in planes)
-    return _shared(*picture, bare.matrix, bare.range, moved, home), starts
+    return _shared(*picture, bare.matrix, bare.range, moved, home, orientation, is_interlaced), starts
 
 
 def _check_holds_pixels(form: Form, spec: ArraySpec) -> None:
@@ -128,17 +144,15 @@ def _row_strides(form: Form, given: Any, specs: Sequence[ArraySpec], homes: Sequ
         first = pixels.in_plane(plane)[0]
         unit = max(pixels.in_plane(plane), key=lambda component: component.step)
         packed = ((form.width - 1 >> unit.x_shift) + 1) * unit.step
-        spec = specs[home]
+        spec, pixel_bytes = specs[home], unit.step if unit.x_shift == first.x_shift else first.step
         if not plane and given is not None:
             strides += per_plane("strides", given, 1)
-        elif (
-            len(spec.shape) > 1
-            and (home or not plane)
-            and spec.nbytes >= spec.shape[0] * pixels.row_bytes(plane, form.width) > 0
-        ):
-            _check_rows(form, plane, spec, unit.step if unit.x_shift == first.x_shift else first.step)
+        elif (home or not plane) and _has_rows(spec, pixels.row_bytes(plane, form.width), pixel_bytes):
+            _check_rows(form, plane, spec, pixel_bytes)
             strides.append(spec.strides[0] if spec.shape[0] > 1 else packed)
-        elif plane:
+        elif plane and not (
+            home and given is None and spec.nbytes == packed * pixels.rows(plane, form.height)
+        ):
             in_proportion = ceil_div(strides[0] * unit.step, pixels.components[0].step << unit.x_shift)
             strides.append(max(in_proportion, packed) if strides[0] > 0 else in_proportion)
         else:
@@ -146,10 +160,45 @@ def _row_strides(form: Form, given: Any, specs: Sequence[ArraySpec], homes: Sequ
     return strides
 
 
+def _has_rows(spec: ArraySpec, row_bytes: int, pixel_bytes: int) -> bool:
+    """Whether its shape is a picture's. A single column of bytes or of pixels is only a buffer."""
+    if len(spec.shape) < 2 or not spec.nbytes:
+        return False
+    own_row = spec.nbytes // spec.shape[0]
+    return own_row >= row_bytes or own_row not in (1, pixel_bytes)
+
+
 def _check_rows(form: Form, plane: int, spec: ArraySpec, pixel_bytes: int) -> None:
     if len(spec.shape) > 3 or (len(spec.shape) == 3 and spec.shape[2] * spec.dtype.size != pixel_bytes):
         raise ArgumentError(
             f"data has shape {spec.shape}, but a pixel in plane {plane} of {form.pixel_format} has {pixel_bytes} bytes"
+        )
+    rows, own_row = spec.shape[0], spec.nbytes // spec.shape[0]
+    is_one_buffer = rows == 1 and own_row == spec.shape[1] * spec.dtype.size
+    if own_row < form.pixels.row_bytes(plane, form.width) or (
+        rows < form.pixels.rows(plane, form.height) and not is_one_buffer
+    ):
+        raise ArgumentError(
+            f"the shape {spec.shape} of data says {own_row // pixel_bytes} wide and {rows} high, which does not hold "
+            f"the {form.pixels.rows(plane, form.height)} rows of plane {plane} of a {form.width} x {form.height} "
+            f"{form.pixel_format} frame; give the width first and then the height, or pass a flat buffer"
+        )
+
+
+def check_planes_fill(form: Form, spec: ArraySpec) -> None:
+    """For planes in one buffer with no offsets. A row to spare may be padding between them, and not after them."""
+    last, shortest = form.planes[-1], min(abs(plane.stride) for plane in form.planes)
+    nbytes = spec.nbytes if spec.is_dense else spec.shape[0] * abs(spec.strides[0])
+    if (spare := nbytes - abs(last.offset + last.rows * last.stride)) >= shortest:
+        _, offsets, strides, _, _ = zip(*form.planes, strict=True)
+        way_out = (
+            f"give offsets, which are {offsets} if they have none"
+            if spec.is_dense
+            else "pass a list of planes"
+        )
+        raise ArgumentError(
+            f"data is {spare} bytes longer than a {form.width} x {form.height} {form.pixel_format} frame with strides "
+            f"{strides}, so its planes may have padding; check strides, and {way_out}"
         )
 
 
@@ -184,6 +233,19 @@ def read_side(name: str, given: object) -> int:
     if not 1 <= side <= MAX_SIDE:
         raise ArgumentError(f"{name} is {side}, but must be from 1 to {MAX_SIDE} pixels")
     return side
+
+
+def read_orientation(rotate: object, mirror: object) -> Orientation:
+    degrees = read_integer("rotate", rotate)
+    if degrees % 90:
+        raise ArgumentError(f"rotate is {degrees}, but must be 0, 90, 180 or 270 degrees, clockwise")
+    return Orientation(degrees % 360, read_switch("mirror", mirror))
+
+
+def read_switch(name: str, given: object) -> bool:
+    if not isinstance(given, (int, np.bool_)) or given not in (False, True):
+        raise ArgumentTypeError(f"{name} must be True or False, not {given!r}")
+    return bool(given)
 
 
 def _as_list(given: Any) -> list[Any]:

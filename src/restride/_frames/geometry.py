@@ -9,6 +9,7 @@ from restride._base.arguments import read_integer
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._frames.form import Form, read_side
 from restride._frames.frame import Frame
+from restride._frames.tracing import outside_graphs
 
 STRETCH, LETTERBOX = "stretch", "letterbox"
 
@@ -28,6 +29,7 @@ class Letterbox(NamedTuple):
     y: int
 
 
+@outside_graphs
 def letterbox(frame: Frame, size: Sequence[int], *, crop: Sequence[int] | None = None) -> Letterbox:
     """Where `from_frame(frame, ..., size=size, fit="letterbox")` puts the picture. `size` is (width, height)."""
     if not isinstance(frame, Frame):
@@ -53,13 +55,14 @@ def read_size(given: Any) -> tuple[int, int]:
 
 
 def read_crop(given: Any, frame: Frame | Form) -> Box:
+    width, height = (frame.width, frame.height) if isinstance(frame, Frame) else frame.size
     if given is None:
-        return Box(0, 0, frame.width, frame.height)
+        return Box(0, 0, width, height)
     box = Box(*_numbers("crop", given, Box._fields))
-    spans = ((box.x, box.width, frame.width), (box.y, box.height, frame.height))
+    spans = ((box.x, box.width, width), (box.y, box.height, height))
     if not all(0 <= start < start + extent <= whole for start, extent, whole in spans):
         raise ArgumentError(
-            f"crop {tuple(box)} is empty or reaches outside the {frame.width} x {frame.height} frame; "
+            f"crop {tuple(box)} is empty or reaches outside the {width} x {height} frame; "
             "it is (x, y, width, height)"
         )
     return box

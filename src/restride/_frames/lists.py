@@ -9,10 +9,11 @@ from typing import Any
 
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._base.lazy import lazy
-from restride._frames.frame import Frame, forms_of, views_of
-from restride._frames.tasks import ROOMS, FramesTask
-from restride._plan import Footprint, check_apart, choose_devices
-from restride._runtime.arrays import Device, View, library_of
+from restride._frames.frame import Frame, forms_and_views, library_of_frame
+from restride._frames.overlaps import first_overlap, placed_planes
+from restride._frames.tasks import FramesTask, room_for
+from restride._plan import Footprint, choose_devices
+from restride._runtime.arrays import Device, View
 
 
 class Frames:
@@ -26,20 +27,15 @@ class Frames:
                 )
         if not self.frames:
             raise ArgumentError("the list of frames is empty")
-        self._forms, self._views = (
-            forms_of(self.frames),
-            views_of(self.frames, stream, are_written=are_written),
-        )
+        self._forms, self._views = forms_and_views(self.frames, stream, are_written=are_written)
         self.series = [(form, len(list(alike))) for form, alike in itertools.groupby(self._forms)]
         """Each form with the number of frames that have it."""
         if are_written and len(self.frames) > 1 and self._may_overlap():
-            # One after another, so that the last wins.
-            self.series = [(form, 1) for form in self._forms]
+            self._check_frames_apart()
         if len(self.series) == 1:
             form, count = self.series[0]
-            self.series = [(form, next((room for room in ROOMS if room >= count), count))]
-        data = self.frames[0].data
-        self.library = library_of(data[0] if type(data) is list else data)
+            self.series = [(form, room_for(count))]
+        self.library = library_of_frame(self.frames[0])
         self.first = self._views[0]._replace(signature=((), (), self._forms[0].home))
 
     def devices(self, out: View | None, device: object, stream: object) -> tuple[Device, Device]:
@@ -70,15 +66,18 @@ class Frames:
         low, high = address + footprint.start, address + footprint.stop
         if not any(start < high and low < stop and own == memory for own, start, stop in self._extents):
             return
-        views = iter(self._views)
-        for form in self._forms:
-            arrays = [next(views) for _ in form.spans]
-            for plane in form.planes:
-                rows = Footprint(
-                    *plane._replace(offset=0).span, ((plane.row_bytes, 1), (plane.rows, plane.stride))
-                )
-                view = arrays[plane.array]
-                check_apart(view._replace(address=view.address + plane.offset), rows, tensor, footprint)
+        if any(plane.overlaps(tensor, footprint) for plane in placed_planes(self._forms, self._views)):
+            raise ArgumentError(
+                "the tensor overlaps a frame, and a conversion cannot work in place; pass separate memory"
+            )
+
+    def _check_frames_apart(self) -> None:
+        if pair := first_overlap(list(placed_planes(self._forms, self._views))):
+            numbers = [number for number, form in enumerate(self._forms) for _ in form.planes]
+            raise ArgumentError(
+                f"frames {numbers[pair[0]]} and {numbers[pair[1]]} of the list overlap, so one would overwrite the "
+                "other; give each its own memory, or write them in separate calls"
+            )
 
     @lazy
     def _extents(self) -> list[tuple[Hashable, int, int]]:

@@ -9,7 +9,7 @@ from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
 from restride._codegen.lower.frames.planes import PATCHES_PER_ROW, ROWS_PER_FRAME
 from restride._codegen.lower.frames.sampler import ACROSS, DOWN
-from restride._format.pixels import COPY, LUMA, NEAREST, Pixels
+from restride._format.pixels import COPY, LUMA, NEAREST, UPRIGHT, Pixels
 from restride._frames import colour
 from restride._frames.form import Form
 from restride._frames.geometry import Box
@@ -34,11 +34,22 @@ def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
         pixels = pixels.only(LUMA)
     elif not draws and "A" not in channels:
         pixels = pixels.only("YUVRGB")
+    if form.is_interlaced and any(component.y_shift for component in pixels.components):
+        if draws and (form.height % 4 or form.orientation != UPRIGHT):
+            raise ArgumentError(
+                "an interlaced 4:2:0 frame can be written only if it is upright and its height is a multiple of 4; "
+                "write into a Frame with interlaced=False"
+            )
+        pixels = pixels._replace(has_fields=True)
     numbers = (colour.encoding if draws else colour.decoding)(pixels, channels, form.matrix, form.range)
+    numbers["frame_width"], numbers["frame_height"] = form.size
+    if draws:
+        numbers |= {"width": form.width, "height": form.height}
     for index, plane in enumerate(form.planes):
         numbers |= {
             f"offset{index}": plane.offset,
             f"stride{index}": plane.stride,
+            f"rows{index}": plane.rows,
             f"row_bytes{index}": plane.row_bytes,
         }
     return Coding(pixels, any(form.planes[plane].row_bytes < 4 for plane in pixels.planes), numbers)
@@ -53,6 +64,12 @@ def filter_for(crop: Box, picture: Box, interpolation: str) -> str:
         and crop.height % (2 * picture.height) == picture.height
     )
     return NEAREST if is_odd_factor else interpolation
+
+
+def starts_odd(form: Form, shift: int) -> bool:
+    """Whether copied patches start at odd stored columns. A pixel of the result shows the one `shift` to its right."""
+    orientation = form.orientation
+    return not orientation.transposes and (shift + orientation.reverses_x * form.width) % 2 == 1
 
 
 def cropping(crop: Box) -> Numbers:
@@ -88,7 +105,6 @@ def placing(
 
 @lru_cache(maxsize=64)
 def drawing(width: int, height: int, patch_width: int) -> Numbers:
-    patches = PATCHES_PER_ROW.arguments(ceil_div(width, patch_width)) | ROWS_PER_FRAME.arguments(
-        ceil_div(height, 2)
-    )
-    return {"width": width, "height": height, **patches}
+    """Of the upright picture."""
+    patches, rows = ceil_div(width, patch_width), ceil_div(height, 2)
+    return {**PATCHES_PER_ROW.arguments(patches), **ROWS_PER_FRAME.arguments(rows)}

@@ -6,24 +6,27 @@ them. Neighbours in a list that are alike make a *series*, and a series is one p
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from restride._base.arithmetic import round_up
 from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError
 from restride._base.lazy import lazy
+from restride._codegen.lower.frames.drawer import in_blocks
 from restride._codegen.lower.frames.planes import frames_memory
 from restride._describe.chunks import Chunk, cut_multiple, window
 from restride._describe.job import Job, Pass, Within
 from restride._describe.nest import DST, SRC
-from restride._describe.placement import ArraySpec, own_placement
+from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placement, own_placement
 from restride._describe.rule import FILL, Operand
 from restride._describe.work import Work
 from restride._format.formats import Format, storage_of
-from restride._format.pixels import COPY, Drawing, FrameList, Pixels, Sampling, channel_slots
+from restride._format.pixels import COPY, Drawing, FrameList, Orientation, Pixels, Sampling
 from restride._plan import ConvertTask, Task, Types
 from restride._runtime.arrays import ArrayType, Device
 from restride._runtime.cpu.device import host_target
@@ -42,6 +45,7 @@ class Series(NamedTuple):
     """What shapes the code for some alike frames."""
 
     pixels: Pixels
+    orientation: Orientation
     arrays: int
     """Of each frame."""
     length: int
@@ -118,10 +122,12 @@ class FramesTask(Task):
         if axis is None or (len(self.series) == 1 and self.series[0].length <= most):
             yield 0, self.frame_arrays, Chunk(work)
             return
-        multiple, count = cut_multiple(work, "N", math.lcm(texel, work.target.per_byte)), int(count)
-        first, names = 0, self.frame_arrays
+        multiple = cut_multiple(work, "N", math.lcm(texel, work.target.per_byte))
+        is_plain = multiple == 1 and _has_plain_n(work)
+        first, names, count = 0, self.frame_arrays, count if is_plain else int(count)
+        ends = list(itertools.accumulate(series.length for series in self.series))
         for index, series in enumerate(self.series):
-            stop = min(first + series.length, count)
+            stop = min(ends[index], count)
             while first < stop:
                 last = min(stop, first + most)
                 last -= (last + axis.lead) % multiple if last < count else 0
@@ -130,16 +136,52 @@ class FramesTask(Task):
                         f"this layout interleaves frames {multiple} at a time, so those must be alike in format, "
                         f"size and strides, and at most {most}; convert to NCHW first"
                     )
-                box = {name: range(each.stored) for name, each in work.target.axes.items()}
-                box["N"] = range(
-                    first and first + axis.lead, last + axis.lead if last < count else axis.stored
-                )
-                taken = (last - first) * series.arrays
-                yield index, names[:taken], window(work, box)
+                if is_plain:
+                    # The room that the launch has is filled, so that the last one's length can stay open.
+                    chunk, taken = _plain_part(work, first, last), min(most, ends[index] - first)
+                else:
+                    chunk, taken = _any_part(work, first, last), last - first
+                taken *= series.arrays
+                yield index, names[:taken], chunk
                 first, names = last, names[taken:]
 
 
 frames_task = lru_cache(maxsize=256)(FramesTask)
+
+
+def room_for(count: int) -> int:
+    """Lists that take the same room share their kernels and programs."""
+    return next((room for room in ROOMS if room >= count), round_up(count, ROOMS[-1]))
+
+
+def _has_plain_n(work: Work) -> bool:
+    """Whether only the source and the destination have N, and as a dimension with no blocks and no padding."""
+    return work.target.axes["N"].stored == work.sizes["N"] and all(
+        name in (SRC, DST) and each.per_byte == len(axis.digits) == 1 and axis.lead == 0
+        for name, each in {DST: work.target, **work.inputs}.items()
+        if (axis := each.axes.get("N"))
+    )
+
+
+def _plain_part(work: Work, first: int, last: int) -> Chunk:
+    """Unlike a `window`, it leaves extents open, so a long list needs no program for each length."""
+    ends = {SRC: work.source, DST: work.target}
+    strides = {name: each.axes["N"].digits[0].stride for name, each in ends.items()}
+
+    def shortened(name: str) -> Placement:
+        axis = AxisPlacement((Digit(1, last - first, strides[name]),))
+        return replace(ends[name], axes={**ends[name].axes, "N": axis})
+
+    sizes, inputs = {**work.sizes, "N": last - first}, {**work.inputs, SRC: shortened(SRC)}
+    part = replace(work, sizes=sizes, target=shortened(DST), inputs=inputs)
+    return Chunk(part, {name: first * stride for name, stride in strides.items()})
+
+
+def _any_part(work: Work, first: int, last: int) -> Chunk:
+    """The first part has the padding before the frames, and the last that after them."""
+    box, axis = {name: range(each.stored) for name, each in work.target.axes.items()}, work.target.axes["N"]
+    box["N"] = range(first and first + axis.lead, last + axis.lead if last < work.sizes["N"] else axis.stored)
+    return window(work, box)
 
 
 def _most_frames(device: Device, series: Sequence[Series], pixels: int) -> int:
@@ -151,10 +193,9 @@ def _most_frames(device: Device, series: Sequence[Series], pixels: int) -> int:
 
 def _sampled(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
     """Patches start where the destination's padding does, so that the blocks of the two nest."""
-    pixels, _, _, filter_, starts_odd, has_short_rows, _ = series
-    key = Sampling(
-        pixels, channels, filter_, starts_odd, has_short_rows, frames, patch_width(device, filter_)
-    )
+    pixels, orientation, _, _, filter_, starts_odd, has_short_rows, _ = series
+    width = patch_width(device, filter_)
+    key = Sampling(pixels, channels, filter_, starts_odd, has_short_rows, frames, width, orientation)
     lead = work.target.axes["W"].lead if "W" in work.target.axes else 0
     patches = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (lead, 0)}, strides={"W": key.patch_bytes})
     source = own_placement(storage_of(patches), work.sizes)
@@ -162,8 +203,7 @@ def _sampled(work: Work, series: Series, frames: FrameList, channels: str, devic
 
 
 def _drawn(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
-    key = Drawing(series.pixels, channels, frames, patch_width(device, None) // 2, series.has_aligned_rows)
-    patches = Format(f"NHWC 2h 2w@1 {channel_slots(channels)}c {key.blocks}w@2", FLOAT32)
+    blocks = patch_width(device, None) // 2
+    key = Drawing(series.pixels, channels, frames, blocks, series.has_aligned_rows, series.orientation)
     operands = (*work.rule.operands, Operand(FILL, work.rule.dst, inline=1))
-    target = own_placement(storage_of(patches), work.sizes)
-    return replace(work, rule=replace(work.rule, drawing=key, operands=operands), target=target)
+    return in_blocks(replace(work, rule=replace(work.rule, drawing=key, operands=operands)), key)

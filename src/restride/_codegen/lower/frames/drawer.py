@@ -1,6 +1,7 @@
 """From patches of float32 pixels to a frame's bytes.
 
 The unit is a block of 2 x 2 pixels, which shares its chroma. A GPU thread draws one, and a CPU a vector of them.
+In an interlaced frame a block's rows are two apart. A frame that is not upright gets its blocks one at a time.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from restride._base.dtypes import DTYPES, FLOAT32, UINT8
 from restride._codegen.ir import F32, I32, I64, U8, Builder, Expr, Type, const, select, shuffle, vector
 from restride._codegen.lower.bits import split_bits
 from restride._codegen.lower.casts import to_integer
-from restride._codegen.lower.frames.planes import Planes, clamped
+from restride._codegen.lower.frames.planes import Planes, chroma_row, clamped
+from restride._codegen.lower.indexing import is_below
 from restride._describe.placement import own_placement
 from restride._describe.work import Work
 from restride._format.formats import Format, storage_of
-from restride._format.pixels import Component, Drawing, channel_slots
+from restride._format.pixels import UPRIGHT, Component, Drawing, channel_slots
 
 Read = Callable[[Expr, Type], Expr]
 """The floats at an offset in the patch."""
@@ -39,11 +41,24 @@ class _Sample(NamedTuple):
         return self.component.offset + self.dx * self.component.step
 
 
+def in_blocks(work: Work, key: Drawing) -> Work:
+    """The work of drawing: its destination is patches, which lie as `Drawing` says."""
+    return _in_patches(work, key, f"2w@1 {channel_slots(key.channels)}c {key.blocks}w@2")
+
+
 def in_rows(work: Work) -> Work:
     """The same work, with each row and channel of a patch's pixels side by side, so that vectors move them whole."""
     if not (key := work.rule.drawing):
         return work
-    patches = Format(f"NHWC 2h {channel_slots(key.channels)}c {2 * key.blocks}w", FLOAT32)
+    return _in_patches(work, key, f"{channel_slots(key.channels)}c {2 * key.blocks}w")
+
+
+def _in_patches(work: Work, key: Drawing, row: str) -> Work:
+    rows = "NH 2h@1 WC 2h@2" if key.pixels.has_fields else "NHWC 2h"
+    # Blocks start at the stored picture's corner, so along an odd side that is reversed, half a block comes first.
+    reverses = {"H": key.orientation.reverses_y, "W": key.orientation.reverses_x}
+    pad = {axis: (1, 0) for axis in reverses if reverses[axis] and work.sizes[axis] % 2}
+    patches = Format(f"{rows} {row}", FLOAT32, pad=pad)
     return replace(work, target=own_placement(storage_of(patches), work.sizes))
 
 
@@ -77,7 +92,7 @@ class Drawer:
             pixels = read(const(row, I32), F32.times(2 * key.blocks))
             return shuffle(pixels, pixels, (2 * block + dx for block in order))
 
-        if not key.pixels.has_no_gaps:
+        if not key.pixels.has_no_gaps or key.orientation != UPRIGHT:
             block_by_block()
             return
         with code.when((x + 2 * key.blocks <= number("width")) & (y + 2 <= number("height"))):
@@ -94,14 +109,28 @@ class Drawer:
 
     def _locate(self, offset: Expr) -> tuple[Expr, Expr]:
         row, column = self._planes.locate(offset, self._key.patch_bytes)
-        return row * 2, column * (2 * self._key.blocks)
+        y = row >> 1 << 2 | row & 1 if self._key.pixels.has_fields else row * 2
+        return y, column * (2 * self._key.blocks)
+
+    def _as_stored(self, values: Sequence[Expr], y: Expr, x: Expr) -> tuple[Sequence[Expr], Expr, Expr]:
+        """An upright block's values and corner, as the frame has them."""
+        orientation, slots, number = self._key.orientation, len(values) // 4, self._planes.number
+        if orientation.reverses_y:
+            y = (number("frame_height") - 1 & -2) - y
+        if orientation.reverses_x:
+            x = (number("frame_width") - 1 & -2) - x
+        pixels = (0, 2, 1, 3) if orientation.transposes else (0, 1, 2, 3)
+        flips = 2 * orientation.reverses_y + orientation.reverses_x
+        values = [values[(pixel ^ flips) * slots + slot] for pixel in pixels for slot in range(slots)]
+        return (values, x, y) if orientation.transposes else (values, y, x)
 
     def _block(self, values: Sequence[Expr], y: Expr, x: Expr) -> None:
         code, number = self._code, self._planes.number
+        values, y, x = self._as_stored(values, y, x)
         for (dy, dx), samples in _grouped(self._samples(values, y, x), lambda sample: (sample.dy, sample.dx)):
-            with code.when((y + dy < number("height")) & (x + dx < number("width"))):
+            with code.when(is_below(y + dy, number("height")) & is_below(x + dx, number("width"))):
                 for sample in samples:
-                    start = self._start(sample.component, y + dy, x) + sample.offset
+                    start = self._start(sample.component, y, dy, x) + sample.offset
                     for index, byte in enumerate(split_bits(sample.stored, 8)):
                         code.store(self._planes.memory(sample.component.plane), start + index, byte)
 
@@ -113,13 +142,14 @@ class Drawer:
             count, lanes = len(parts), self._key.blocks
             joined = vector([*parts, *parts[:1] * (power_of_two_from(count) - count)])
             picks = (part * lanes + order.index(block) for block in range(lanes) for part in range(count))
-            start = self._start(in_row[0].component, y + dy, x)
+            start = self._start(in_row[0].component, y, dy, x)
             self._code.store(self._planes.memory(plane), start, shuffle(joined, joined, picks).view(U8))
 
-    def _start(self, component: Component, y: Expr, x: Expr) -> Expr:
-        return self._planes.row(component.plane, y >> component.y_shift) + (
-            (x >> 1) * _block_bytes(component)
-        ).to(I64)
+    def _start(self, component: Component, y: Expr, dy: int, x: Expr) -> Expr:
+        """Of row `dy` of the block at (x, y)."""
+        has_fields = self._key.pixels.has_fields
+        row = chroma_row(y, has_fields=has_fields) if component.y_shift else y + (dy << has_fields)
+        return self._planes.row(component.plane, row) + ((x >> 1) * _block_bytes(component)).to(I64)
 
     def _pixels(self, values: Sequence[Expr]) -> list[list[Expr]]:
         slots = channel_slots(self._key.channels)

@@ -48,6 +48,11 @@ class Planes:
         return row.to(I64) * self.number(f"stride{plane}", I64) + self.number(f"offset{plane}", I64)
 
 
+def chroma_row(y: Expr, *, has_fields: bool) -> Expr:
+    """The row of 4:2:0 chroma that belongs to row y."""
+    return y >> 2 << 1 | y & 1 if has_fields else y >> 1
+
+
 def clamped(value: Expr, highest: Expr | float) -> Expr:
     """NaN gives 0."""
     return minimum(maximum(value, 0), highest)

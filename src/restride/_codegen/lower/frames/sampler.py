@@ -1,11 +1,12 @@
 """From a frame's bytes to patches of float32 pixels: colour, crop, resize and border.
 
 A CPU takes a vector of neighbouring pixels at a time and a GPU thread a few scalars, through the same formulas.
+Crops and weights are worked out in the upright picture. Only the last step, `_stored`, knows how the frame lies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from restride._codegen.ir import (
     vector,
 )
 from restride._codegen.lower.bits import join_bits
-from restride._codegen.lower.frames.planes import Planes, clamped
+from restride._codegen.lower.frames.planes import Planes, chroma_row, clamped
 from restride._codegen.lower.indexing import Divisor, is_below
 from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, Component, Sampling, channel_slots
 
@@ -48,6 +49,14 @@ class _Taps(NamedTuple):
     weight: Expr | None = None
 
 
+class _Rows(NamedTuple):
+    """The upright rows that a row of the result is made from."""
+
+    taps: _Taps
+    starts: Sequence[Mapping[int, Expr]]
+    """Where each starts in each plane. Empty if they are stored as columns."""
+
+
 class Sampler:
     def __init__(self, code: Builder, key: Sampling, lanes: int = 1) -> None:
         self._code, self._key, self._lanes = code, key, lanes
@@ -57,15 +66,16 @@ class Sampler:
         """Make the patch at an offset of the source. `store` is given each piece with its offset in the patch."""
         code, key, number = self._code, self._key, self._planes.number
         y, x = map(code.let, self._locate(offset))
-        rows, weight = self._rows(y)
-        for value in (*(offset for row in rows for offset in row.values()), weight):
+        rows = self._rows(y)
+        places = [offset for row in rows.starts for offset in row.values()] or rows.taps.indices
+        for value in (*places, rows.taps.weight):
             if value is not None:
                 code.let(value)
         if self._lanes == 1:
-            self._stretch(rows, weight, y, x, const(0, I32), store)
+            self._stretch(rows, y, x, const(0, I32), store)
             return
         with code.loop(0, minimum(number("columns") - x, key.width), self._lanes) as first:
-            self._stretch(rows, weight, y, x + first, first, store)
+            self._stretch(rows, y, x + first, first, store)
 
     def patches(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
         with self._code.loop(first, end, self._key.patch_bytes) as offset:
@@ -75,7 +85,7 @@ class Sampler:
         key = self._key
         y, x = self._locate(offset)
         index = offset.to(I32) >> 2
-        pixel = self._anywhere(*self._rows(y), x + (index & key.width - 1))
+        pixel = self._anywhere(self._rows(y), x + (index & key.width - 1))
         channel = index >> key.width.bit_length() - 1 & channel_slots(key.channels) - 1
         is_inside = is_below(y, self._planes.number("height"))
         value, *others = (select(is_inside, *pair) for pair in zip(pixel, self._border(), strict=True))
@@ -90,8 +100,7 @@ class Sampler:
 
     def _stretch(
         self,
-        rows: Sequence[Mapping[int, Expr]],
-        weight: Expr | None,
+        rows: _Rows,
         y: Expr,
         x: Expr,
         first: Expr,
@@ -111,12 +120,12 @@ class Sampler:
 
         def anywhere() -> None:
             columns = [x + index for index in range(count)] if self._lanes == 1 else [_iota(count) + x]
-            put([self._anywhere(rows, weight, column) for column in columns])
+            put([self._anywhere(rows, column) for column in columns])
 
         with code.when(is_below(y, self._planes.number("height")) & (x > -count) & (x < width)):
-            if key.filter == COPY:
+            if key.filter == COPY and rows.starts:
                 with code.when((x >= 0) & (x + count <= width)):
-                    put([self._colour(samples) for samples in self._neighbours(rows[0], x, count)])
+                    put([self._colour(samples) for samples in self._neighbours(rows.starts[0], x, count)])
                 with code.otherwise():
                     anywhere()
             else:
@@ -144,20 +153,40 @@ class Sampler:
         weight = rest.to(F32) * self._planes.real(f"fraction_{extent}")
         return _Taps((before + start, minimum(before + 1, crop - 1) + start), weight)
 
-    def _rows(self, y: Expr) -> tuple[list[dict[int, Expr]], Expr | None]:
-        """For each of the rows that a row of the result is made from, where it starts in each plane."""
-        indices, weight = self._taps(y, "height", DOWN)
-        shifts = {component.plane: component.y_shift for component in self._key.pixels.components}
-        return [
-            {plane: self._planes.row(plane, index >> shift) for plane, shift in shifts.items()}
-            for index in indices
-        ], weight
+    def _stored(self, taps: _Taps, extent: str, *, is_reversed: bool) -> _Taps:
+        if not is_reversed:
+            return taps
+        last = self._planes.number(f"frame_{extent}") - 1
+        return taps._replace(indices=tuple(last - index for index in taps.indices))
 
-    def _anywhere(self, rows: Sequence[Mapping[int, Expr]], down: Expr | None, x: Expr) -> Pixel:
-        columns, across = self._taps(x, "width", ACROSS)
-        by_row = [
-            _between([self._colour(each) for each in self._samples(row, columns)], across) for row in rows
-        ]
+    def _rows(self, y: Expr) -> _Rows:
+        orientation = self._key.orientation
+        taps = self._stored(self._taps(y, "height", DOWN), "height", is_reversed=orientation.reverses_y)
+        return _Rows(taps, [] if orientation.transposes else list(map(self._starts, taps.indices)))
+
+    def _starts(self, row: Expr) -> dict[int, Expr]:
+        """Of a stored row, in each plane."""
+        pixels = self._key.pixels
+        halved = chroma_row(row, has_fields=pixels.has_fields)
+        if pixels.has_fields:
+            # With 4n + 2 rows, the last has no chroma of its own, and takes the last that its field has.
+            halved = select(halved < self._planes.number("rows1"), halved, maximum(halved - 2, 0))
+        rows = {component.plane: halved if component.y_shift else row for component in pixels.components}
+        return {plane: self._planes.row(plane, index) for plane, index in rows.items()}
+
+    def _anywhere(self, rows: _Rows, x: Expr) -> Pixel:
+        orientation, down = self._key.orientation, rows.taps.weight
+        columns, across = self._stored(
+            self._taps(x, "width", ACROSS), "width", is_reversed=orientation.reverses_x
+        )
+        samples: Iterable[Sequence[Samples]]
+        if orientation.transposes:
+            # Each lane has a stored row of its own, and all have the same columns.
+            shared = [index.spread(self._lanes) for index in rows.taps.indices]
+            samples = zip(*(self._samples(self._starts(each), shared) for each in columns), strict=True)
+        else:
+            samples = (self._samples(row, columns) for row in rows.starts)
+        by_row = [_between(list(map(self._colour, row)), across) for row in samples]
         is_inside = is_below(x, self._planes.number("width"))
         pairs = zip(_between(by_row, down), self._border(), strict=True)
         return [select(is_inside, value, border) for value, border in pairs]
@@ -183,11 +212,14 @@ class Sampler:
         """The samples of pixels that lie side by side in the frame, whose offsets from the first are constants."""
         pixels, odd = self._key.pixels, self._key.starts_odd
         column, found = x + self._planes.number("start_width"), {}
+        is_reversed = self._key.orientation.reverses_x
+        if is_reversed:
+            column = self._planes.number("frame_width") - count - column
         for component in pixels.components:
             start = row[component.plane] + _byte(component, column).to(I64)
             offsets = [
                 ((index + odd >> component.x_shift) - (odd >> component.x_shift)) * component.step
-                for index in range(count)
+                for index in range(count)[:: -1 if is_reversed else 1]
             ]
             if self._lanes == 1:
                 loaded = {offset: self._load(component, start + offset) for offset in offsets}
@@ -200,7 +232,7 @@ class Sampler:
         """Two loads that overlap cover exactly the bytes from the first sample to the last."""
         pixels, memory = self._key.pixels, self._planes.memory(component.plane)
         size = pixels.sample_bytes
-        span = offsets[-1] // size + 1
+        span = max(offsets) // size + 1
         half = 1 << span.bit_length() - 1
         first, last = (
             memory.load(start + skip * size, uint(8 * size).times(half)) for skip in (0, span - half)
@@ -217,9 +249,10 @@ class Sampler:
         return stored >> stored.type.bits - pixels.bits
 
     def _samples(self, row: Mapping[int, Expr], columns: Sequence[Expr]) -> list[Samples]:
-        pixels = self._key.pixels
+        pixels, orientation = self._key.pixels, self._key.orientation
         if self._lanes > 1 and not self._key.has_short_rows:
-            return self._gathered(row, columns)
+            descends = orientation.reverses_y if orientation.transposes else orientation.reverses_x
+            return self._gathered(row, columns[::-1])[::-1] if descends else self._gathered(row, columns)
 
         def load(component: Component, column: Expr) -> Expr:
             offsets = _byte(component, column).to(I64) + row[component.plane]
@@ -230,7 +263,7 @@ class Sampler:
         ]
 
     def _gathered(self, row: Mapping[int, Expr], columns: Sequence[Expr]) -> list[Samples]:
-        """Each lane loads four bytes, which hold a pixel's samples in one plane, and often its neighbour's too."""
+        """Each lane loads four bytes, which hold a pixel's samples in one plane, and often the next pixel's too."""
         pixels = self._key.pixels
         found: list[dict[str, Expr]] = [{} for _ in columns]
         for plane, start in row.items():
@@ -240,15 +273,22 @@ class Sampler:
             for samples, column in zip(found, columns, strict=True):
                 if window is None or widest.step > 2:
                     window = minimum(_byte(widest, column), latest)
-                    source = Memory.at(address_of(self._planes.memory(plane)) + start)
-                    offsets = (window.view(U32).lane(lane).to(I64) for lane in range(self._lanes))
-                    loaded = vector([source.load(offset, U32) for offset in offsets])
+                    loaded = self._words(plane, start, window)
                 for component in components:
                     shift = ((_byte(component, column) - window) * 8).view(U32) + (
                         8 * pixels.sample_bytes - pixels.bits
                     )
                     samples[component.name] = loaded >> shift & (1 << pixels.bits) - 1
         return list(found)
+
+    def _words(self, plane: int, start: Expr, window: Expr) -> Expr:
+        """The four bytes that lie `window` into a row, for each lane."""
+        memory, lanes = self._planes.memory(plane), range(self._lanes)
+        if start.type.lanes > 1:
+            offsets = start + window.to(I64)
+            return vector([memory.load(offsets.lane(lane), U32) for lane in lanes])
+        row = Memory.at(address_of(memory) + start)
+        return vector([row.load(window.view(U32).lane(lane).to(I64), U32) for lane in lanes])
 
 
 def _byte(component: Component, column: Expr) -> Expr:

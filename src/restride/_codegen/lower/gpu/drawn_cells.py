@@ -24,6 +24,7 @@ from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC, Loop, Tracks, reach
 from restride._describe.rule import Rule
 from restride._describe.work import Work
+from restride._format.pixels import UPRIGHT
 
 _BLOCKS, _ROW_ALIGNMENT = 4, 8
 
@@ -78,7 +79,7 @@ class _CellDrawer(Drawer):
                 for sample in sorted(samples, key=lambda sample: sample.offset)
                 if (sample.component.plane, sample.dy) == (plane, dy)
             ]
-            start, size = self._start(in_row[0].component, y + dy, x), in_row[0].stored.type.size
+            start, size = self._start(in_row[0].component, y, dy, x), in_row[0].stored.type.size
             at_once = math.gcd(len(in_row), _ROW_ALIGNMENT // size)
             for first in range(0, len(in_row), at_once):
                 word = join_bits([sample.stored for sample in in_row[first : first + at_once]])
@@ -89,6 +90,7 @@ def drawn_cell_schedule(work: Work, surfaces: Surfaces, native: Native, threads:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if (
         not (rule.drawing and rule.drawing.has_aligned_rows and rule.drawing.pixels.has_no_gaps)
+        or rule.drawing.orientation != UPRIGHT
         or nest.is_open
     ):
         return None
