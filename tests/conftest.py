@@ -6,7 +6,8 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.backends import need, open_backend, unavailable
+from restride import Error
+from tests.support.backends import lack_behind, need, open_backend, unavailable
 from tests.support.command import Command
 from tests.support.processes import in_new_process
 
@@ -31,6 +32,16 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("they take long; pass --slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Error as error:
+        if lack := lack_behind(error):
+            pytest.skip(f"the OpenCL device has {lack}, and says so")
+        raise
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -156,6 +156,8 @@ def test_memory_of_the_callers_context_needs_the_callers_queue(opencl):
         fmt, memories = rs.Format("C", "float32"), (device.put(X).base_data, device.image(as_texture(X)))
         for memory, src in zip(memories, (fmt, "H|WC"), strict=True):
             with pytest.raises(rs.ArgumentError, match="pass that as stream"):
-                rs.convert(memory, src, src, sizes={"C": X.size if src is fmt else 4})
+                rs.convert(
+                    memory, src, src, sizes={"C": X.size} if src is fmt else {"H": 10, "W": 18, "C": 4}
+                )
         result = rs.convert(memories[0], fmt, fmt, sizes={"C": X.size}, stream=device.queue)
         oracle.assert_same(result.get(), X.ravel())

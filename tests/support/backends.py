@@ -1,5 +1,6 @@
 """Putting NumPy arrays, strides and all, on each back end, and getting them back."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -111,7 +112,7 @@ class OpenCl(Backend):
     def __init__(self, name, queue=None):
         super().__init__(name)
         self.queue, self.device = queue or rs.opencl.default_queue(name), queue or name
-        self.compiles_slowly = self.queue.device.platform.name == "Portable Computing Language"
+        self.compiles_slowly = not self.queue.device.platform.name.startswith(("NVIDIA", "Oclgrind"))
 
     def allocate(self, contents, at_end):
         import pyopencl.array
@@ -261,6 +262,33 @@ def need(module, what="peers"):
         return importlib.import_module(module)
     except ImportError as error:
         unavailable(what, str(error))
+
+
+_REFUSALS = {
+    "no float64": "has no float64",
+    "no subnormals": "flushes float32 subnormals",
+    "no exact division": "cannot divide exactly",
+    "no SVM": "no shared virtual memory",
+}
+
+
+def lack_behind(error):
+    """What the OpenCL device says it lacks, if that is why a call was refused. Such a refusal is no failure."""
+    lack = next((lack for lack, words in _REFUSALS.items() if words in str(error)), None)
+    if isinstance(error, rs.DeviceError) and lack:
+        info = next(info for info in rs.devices() if info.name.startswith("opencl") and info.available)
+        return lack if lack in info.features else None
+    return None
+
+
+@contextlib.contextmanager
+def unless_the_device_lacks_it():
+    """For one case of many, so that the others still run."""
+    try:
+        yield
+    except rs.DeviceError as error:
+        if not lack_behind(error):
+            raise
 
 
 def open_backend(name):

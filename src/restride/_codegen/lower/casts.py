@@ -172,6 +172,10 @@ def _magnitude_and_sign(number: Expr) -> tuple[Expr, Expr]:
 
 def _clamp_integer(number: Expr, dtype: DType) -> Expr:
     signed = number.type.kind == "int"
+    if number.type == Type("int", 8) and dtype.bits < 8:
+        # Mesa 22's compiler crashes on signed minima of bytes. With its sign flipped, a byte keeps its order unsigned.
+        flipped = number.view(uint(8)) ^ 128
+        return (minimum(maximum(flipped, dtype.lowest + 128), dtype.highest + 128) ^ 128).view(number.type)
     lowest = -(1 << number.type.bits - 1) if signed else 0
     if lowest < dtype.lowest:
         number = maximum(number, dtype.lowest)
