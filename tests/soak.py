@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from numpy.random import default_rng  # now, since NumPy would import it in one thread while another forks
 
 import restride as rs
 
@@ -24,7 +25,7 @@ _MIB = 1 << 20
 def convert_one_shape(device, seed, calls=CALLS_PER_SHAPE):
     draw = random.Random(seed)
     shape = (draw.randint(1, 3), draw.choice([3, 8, 19]), draw.randint(8, 48), draw.randint(8, 48))
-    x = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    x = default_rng(seed).standard_normal(shape, np.float32)
     there = rs.permute(x, range(4), device=device)
     for _ in range(calls):
         result = rs.convert(there, "NCHW", "NHWC", dtype="float16")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import restride as rs
-from tests.support.backends import need
+from tests.support.backends import need, queue_in_a_new_context
 from tests.support.processes import in_new_process
 
 
@@ -100,7 +100,7 @@ def without_shared_virtual_memory():
     import pyopencl.array
 
     x = pyopencl.array.to_device(
-        cl.CommandQueue(cl.Context([rs.opencl.default_queue().device])), np.float32([[1, 2]])
+        queue_in_a_new_context(rs.opencl.default_queue().device), np.float32([[1, 2]])
     )
     hidden = types.ModuleType("pyopencl")
     vars(hidden).update({name: each for name, each in vars(cl).items() if "svm" not in name.lower()})

@@ -5,7 +5,7 @@ import pytest
 
 import restride as rs
 from tests.support import oracle
-from tests.support.backends import POISON, need
+from tests.support.backends import POISON, need, queue_in_a_new_context
 from tests.support.gpu_schedules import check_images
 from tests.support.internals import across_a_bus
 from tests.support.tensors import as_texture, counting, packed, poisoned, raw, sizes_of
@@ -52,7 +52,7 @@ def need_svm(cl, device, grain):
 
 
 def test_a_result_is_an_array_in_the_callers_context(cl, opencl):
-    queue = cl.CommandQueue(cl.Context([opencl.queue.device]))
+    queue = queue_in_a_new_context(opencl.queue.device)
     for result in (
         rs.convert(X, "NCHW", "NCHW4c", device=queue),
         rs.convert(X, "NCHW", "NCHW4c", device="opencl", stream=queue),

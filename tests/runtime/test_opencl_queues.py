@@ -11,7 +11,7 @@ import pytest
 
 import restride as rs
 from tests.support import oracle
-from tests.support.backends import need
+from tests.support.backends import need, queue_in_a_new_context
 from tests.support.tensors import as_texture, counting, packed, sizes_of
 
 X = counting(2, 7, 5, 9)
@@ -121,7 +121,7 @@ def test_an_array_with_no_queue(opencl):
 
 
 def test_another_context_is_refused(cl, opencl):
-    stranger, x = cl.CommandQueue(cl.Context([opencl.queue.device])), opencl.put(X)
+    stranger, x = queue_in_a_new_context(opencl.queue.device), opencl.put(X)
     with pytest.raises(rs.Error, match="another context"):
         rs.convert(x, "NCHW", "NCHW", stream=stranger)
     with pytest.raises(rs.Error, match="another context"):

@@ -169,6 +169,17 @@ class OpenCl(Backend):
         return texels
 
 
+_CONTEXTS = []
+"""Intel's runtime does not keep a context alive for its queues."""
+
+
+def queue_in_a_new_context(device):
+    import pyopencl as cl
+
+    _CONTEXTS.append(cl.Context([device]))
+    return cl.CommandQueue(_CONTEXTS[-1])
+
+
 class CudaMemory:
     def __init__(self, contents):
         from cuda.bindings import driver

@@ -22,7 +22,7 @@ from restride._runtime.cuda import device as cuda
 from restride._runtime.cuda.driver import compile_cubin
 from restride._runtime.opencl.limits import CHANNEL_TYPES, Limits
 from restride._runtime.opencl.queue import OpenClQueue
-from tests.support.backends import OpenCl
+from tests.support.backends import OpenCl, queue_in_a_new_context
 
 _X86_LEVELS = {"baseline": ("x86-64", []), "avx2": ("haswell", ["avx2", "f16c", "fma"])}
 
@@ -150,7 +150,6 @@ def cubin(work, capability):
 @contextlib.contextmanager
 def narrowed(opencl, *, without_channels=(), **limits):
     """The OpenCL back end in a new context, where the device reports less than it can do."""
-    import pyopencl as cl
 
     reported = Limits.of
 
@@ -160,7 +159,7 @@ def narrowed(opencl, *, without_channels=(), **limits):
         return dataclasses.replace(real, channels=channels, **limits)
 
     with mock.patch.object(Limits, "of", narrow):
-        yield OpenCl(opencl.name, cl.CommandQueue(cl.Context([opencl.queue.device])))
+        yield OpenCl(opencl.name, queue_in_a_new_context(opencl.queue.device))
 
 
 @contextlib.contextmanager

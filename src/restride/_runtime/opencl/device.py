@@ -219,10 +219,10 @@ class OpenCl(Gpu):
             ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.limits.exact_division],
         )
         name = disk.digest(self.identity, *options, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source)
-        if binary := disk.read(disk.KERNELS, name):
-            with contextlib.suppress(cl.Error):
-                return cl.Program(self.context, [self.device], [binary]).build(options, [self.device])
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            if binary := disk.read(disk.KERNELS, name):
+                with contextlib.suppress(cl.Error):
+                    return cl.Program(self.context, [self.device], [binary]).build(options, [self.device])
             program = cl.Program(self.context, source).build(options, [self.device], cache_dir=False)
         if binary := self._binary_of(program):
             disk.write(disk.KERNELS, name, binary)
