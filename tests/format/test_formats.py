@@ -82,7 +82,8 @@ def test_ways_to_name_a_dtype(dtype):
     }.items(),
 )
 def test_presets_that_have_no_golden_bytes(preset, layout):
-    assert rs.Format(preset) == rs.Format(layout)
+    named, written = rs.Format(preset), rs.Format(layout)
+    assert (named.layout, named.dtype, named.align) == (written.layout, written.dtype, written.align)
 
 
 @pytest.mark.parametrize("preset", ["mnn.depthwise", "mnn.depthwise_image", "paddle.dwblock"])

@@ -58,3 +58,24 @@ def test_ncnn_packs_the_same_bytes(pack):
     assert ours.shape == theirs.shape
     np.testing.assert_array_equal(*(each.reshape(mat.c, -1)[:, : 15 * pack] for each in (ours, theirs)))
     np.testing.assert_array_equal(rs.convert(theirs, f"ncnn.pack{pack}", "CHW", sizes=sizes_of(x, "CHW")), x)
+
+
+@pytest.mark.parametrize("shape", [(8, 5, 7), (8, 4, 4), (1, 5, 7)])
+def test_a_real_mat_is_read_and_written(shape):
+    ncnn = need("ncnn")
+    x = counting(*shape)
+    np.testing.assert_array_equal(rs.convert(ncnn.Mat(x).clone(), "ncnn.pack1", "HWC"), x.transpose(1, 2, 0))
+    mat = ncnn.Mat(*shape[::-1])
+    assert rs.convert(x, "CHW", "ncnn.pack1", out=mat) is mat
+    np.testing.assert_array_equal(mat.numpy(), x)
+
+
+def test_an_array_with_the_shape_of_a_format_with_gaps():
+    x = counting(8, 5, 7)
+    np.testing.assert_array_equal(rs.convert(x, "ncnn.pack1", "CHW"), x)
+    with pytest.raises(rs.ArgumentError, match=r"has \(144, 28, 4\)"):
+        rs.convert(x, "CHW", "ncnn.pack1", out=np.empty_like(x))
+    # Rows of 5 that are padded to 8 look like rows of 8.
+    with pytest.raises(rs.ArgumentError, match="give sizes"):
+        rs.convert(counting(3, 8), "HW; align=H:32", "WH")
+    assert rs.convert(counting(3, 8)[:, :5], "HW; align=H:32", "WH").shape == (5, 3)

@@ -148,7 +148,8 @@ def test_identify_takes_a_picture_and_says_when_sizes_are_too_small_to_tell(rest
     Image.fromarray(photo).save("photo.png")
     nchw4c(photo.transpose(2, 0, 1)[None].astype("float32")).tofile("dump.bin")
     said = restride("identify dump.bin --like photo.png")
-    assert "trt.CHW4" in said
+    assert "tflite.PHWC4" in said
+    assert "trt.CHW4" not in said, "TensorRT has no such format for float32"
     assert "mnn.image" in said
     assert "cannot tell them apart" in said
 

@@ -80,3 +80,23 @@ def test_a_plan_tied_to_the_callers_queue_or_context_is_refused(opencl):
     theirs = arrays.to_device(cl.CommandQueue(cl.Context([opencl.queue.device])), X)
     with pytest.raises(rs.ArgumentTypeError, match="context"):
         pickle.dumps(rs.plan(theirs, "NCHW", "NCHW4c"))
+
+
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        rs.Format("NH|CW8c", "bfloat16", fill=-0.0, pad={"W": (1, 2)}, align={"H": 64}, texel=8),
+        rs.Format("mnn.conv_int4", bitorder="little", quant=rs.Quant(0.25)),
+        rs.Format("mnn.conv1x1_int8_image", texel=4),
+        rs.Format("ascend.NC1HWC0", "int8"),
+        rs.Format("HW", np.dtype([("a", "u1"), ("b", "u1")]), strides={"H": 32}),
+    ],
+    ids=str,
+)
+def test_a_format_is_pickled_by_public_names_alone(fmt):
+    assert b"restride._" not in pickle.dumps(fmt)
+    assert (again(fmt), again(fmt).quant) == (fmt, fmt.quant)
+
+
+def test_a_pickled_format_is_still_its_preset():
+    assert rs.Format(again(rs.Format("ascend.NC1HWC0")), "int8").layout == "NCHW32c"

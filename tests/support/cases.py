@@ -211,11 +211,10 @@ def random_quantised_case(seed, most_elements=20_000, variant=0):
     }
     logical = oracle.random_values(rng, list(sizes.values()), given)
     fill = draw.choice([None, None, 1])
-    default_fill = dst_quant.zero_point if dst_quant and not np.ndim(dst_quant.zero_point) else 0
     converted = oracle.convert_values(logical, wanted, **_per_channel(rules, axes), **steps)
     arrays = [
         src.pack(logical, axes, oracle.random_values(rng, [], given)),
-        dst.pack(converted, axes, fill or default_fill),
+        dst.pack(converted, axes, fill or _default_fill(dst, dst_quant, sizes)),
     ]
 
     orders = draw.choices(["little", "little", "big"], k=2)
@@ -235,6 +234,17 @@ def random_quantised_case(seed, most_elements=20_000, variant=0):
         at_end=draw.random() < 0.5,
         moves_scales=draw.random() < 0.5,
     )
+
+
+def _default_fill(layout, quant, sizes):
+    """The zero point of each position's block, and 0 along an axis that has zero points of its own."""
+    if not quant or not np.ndim(quant.zero_point):
+        return quant.zero_point if quant else 0
+    own = {axis: sizes[axis] if axis in quant.block else 1 for axis in sizes}
+    zero_points = np.broadcast_to(oracle.per_element(quant.zero_point, quant.block, own), list(own.values()))
+    pieces = [piece if piece[0] in quant.block else (piece[0], piece[1] and 1, 1) for piece in layout.pieces]
+    pad = {axis: sides for axis, sides in layout.pad.items() if axis in quant.block}
+    return oracle.Layout(pieces, pad).pack(zero_points, list(sizes), 0)
 
 
 def _random_quant(draw, rng, sizes, name):

@@ -12,8 +12,12 @@ NUMBERS = FLOATS + INTEGERS
 PACKED = ["int4", "uint4", "int2", "uint2"]
 """The oracle holds these as ml_dtypes does, a byte for each, until `pack_bits`."""
 
+LONG_INTEGERS = {"int64", "uint64"}
+WIDE = {"float64", "int32", "uint32", *LONG_INTEGERS}
+"""With one of these on either side, arithmetic is in float64."""
+
 EXACT = np.longdouble
-"""Holds every value of every dtype, where it has a 64-bit mantissa."""
+"""For tests that make inputs between float64's values. The oracle takes it, but never needs it."""
 
 
 def numpy_dtype(name):
@@ -21,30 +25,67 @@ def numpy_dtype(name):
 
 
 def exact(values):
+    """As float64, but for the integers that it cannot hold."""
     with np.errstate(invalid="ignore"):
-        return (values if values.dtype.name in INTEGERS else values.astype(np.float64)).astype(EXACT)
+        return values if values.dtype.name in LONG_INTEGERS else values.astype(np.float64)
 
 
 def rounded(values, name, *, toward_zero=False, saturate=False):
     """Exact values as a dtype, by arithmetic alone."""
-    to_whole = np.trunc if toward_zero else np.rint
+    values, to_whole = np.asarray(values), np.trunc if toward_zero else np.rint
+    if name in INTEGERS + PACKED:
+        return _code(values, name, to_whole)
+    info = ml_dtypes.finfo(numpy_dtype(name))
+    if values.dtype.kind in "iu":
+        values = _each(lambda number: _shortened(number, info.nmant + 1, toward_zero), values).astype(
+            np.float64
+        )
     with np.errstate(all="ignore"):
-        if name in INTEGERS + PACKED:
-            limits = ml_dtypes.iinfo(numpy_dtype(name))
-            whole = np.clip(to_whole(values), EXACT(limits.min), EXACT(limits.max))
-            return (
-                np.where(np.isnan(values), 0, whole)
-                .astype("int8" if name in PACKED else name)
-                .astype(numpy_dtype(name))
-            )
-        info = ml_dtypes.finfo(numpy_dtype(name))
-        largest = EXACT(float(info.max))
-        quantum = np.ldexp(EXACT(1), np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant)
+        largest = float(info.max)
+        quantum = np.ldexp(
+            np.ones_like(values), np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant
+        )
         nearest = to_whole(values / quantum) * quantum
         beyond = np.nan if name == "float8_e4m3fn" else np.inf
         overflow = np.where(saturate | (toward_zero & np.isfinite(values)), largest, beyond)
         result = np.where(abs(nearest) > largest, np.copysign(overflow, values), nearest)
         return result.astype(np.float64).astype(numpy_dtype(name))
+
+
+def _each(function, values):
+    """With Python's integers, which have as many bits as they need."""
+    return np.array([function(int(value)) for value in np.ravel(values)], object).reshape(np.shape(values))
+
+
+def _code(values, name, to_whole, zero_point=0):
+    """Rounded, moved by the zero point, and clamped. NaN counts as 0."""
+    if values.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            values = np.clip(to_whole(np.where(np.isnan(values), 0, values)), -(2.0**70), 2.0**70)
+    limits = ml_dtypes.iinfo(numpy_dtype(name))
+    lowest, highest = int(limits.min), int(limits.max)
+    if name in LONG_INTEGERS:
+        whole = _each(int, values) + _each(int, zero_point)
+        return _each(lambda number: min(max(number, lowest), highest), whole).astype(name)
+    clamped = np.asarray(np.clip(values.astype(np.float64) + np.float64(zero_point), lowest, highest))
+    return clamped.astype("int8" if name in PACKED else name).astype(numpy_dtype(name))
+
+
+def _shortened(number, digits, toward_zero):
+    """An integer rounded to so many binary digits."""
+    quantum = 1 << max(abs(number).bit_length() - digits, 0)
+    kept, lost = divmod(abs(number), quantum)
+    kept += not toward_zero and 2 * lost + kept % 2 > quantum
+    return kept * quantum * (-1 if number < 0 else 1)
+
+
+def _high_and_low(values):
+    """Two float64 arrays whose sum is exact. The second is 0 where float64 holds the value."""
+    values = np.asarray(values)
+    if values.dtype.name not in LONG_INTEGERS:
+        return values.astype(np.float64), 0.0
+    low = np.where(abs(values.astype(np.float64)) < 2.0**53, 0, values % 2048).astype(values.dtype)
+    return (values - low).astype(np.float64), low.astype(np.float64)
 
 
 def convert_values(
@@ -56,16 +97,21 @@ def convert_values(
         if values.dtype.name == name and not saturate:
             return values.astype(numpy_dtype(name))
         return rounded(exact(values), name, toward_zero=toward_zero, saturate=saturate)
+    real = np.float64 if {values.dtype.name, name} & WIDE else np.float32
     with np.errstate(all="ignore"):
-        floats = rounded(exact(values), "float32")
-        floats = (floats - np.float32(dequantise[1])) * np.float32(dequantise[0]) if dequantise else floats
-        floats = floats if mean is None else floats - np.float32(mean)
-        floats = floats if std is None else floats * (np.float32(1) / np.float32(std))
-        numbers = exact(np.asarray(floats / np.float32(quantise[0]) if quantise else floats))
+        floats, first = values.astype(np.float64).astype(real), dequantise[1] if dequantise else mean
+        if first is not None and values.dtype.name in LONG_INTEGERS:
+            (high, low), (first_high, first_low) = _high_and_low(values), _high_and_low(first)
+            floats = (high - first_high) + (low - first_low)
+        elif first is not None:
+            floats = floats - real(first)
+        if dequantise:
+            floats = floats * real(dequantise[0])
+            floats = floats if mean is None else floats - real(mean)
+        floats = floats if std is None else floats * (real(1) / real(std))
+        numbers = exact(np.asarray(floats / real(quantise[0]) if quantise else floats))
     if quantise and name not in FLOATS:
-        numbers = np.where(np.isnan(numbers), 0, (np.trunc if toward_zero else np.rint)(numbers)) + EXACT(
-            quantise[1]
-        )
+        return _code(numbers, name, np.trunc if toward_zero else np.rint, quantise[1])
     return rounded(numbers, name, toward_zero=toward_zero, saturate=saturate or bool(quantise))
 
 
@@ -115,7 +161,10 @@ class Layout:
         return " ".join(f"{size}{axis.lower()}@{step}" if size else axis for axis, size, step in self.pieces)
 
     def pack(self, logical, axes, fill):
-        """A logical tensor as an array with one dimension for each piece."""
+        """A logical tensor as an array with one dimension for each piece. `fill` broadcasts against that."""
+        if np.ndim(fill):
+            is_data = self.pack(np.ones(logical.shape, bool), axes, False)
+            return np.where(is_data, self.pack(logical, axes, 0), fill.astype(logical.dtype))
         widths, split, order = [], [], []
         for axis, extent in zip(axes, logical.shape, strict=True):
             own = [index for index, piece in enumerate(self.pieces) if piece[0] == axis]
@@ -147,5 +196,5 @@ def random_values(rng, shape, name):
         return bits.view(np.int8).astype(dtype)
     if name not in NUMBERS:
         return bits
-    ordinary = rounded(EXACT(np.round(rng.normal(0, 60, shape) * 4) / 4), name)
+    ordinary = rounded(np.round(rng.normal(0, 60, shape) * 4) / 4, name)
     return np.where(rng.random(shape) < 0.5, bits, ordinary)

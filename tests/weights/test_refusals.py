@@ -180,3 +180,11 @@ def test_what_the_target_cannot_hold(src, dst, layer, changes, message):
 def test_8_bit_codes_are_never_requantised():
     with pytest.raises(rs.ArgumentError, match=r"^blocks has 8-bit codes.*dequantize and then quantize"):
         repack(quantize(weight(), "q8_0"), "q8_0", "q4_0")
+
+
+@pytest.mark.parametrize(("k", "fitting"), [(576, 64), (200, -1)])
+def test_a_group_that_does_not_divide_k_names_one_that_does(k, fitting):
+    w = np.ones((8, k), np.float32)
+    with pytest.raises(rs.ArgumentError, match=f"give group={fitting},"):
+        rs.weights.quantize(w, "awq", group=128)
+    assert (rs.weights.dequantize(rs.weights.quantize(w, "awq", group=fitting), "awq") == 1).all()

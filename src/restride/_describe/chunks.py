@@ -92,7 +92,7 @@ def cut_multiple(work: Work, name: str, word: int) -> int:
     axis = work.target.axes[name]
     outer = axis.digits[-1]
     if FILL in work.inputs and name in work.inputs[FILL].axes:
-        # The two halves of one element, which are filled together.
+        # A fill that differs along the axis is always read from its start.
         return axis.stored
     slower = (stride for _, stride in work.target.dimensions if abs(stride) > abs(outer.stride))
     blocks = {

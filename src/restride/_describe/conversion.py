@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
-from restride._base.dtypes import FLOAT32, UINT8, DType, unsigned
+from restride._base.dtypes import FLOAT32, FLOAT64, UINT8, DType, unsigned
 from restride._base.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from restride._base.symbols import is_known
-from restride._describe.nest import SRC
+from restride._describe.nest import SRC, padded_axes
 from restride._describe.placement import (
     ArraySpec,
     AxisPlacement,
@@ -31,6 +30,7 @@ from restride._describe.rule import (
     SIDES,
     SRC_SCALE,
     SRC_ZERO_POINT,
+    ZERO_POINTS,
     Operand,
     Rule,
     spoken_name,
@@ -53,6 +53,12 @@ class OperandSpec(NamedTuple):
     """The axis of each of the array's dimensions, and a block's extent along it."""
     is_on_host: bool
 
+    def widened(self) -> OperandSpec:
+        """As the host passes it for arithmetic in float64."""
+        if not self.is_on_host or self.name in ZERO_POINTS:
+            return self
+        return self._replace(array=ArraySpec.dense(self.array.shape, FLOAT64))
+
 
 class Request(NamedTuple):
     """The operands stand for the formats' quants."""
@@ -67,6 +73,8 @@ class Request(NamedTuple):
     toward_zero: bool = False
     saturate: bool = False
     has_same_quants: bool = False
+    is_tensor: bool = False
+    """Frames and weights define their values in float32, whatever their dtypes."""
 
     def has(self, operand_name: str) -> bool:
         return any(spec.name == operand_name for spec in self.operands)
@@ -90,6 +98,9 @@ def resolve(request: Request) -> tuple[Storage, Storage, dict[str, int]]:
     dst = request.dst.with_dtype(_result_dtype(request, src))
     if request.out:
         _check_storage("out", dst, request.out)
+    for side in (src, dst):
+        if side.preset:
+            side.preset.check_holds(side.element)
     sizes = _extents(request, src, dst)
     if request.out and not (request.dtype or request.dst.dtype or request.has(DST_SCALE)):
         check_says_dtype(request.out, request.dst, _default_dtype(request, src), sizes)
@@ -116,13 +127,24 @@ def describe(request: Request) -> Conversion:
             f"out overlaps itself: it has shape {request.out.shape} and strides {request.out.strides}"
         )
 
+    # float32 would lose digits of these types, and all that matters of values that lie near their mean.
+    is_wide = request.is_tensor and any(
+        side.element.bits > (32 if side.element.kind == "float" else 16) for side in (src, dst)
+    )
+    if is_wide:
+        request = request._replace(operands=tuple(spec.widened() for spec in request.operands))
     placements = {spec.name: _operand_placement(spec, sizes) for spec in request.operands}
     rule = replace(_rule(request, src, dst), src_packing=read.packing, dst_packing=written.packing)
-    work = Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
-    # Padding stands for 0, if there is one zero point to say what that is.
-    zero_points = (spec for spec in request.operands if spec.name == DST_ZERO_POINT and not spec.block)
-    fill = next(zero_points, None) if dst.fill is None else None
-    return Conversion(src, dst, sizes, result, _with_fill(_as_plain_bits(work), fill), fill is not None)
+    rule = replace(rule, is_wide=is_wide and rule.computes)
+    work = _as_plain_bits(
+        Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
+    )
+    # Padding stands for 0, wherever a zero point says what that is.
+    zero_points = (spec for spec in request.operands if spec.name == DST_ZERO_POINT)
+    fill = next(zero_points, None) if dst.fill is None and dst.element.is_integer else None
+    if fill and fill.block:
+        return Conversion(src, dst, sizes, result, _with_fill_by_block(work, fill), False)
+    return Conversion(src, dst, sizes, result, _with_fill(work, fill), fill is not None)
 
 
 def _as_stored(fmt: Storage, array: ArraySpec | None) -> Storage:
@@ -283,7 +305,7 @@ def _as_plain_bits(work: Work) -> Work:
 
 def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
     """The fill is a stored value, unless it is a zero point that only the device knows."""
-    if all(is_known(axis.stored, work.sizes[name]) for name, axis in work.target.axes.items()):
+    if not padded_axes(work.sizes, work.target):
         return work
     inputs, dtype = dict(work.inputs), work.rule.dst
     if _HALF in work.sizes:
@@ -295,3 +317,18 @@ def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
             Placement({}, zero_point.array.dtype.size),
         )
     return replace(work, inputs=inputs, rule=replace(work.rule, operands=(*work.rule.operands, fill)))
+
+
+def _with_fill_by_block(work: Work, zero_points: OperandSpec) -> Work:
+    """With a zero point for each channel, a padded row takes its channel's, and a padded channel has none."""
+    if (
+        set(padded_axes(work.sizes, work.target)) <= dict(zero_points.block).keys()
+        or 0 in zero_points.array.shape
+    ):
+        return _with_fill(work, None)
+    fill = Operand(FILL, zero_points.array.dtype)
+    return replace(
+        work,
+        inputs={**work.inputs, FILL: _operand_placement(zero_points, work.sizes)},
+        rule=replace(work.rule, operands=(*work.rule.operands, fill), fill_bounds=()),
+    )

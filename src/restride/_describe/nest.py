@@ -194,6 +194,11 @@ def build_nest(
     return replace(nest, loops=merge_loops(nest.loops))
 
 
+def padded_axes(sizes: Mapping[str, int], target: Placement) -> list[str]:
+    """Each has a `valid` counter, in this order."""
+    return [name for name, axis in target.axes.items() if not is_known(axis.stored, sizes[name])]
+
+
 def merge_loops(loops: Iterable[Loop]) -> tuple[Loop, ...]:
     merged: list[Loop] = []
     moving = (loop for loop in loops if not is_known(loop.extent, 1))

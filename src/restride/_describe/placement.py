@@ -146,7 +146,7 @@ def _span(dimensions: list[tuple[int, int]], element_size: int) -> Span:
 def shown_extents(name: str, fmt: Storage, array: ArraySpec, known: Sizes) -> dict[str, int]:
     """The logical extents that an array's shape gives away: those of its axes without blocks."""
     layout = fmt.layout
-    if fmt.is_texture or fmt.has_gaps or _is_raw(fmt, array):
+    if fmt.is_texture or _is_raw(fmt, array) or _may_hide_gaps(fmt, array):
         return {}
     if len(array.shape) == 1 and (len(layout.pieces) != 1 or layout.axes[0] in known):
         return {}
@@ -165,8 +165,10 @@ def shown_extents(name: str, fmt: Storage, array: ArraySpec, known: Sizes) -> di
 
 def place(name: str, fmt: Storage, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:
     """Check that an array can hold a tensor of this format and these sizes, and say where all of it lies."""
-    dimensions = None if fmt.has_gaps or _is_raw(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
+    dimensions = None if _is_raw(fmt, array) else _shaped_dimensions(name, fmt, array, sizes)
     if dimensions is not None:
+        if fmt.has_gaps and not is_source:
+            _check_has_gaps(name, fmt, array, dimensions, sizes)
         return _placement(fmt, dimensions)
     if len(array.shape) != 1 and not _fills_exactly(fmt, array, sizes):
         if fmt.packing.per_byte > 1 and array.dtype != UINT8:
@@ -197,9 +199,33 @@ def spell_sizes(sizes: Sizes) -> str:
 
 def _is_raw(fmt: Storage, array: ArraySpec) -> bool:
     """Whether an array is only storage, whose shape says nothing."""
+    if fmt.has_gaps and (len(array.shape) < 2 or fmt.is_texture or fmt.packing.per_byte > 1):
+        return True
     if fmt.packing.per_byte > 1:
         return array.dtype != UINT8 or len(array.shape) < 2
     return array.dtype.size != fmt.element.size
+
+
+def _may_hide_gaps(fmt: Storage, array: ArraySpec) -> bool:
+    """A buffer that was only reshaped has its gaps inside its dimensions, where they would pass for data."""
+    if not fmt.has_gaps:
+        return False
+    has_gaps_after_rows = any(piece.axis in fmt.align for piece in fmt.layout.pieces[-2:-1])
+    return (has_gaps_after_rows or bool(fmt.strides)) and array.is_dense
+
+
+def _check_has_gaps(
+    name: str, fmt: Storage, array: ArraySpec, dimensions: Sequence[Dimension], sizes: Sizes
+) -> None:
+    """An engine will read the result's memory as the format lays it out, whatever the array's strides say."""
+    wanted = {each.piece: each.stride for each in fmt.dimensions(sizes)}
+    if 0 not in array.shape and any(
+        each.extent > 1 and each.stride != wanted[each.piece] for each in dimensions
+    ):
+        raise ArgumentError(
+            f"{name} has strides {array.strides}, but {fmt} at {spell_sizes(sizes)} has {tuple(wanted.values())}; "
+            f"pass an array with those, or a flat buffer of {fmt.nbytes(sizes)} bytes"
+        )
 
 
 def _fills_exactly(fmt: Storage, array: ArraySpec, sizes: Sizes) -> bool:

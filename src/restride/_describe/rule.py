@@ -14,6 +14,7 @@ MEAN, STD, INVERSE_STD = "mean", "std", "inverse_std"
 OUTPUT_STD, OUTPUT_MEAN = "output_std", "output_mean"
 DST_SCALE, DST_ZERO_POINT = "dst_scale", "dst_zero_point"
 FILL = "fill"
+ZERO_POINTS = (SRC_ZERO_POINT, DST_ZERO_POINT)
 
 SIDES = {SRC_SCALE: "src", SRC_ZERO_POINT: "src", DST_SCALE: "dst", DST_ZERO_POINT: "dst"}
 """The format whose quant each of these comes from."""
@@ -62,6 +63,10 @@ class Rule:
     """If the destination stands for frames."""
     accepts: tuple[int, int] | None = None
     """If given, a value outside this range sets the alarm, as it stands before it is cast or quantised."""
+    is_wide: bool = False
+    """Its arithmetic is in float64, not float32."""
+    fill_bounds: tuple[str, ...] | None = None
+    """If padding holds its block's zero point: the counters outside whose bounds there is no block."""
 
     def has(self, operand_name: str) -> bool:
         return any(operand.name == operand_name for operand in self.operands)
@@ -80,7 +85,7 @@ class Rule:
 
     @property
     def computes(self) -> bool:
-        """Whether values pass through float32 arithmetic."""
+        """Whether values pass through arithmetic."""
         return any(operand.name != FILL for operand in self.operands)
 
     @property

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div
 from restride._base.lazy import lazy
-from restride._describe.nest import SRC, Nest, build_nest
+from restride._describe.nest import SRC, Nest, build_nest, padded_axes
 from restride._describe.placement import Placement
 from restride._describe.rule import Rule
 
@@ -32,6 +32,11 @@ class Work:
         return (
             ceil_div(self.nest.positions * round(8 * sum(self.rule.element_bytes)), 8) + self.loader_traffic
         )
+
+    def valid_counters(self, axes: Container[str]) -> tuple[str, ...]:
+        """The counters that tell padding from data along some axes."""
+        pairs = zip(padded_axes(self.sizes, self.target), self.destination_nest.valid, strict=True)
+        return tuple(bound.track for axis, bound in pairs if axis in axes)
 
     @lazy
     def nest(self) -> Nest:

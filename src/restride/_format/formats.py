@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ class Format:
         layout: A layout string such as "NCHW4c", a preset's name, a format's text or another format.
             Arguments left as None keep its values, and mappings merge with its mappings axis by axis.
         dtype: The element type.
-        fill: The stored value of all padding. The default is a quant's one zero point, else 0.
+        fill: The stored value of all padding. The default is a quant's zero point, else 0.
         pad: Padding (before, after) around an axis, added before the axis is cut into blocks.
         align: Rounds the stride of an axis's outer piece up to a multiple of this many bytes.
         strides: Sets the stride of an axis's outer piece, in bytes.
@@ -36,6 +36,8 @@ class Format:
         texel: For a texture, the elements in one texel. The default is 4.
         quant: What the stored codes stand for, if the tensor is quantised.
     """
+
+    __module__ = "restride"
 
     def __init__(
         self,
@@ -68,9 +70,13 @@ class Format:
             return {axis: read(f"{name} of {axis}", values[axis]) for axis in pieces.axes if axis in values}
 
         dtype, texel = option("dtype", dtype), option("texel", texel)
+        element = None if dtype is None else as_dtype(dtype)
+        if preset and element:
+            preset.check_holds(element)
+            pieces = parse_layout(preset.layout_for(element))
         storage = Storage(
             pieces,
-            None if dtype is None else as_dtype(dtype),
+            element,
             _read_fill(option("fill", fill)),
             {axis: sides for axis, sides in merged("pad", pad, _read_pad).items() if any(sides)},
             merged("align", align, read_positive),
@@ -185,6 +191,14 @@ class Format:
 
     def __hash__(self) -> int:
         return hash(self._storage)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a call of the public class, which later versions can make whatever their private modules are."""
+        storage, dtype = self._storage, self._storage.dtype
+        options = storage.options
+        options.update(bitorder=self.bitorder, texel=self.texel, quant=self._quant)
+        options["dtype"] = dtype and (dtype.name if dtype.numpy_dtype is None else dtype.numpy_dtype)
+        return partial(Format, **options), (storage.preset.name if storage.preset else self.layout,)
 
     def _read_sizes(self, given: Sizes, what: str = "sizes") -> dict[str, int]:
         sizes = read_sizes(given, what)

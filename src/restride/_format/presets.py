@@ -6,7 +6,8 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from restride._base.errors import FormatError
+from restride._base.dtypes import DType
+from restride._base.errors import ArgumentTypeError, FormatError
 
 
 class Preset(NamedTuple):
@@ -22,10 +23,35 @@ class Preset(NamedTuple):
     """Axes for which the engine has no layout beyond extent 1."""
     holds_codes: bool = False
     """The elements are quantised codes, so a plain cast from floats would be a mistake."""
+    dtypes: tuple[str, ...] = ()
+    """If the engine defines it only for some."""
+    byte_layout: str | None = None
+    """If one-byte types have another layout."""
+
+    @property
+    def refuses_some_tensors(self) -> bool:
+        return bool(self.unit_axes or self.holds_codes or self.dtypes)
+
+    def layout_for(self, dtype: DType | None) -> str:
+        return self.byte_layout if self.byte_layout and dtype and dtype.bits == 8 else self.layout
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype.name in self.dtypes if self.dtypes else not (self.byte_layout and dtype.bits < 8)
+
+    def check_holds(self, dtype: DType) -> None:
+        if not self.holds(dtype):
+            defined = " or ".join(self.dtypes) or "types of 8 bits or more"
+            raise ArgumentTypeError(
+                f"{self.name} is defined for {defined}, not {dtype}; give such a dtype, "
+                f"or write the layout out, as in {self.layout!r}"
+            )
 
 
 _INT8_CODES: dict[str, Any] = {"dtype": "int8", "holds_codes": True}
 _INT4_CODES: dict[str, Any] = {"dtype": "uint4", "bitorder": "big", "zero_point": 8, "holds_codes": True}
+_CUDNN_CODES: dict[str, Any] = {**_INT8_CODES, "dtypes": ("int8", "uint8")}
+# TensorRT's versions differ in what they allow, so each of its presets takes what any of them does.
+_HALVES, _HALF_OR_INT8 = ("float16", "bfloat16"), ("float16", "int8")
 
 _TABLE = (
     Preset("mnn.NC4HW4", "CNHW4c", "activations; the batch is inside the channel block"),
@@ -62,24 +88,30 @@ _TABLE = (
     Preset("ncnn.pack16", "CHW16c", "3-D Mat with elempack 16", align={"C": 16}),
     Preset("trt.LINEAR", "NCHW", "row-major planes"),
     Preset("trt.HWC", "NHWC", "channels last"),
-    Preset("trt.HWC8", "NHWC8c", "channels last, padded to 8"),
-    Preset("trt.HWC16", "NHWC16c", "channels last, padded to 16"),
-    Preset("trt.DHWC8", "NDHWC8c", "volumes with channels last, padded to 8"),
-    Preset("trt.CHW2", "NCHW2c", "vectors of 2 channels"),
-    Preset("trt.CHW4", "NCHW4c", "vectors of 4 channels"),
-    Preset("trt.CHW16", "NCHW16c", "vectors of 16 channels"),
-    Preset("trt.CHW32", "NCHW32c", "vectors of 32 channels"),
-    Preset("trt.CDHW32", "NCDHW32c", "volumes in vectors of 32 channels"),
-    Preset("trt.DLA_LINEAR", "NCHW", "planes whose rows start every 64 bytes", align={"H": 64}),
-    Preset("cudnn.INT8x4", "NCHW4c", "vectors of 4 channels", "int8"),
-    Preset("cudnn.INT8x32", "NCHW32c", "vectors of 32 channels", "int8"),
+    Preset("trt.HWC8", "NHWC8c", "channels last, padded to 8", dtypes=_HALVES),
+    Preset("trt.HWC16", "NHWC16c", "channels last, padded to 16", dtypes=(*_HALF_OR_INT8, "float8_e4m3fn")),
+    Preset("trt.DHWC8", "NDHWC8c", "volumes with channels last, padded to 8", dtypes=_HALVES),
+    Preset("trt.CHW2", "NCHW2c", "vectors of 2 channels", dtypes=_HALVES),
+    Preset("trt.CHW4", "NCHW4c", "vectors of 4 channels", dtypes=_HALF_OR_INT8),
+    Preset("trt.CHW16", "NCHW16c", "vectors of 16 channels", dtypes=("float16",)),
+    Preset("trt.CHW32", "NCHW32c", "vectors of 32 channels", dtypes=("float32", *_HALF_OR_INT8)),
+    Preset("trt.CDHW32", "NCDHW32c", "volumes in vectors of 32 channels", dtypes=_HALF_OR_INT8),
+    Preset(
+        "trt.DLA_LINEAR",
+        "NCHW",
+        "planes whose rows start every 64 bytes",
+        align={"H": 64},
+        dtypes=_HALF_OR_INT8,
+    ),
+    Preset("cudnn.INT8x4", "NCHW4c", "vectors of 4 channels", **_CUDNN_CODES),
+    Preset("cudnn.INT8x32", "NCHW32c", "vectors of 32 channels", **_CUDNN_CODES),
     Preset("cublas.COL32", "CR32c", "a matrix in strips of 32 columns"),
     Preset("cublas.block_scales", "RC 32r@1 4r@32 4c", "the 128 x 4 swizzle of block scales"),
     Preset("tflite.PHWC4", "NCHW4c", "GPU delegate activations"),
     Preset("tflite.PHWO4I4", "OHWI4o4i", "GPU delegate filters"),
-    Preset("ascend.NC1HWC0", "NCHW16c", "activations", "float16"),
-    Preset("ascend.FRACTAL_Z", "IHWO16o16i", "filters", "float16"),
-    Preset("ascend.FRACTAL_NZ", "KM16m16k", "matrices", "float16"),
+    Preset("ascend.NC1HWC0", "NCHW16c", "activations", "float16", byte_layout="NCHW32c"),
+    Preset("ascend.FRACTAL_Z", "IHWO16o16i", "filters", "float16", byte_layout="IHWO16o32i"),
+    Preset("ascend.FRACTAL_NZ", "KM16m16k", "matrices", "float16", byte_layout="KM16m32k"),
 )
 PRESETS = {preset.name.lower(): preset for preset in _TABLE}
 

@@ -24,6 +24,8 @@ class Quant:
             axes that it does not name share a scale, and a last block may be short.
     """
 
+    __module__ = "restride"
+
     def __init__(self, scale: Any, zero_point: Any = None, block: Mapping[str, int] | None = None) -> None:
         self._scale = _number_or_array("scale", scale)
         self._zero_point = None if zero_point is None else _number_or_array("zero_point", zero_point)
@@ -67,6 +69,9 @@ class Quant:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quant, (self._scale, self._zero_point, self._block)
 
 
 def has_arrays(quant: Quant | None) -> bool:

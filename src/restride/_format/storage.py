@@ -77,7 +77,7 @@ class Storage:
     def _spell(self) -> str:
         # A layout says all that a preset does, unless the preset also refuses some tensors.
         preset, options = self.preset, self.options
-        name = preset.name if preset and (preset.unit_axes or preset.holds_codes) else str(self.layout)
+        name = preset.name if preset and preset.refuses_some_tensors else str(self.layout)
         if preset and preset.bitorder:
             options["bitorder"] = self.bitorder
         return name + options_to_text(options)
@@ -101,7 +101,7 @@ class Storage:
 
     @property
     def has_gaps(self) -> bool:
-        """No array has such a format's shape, so it comes as a flat buffer."""
+        """No dense array has such a format's shape, so a result is a flat buffer."""
         return bool(self.align or self.strides)
 
     @property

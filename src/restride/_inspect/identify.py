@@ -176,14 +176,17 @@ def _presets_for(probe: Probe) -> Iterator[tuple[str, Format]]:
     """The presets that can hold the reference within the dump, each written out as a layout."""
     long_axes = {axis for axis, extent in probe.sizes.items() if extent > 1}
     for preset in PRESETS.values():
-        named = Format(preset.name)
+        dtype = probe.elements.dtype
+        if not preset.holds(dtype):
+            continue
+        named = Format(preset.name, dtype if preset.dtypes or preset.byte_layout else None)
         if (named.dtype and Elements.of(named) != probe.elements) or not long_axes <= set(named.axes):
             continue
         sizes = _sizes_for(named, probe.sizes)
         if any(sizes[axis] > 1 for axis in preset.unit_axes):
             continue
-        fmt = probe.elements.format(preset.layout, align=preset.align, texel=preset.texel)
-        if fmt.nbytes(sizes) * 8 // probe.elements.dtype.bits <= probe.capacity:
+        fmt = probe.elements.format(named.layout, align=preset.align, texel=preset.texel)
+        if fmt.nbytes(sizes) * 8 // dtype.bits <= probe.capacity:
             yield preset.name, fmt
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from restride._base.dtypes import as_dtype
-from restride._format.formats import Format, as_format, declared_quant
+from restride._format.formats import Format, as_format, declared_quant, read_sizes
 from restride._format.quant import Quant, has_arrays
 from restride._plan import Options, host_array
 from restride._runtime.arrays import library_of
@@ -19,7 +19,7 @@ def snapshot(src: str | Format, dst: str | Format, options: Options) -> tuple[Fo
     """Valid arguments as they are now, with all arrays on the host copied into NumPy's."""
     kept = options._replace(
         dtype=None if options.dtype is None else as_dtype(options.dtype),
-        sizes=dict(options.sizes or {}),
+        sizes=read_sizes(options.sizes),
         mean=copied(options.mean),
         std=copied(options.std),
     )

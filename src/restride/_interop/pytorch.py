@@ -62,7 +62,7 @@ def call_plan(
 
 
 def _check_numbers(options: Options) -> None:
-    operands = _plan.Operands(None, None, options.mean, options.std, None, denormalises=False)
+    operands = _plan.Operands(None, None, options.mean, options.std, None, denormalises=False, is_tensor=True)
     for kind, view in zip(operands.kinds, operands.views.values(), strict=True):
         kind.spec(ArrayType(view.library.spec(view)))
 

@@ -33,13 +33,14 @@ class Compiled:
         stream: object = None,
     ) -> None:
         """`ends` has the types of the source and of any `out`; `device` and `library` are for a new result."""
-        task, self.operands, sizes = read_call(src, dst, options, stream, has_out=DST in ends)
+        task, self.operands, sizes = read_call(src, dst, options, stream, has_out=DST in ends, is_tensor=True)
         self.ends, self.device, self.library, self.stream = ends, device, library, stream
         self._operand_types = self.operands.types(ends[SRC].device or device)
         types = {**ends, **self._operand_types}
         job = task.describe(types, sizes)
         self.conversion: Conversion = job.about
         self._values = self.operands.values_for(self.conversion)
+        self._operand_views = self.operands.views_for(self.conversion)
         self.program = build_program(task, job, types, device, library)
         check_values(self.program.setting, self._values)
 
@@ -75,7 +76,7 @@ class Compiled:
             out is not None and line_offset(views[DST].address),
         )
         program = self._by_signature.get(key) or self._by_signature.setdefault(key, self._program_for(views))
-        views |= self.operands.views
+        views |= self._operand_views
         results = run(program, views, (self._values,), stream, self._stored)
         if (
             self.shortcuts[out is None] is no_shortcut
@@ -88,7 +89,7 @@ class Compiled:
     def view(self, x: Any, stream: Any) -> View:
         if library_of(x) is not self.library:
             raise ArgumentTypeError(
-                f"this plan was made for another library's arrays than {type(x).__name__}"
+                f"this plan was made for another library's arrays than this {type(x).__name__}, or another device's"
             )
         return self.library.view(x, stream)
 

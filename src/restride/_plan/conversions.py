@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride._base.dtypes import UINT8, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._base.lazy import lazy
@@ -69,6 +71,7 @@ class ConvertTask(Task):
     saturate: bool
     tune: str
     written: tuple[str, ...]
+    is_tensor: bool = False
 
     @lazy
     def arrays(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -83,7 +86,7 @@ class ConvertTask(Task):
         self._check_codes_have_quant(x)
         return Request(
             self.src, self.dst, x, out, self.dtype, tuple(zip(self.axes, sizes, strict=True)), operands,
-            self.toward_zero, self.saturate, self.has_same_quants,
+            self.toward_zero, self.saturate, self.has_same_quants, self.is_tensor,
         )  # fmt: skip
 
     def describe(self, types: Types, sizes: Sequence[int]) -> Job:
@@ -92,7 +95,7 @@ class ConvertTask(Task):
         result = NewArray(
             conversion.result, dst.has_gaps, dst if dst.is_texture and not dst.has_gaps else None
         )
-        # A fill that is not among the values is a zero point on the device.
+        # A fill that is not among the values is read from the zero points.
         only = Pass(conversion.work, {FILL: [Within(DST_ZERO_POINT)]})
         if self.written:
             return Job([only], apart=[only.work.source, only.work.target], about=conversion)
@@ -137,11 +140,15 @@ def read_call(
     *,
     has_out: bool,
     denormalises: bool = False,
+    is_tensor: bool = False,
 ) -> tuple[ConvertTask, Operands, tuple[int, ...]]:
-    """Arguments parted into what shapes a program, the operands, and the sizes."""
+    """Arguments parted into what shapes a program, the operands, and the sizes.
+
+    `is_tensor` says that neither side stands for frames.
+    """
     dtype, sizes, mean, std, rounding, saturate, tune = options
     sizes = {} if sizes is None else read_sizes(sizes)
-    rest = (dtype, rounding, saturate, tune, has_out, *sizes)
+    rest = (dtype, rounding, saturate, tune, has_out, is_tensor, *sizes)
     try:
         numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises
         call = _calls.get(key := (format_key(src), format_key(dst), numbers, rest))
@@ -150,7 +157,9 @@ def read_call(
     if call and (operands := call[1].with_arrays_of(src, dst, stream)):
         return call[0], operands, tuple(sizes.values())
     src, dst = as_format(src), as_format(dst)
-    operands = Operands(src.quant, dst.quant, mean, std, stream, denormalises=denormalises)
+    operands = Operands(
+        src.quant, dst.quant, mean, std, stream, denormalises=denormalises, is_tensor=is_tensor
+    )
     task = _task_for(src, dst, operands, rest)
     if key is not None and (reusable := operands.without_arrays(src, dst)):
         _calls.keep(key, (task, reusable))
@@ -167,13 +176,15 @@ def _task_for(src: Format, dst: Format, operands: Operands, rest: tuple[Any, ...
         return _tasks[key]
     except (TypeError, KeyError):
         pass
-    dtype, rounding, saturate, tune, has_out, *axes = rest
+    dtype, rounding, saturate, tune, has_out, is_tensor, *axes = rest
     if not isinstance(rounding, str) or rounding not in ("nearest", "toward_zero"):
         raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
+    if not isinstance(saturate, (int, np.bool_, type(None))):
+        raise ArgumentTypeError(f"saturate is {saturate!r}, but must be True or False")
     task = ConvertTask(
         *storages, None if dtype is None else as_dtype(dtype), tuple(read_sizes(dict.fromkeys(axes, 1))),
         operands.kinds, operands.has_same_quants, has_own_quants, rounding == "toward_zero", bool(saturate),
-        read_level("tune", tune), (DST,) * has_out,
+        read_level("tune", tune), (DST,) * has_out, is_tensor,
     )  # fmt: skip
     with contextlib.suppress(TypeError):
         _tasks.keep(key, task)
@@ -195,10 +206,13 @@ def convert(
     views = {SRC: library.view(x, stream)}
     if out is not None:
         views[DST] = view_of_out(out, stream)
-    task, operands, sizes = read_call(src, dst, options, stream, has_out=out is not None)
+    task, operands, sizes = read_call(src, dst, options, stream, has_out=out is not None, is_tensor=True)
     views |= operands.views
     program = find_program(task, list(views.values()), sizes, library, device, stream)
-    values = operands.values_for(program.setting.job.about)
+    conversion = program.setting.job.about
+    values = operands.values_for(conversion)
+    if conversion.work.rule.is_wide:
+        views |= operands.views_for(conversion)
     results = run(program, views, (values,), stream)
     # Arrays of scales may change, and should be free to go.
     if key is not None and not (_has_arrays(src) or _has_arrays(dst)):
@@ -234,7 +248,7 @@ def _has_arrays(fmt: str | Format) -> bool:
 
 def describe_on_host(x: ArraySpec, src: str | Format, dst: str | Format, options: Options) -> Conversion:
     """What `convert` would do with such an array, after all of its checks. Nothing is compiled."""
-    task, operands, sizes = read_call(src, dst, options, None, has_out=False)
+    task, operands, sizes = read_call(src, dst, options, None, has_out=False, is_tensor=True)
     conversion: Conversion = task.describe({SRC: ArrayType(x), **operands.types()}, sizes).about
     operands.values_for(conversion)
     return conversion

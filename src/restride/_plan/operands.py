@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType, as_dtype
+from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, UINT8, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.conversion import CHANNELS, Conversion, OperandSpec
 from restride._describe.placement import ArraySpec
@@ -26,16 +26,24 @@ from restride._describe.rule import (
     SRC_SCALE,
     SRC_ZERO_POINT,
     STD,
+    ZERO_POINTS,
     spoken_name,
 )
 from restride._format.formats import Format, declared_quant
 from restride._format.quant import Quant, is_array
 from restride._plan.devices import types_beside
+from restride._plan.operand_checks import (
+    check_mean,
+    check_scales,
+    check_std,
+    check_units,
+    check_zero_points,
+    refuse_any,
+)
 from restride._runtime.arrays import ArrayType, Device, Library, View, library_of
 from restride._runtime.host import address_of_bytes, array_at
 
 _EXACT_IN_FLOAT32 = (FLOAT32, FLOAT16, BFLOAT16)
-_ZERO_POINTS = (SRC_ZERO_POINT, DST_ZERO_POINT)
 _MAX_KEYED_VALUES = 4096
 
 
@@ -63,9 +71,20 @@ class Operands:
     """All that one call was given. Those on the host are copied, and those on a device are left there."""
 
     def __init__(
-        self, src: Quant | None, dst: Quant | None, mean: Any, std: Any, stream: object, *, denormalises: bool
+        self,
+        src: Quant | None,
+        dst: Quant | None,
+        mean: Any,
+        std: Any,
+        stream: object,
+        *,
+        denormalises: bool,
+        is_tensor: bool,
     ) -> None:
-        self._stream = stream
+        self._stream, self._is_tensor = stream, is_tensor
+        self._given: dict[str, Any] = {}
+        """Copies of the means, stds and scales on the host, before they are rounded to float32."""
+        self._wide: dict[str, View] = {}
         self.views: dict[str, View] = {}
         self._holes: tuple[str, ...] = ()
         kinds = self._read_quant(src, SRC_SCALE, SRC_ZERO_POINT)
@@ -75,7 +94,7 @@ class Operands:
             kinds += [] if given is None else [self._read_per_channel(name, given)]
         self.kinds = (*kinds, *self._read_quant(dst, DST_SCALE, DST_ZERO_POINT))
         self.has_same_quants = (
-            bool(src and dst) and self._are_same(SRC_SCALE, DST_SCALE) and self._are_same(*_ZERO_POINTS)
+            bool(src and dst) and self._are_same(SRC_SCALE, DST_SCALE) and self._are_same(*ZERO_POINTS)
         )
         self._checked: list[tuple[Conversion | None, dict[str, bytes]]] = [(None, {})]
 
@@ -111,35 +130,52 @@ class Operands:
     def types(self, gpu: Device = None) -> dict[str, ArrayType]:
         return types_beside(self.views, gpu)
 
+    def views_for(self, conversion: Conversion) -> dict[str, View]:
+        """Programs are found by `views`, and run with these."""
+        if not conversion.work.rule.is_wide:
+            return self.views
+        if self._given and not self._wide:
+            wide = {name: host_values(_rounded(name, each, np.float64)) for name, each in self._given.items()}
+            self._wide.update(wide)
+        return self.views | self._wide
+
     def values_for(self, conversion: Conversion) -> dict[str, bytes]:
         """Those on the host, checked, with the fill. To check those on a device would mean waiting for it."""
         known, values = self._checked[0]
         if known is not conversion:
-            self._check(conversion)
-            values = {name: view.array for name, view in self.views.items() if view.library is _HOST_VALUES}
-            dtype, fill, zero_point = (
-                conversion.dst.element,
-                conversion.dst.fill,
-                self._on_host(DST_ZERO_POINT),
-            )
+            views = {
+                name: view
+                for name, view in self.views_for(conversion).items()
+                if view.library is _HOST_VALUES
+            }
+            values, on_host = {name: view.array for name, view in views.items()}, _as_arrays(views)
+            self._check(conversion, on_host)
+            dtype, fill, zero_point = conversion.dst.element, conversion.dst.fill, on_host.get(DST_ZERO_POINT)
             if fill is None and conversion.fills_with_zero_point and zero_point is not None:
                 fill = zero_point.item()
             values[FILL] = b"" if fill is None else dtype.encode(fill)
             self._checked[0] = conversion, values
         return values
 
-    def _check(self, conversion: Conversion) -> None:
+    def _check(self, conversion: Conversion, on_host: dict[str, Any]) -> None:
         dst = conversion.dst.element
-        for name, dtype in zip(_ZERO_POINTS, (conversion.src.element, dst), strict=True):
+        for name, dtype in zip(ZERO_POINTS, (conversion.src.element, dst), strict=True):
             if name in self.views and not dtype.is_integer:
-                given = self._on_host(name)
+                given = on_host.get(name)
                 if given is None or given.any():
                     raise ArgumentError(f"{dtype} has no zero point; leave out zero_point")
-        scales, zero_points = self._on_host(DST_SCALE), self._on_host(DST_ZERO_POINT)
+        scales, zero_points = on_host.get(DST_SCALE), on_host.get(DST_ZERO_POINT)
         if scales is not None and conversion.work.rule.has(DST_SCALE):
-            _check_scales(scales)
+            check_scales(scales)
         if zero_points is not None and dst.is_integer:
-            _check_zero_points(zero_points, dst)
+            check_zero_points(zero_points, dst)
+        given = {spoken_name(name): values for name, values in self._given.items()}
+        for name, used in on_host.items():
+            if check := {MEAN: check_mean, STD: check_std}.get(spoken_name(name)):
+                check(self._given[name], used)
+        holds_bytes = not self._is_tensor or (conversion.src.element == UINT8 and SRC_SCALE not in self.views)
+        if holds_bytes and MEAN in given and STD in given:
+            check_units(given[MEAN], given[STD], is_tensor=self._is_tensor)
 
     def _are_same(self, *names: str) -> bool:
         blocks, views = dict(self.kinds), [self.views[name] for name in names]
@@ -153,23 +189,12 @@ class Operands:
         )
         return first == second
 
-    def _on_host(self, name: str) -> Any:
-        view = self.views.get(name)
-        if view is None or view.library is not _HOST_VALUES:
-            return None
-        spec = _HOST_VALUES.spec(view)
-        return np.frombuffer(view.array, spec.dtype.to_numpy()).reshape(spec.shape)
-
     def _read_per_channel(self, name: str, given: Any) -> OperandKind:
         values = _read(name, given, self._stream)
         if not isinstance(values, View):
-            values = _as_float32(values)
-            if name in (STD, OUTPUT_STD) and not values.all():
-                raise ArgumentError(f"std must not be 0 as a float32, but it is {given}")
-            if name == STD:
-                with np.errstate(over="ignore"):
-                    name, values = INVERSE_STD, np.float32(1) / values
-            values = host_values(values)
+            name = INVERSE_STD if name == STD else name
+            self._given[name] = np.array(values)
+            values = host_values(_rounded(name, values, np.float32))
         self.views[name] = values
         return OperandKind(name)
 
@@ -187,6 +212,8 @@ class Operands:
             else:
                 values = values.reshape(()) if values.size == 1 and not quant.block else values
                 self.views[name] = host_values(_as_scales(values) if name == scale else _as_integers(values))
+                if name == scale:
+                    self._given[name] = np.array(values)
         block = tuple(quant.block.items())
         return [OperandKind(scale, block), OperandKind(zero_point, block)]
 
@@ -225,7 +252,10 @@ def values_key(values: Any) -> Hashable:
     if isinstance(values, (int, float)):
         values = (values,)
     if isinstance(values, (list, tuple)):
-        return array.array("d", values).tobytes()
+        doubles = array.array("d", values)
+        # Long integers that differ may round to the same double.
+        if doubles.tolist() == list(values):
+            return doubles.tobytes()
     if type(values) is np.ndarray and values.size <= _MAX_KEYED_VALUES:
         return values.dtype, values.shape, values.tobytes()
     raise TypeError
@@ -271,7 +301,7 @@ def _check_on_device(name: str, type_: ArrayType) -> None:
         raise ArgumentTypeError(
             f"{spoken_name(name)} on a device must be a plain array, aligned and in native byte order"
         )
-    if name in _ZERO_POINTS and not dtype.is_integer:
+    if name in ZERO_POINTS and not dtype.is_integer:
         raise ArgumentTypeError(f"zero_point has dtype {dtype}, but must hold integers")
 
 
@@ -290,21 +320,33 @@ def host_array(view: View) -> Any:
     return raw.view(spec.dtype.to_numpy())
 
 
-def _as_float32(values: Any) -> Any:
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32)
+def _as_arrays(views: dict[str, View]) -> dict[str, Any]:
+    return {
+        name: np.frombuffer(view.array, DTYPES[view.signature[2]].to_numpy()).reshape(view.signature[0])
+        for name, view in views.items()
+    }
+
+
+def _rounded(name: str, values: Any, dtype: type[np.floating[Any]]) -> Any:
+    """As a kernel that computes in this dtype reads them."""
+    with np.errstate(all="ignore"):
+        return dtype(1) / values.astype(dtype) if name == INVERSE_STD else values.astype(dtype)
 
 
 def _as_scales(values: Any) -> Any:
     """An array keeps a narrow dtype, as kernels then have less to read."""
-    return values if values.ndim and as_dtype(values.dtype) in _EXACT_IN_FLOAT32 else _as_float32(values)
+    return (
+        values
+        if values.ndim and as_dtype(values.dtype) in _EXACT_IN_FLOAT32
+        else _rounded(DST_SCALE, values, np.float32)
+    )
 
 
 def _as_integers(values: Any) -> Any:
     dtype = as_dtype(values.dtype)
     if not dtype.is_integer or dtype.bits < 8:
         floats = values.astype(np.float64)
-        _refuse_any(
+        refuse_any(
             "zero_point", floats, (floats != np.rint(floats)) | (abs(floats) >= 2.0**63), "a whole number"
         )
         values = floats.astype(np.int64)
@@ -312,29 +354,3 @@ def _as_integers(values: Any) -> Any:
         return values
     narrowed = values.astype(np.int32)
     return narrowed if (narrowed == values).all() else values
-
-
-def _check_scales(scales: Any) -> None:
-    """By their bits, since NumPy is slow with narrow floats."""
-    dtype = as_dtype(scales.dtype)
-    magnitudes = scales.view(f"u{dtype.size}") & (1 << dtype.bits - 1) - 1
-    if magnitudes.size and (magnitudes.min() == 0 or magnitudes.max() > dtype.largest_code):
-        is_wrong = (magnitudes == 0) | (magnitudes > dtype.largest_code)
-        _refuse_any("scale", scales, is_wrong, "finite and not 0 as a float32")
-
-
-def _check_zero_points(zero_points: Any, dtype: DType) -> None:
-    if zero_points.size == 1 and dtype.lowest <= zero_points.item() <= dtype.highest:
-        return
-    # Limits beyond the array's own dtype cannot be compared with it, and need not be.
-    own = as_dtype(zero_points.dtype)
-    is_outside = (zero_points < max(dtype.lowest, own.lowest)) | (
-        zero_points > min(dtype.highest, own.highest)
-    )
-    _refuse_any("zero_point", zero_points, is_outside, f"from {dtype.lowest} to {dtype.highest} for {dtype}")
-
-
-def _refuse_any(name: str, values: Any, is_wrong: Any, expected: str) -> None:
-    if np.any(is_wrong):
-        index = tuple(map(int, np.unravel_index(np.argmax(is_wrong), values.shape)))
-        raise ArgumentError(f"{name}{list(index) or ''} is {values[index]}, but must be {expected}")

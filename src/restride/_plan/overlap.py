@@ -8,6 +8,7 @@ import numpy as np
 
 from restride._base.errors import ArgumentError
 from restride._describe.placement import Placement
+from restride._plan.mapped_files import shifts_into_one_file
 from restride._runtime.arrays import View
 from restride._runtime.host import array_at
 
@@ -34,6 +35,8 @@ def check_apart(source: View, read: Footprint, target: View, written: Footprint)
     """Also between the host and a device, which can share memory."""
     src_memory, src = source.library.place_in_memory(source)
     dst_memory, dst = target.library.place_in_memory(target)
+    if shifts := shifts_into_one_file(source.array, target.array):
+        src, dst = src + shifts[0], dst + shifts[1]
     if src + read.stop <= dst + written.start or dst + written.stop <= src + read.start:
         return
     if src_memory != dst_memory or read.start == read.stop or written.start == written.stop:
@@ -44,7 +47,10 @@ def check_apart(source: View, read: Footprint, target: View, written: Footprint)
     except (OverflowError, RuntimeError, ValueError):
         overlap = True
     if overlap:
-        raise ArgumentError("out overlaps x, and a conversion cannot work in place; pass separate memory")
+        where = " in the file that both map" if shifts else ""
+        raise ArgumentError(
+            f"out overlaps x{where}, and a conversion cannot work in place; pass separate memory"
+        )
 
 
 def _as_numpy(address: int, footprint: Footprint) -> Any:

@@ -91,7 +91,8 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
     linker = Linker(types)
     route, summary = _route(job, linker, gpu)
     # A crossing has a kernel on each side for each shape of chunk. Most chunks have the first shape.
-    if any([tune(loaded, task.tune) for loaded in linker.loaded[:2]]):  # noqa: C419
+    tunable = [loaded for loaded in linker.loaded[:2] if loaded.work.rule.fill_bounds is None]
+    if any([tune(loaded, task.tune) for loaded in tunable]):  # noqa: C419
         route, summary = _route(job, linker := Linker(types), gpu)
 
     constants = {

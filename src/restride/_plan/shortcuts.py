@@ -14,6 +14,7 @@ import numpy as np
 
 from restride._describe.nest import DST, SRC
 from restride._plan.direct import Direct
+from restride._plan.mapped_files import shifts_into_one_file
 from restride._plan.program import Program
 from restride._runtime.arrays import View, line_offset, numpy_arrays
 from restride._runtime.cpu.device import whole_job
@@ -84,6 +85,8 @@ def _numpy(
             return None
         dst = address_of(out)
         if dst - address_of(x) in overlapping or (into_line is not None and line_offset(dst) != into_line):
+            return None
+        if out.base is not None and x.base is not None and shifts_into_one_file(x, out):
             return None
         run(x, out)
         return out

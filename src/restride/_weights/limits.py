@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._base.arithmetic import power_of_two_from
 from restride._base.dtypes import UINT8
 from restride._base.errors import ArgumentError
 from restride._weights.layer import Layer, first_place
@@ -16,7 +18,9 @@ _CODES_PER_INT32 = 8
 _SMALLEST_PADDED_GROUP = 16
 
 
-def check_sizes(name: str, n: int, k: int, group: int, scheme: Scheme, *, may_be_ragged: bool) -> None:
+def check_sizes(
+    name: str, n: int, k: int, group: int, scheme: Scheme, *, may_be_ragged: bool, may_regroup: bool = True
+) -> None:
     if scheme.records and group != scheme.group:
         raise ArgumentError(
             f"{name} cannot have groups of {group} in {scheme.name}, whose group size is {scheme.group}"
@@ -33,9 +37,17 @@ def check_sizes(name: str, n: int, k: int, group: int, scheme: Scheme, *, may_be
                     f"{name} has {axis} = {extent}, but {scheme.name} needs a multiple of {_CODES_PER_INT32}"
                 )
     if k % group and not (scheme.pads_k or may_be_ragged):
+        fitting = f"give group={_group_that_fits(k, group)}, or " * (may_regroup and not scheme.records)
         raise ArgumentError(
-            f"{name} has K = {k}, which {scheme.name} cannot divide into groups of {group}; matmulnbits pads K"
+            f"{name} has K = {k}, which {scheme.name} cannot divide into groups of {group}; "
+            f"{fitting}use matmulnbits, which pads K"
         )
+
+
+def _group_that_fits(k: int, wanted: int) -> int:
+    """Engines' kernels take powers of two, or else -1 for a whole row."""
+    group = math.gcd(k, power_of_two_from(wanted))
+    return group if group >= _SMALLEST_PADDED_GROUP else -1
 
 
 def check_holds(layer: Layer, src: Scheme, dst: Scheme, *, has_order: bool = False) -> None:
@@ -50,7 +62,7 @@ def check_holds(layer: Layer, src: Scheme, dst: Scheme, *, has_order: bool = Fal
         raise ArgumentError(
             f"g_idx has an activation order, which {dst.name} cannot hold; gptq and gptq_v2 can"
         )
-    check_sizes(name, layer.n, layer.k, layer.group, dst, may_be_ragged=dst.has_g_idx)
+    check_sizes(name, layer.n, layer.k, layer.group, dst, may_be_ragged=dst.has_g_idx, may_regroup=False)
 
 
 def check_zero_points(name: str, values: NDArray[Any], src: Scheme, dst: Scheme) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Mapping
 
-from restride._base.dtypes import FLOAT16
-from restride._codegen.ir import F32, U8, Builder, Expr, any_lane, const, select, uint, vector
-from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float
+from restride._base.dtypes import DTYPES, FLOAT16
+from restride._codegen.ir import F32, F64, U8, Builder, Expr, any_lane, const, select, uint, vector
+from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float, to_integer
 from restride._codegen.lower.quantise import divide, scaled, to_code
 from restride._codegen.target import Native
 from restride._describe.job import ALARM
@@ -34,7 +34,7 @@ _STEPS: dict[str, Callable[[Expr, Expr], Expr]] = {
     SRC_SCALE: operator.mul,
     MEAN: operator.sub,
     INVERSE_STD: operator.mul,
-    STD: lambda number, std: number * (const(1, F32) / std),
+    STD: lambda number, std: number * (const(1, std.type) / std),
     OUTPUT_STD: operator.mul,
     OUTPUT_MEAN: operator.add,
 }
@@ -77,35 +77,51 @@ class Body:
 
     def fill(self, position: Position) -> Expr:
         rule, operand = self.rule, self.rule.operand(FILL)
-        stored = (
-            self._read(operand, position)
-            if operand.inline
-            else stored_bits(self._number(FILL, position), rule.dst)
-        )
+        if operand.inline:
+            stored = self._read(operand, position)
+        elif rule.fill_bounds:
+            from restride._codegen.lower.indexing import within_bounds  # It imports this module.
+
+            has_block = within_bounds(self.code, position, rule.fill_bounds)
+            zero_point = self._number(FILL, {FILL: select(has_block, position[FILL], 0)})
+            stored = select(has_block, stored_bits(zero_point, rule.dst), 0)
+        else:
+            stored = stored_bits(self._number(FILL, position), rule.dst)
         if stored.type.bits < self.dst_type.bits:
             # Several elements move as one.
             stored = stored.to(self.dst_type) * ((1 << rule.dst.bits) // ((1 << stored.type.bits) - 1))
         return swap_bytes(stored) if rule.swap_dst else stored
 
     def _convert(self, number: Expr, operand: Callable[[str], Expr], valid: Expr | None) -> Expr:
-        def real(name: str) -> Expr:
-            return to_float(operand(name), F32)
-
         rule = self.rule
-        if rule.computes:
-            number = to_float(number, F32)
-        for name, step in _STEPS.items():
-            if rule.has(name):
-                number = step(number, real(name))
+        working = F64 if rule.is_wide else F32
+
+        def real(name: str) -> Expr:
+            return to_float(operand(name), working)
+
+        names = list(filter(rule.has, _STEPS))
+        if rule.is_wide and rule.src.is_integer and rule.src.bits == 64 and {SRC_ZERO_POINT, MEAN} & {*names}:
+            number = _difference(number, operand(names.pop(0)))
+        elif rule.computes:
+            number = to_float(number, working)
+        for name in names:
+            number = _STEPS[name](number, real(name))
         if rule.accepts:
             self._check(to_float(number, F32), *rule.accepts, valid)
-        if rule.has(DST_ZERO_POINT):
+        if rule.is_wide and rule.has(DST_SCALE):
+            # Every device that has float64 divides it exactly.
+            number = number / real(DST_SCALE)
+        elif rule.has(DST_ZERO_POINT):
             is_half = DST_SCALE in self._shared and rule.operand(DST_SCALE).dtype == FLOAT16
-            steps = scaled(number, real(DST_SCALE), rule.quantiser, self.native, is_shared_half=is_half)
-            code = to_code(steps, operand(DST_ZERO_POINT), rule, self.native, self._vector_bytes)
-            return stored_bits(code, rule.dst)
-        if rule.has(DST_SCALE):
+            number = scaled(number, real(DST_SCALE), rule.quantiser, self.native, is_shared_half=is_half)
+        elif rule.has(DST_SCALE):
             number = divide(number, real(DST_SCALE), self.native)
+        if rule.has(DST_ZERO_POINT):
+            if rule.is_wide and rule.dst.bits <= 16:
+                # Short codes are made from float32, which holds every whole number that they could.
+                number = to_integer(number, DTYPES["int32"], toward_zero=rule.toward_zero).to(F32)
+            code = to_code(number, operand(DST_ZERO_POINT), rule, self.native, self._vector_bytes)
+            return stored_bits(code, rule.dst)
         return encode(number, rule.dst, self.native, toward_zero=rule.toward_zero, saturate=rule.saturate)
 
     def _check(self, number: Expr, lowest: int, highest: int, valid: Expr | None) -> None:
@@ -134,3 +150,18 @@ class Body:
             return self.code.memory(operand.name, "input").load(offset, stored.times(lanes))
 
         return vector([one(offset.lane(lane)) for lane in range(offset.type.lanes)])
+
+
+def _difference(integer: Expr, other: Expr) -> Expr:
+    """In float64, and exact where the two are close, although float64 holds only 53 of an integer's 64 bits."""
+    (high, low), (other_high, other_low) = _high_and_low(integer), _high_and_low(other)
+    return (high - other_high) + (low - other_low)
+
+
+def _high_and_low(number: Expr) -> tuple[Expr, Expr]:
+    """Two float64 whose sum is exactly the number. The second is 0 if the first can hold it all."""
+    nearest = to_float(number, F64)
+    if number.type.kind == "float" or number.type.bits < 64:
+        return nearest, const(0, F64)
+    low = select((nearest >= 2.0**53) | (nearest <= -(2.0**53)), number & 0x7FF, 0)
+    return (number - low).to(F64), low.to(F64)
