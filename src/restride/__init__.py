@@ -20,6 +20,7 @@ from restride._base.errors import (
     OutOfMemoryError,
 )
 from restride._base.setting_up import imported
+from restride._interop.pytorch_import import declare_operators_with_pytorch as _declare_operators
 
 if TYPE_CHECKING:
     from restride._api import Plan, convert, permute, plan
@@ -77,6 +78,8 @@ _HOMES = {
     "Match": "_inspect.identify",
     "identify": "_inspect.identify",
 }
+
+_declare_operators()
 
 if not TYPE_CHECKING:
 

@@ -10,6 +10,7 @@ import restride as rs
 from tests.support import oracle
 from tests.support.backends import need
 from tests.support.cases import random_case, random_quantised_case
+from tests.support.processes import in_new_process
 from tests.support.seeds import for_seeds
 from tests.support.tensors import as_texture, counting, packed, raw, sizes_of
 
@@ -194,3 +195,21 @@ def test_on_a_cluster_of_several_processes():
 
         plan = rs.plan(X, "NCHW", "NCHW4c")
         oracle.assert_same(client.submit(plan, X).result(), packed(X))
+
+
+def convert_with_query_planning():
+    import dask.array
+
+    x = counting(2, 7, 3, 4)
+    lazy = dask.array.from_array(x, chunks=(1, 3, 3, 2)) + 1
+    result = rs.convert(lazy, "NCHW", "NCHW4c", mean=1)
+    assert result.numblocks == (2, 2, 1, 2, 1)
+    np.testing.assert_array_equal((result * 2).compute(), packed(x) * 2)
+    np.testing.assert_array_equal(rs.convert(result, "NCHW4c", "NCHW", sizes={"C": 7}).compute(), x)
+    np.testing.assert_array_equal(rs.permute(lazy, (3, 2, 1, 0))[1:].compute(), x.T[1:] + 1)
+    print(hasattr(result, "expr"))
+
+
+def test_query_planning():
+    need("dask.array")
+    assert in_new_process(convert_with_query_planning, env={"DASK_ARRAY__QUERY_PLANNING": "True"}) == "True"

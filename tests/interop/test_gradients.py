@@ -77,7 +77,7 @@ def test_normalisation(torch, device, given_as):
 
     assert torch.equal(normalise(x), normalise(x.detach()))
     # The arithmetic is float32's, so a difference needs a larger step than the default.
-    assert torch.autograd.gradcheck(normalise, x, eps=0.1)
+    assert torch.autograd.gradcheck(normalise, x)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
@@ -183,13 +183,13 @@ def test_bad_input_gets_restrides_error_with_a_gradient_too(torch, options):
 @pytest.mark.usefixtures("torch")
 def test_a_call_that_needs_no_gradient_bypasses_the_operators():
     script = """
-import torch, restride as rs
+import sys, torch, restride as rs
 x = torch.ones(2, 3, requires_grad=True)
 rs.convert(x.detach(), "WC", "CW")
 with torch.no_grad():
     rs.permute(x, (1, 0))
-print(hasattr(torch.ops.restride, "convert"))
+print("restride._interop.pytorch_ops" in sys.modules)
 rs.permute(x, (1, 0))
-print(hasattr(torch.ops.restride, "convert"))
+print("restride._interop.pytorch_ops" in sys.modules)
 """
     assert run_python(script).split() == ["False", "True"]

@@ -1,11 +1,14 @@
 """PyTorch and JAX arrays in host memory."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import restride as rs
 from tests.support import oracle
 from tests.support.backends import need
+from tests.support.processes import in_new_process
 from tests.support.tensors import counting, packed, raw
 
 
@@ -149,3 +152,44 @@ def test_jax_arrays_that_cannot_serve(jax):
         jax.jit(lambda traced: rs.convert(traced, "C", "C"))(x)
     with pytest.raises(rs.Error, match="deleted"):
         rs.convert(deleted, "C", "C")
+
+
+@pytest.mark.parametrize(("dst", "width"), [("CHW", 1 << 20), ("ncnn.pack1", 3)])
+def test_a_result_can_be_resized(torch, dst, width):
+    result = rs.convert(torch.ones(2, 1, width), "CHW", dst)
+    count = result.numel()
+    assert result.resize_(2 * count)[:count].sum() == 2 * width
+
+
+def test_a_size_in_a_tensor_is_read_at_each_call(torch):
+    size = torch.tensor(3)
+    for x in (counting(1, 4), torch.ones(1, 4)):
+        for extent in (3, 3, 3, 3, 2):
+            assert len(rs.convert(x, "C4c", "C", sizes={"C": size.fill_(extent)})) == extent
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4"])
+def test_jax_arrays_of_small_integers(jax, name):
+    values = np.arange(6).reshape(2, 3) - 3 * (name == "int4")
+    x = jax.numpy.asarray(values, name)
+    assert rs.convert(x, "HW", "WH", dtype="int8").tolist() == values.T.tolist()
+    oracle.assert_same(np.asarray(rs.convert(x, "HW", "WH")), oracle.pack_bits(np.asarray(x).T))
+    moved = rs.permute(x, (1, 0))
+    assert (isinstance(moved, jax.Array), moved.dtype, moved.tolist()) == (True, x.dtype, values.T.tolist())
+
+
+def convert_on_each_of_two_cpus():
+    import jax
+
+    for device in jax.devices("cpu")[::-1]:
+        x = jax.device_put(counting(2, 2, dtype="uint8"), device)
+        plan = pickle.loads(pickle.dumps(rs.plan(x, "HW", "WH")))
+        for result in (rs.convert(x, "HW", "WH"), rs.permute(x, (1, 0)), plan(x)):
+            assert (result.device, result.tolist()) == (device, x.T.tolist())
+        print(device.id)
+
+
+@pytest.mark.usefixtures("jax")
+def test_a_result_stays_on_the_cpu_device_of_its_source():
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    assert in_new_process(convert_on_each_of_two_cpus, env=flags).split() == ["1", "0"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,11 +15,13 @@ from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError
 from restride._format.formats import Format
 from restride._interop.arguments import snapshot
+from restride._interop.graph_breaks import ends_graph, outside_graph
 from restride._plan import Compiled, Options, convert_numpy, permutation, stream_or_queue
 from restride._runtime.arrays import library_of
-from restride._runtime.arrays.tracking import is_lazy, is_tracked
+from restride._runtime.arrays.tracking import is_compiling, is_lazy, is_tracked
 
 Rounding = Literal["nearest", "toward_zero"]
+_SMALL_INTEGERS = ("int4", "uint4", "int2", "uint2")
 
 
 def convert(
@@ -60,11 +63,19 @@ def convert(
         `out`, or a new array of x's library if that has arrays on the device.
     """
     options = (dtype, sizes, mean, std, rounding, saturate, tune)
+    # The first test only spares the usual call the time of the second.
+    if "torch._dynamo" in sys.modules and is_compiling() and not is_tracked(x):
+        return outside_graph(_convert_untracked, x, src, dst, Options(*options), out, device, stream)
     if type(x) is np.ndarray and stream is device is None:
         return convert_numpy(x, src, dst, options, out)
     return (_integration_for(x) or _plan).convert(x, src, dst, Options(*options), out, device, stream)
 
 
+def _convert_untracked(x: Any, *arguments: Any) -> Any:
+    return (_integration_for(x) or _plan).convert(x, *arguments)
+
+
+@ends_graph
 def plan(
     x: Any,
     src: str | Format,
@@ -95,10 +106,15 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
         raise ArgumentTypeError(f"axes must be a sequence of whole numbers, not {axes!r}") from None
     if type(x) is not np.ndarray and is_tracked(x):
         return _integration_for(x).permute(x, order, out, device, stream)
+    if is_compiling():
+        return outside_graph(permute, x, order, out=out, device=device, stream=stream)
     if out is None and _has_small_values_in_bytes(x):
         moved = permute(x.view(np.uint8), order, device=device, stream=stream)
         return moved.view(x.dtype) if isinstance(moved, np.ndarray) or is_lazy(moved) else moved
-    if type(x) is np.ndarray or is_lazy(x) or (out is None and hasattr(x, "ndim")):
+    if out is None and _is_jax_array(x) and x.dtype.name in _SMALL_INTEGERS:
+        moved = permute(x.astype(np.int8), order, device=device, stream=stream)
+        return moved.astype(x.dtype) if _is_jax_array(moved) else moved
+    if type(x) is np.ndarray or is_lazy(x) or (out is None and isinstance(getattr(x, "ndim", None), int)):
         rank, dtype = x.ndim, None if out is None else x.dtype
     else:
         source = library_of(x).view(x, stream_or_queue(stream, device))
@@ -110,6 +126,10 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
 def _has_small_values_in_bytes(x: Any) -> bool:
     """Whether x has one of ml_dtypes' 4- and 2-bit types, which `convert` would pack."""
     return (isinstance(x, np.ndarray) or is_lazy(x)) and x.dtype.kind == "V" and as_dtype(x.dtype).bits < 8
+
+
+def _is_jax_array(x: Any) -> bool:
+    return type(x) is not np.ndarray and isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
 
 
 def _integration_for(x: Any) -> Any:

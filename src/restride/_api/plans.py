@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from restride._base.errors import ArgumentTypeError
 from restride._format.formats import Format, format_of
+from restride._interop.graph_breaks import outside_graph
 from restride._plan import Compiled, Options
 from restride._runtime.arrays import ArrayType, Device, Library
-from restride._runtime.arrays.tracking import is_tracked
+from restride._runtime.arrays.tracking import is_compiling, is_tracked
 from restride._runtime.devices import read_device
 
 
@@ -32,6 +34,8 @@ class Plan:
             from restride._interop import pytorch
 
             return pytorch.call_plan(self._compiled, x, *self._arguments, out, stream)
+        if "torch._dynamo" in sys.modules and is_compiling():
+            return outside_graph(Compiled.__call__, self._compiled, x, out, stream)
         if stream is None and (result := self._shortcuts[out is None](x, out)) is not None:
             return result
         return self._compiled(x, out, stream)

@@ -20,6 +20,7 @@ from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.presets import PRESETS
 from restride._inspect.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
 from restride._inspect.search import Guess, LayoutSearch, TooManyFitsError, spellings
+from restride._interop.graph_breaks import ends_graph
 from restride._plan import host_array
 from restride._runtime.arrays import library_of
 
@@ -53,6 +54,7 @@ class Match:
     """How much longer the dump is than the format."""
 
 
+@ends_graph
 def identify(
     dump: Any,
     like: Any,

@@ -70,6 +70,9 @@ def convert(
         )
     x = x.rechunk(tuple(chunk_lengths(x.shape, source, cuts)))
 
+    # Query planning gives chunks their names only when it optimises.
+    x = x.optimize() if hasattr(x, "expr") else x
+
     name, tasks = f"restride-{tokenize(x, *whole)}", {}
     for numbers in itertools.product(*(range(len(indices) - 1) for indices in cuts.values())):
         box, read, written = {}, [0] * x.ndim, [0] * len(result.shape)
@@ -83,8 +86,14 @@ def convert(
         tasks[name, *written] = (part.run, (x.name, *read))
 
     meta = meta_from_array(x if device is None else np.empty(0), len(result.shape), result.dtype.to_numpy())
-    graph = HighLevelGraph.from_collections(name, tasks, dependencies=[x])
-    return dask.array.Array(graph, name, tuple(chunk_lengths(result.shape, target, cuts)), meta=meta)
+    chunks = tuple(chunk_lengths(result.shape, target, cuts))
+    if hasattr(x, "expr"):
+        # With query planning, the only public way from a graph to an array is the one that `persist` takes.
+        from_graph, _ = x.__dask_postpersist__()
+        return from_graph({**x.__dask_graph__(), **tasks}, meta, chunks, list(tasks), "restride")
+    return dask.array.Array(
+        HighLevelGraph.from_collections(name, tasks, dependencies=[x]), name, chunks, meta=meta
+    )
 
 
 def _check_can_wait(x: Any, out: Any, device: Any, stream: Any) -> None:

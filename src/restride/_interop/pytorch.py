@@ -18,11 +18,11 @@ from restride._base.errors import ArgumentError
 from restride._describe.nest import SRC
 from restride._format.formats import Format, as_format, declared_quant, read_sizes
 from restride._format.quant import has_arrays
-from restride._interop import pytorch_ops
+from restride._interop import pytorch_ops, pytorch_schemas
 from restride._interop.arguments import copied
 from restride._plan import Compiled, Options
 from restride._runtime.arrays import ArrayType
-from restride._runtime.arrays.tracking import is_stand_in
+from restride._runtime.arrays.tracking import is_stand_in, recorder
 
 _OUTSIDE_GRAPH = "restride's operators take no out, stream, OpenCL device, plan or Quant with arrays"
 
@@ -37,8 +37,9 @@ def convert(
         # PyTorch's own complaints about an operator's arguments would name none of the caller's.
         src, dst, sizes = as_format(src), as_format(dst), read_sizes(options.sizes)
         _check_letters(sizes)
-        _check_numbers(options)
-    return pytorch_ops.convert(
+        if not recorder(torch):
+            _check_numbers(options)
+    return pytorch_schemas.convert(
         x, str(src), str(dst), _dtype_name(options.dtype), "".join(sizes), list(sizes.values()), _name(device),
         *_tensor_or_numbers(options.mean), *_tensor_or_numbers(options.std),
         str(options.rounding), bool(options.saturate), str(options.tune),
@@ -48,7 +49,7 @@ def convert(
 def permute(x: Any, axes: Sequence[int], out: Any, device: Any, stream: Any) -> Any:
     if obstacle := _obstacle(out, device, stream):
         return _outside_graph(obstacle, pytorch_ops.permute_now, x, axes, device, out, stream)
-    return pytorch_ops.permute(x, list(axes), _name(device))
+    return pytorch_schemas.permute(x, list(axes), _name(device))
 
 
 def call_plan(
@@ -56,7 +57,8 @@ def call_plan(
 ) -> Any:
     if torch.compiler.is_dynamo_compiling() or is_stand_in(x):
         return _outside_graph("through a plan", Compiled.__call__, plan, x, out, stream)
-    plan.check(SRC, plan.view(x.detach(), stream))
+    if not recorder(torch):
+        plan.check(SRC, plan.view(x.detach(), stream))
     options = options._replace(dtype=plan.conversion.dst.element.name, sizes=plan.conversion.sizes)
     return convert(x, src, dst, options, out, str(plan.device or "cpu"), stream)
 
@@ -93,9 +95,14 @@ def _outside_graph(obstacle: str, function: Callable[..., Any], *arguments: Any)
     x = next(each for each in arguments if isinstance(each, torch.Tensor))
     if x.requires_grad and torch.is_grad_enabled():
         raise pytorch_ops.no_gradient(obstacle)
-    if is_stand_in(x) or torch.jit.is_tracing():
+    if is_stand_in(x) or recorder(torch):
         raise ArgumentError(f"PyTorch cannot trace a conversion {obstacle}")
     return function(*arguments)
+
+
+@torch.compiler.disable(reason="restride has operators only for convert and permute of tensors")  # type: ignore[untyped-decorator]
+def call_outside_graph(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    return function(*arguments, **named)
 
 
 def _check_letters(sizes: dict[str, int]) -> None:

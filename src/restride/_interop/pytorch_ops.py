@@ -1,4 +1,4 @@
-"""The operators `restride::convert` and `restride::permute`, with their shapes and gradients.
+"""What the operators `restride::convert` and `restride::permute` do, with their shapes and gradients.
 
 A conversion is linear in x, so its gradient is the conversion the other way, with the same std and no mean.
 Padding in x had no effect on the result, and so gets zeros.
@@ -6,7 +6,7 @@ Padding in x had no effect on the result, and so gets zeros.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,14 +21,10 @@ from restride._describe.nest import SRC
 from restride._describe.placement import ArraySpec
 from restride._format.formats import Format
 from restride._format.storage import Sizes, Storage
+from restride._interop.pytorch_schemas import convert, permute
 from restride._plan import Options
 from restride._runtime.arrays import ArrayType
 from restride._runtime.devices import read_device
-
-_CONVERT = (
-    "(Tensor x, str src, str dst, str? dtype, str axes, SymInt[] extents, str? device, Tensor? mean, "
-    "float[]? mean_values, Tensor? std, float[]? std_values, str rounding, bool saturate, str tune) -> Tensor"
-)
 
 
 class Call(NamedTuple):
@@ -109,6 +105,9 @@ def _note_conversion(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     if call.saturate:
         raise no_gradient("through saturate=True")
     src, dst, sizes = call.resolve()
+    if call.x.ndim > 1:
+        # Such an x has any gaps in its strides, and its gradient needs none.
+        src = replace(src, align={}, strides={}, preset=None)
     ctx.save_for_backward(call.std)
     ctx.shape, ctx.needs_contiguous = call.x.shape, output.ndim == 1 or dst.is_texture
     ctx.reverse = Call(
@@ -144,12 +143,14 @@ def _permutation_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ..
     return permute(gradient, *ctx.reverse), None, None
 
 
-convert = torch.library.custom_op("restride::convert", _convert, mutates_args=(), schema=_CONVERT)
-convert.register_fake(_converted_shape)
-convert.register_autograd(_conversion_gradient, setup_context=_note_conversion)
+class Implementation(NamedTuple):
+    run: Callable[..., Any]
+    shape: Callable[..., Tensor]
+    note: Callable[..., None]
+    gradient: Callable[..., Any]
 
-permute = torch.library.custom_op(
-    "restride::permute", permute_now, mutates_args=(), schema="(Tensor x, int[] axes, str? device) -> Tensor"
-)
-permute.register_fake(_permuted_shape)
-permute.register_autograd(_permutation_gradient, setup_context=_note_permutation)
+
+IMPLEMENTATIONS = {
+    "convert": Implementation(_convert, _converted_shape, _note_conversion, _conversion_gradient),
+    "permute": Implementation(permute_now, _permuted_shape, _note_permutation, _permutation_gradient),
+}

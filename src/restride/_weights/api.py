@@ -12,6 +12,7 @@ from restride._base.arguments import read_integer
 from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._format.groups import WEIGHTS
+from restride._interop.graph_breaks import ends_graph
 from restride._plan import AlarmError, Task, find_program, host_values, run
 from restride._runtime.arrays import View
 from restride._weights.examining import examine, on_host, view_of, views_of
@@ -25,6 +26,7 @@ from restride._weights.schemes import BLOCKS, QZEROS, SCALES, SCHEMES, Scheme, f
 _quantize_task, _read_task = (lru_cache(maxsize=256)(task) for task in (QuantizeTask, ReadTask))
 
 
+@ends_graph
 def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool = True) -> dict[str, Any]:
     """Find a weight's scales, round it to the nearest codes, and pack it.
 
@@ -67,6 +69,7 @@ def _check_scales(tensors: Mapping[str, Any], scheme: Scheme) -> None:
         )
 
 
+@ends_graph
 def dequantize(
     tensors: Mapping[str, Any],
     scheme: str,
@@ -91,6 +94,7 @@ def dequantize(
     return _read(tensors, find_scheme(scheme), wanted, k, stored_15)[WEIGHTS]
 
 
+@ends_graph
 def repack(
     tensors: Mapping[str, Any],
     src: str,

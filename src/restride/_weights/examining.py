@@ -31,7 +31,7 @@ class Findings(NamedTuple):
 def view_of(name: str, array: Any) -> View:
     """An array whose library restride only borrows from counts as what it was borrowed as."""
     try:
-        array = array.detach() if getattr(array, "requires_grad", False) else array
+        array = array.detach() if getattr(array, "requires_grad", False) is True else array
         return library_of(array).view(array, None)
     except ArgumentTypeError as error:
         raise ArgumentTypeError(f"{name} cannot be read: {error}") from None

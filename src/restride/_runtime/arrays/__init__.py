@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 
 from restride._base.errors import ArgumentTypeError
@@ -22,22 +23,28 @@ _ARRAY_TYPES = {"ndarray", "Tensor", "Array", "ArrayImpl", "Tracer", "MemoryObje
 _REFUSED = {
     ("numpy", "MaskedArray"): "a masked array would lose its mask; pass its filled() or its data",
     ("dask", "Array"): "a Dask array can only be the x of convert or permute; compute it first",
+    ("torch", "Proxy"): "torch.fx.symbolic_trace cannot record this call; use torch.export or make_fx",
 }
 
 
 def library_of(array: object) -> Library:
-    return _library_of_type(type(array))  # type: ignore[arg-type]
+    found = _library_of_type(type(array))  # type: ignore[arg-type]
+    return found(array) if callable(found) else found
 
 
 @lru_cache(maxsize=64)
-def _library_of_type(array_type: type) -> Library:
+def _library_of_type(array_type: type) -> Library | Callable[[object], Library]:
+    """Or a function of the array, where its type does not say all."""
     for base in array_type.__mro__:
         package = base.__module__.partition(".")[0]
         if problem := _REFUSED.get((package, base.__name__)):
             raise ArgumentTypeError(problem)
         module = _BY_PACKAGE.get(package)
         if module and base.__name__ in _ARRAY_TYPES:
-            return _load(module)
+            found: Library | Callable[[object], Library] = getattr(
+                imported(f"{__name__}.{module}"), "library_for", None
+            ) or _load(module)
+            return found
     return _load("foreign_arrays")
 
 

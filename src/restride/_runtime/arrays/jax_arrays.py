@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.dlpack
+import ml_dtypes
+import numpy as np
 
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec
-from restride._runtime.arrays import cuda_arrays, dlpack
+from restride._runtime.arrays import cuda_arrays, dlpack, numpy_arrays
 from restride._runtime.arrays.foreign_arrays import view_through_dlpack
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.gpu import Queue
@@ -29,7 +32,19 @@ class _HostResult(NamedTuple):
         )
 
 
+_SMALL_INTEGERS = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in ("int4", "uint4", "int2", "uint2"))
+"""DLPack has no types for these."""
+
+
 class Jax(Library):
+    """JAX may count the host as several devices, which DLPack cannot tell apart. Each has one of these."""
+
+    def __init__(self, host_id: int) -> None:
+        self._host_id = host_id
+
+    def __reduce__(self) -> Any:
+        return _library_on, (self._host_id,)
+
     def view(self, array: Any, stream: object) -> View:
         if isinstance(array, jax.core.Tracer):
             raise ArgumentTypeError(
@@ -39,7 +54,11 @@ class Jax(Library):
             raise ArgumentError("this JAX array has been deleted or donated")
         if len(array.devices()) > 1:
             raise ArgumentError("this JAX array is spread over several devices; convert each of its shards")
-        return view_through_dlpack(array, stream)
+        if array.dtype not in _SMALL_INTEGERS:
+            return view_through_dlpack(array, stream)
+        if array.device.platform != "cpu":
+            raise ArgumentTypeError(f"JAX cannot lend {array.dtype} on a GPU; pass its astype('int8')")
+        return numpy_arrays.LIBRARY.view(np.asarray(array), stream)
 
     def check_writable(self, array: Any) -> None:
         raise ArgumentError("out is a JAX array, and those are read-only; leave out out")
@@ -64,7 +83,23 @@ class Jax(Library):
         return View(_HostResult(memory, spec), self, (), address_of(memory))
 
     def finished(self, view: View) -> Any:
-        return jax.dlpack.from_dlpack(view.array)
+        result = jax.dlpack.from_dlpack(view.array)
+        if not (self._host_id and isinstance(view.array, _HostResult)):
+            return result
+        return jax.device_put(result, next(each for each in jax.devices("cpu") if each.id == self._host_id))
 
 
-LIBRARY = Jax()
+@cache
+def _library_on(host_id: int) -> Jax:
+    return Jax(host_id)
+
+
+LIBRARY = _library_on(0)
+
+
+def library_for(array: Any) -> Library:
+    """The one whose results on the host lie where the array does."""
+    if isinstance(array, jax.core.Tracer) or array.is_deleted():
+        return LIBRARY
+    device = next(iter(array.devices()))
+    return _library_on(device.id if device.platform == "cpu" else 0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from functools import cache
 from typing import Any
 
@@ -12,15 +14,15 @@ from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError, OutOfMemoryError
 from restride._codegen.lower import WORD_BYTES
 from restride._describe.placement import ArraySpec
+from restride._runtime.arrays.tracking import recorder
 from restride._runtime.arrays.view import Device, Library, View
 from restride._runtime.cuda.device import CudaQueue, cuda_device, stream_handle
 from restride._runtime.gpu import Gpu, Queue
-from restride._runtime.host import aligned_bytes
 
 _NO_OFFSET = 1 << 40
 """No offset into a storage is so large."""
 _LARGE_BYTES = 4 << 20
-"""From here on NumPy asks for huge pages, which makes first writes several times faster than in torch.empty."""
+"""From here on huge pages make first writes several times faster. NumPy asks for them, and PyTorch does not."""
 
 # The public function builds a Stream object, which takes longer than a launch.
 current_stream = getattr(
@@ -34,6 +36,11 @@ class PyTorch(Library):
             raise ArgumentError(
                 "a tensor needs a gradient that restride cannot give it: only the x of convert, permute and "
                 "plans gets one, in reverse mode; detach it"
+            )
+        if watching := recorder(torch):
+            raise ArgumentError(
+                f"{watching} cannot record this call, and would take its result for empty memory or a constant; "
+                "make it outside, or use convert or permute of a tensor without out"
             )
         if array.is_neg() or array.is_conj():
             array = _resolved(array, stream)
@@ -96,13 +103,10 @@ class PyTorch(Library):
             tensor = _empty_on_gpu(spec, dtype, queue, is_current=self in queue.in_order)
             if zeroed:
                 queue.clear(tensor.data_ptr(), spec.nbytes)
-        elif spec.nbytes >= _LARGE_BYTES or (zeroed and spec.nbytes):
-            # Resized and not viewed, since autograd restricts what may be done to a view.
-            tensor = torch.frombuffer(aligned_bytes(spec.nbytes, zeroed=zeroed), dtype=dtype).resize_(
-                spec.shape
-            )
         else:
-            tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
+            tensor = _empty_on_host(spec, dtype)
+            if zeroed:
+                ctypes.memset(tensor.data_ptr(), 0, spec.nbytes)
         return View(tensor, self, (), tensor.data_ptr())
 
     def written(self, array: torch.Tensor) -> None:
@@ -150,6 +154,24 @@ def _resolved(tensor: torch.Tensor, stream: object) -> torch.Tensor:
     with _on_stream(stream, tensor.device.index):
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return tensor.resolve_neg().resolve_conj()
+
+
+def _empty_on_host(spec: ArraySpec, dtype: torch.dtype) -> torch.Tensor:
+    """In PyTorch's own memory, as no other can be resized."""
+    nbytes = spec.nbytes
+    try:
+        tensor = torch.empty(spec.shape, dtype=dtype, device="cpu")
+    except RuntimeError as error:
+        raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of host memory") from error
+    if nbytes >= _LARGE_BYTES and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        lead = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise()(ctypes.c_void_p(tensor.data_ptr() + lead), ctypes.c_size_t(nbytes - lead), advice)
+    return tensor
+
+
+@cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise
 
 
 def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue, *, is_current: bool) -> torch.Tensor:

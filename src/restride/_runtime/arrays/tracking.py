@@ -17,11 +17,32 @@ def is_tracked(x: Any) -> bool:
     if torch is None or not isinstance(x, tensor_type):
         return False
     return bool(
-        torch.compiler.is_dynamo_compiling()
-        or (x.requires_grad and torch.is_grad_enabled())
-        or torch.jit.is_tracing()
-        or is_stand_in(x)
+        is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or recorder(torch) or is_stand_in(x)
     )
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is following this code."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    compiler: Any = sys.modules.get("torch.compiler")
+    return bool(hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling())
+
+
+def recorder(torch: Any) -> str | None:
+    """What is watching this thread's operations on tensors, and would not see a kernel of ours."""
+    state = torch._C
+    if state._is_tracing():
+        return "torch.jit.trace"
+    if state._are_functorch_transforms_active():
+        return "torch.func"
+    # Tracing before dispatch has a stack of its own, but also enters a function mode, which is quicker to ask about.
+    if state._len_torch_dispatch_stack() or (
+        state._is_torch_function_mode_enabled()
+        and state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+    ):
+        return "a dispatch mode, as in make_fx and torch.export"
+    return None
 
 
 def is_stand_in(tensor: Any) -> bool:

@@ -1,0 +1,28 @@
+"""Calls that are no operators. torch.compile must run them as they are, and not follow them into the engine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from restride._runtime.arrays.tracking import is_compiling
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def outside_graph(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    from restride._interop import pytorch
+
+    return pytorch.call_outside_graph(function, *arguments, **named)
+
+
+def ends_graph(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        if is_compiling():
+            return outside_graph(function, *arguments, **named)
+        return function(*arguments, **named)
+
+    return call
