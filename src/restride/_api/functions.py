@@ -62,7 +62,7 @@ def convert(
     Returns:
         `out`, or a new array of x's library if that has arrays on the device.
     """
-    options = (dtype, sizes, mean, std, rounding, saturate, tune)
+    options = (dtype, sizes, mean, std, rounding, saturate, tune, True)
     # The first test only spares the usual call the time of the second.
     if "torch._dynamo" in sys.modules and is_compiling() and not is_tracked(x):
         return outside_graph(_convert_untracked, x, src, dst, Options(*options), out, device, stream)
@@ -94,7 +94,7 @@ def plan(
 ) -> Plan:
     """Compile what `convert` would do with the same arguments, and move nothing."""
     x = x.detach() if is_tracked(x) else x
-    options = Options(dtype, sizes, mean, std, rounding, saturate, tune)
+    options = Options(dtype, sizes, mean, std, rounding, saturate, tune, checks_units=True)
     return Plan(Compiled.for_arrays(x, src, dst, options, out, device, stream), *snapshot(src, dst, options))
 
 

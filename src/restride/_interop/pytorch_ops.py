@@ -69,7 +69,9 @@ def no_gradient(reason: str) -> ArgumentError:
 def _convert(*arguments: Any) -> Any:
     call = Call(*arguments)
     mean, std = _operand(call.mean, call.mean_values), _operand(call.std, call.std_values)
-    options = Options(call.dtype, call.sizes, mean, std, call.rounding, call.saturate, call.tune)
+    options = Options(
+        call.dtype, call.sizes, mean, std, call.rounding, call.saturate, call.tune, checks_units=True
+    )
     return _plan.convert(call.x, call.src, call.dst, options, device=call.device)
 
 

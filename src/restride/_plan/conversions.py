@@ -54,6 +54,8 @@ class Options(NamedTuple):
     rounding: str = "nearest"
     saturate: bool = False
     tune: str = "none"
+    checks_units: bool = False
+    """Whether bytes are taken to run to 255. The command leaves this off, as it looks at the values themselves."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,11 +148,11 @@ def read_call(
 
     `is_tensor` says that neither side stands for frames.
     """
-    dtype, sizes, mean, std, rounding, saturate, tune = options
+    dtype, sizes, mean, std, rounding, saturate, tune, checks_units = options
     sizes = {} if sizes is None else read_sizes(sizes)
     rest = (dtype, rounding, saturate, tune, has_out, is_tensor, *sizes)
     try:
-        numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises
+        numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises, checks_units
         call = _calls.get(key := (format_key(src), format_key(dst), numbers, rest))
     except (TypeError, OverflowError):
         call = key = None
@@ -158,7 +160,14 @@ def read_call(
         return call[0], operands, tuple(sizes.values())
     src, dst = as_format(src), as_format(dst)
     operands = Operands(
-        src.quant, dst.quant, mean, std, stream, denormalises=denormalises, is_tensor=is_tensor
+        src.quant,
+        dst.quant,
+        mean,
+        std,
+        stream,
+        denormalises=denormalises,
+        is_tensor=is_tensor,
+        checks_units=checks_units,
     )
     task = _task_for(src, dst, operands, rest)
     if key is not None and (reusable := operands.without_arrays(src, dst)):
@@ -228,7 +237,7 @@ _seen: Recent[Hashable, None] = Recent()
 
 def convert_numpy(x: Any, src: Any, dst: Any, options: tuple[Any, ...], out: Any) -> Any:
     """On the CPU. From its third time on, a call takes a shortcut."""
-    dtype, sizes, mean, std, _, _, _ = plain = options
+    dtype, sizes, mean, std, _, _, _, _ = plain = options
     try:
         if not sizes is mean is std is None:
             numbers = (each is None or values_key(each) for each in (mean, std))

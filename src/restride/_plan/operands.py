@@ -80,8 +80,9 @@ class Operands:
         *,
         denormalises: bool,
         is_tensor: bool,
+        checks_units: bool = False,
     ) -> None:
-        self._stream, self._is_tensor = stream, is_tensor
+        self._stream, self._is_tensor, self._checks_units = stream, is_tensor, checks_units
         self._given: dict[str, Any] = {}
         """Copies of the means, stds and scales on the host, before they are rounded to float32."""
         self._wide: dict[str, View] = {}
@@ -173,8 +174,8 @@ class Operands:
         for name, used in on_host.items():
             if check := {MEAN: check_mean, STD: check_std}.get(spoken_name(name)):
                 check(self._given[name], used)
-        holds_bytes = not self._is_tensor or (conversion.src.element == UINT8 and SRC_SCALE not in self.views)
-        if holds_bytes and MEAN in given and STD in given:
+        holds_bytes = self._checks_units and conversion.src.element == UINT8 and SRC_SCALE not in self.views
+        if (holds_bytes or not self._is_tensor) and MEAN in given and STD in given:
             check_units(given[MEAN], given[STD], is_tensor=self._is_tensor)
 
     def _are_same(self, *names: str) -> bool:
