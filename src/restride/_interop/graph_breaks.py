@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
-
-from restride._runtime.arrays.tracking import is_compiling
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -19,10 +18,14 @@ def outside_graph(function: Callable[..., Any], /, *arguments: Any, **named: Any
 
 
 def ends_graph(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    untraced: Any = None
+
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        if is_compiling():
-            return outside_graph(function, *arguments, **named)
-        return function(*arguments, **named)
+        nonlocal untraced
+        # Even where torch.compile has given up on this wrapper, it would try the functions below.
+        if untraced is None and "torch._dynamo" in sys.modules:
+            untraced = sys.modules["torch"].compiler.disable(function)
+        return (function if untraced is None else untraced)(*arguments, **named)
 
     return call
