@@ -183,6 +183,25 @@ def test_planes_that_overlap_are_read_but_not_written(backend, kind):
         assert (backend.get(rs.from_frame(frame, "CHW")) == 128).all()
 
 
+def test_two_mappings_of_one_file_are_the_same_memory(tmp_path):
+    (path := tmp_path / "frames.raw").write_bytes(bytes(range(32)))
+
+    def mapped(offset, mode="r+"):
+        return np.memmap(path, np.uint8, mode, offset, (4, 4))
+
+    def gray(offset, mode="r+"):
+        return rs.Frame(mapped(offset, mode), "gray", 4, 4)
+
+    with pytest.raises(rs.ArgumentError, match="tensor overlaps a frame"):
+        rs.to_frame(mapped(0, "c"), "WH", gray(8), channels="y")
+    with pytest.raises(rs.ArgumentError, match="tensor overlaps a frame"):
+        rs.from_frame(gray(0, "c"), "WH", channels="y", out=mapped(8))
+    with pytest.raises(rs.ArgumentError, match="frames 0 and 1 of the list overlap"):
+        rs.to_frame(np.zeros((2, 4, 4), np.uint8), "NHW", [gray(0), gray(8)], channels="y")
+    rs.to_frame(mapped(0, "r"), "HW", gray(16), channels="y").data.flush()
+    assert path.read_bytes() == bytes(range(16)) * 2
+
+
 def test_planes_may_lie_side_by_side():
     """As in IMC2, where each row of chroma has one plane's and then the other's."""
     memory = np.zeros((6, 4), np.uint8)

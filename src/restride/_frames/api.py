@@ -20,7 +20,7 @@ from restride._frames.geometry import LETTERBOX, STRETCH, Box, placed, read_crop
 from restride._frames.lists import Frames
 from restride._frames.numbers import coding_of, cropping, drawing, filter_for, placing, starts_odd
 from restride._frames.tasks import FIRST_FRAME, PICTURES, Series, frames_task, patch_width
-from restride._frames.tracing import outside_graphs
+from restride._interop.graph_breaks import ends_graph
 from restride._plan import Options, find_program, read_call, run, stream_or_queue, view_of_out
 from restride._runtime.arrays import Device, View, library_of
 from restride._runtime.opencl.device import OpenCl
@@ -38,7 +38,7 @@ CHANNEL_NAMES = {
 _OPAQUE = FLOAT32.encode(255)
 
 
-@outside_graphs
+@ends_graph
 def from_frame(
     frame_or_list: Frame | Sequence[Frame],
     dst: str | Format,
@@ -149,7 +149,7 @@ def _sample(
     return run(program, {**views, **frames.named(task)}, values, stream).get(DST)
 
 
-@outside_graphs
+@ends_graph
 def to_frame(
     x: Any,
     src: str | Format,

@@ -16,8 +16,10 @@ from restride._format.pixels import PIXEL_FORMATS, Orientation, Pixels, pixel_fo
 from restride._frames.form import Form, check_planes_fill, lay_out, per_plane, read_orientation, read_switch
 from restride._frames.overlaps import first_overlap, placed_planes
 from restride._frames.pyav import AvFrame, is_av_plane
-from restride._frames.tracing import outside_graphs
+from restride._interop.graph_breaks import ends_graph
+from restride._plan.mapped_files import mapped_file
 from restride._runtime.arrays import Library, View, library_of
+from restride._runtime.arrays.tracking import is_tracked
 
 _MAX_PIXEL_STRIDE = 4
 _ANDROID = "yuv_420_888"
@@ -47,7 +49,7 @@ class Frame:
     __module__ = "restride"
     _av: AvFrame | None = None
 
-    @outside_graphs
+    @ends_graph
     def __init__(
         self,
         data: Any,
@@ -70,7 +72,7 @@ class Frame:
         )  # fmt: skip
 
     @classmethod
-    @outside_graphs
+    @ends_graph
     def from_av(
         cls,
         frame: Any,
@@ -97,7 +99,7 @@ class Frame:
         return made
 
     @classmethod
-    @outside_graphs
+    @ends_graph
     def from_android(
         cls,
         planes: Sequence[Any],
@@ -151,7 +153,7 @@ class Frame:
         if offsets is None and len(views) < len(self._form.planes):
             check_planes_fill(self._form, self._specs[0])
         self._known = list(zip(self._arrays, views, starts, strict=True))
-        self._may_be_written = False
+        self._may_be_written, self._maps_file = False, any(mapped_file(view.array) for view in views)
 
     def _set_up_like(self, form: Form, arrays: Sequence[Any], strides: Any, offsets: Any) -> None:
         self._set_up(
@@ -248,12 +250,14 @@ def forms_and_views(
 ) -> tuple[list[Form], list[View]]:
     """The views are of each array of each frame in turn, from the first plane in it."""
     forms, views = [], []
+    # A tracer would not see the kernel. Viewing the tensor again is what refuses the call.
+    is_traced = is_tracked(frames[0]._arrays[0])
     for frame in frames:
         if frame._av:
             frame._follow_av(is_written=are_written)
         forms.append(frame._form)
         for array, view, start in frame._known:
-            if view.array is not array or not view.library.is_current(view):
+            if is_traced or view.array is not array or not view.library.is_current(view):
                 view = _viewed_again(frame, array, view, stream, is_written=are_written)
             if are_written:
                 _check_writable(array, view)
@@ -265,6 +269,10 @@ def forms_and_views(
 
 def library_of_frame(frame: Frame) -> Library:
     return library_of(frame._arrays[0])
+
+
+def maps_file(frames: Sequence[Frame]) -> bool:
+    return any(frame._maps_file for frame in frames)
 
 
 def tag_written(frames: Sequence[Frame]) -> None:

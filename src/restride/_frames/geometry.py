@@ -9,7 +9,7 @@ from restride._base.arguments import read_integer
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._frames.form import Form, read_side
 from restride._frames.frame import Frame
-from restride._frames.tracing import outside_graphs
+from restride._interop.graph_breaks import ends_graph
 
 STRETCH, LETTERBOX = "stretch", "letterbox"
 
@@ -29,7 +29,7 @@ class Letterbox(NamedTuple):
     y: int
 
 
-@outside_graphs
+@ends_graph
 def letterbox(frame: Frame, size: Sequence[int], *, crop: Sequence[int] | None = None) -> Letterbox:
     """Where `from_frame(frame, ..., size=size, fit="letterbox")` puts the picture. `size` is (width, height)."""
     if not isinstance(frame, Frame):

@@ -9,8 +9,8 @@ from typing import Any
 
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._base.lazy import lazy
-from restride._frames.frame import Frame, forms_and_views, library_of_frame
-from restride._frames.overlaps import first_overlap, placed_planes
+from restride._frames.frame import Frame, forms_and_views, library_of_frame, maps_file
+from restride._frames.overlaps import first_overlap, overwrites, place_of, placed_planes
 from restride._frames.tasks import FramesTask, room_for
 from restride._plan import Footprint, choose_devices
 from restride._runtime.arrays import Device, View
@@ -28,6 +28,8 @@ class Frames:
         if not self.frames:
             raise ArgumentError("the list of frames is empty")
         self._forms, self._views = forms_and_views(self.frames, stream, are_written=are_written)
+        self._are_written = are_written
+        self._place_of = place_of if maps_file(self.frames) else _place_in_memory
         self.series = [(form, len(list(alike))) for form, alike in itertools.groupby(self._forms)]
         """Each form with the number of frames that have it."""
         if are_written and len(self.frames) > 1 and self._may_overlap():
@@ -62,11 +64,12 @@ class Frames:
         return dict(zip(task.frame_arrays, itertools.chain(self._views, itertools.cycle(last)), strict=False))
 
     def check_apart_from(self, tensor: View, footprint: Footprint) -> None:
-        memory, address = tensor.library.place_in_memory(tensor)
+        memory, address = self._place_of(tensor)
         low, high = address + footprint.start, address + footprint.stop
-        if not any(start < high and low < stop and own == memory for own, start, stop in self._extents):
+        if not any(start < high and low < stop and each == memory for each, start, stop in self._extents):
             return
-        if any(plane.overlaps(tensor, footprint) for plane in placed_planes(self._forms, self._views)):
+        own, planes = (tensor, footprint), (each.region for each in placed_planes(self._forms, self._views))
+        if any(overwrites(plane, own) if self._are_written else overwrites(own, plane) for plane in planes):
             raise ArgumentError(
                 "the tensor overlaps a frame, and a conversion cannot work in place; pass separate memory"
             )
@@ -82,7 +85,7 @@ class Frames:
     @lazy
     def _extents(self) -> list[tuple[Hashable, int, int]]:
         """The memory of each array's planes, with their lowest address and that past their highest."""
-        places = [view.library.place_in_memory(view) for view in self._views]
+        places = map(self._place_of, self._views)
         spans = [span for form in self._forms for span in form.spans]
         return [
             (memory, at + start, at + stop) for (memory, at), (start, stop) in zip(places, spans, strict=True)
@@ -101,3 +104,7 @@ class Frames:
                 return True
             reached = max(reached, (memory, stop, number)) if memory == reached[0] else (memory, stop, number)
         return False
+
+
+def _place_in_memory(view: View) -> tuple[Hashable, int]:
+    return view.library.place_in_memory(view)

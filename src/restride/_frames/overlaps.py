@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
 from restride._frames.form import Form, Plane
 from restride._plan import Footprint, check_apart
+from restride._plan.mapped_files import mapped_file
 from restride._runtime.arrays import View
+
+Region = tuple[View, Footprint]
 
 
 class PlacedPlane(NamedTuple):
@@ -20,16 +23,24 @@ class PlacedPlane(NamedTuple):
     """From one of a row's own bytes to the next."""
 
     @property
-    def footprint(self) -> Footprint:
+    def region(self) -> Region:
         _, _, stride, rows, row_bytes = self.plane
-        return Footprint(*self.plane.span, ((ceil_div(row_bytes, self.step), self.step), (rows, stride)))
+        dimensions = (ceil_div(row_bytes, self.step), self.step), (rows, stride)
+        return self.view, Footprint(*self.plane.span, dimensions)
 
-    def overlaps(self, view: View, footprint: Footprint) -> bool:
-        try:
-            check_apart(self.view, self.footprint, view, footprint)
-        except ArgumentError:
-            return True
-        return False
+
+def overwrites(written: Region, other: Region) -> bool:
+    try:
+        check_apart(*other, *written)
+    except ArgumentError:
+        return True
+    return False
+
+
+def place_of(view: View) -> tuple[Hashable, int]:
+    """Its memory and its address there. Two mappings of one file are the same memory."""
+    file = mapped_file(view.array)
+    return (file.identity, view.address + file.shift) if file else view.library.place_in_memory(view)
 
 
 def placed_planes(forms: Iterable[Form], views: Iterable[View]) -> Iterator[PlacedPlane]:
@@ -48,14 +59,14 @@ def first_overlap(planes: Sequence[PlacedPlane]) -> tuple[int, int] | None:
     """The indices of two planes that share a byte."""
     spans = []
     for index, (view, plane, _) in enumerate(planes):
-        (memory, address), span = view.library.place_in_memory(view), plane.span
+        (memory, address), span = place_of(view), plane.span
         spans.append((hash(memory), address + span.start, address + span.stop, index))
     reaching: list[tuple[int, int, int, int]] = []
     for memory, start, stop, index in sorted(spans):
         reaching, later = [each for each in reaching if each[0] == memory and each[2] > start], planes[index]
         for _, earlier_start, _, other in reaching:
             is_beside = _is_beside(planes[other].plane, later.plane, start - earlier_start)
-            if not is_beside and planes[other].overlaps(later.view, later.footprint):
+            if not is_beside and overwrites(later.region, planes[other].region):
                 return min(index, other), max(index, other)
         reaching.append((memory, start, stop, index))
     return None
