@@ -7,14 +7,10 @@ import pytest
 import restride as rs
 from tests.codegen.test_casts import inputs
 from tests.support import oracle
-from tests.support.oracle import EXACT, NUMBERS, PACKED
+from tests.support.oracle import NUMBERS, PACKED
 from tests.support.tensors import poisoned, raw
 
 pytestmark = pytest.mark.usefixtures("_affordable_kernels")
-
-needs_exact_oracle = pytest.mark.skipif(
-    np.finfo(EXACT).nmant < 63, reason="the oracle needs a 64-bit mantissa"
-)
 
 
 def every_code(name):
@@ -31,7 +27,6 @@ def stored(values, bitorder="little"):
     return oracle.pack_bits(values, bitorder) if values.dtype.name in PACKED else values
 
 
-@needs_exact_oracle
 @pytest.mark.parametrize("given", PACKED)
 def test_every_code_to_every_type(backend, given):
     x = every_code(given)
@@ -40,7 +35,6 @@ def test_every_code_to_every_type(backend, given):
         oracle.assert_same(result, stored(oracle.convert_values(x, wanted)))
 
 
-@needs_exact_oracle
 @pytest.mark.parametrize("wanted", PACKED)
 def test_every_short_input_and_the_edges_of_long_ones(backend, wanted):
     cases = [*((name, "nearest") for name in NUMBERS), ("float32", "toward_zero"), ("float16", "toward_zero")]

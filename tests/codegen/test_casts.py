@@ -11,8 +11,6 @@ from tests.support import oracle
 from tests.support.internals import older_x86, portable_casts
 from tests.support.oracle import EXACT, FLOATS, INTEGERS, NUMBERS
 
-pytestmark = pytest.mark.skipif(np.finfo(EXACT).nmant < 63, reason="the oracle needs a 64-bit mantissa")
-
 SHORT_FLOATS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 RULES = [{"rounding": "toward_zero"}, {"saturate": True}, {"rounding": "toward_zero", "saturate": True}]
 
@@ -23,6 +21,7 @@ def every_value(name):
 
 
 @functools.cache
+@np.errstate(all="ignore")
 def edges():
     """Where some cast changes its mind: values of the short floats, ties between them, and all types' limits."""
     points = [EXACT([0, 0.5, 1.5, 2.5, 126.5, 127.5, 128.5, 254.5, 255.5, 32767.5, 32768.5, 65535.5])]
@@ -33,6 +32,7 @@ def edges():
         index = np.arange(len(values) - 1)
         sample = index[(index % 29 == 0) | (index < 300) | (index > len(index) - 300)]
         points += [values[sample], (values[sample] + values[sample + 1]) / 2]
+    # Where longdouble is only float64, the ties between float64s collapse, and the last power is infinite.
     powers = np.ldexp(EXACT(1), np.r_[-1075:-1070, -1023:-1020, -152:130, 1022:1025])
     for mantissa_bits in (23, 52):
         ulp = EXACT(2) ** -mantissa_bits

@@ -7,7 +7,7 @@ import pytest
 
 import restride as rs
 from tests.support import oracle
-from tests.support.backends import need
+from tests.support.backends import need, queue_in_a_new_context
 from tests.support.processes import run_python
 from tests.support.tensors import as_texture, counting, packed, poisoned, sizes_of
 
@@ -74,10 +74,10 @@ def test_a_plan_with_a_mean_on_a_device_is_refused(gpu):
 
 
 def test_a_plan_tied_to_the_callers_queue_or_context_is_refused(opencl):
-    cl, arrays = need("pyopencl", "opencl"), need("pyopencl.array", "opencl")
+    arrays = need("pyopencl.array", "opencl")
     with pytest.raises(rs.ArgumentTypeError, match="each call"):
         pickle.dumps(rs.plan(opencl.put(X), "NCHW", "NCHW4c", stream=opencl.queue))
-    theirs = arrays.to_device(cl.CommandQueue(cl.Context([opencl.queue.device])), X)
+    theirs = arrays.to_device(queue_in_a_new_context(opencl.queue.device), X)
     with pytest.raises(rs.ArgumentTypeError, match="context"):
         pickle.dumps(rs.plan(theirs, "NCHW", "NCHW4c"))
 

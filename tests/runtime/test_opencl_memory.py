@@ -243,3 +243,13 @@ def test_a_kernel_takes_buffers_once_the_svm_that_it_took_is_freed(cl, opencl):
     x.release()
     out.release()
     oracle.assert_same(rs.convert(opencl.put(X), PLAIN, PACKED).get(), packed(X))
+
+
+def test_floats_go_into_a_normalised_image_only_with_their_scale(opencl):
+    x, out = np.float32([[[0.25, 0.6, 0.75, 1]]]), opencl.image(np.zeros((1, 1, 4), "uint8"), "UNORM_INT8")
+    with pytest.raises(rs.ArgumentTypeError, match=r"Quant\(1 / 255\)"):
+        rs.convert(x, "HWC", "H|WC", out=out)
+    rs.convert(x, "HWC", rs.Format("H|WC", quant=rs.Quant(1 / 255)), out=out)
+    assert opencl.get(out).ravel().tolist() == [64, 153, 191, 255]
+    rs.convert(x * 100, "HWC", "H|WC", dtype="uint8", out=out)
+    assert opencl.get(out).ravel().tolist() == [25, 60, 75, 100]

@@ -23,6 +23,7 @@ from restride._frames.tasks import FIRST_FRAME, PICTURES, Series, frames_task, p
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import Options, find_program, read_call, run, stream_or_queue, view_of_out
 from restride._runtime.arrays import Device, View, library_of
+from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._runtime.opencl.device import OpenCl
 
 Channels = Literal["rgb", "bgr", "rgba", "bgra", "gray", "y"]
@@ -39,6 +40,7 @@ _OPAQUE = FLOAT32.encode(255)
 
 
 @ends_graph
+@in_default_float_mode
 def from_frame(
     frame_or_list: Frame | Sequence[Frame],
     dst: str | Format,
@@ -150,6 +152,7 @@ def _sample(
 
 
 @ends_graph
+@in_default_float_mode
 def to_frame(
     x: Any,
     src: str | Format,

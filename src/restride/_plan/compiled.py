@@ -18,10 +18,12 @@ from restride._plan.running import check_values, run
 from restride._plan.shortcuts import Shortcut, no_shortcut, shortcut_for
 from restride._plan.task import Types
 from restride._runtime.arrays import ArrayType, Device, Library, View, library_of, line_offset
+from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._runtime.launch import Location
 
 
 class Compiled:
+    @in_default_float_mode
     def __init__(
         self,
         src: str | Format,
@@ -107,6 +109,7 @@ class Compiled:
             )
         return given
 
+    @in_default_float_mode
     def _program_for(self, views: Mapping[str, View]) -> Program:
         types = {name: self.check(name, view) for name, view in views.items()} | self._operand_types
         views[SRC].library.check_readable(views[SRC].array)

@@ -15,6 +15,7 @@ from restride._base.dtypes import UINT8, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._base.lazy import lazy
 from restride._base.recent import Recent
+from restride._codegen.lower import Channel
 from restride._describe.conversion import Conversion, Request, describe
 from restride._describe.job import Job, NewArray, Pass, Within
 from restride._describe.nest import DST, SRC
@@ -40,6 +41,7 @@ from restride._plan.shortcuts import Shortcut, shortcut_for
 from restride._plan.task import Task, Types
 from restride._runtime import tuned
 from restride._runtime.arrays import ArrayType, View, library_of
+from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._runtime.opencl.limits import channel_for
 from restride._runtime.tuning.search import read_level
 
@@ -85,7 +87,7 @@ class ConvertTask(Task):
             dtype = self.dst.dtype or self.dtype or (None if self.dst.texel == RGBA else x.dtype)
             out = _spec_for(types[DST], self.dst, dtype)
         operands = tuple(operand.spec(types[operand.name]) for operand in self.operands)
-        self._check_codes_have_quant(x)
+        self._check_codes_have_quant(x, types[DST].channel if self.written else None)
         return Request(
             self.src, self.dst, x, out, self.dtype, tuple(zip(self.axes, sizes, strict=True)), operands,
             self.toward_zero, self.saturate, self.has_same_quants, self.is_tensor,
@@ -103,17 +105,22 @@ class ConvertTask(Task):
             return Job([only], apart=[only.work.source, only.work.target], about=conversion)
         return Job([only], {DST: result}, about=conversion)
 
-    def _check_codes_have_quant(self, x: ArraySpec) -> None:
-        preset = self.dst.preset
-        if not (preset and preset.holds_codes) or self.has_own_quants[1]:
-            return
+    def _check_codes_have_quant(self, x: ArraySpec, channel: Channel | None) -> None:
         is_scaled = self.has_own_quants[0] or any(
             name in (MEAN, STD, INVERSE_STD) for name, _ in self.operands
         )
-        if is_scaled or (self.src.dtype or x.dtype).kind == "float":
+        if self.has_own_quants[1] or not (is_scaled or (self.src.dtype or x.dtype).kind == "float"):
+            return
+        if (preset := self.dst.preset) and preset.holds_codes:
             raise ArgumentTypeError(
                 f"{preset.name} holds quantised codes, so a source of real values needs quant, "
                 f"as in Format({preset.name!r}, quant=Quant(scale))"
+            )
+        if channel and channel.kind == "unorm" and not (self.dtype or self.dst.dtype):
+            highest = channel.dtype.highest
+            raise ArgumentTypeError(
+                f"out is a UNORM image, whose codes stand for 0 to 1. For such values give dst "
+                f"quant=Quant(1 / {highest}); for values from 0 to {highest}, dtype={channel.dtype.name!r}"
             )
 
 
@@ -200,6 +207,7 @@ def _task_for(src: Format, dst: Format, operands: Operands, rest: tuple[Any, ...
     return task
 
 
+@in_default_float_mode
 def convert(
     x: Any,
     src: str | Format,

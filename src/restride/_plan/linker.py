@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from restride._codegen.lower import WORD_BYTES, Surfaces
-from restride._codegen.lower.gather import gather_schedule
 from restride._describe.job import Pass, Within
 from restride._describe.nest import DST, SRC
-from restride._describe.rule import FILL
 from restride._describe.work import Work
 from restride._plan.task import Types
 from restride._runtime.arrays import Device
-from restride._runtime.cpu import device as cpu
 from restride._runtime.host import LINE_BYTES
 from restride._runtime.launch import Launch, Loaded
 from restride._runtime.loading import launch_of, load, pointer_names
 
 NOTHING = ""
 """The array for a pointer that its kernel does not use."""
-_GATHERING_THREADS = 64
 
 
 class Linker:
@@ -42,9 +36,7 @@ class Linker:
         # An image's size may be a symbol, which a key would pin. It is the same for all chunks of a work.
         key = device, pass_.work, surfaces._replace(src_image=None, dst_image=None)
         if key not in self._loaded:
-            self._loaded[key] = (load if pass_.work.rule.fill_bounds is None else _load_gather)(
-                device, pass_.work, surfaces
-            )
+            self._loaded[key] = load(device, pass_.work, surfaces)
         # A GPU's kernel is passed the words in which its source and its destination start.
         into = dict(zip((SRC, DST), surfaces.misalignments or (), strict=False))
         starts = [(name, start(name, index)) for name, index in pointer_names(self._loaded[key])]
@@ -77,16 +69,3 @@ class Linker:
         return Surfaces(
             types[0].image, types[1].image, None if first is None or second is None else (first, second)
         )
-
-
-def _load_gather(device: Device, work: Work, surfaces: Surfaces) -> Loaded:
-    """For padding that differs from block to block. Tiles are filled with one value, so only the gather can."""
-    # Only now are the counters known, as a chunk of the work may have less padding than the whole.
-    work = replace(work, rule=replace(work.rule, fill_bounds=work.valid_counters(work.inputs[FILL].axes)))
-    if device is None:
-        schedule = gather_schedule(work, cpu.host_target().native)
-        return Loaded(None, work, surfaces, schedule, cpu.compile_kernel(schedule.key))
-    device.check_can_run(work.rule)
-    threads = min(_GATHERING_THREADS, device.target.max_threads)
-    schedule = gather_schedule(work, device.target.native, surfaces, threads)
-    return Loaded(device, work, surfaces, schedule, device.compile(schedule.key))

@@ -15,6 +15,7 @@ from restride._format.groups import WEIGHTS
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import AlarmError, Task, find_program, host_values, run
 from restride._runtime.arrays import View
+from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._weights.examining import examine, on_host, view_of, views_of
 from restride._weights.layer import first_place
 from restride._weights.limits import check_zero_points
@@ -27,6 +28,7 @@ _quantize_task, _read_task = (lru_cache(maxsize=256)(task) for task in (Quantize
 
 
 @ends_graph
+@in_default_float_mode
 def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool = True) -> dict[str, Any]:
     """Find a weight's scales, round it to the nearest codes, and pack it.
 
@@ -70,6 +72,7 @@ def _check_scales(tensors: Mapping[str, Any], scheme: Scheme) -> None:
 
 
 @ends_graph
+@in_default_float_mode
 def dequantize(
     tensors: Mapping[str, Any],
     scheme: str,
@@ -95,6 +98,7 @@ def dequantize(
 
 
 @ends_graph
+@in_default_float_mode
 def repack(
     tensors: Mapping[str, Any],
     src: str,

@@ -13,6 +13,7 @@ from restride._codegen.lower.groups.scales import GROUPS_PER_ROW
 from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
 from restride._codegen.target import CpuTarget, Target
+from restride._describe.rule import FILL
 from restride._describe.work import Work
 
 __all__ = [
@@ -21,7 +22,7 @@ __all__ = [
     "Schedule", "Surfaces", "lower",
 ]  # fmt: skip
 
-_REDUCING_THREADS = 64
+_GATHERING_THREADS = 64
 """A group may be a whole row. Small work-groups spread so few of them over a GPU."""
 
 
@@ -29,8 +30,12 @@ def lower(
     work: Work, target: Target, surfaces: Surfaces = Surfaces(), knobs: Mapping[str, float] = {}
 ) -> Schedule:
     """`knobs` are those that the tuner would have otherwise than their defaults."""
-    if work.rule.is_reduction:
-        threads = 0 if isinstance(target, CpuTarget) else min(_REDUCING_THREADS, target.max_threads)
+    if work.rule.fill_bounds is not None:
+        # Tiles are filled with one value, so only the gather can pad each block with its own. The counters are
+        # known only now, as a chunk of the work may have less padding than the whole.
+        work = replace(work, rule=replace(work.rule, fill_bounds=work.valid_counters(work.inputs[FILL].axes)))
+    if work.rule.is_reduction or work.rule.fill_bounds is not None:
+        threads = 0 if isinstance(target, CpuTarget) else min(_GATHERING_THREADS, target.max_threads)
         return gather_schedule(work, target.native, surfaces, threads)
     if not isinstance(target, CpuTarget):
         schedule = gpu_schedule(work, surfaces, target, GpuKnobs.from_changes(knobs))

@@ -83,6 +83,8 @@ def _spec_in(interface: dict[str, Any]) -> ArraySpec:
 def _from_host_buffer(array: Any) -> Any:
     try:
         return np.asarray(array if hasattr(array, "__array_interface__") else memoryview(array))
+    except BufferError as error:
+        raise ArgumentTypeError(f"this {type(array).__name__} does not show its memory: {error}") from None
     except (TypeError, ValueError, NotImplementedError):
         raise ArgumentTypeError(
             f"expected an array, or an object with DLPack or the buffer protocol, not {type(array).__name__}"

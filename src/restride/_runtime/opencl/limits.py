@@ -135,11 +135,8 @@ class Limits:
             return
         if not self.ieee_floats and (rule.computes or "float" in (rule.src.kind, rule.dst.kind)):
             self._refuse("does not round floats to nearest, or has no infinities")
-        if not self.float64 and FLOAT64 in (
-            rule.src,
-            rule.dst,
-            *(operand.dtype for operand in rule.operands),
-        ):
+        dtypes = rule.src, rule.dst, *(operand.dtype for operand in rule.operands)
+        if not self.float64 and (rule.is_wide or FLOAT64 in dtypes):
             self._refuse("has no float64")
         if not self.exact_division and rule.has(STD):
             self._refuse("cannot divide exactly, which a std on the device needs")
