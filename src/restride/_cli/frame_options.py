@@ -54,7 +54,9 @@ Offsets = Annotated[
 FrameBytes = Annotated[
     str | None, Option("--frame-bytes", metavar="BYTES", help="From frame to frame, if padding follows each.")
 ]
-Matrix = Annotated[str | None, Option("--matrix", metavar="NAME", help="For YUV: bt601, bt709 or bt2020.")]
+Matrix = Annotated[
+    str | None, Option("--matrix", metavar="NAME", help="For YUV: bt601, bt709, bt2020, fcc or smpte240m.")
+]
 Range = Annotated[str | None, Option("--range", metavar="NAME", help="For YUV: limited or full.")]
 Channels = Annotated[
     ChannelOrder | None,

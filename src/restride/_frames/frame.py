@@ -17,7 +17,7 @@ from restride._frames.form import Form, check_planes_fill, lay_out, per_plane, r
 from restride._frames.overlaps import first_overlap, placed_planes
 from restride._frames.pyav import AvFrame, is_av_plane
 from restride._interop.graph_breaks import ends_graph
-from restride._plan.mapped_files import mapped_file
+from restride._plan import mapped_file
 from restride._runtime.arrays import Library, View, library_of
 from restride._runtime.arrays.tracking import is_tracked
 

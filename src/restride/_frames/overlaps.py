@@ -8,8 +8,7 @@ from typing import NamedTuple
 from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
 from restride._frames.form import Form, Plane
-from restride._plan import Footprint, check_apart
-from restride._plan.mapped_files import mapped_file
+from restride._plan import Footprint, check_apart, mapped_file
 from restride._runtime.arrays import View
 
 Region = tuple[View, Footprint]
