@@ -159,3 +159,13 @@ class TestLongLines:
         plan(x, out=out.array)
         assert "streaming stores" in plan.explain()
         oracle.assert_same(out.read(), expected)
+
+
+def test_padding_of_an_axis_whose_last_tile_is_short(cpu):
+    x, scales = np.arange(108.0).reshape(9, 1, 3, 4)[:, :, ::-1], np.ones((2, 3), "float32")
+    dst = rs.Format(
+        "HNC 8h@1 8h@8", "uint8", fill=1, pad={"N": (3, 5)}, quant=rs.Quant(scales, 0, {"N": 8, "C": 1})
+    )
+    expected = np.ones((1, 17, 3, 8, 8), "uint8")
+    expected[0, 3:12, :, :3, 0] = x[:, 0, :, :3].transpose(0, 2, 1)
+    np.testing.assert_array_equal(cpu.convert(x, "NCH4c", dst, sizes={"C": 3}), expected)

@@ -6,8 +6,9 @@ On CUDA: compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
 import numpy as np
 import pytest
 
+from tests.support import oracle
 from tests.support.backends import OpenCl
-from tests.support.cases import random_case, schedules
+from tests.support.cases import random_case, random_quantised_case, schedules
 from tests.support.gpu_schedules import SAMPLES, check_images, check_sample
 
 KINDS = ["default", "small tiles", "gather"]
@@ -70,3 +71,17 @@ def test_oclgrind_finds_a_planted_race_and_overrun(oclgrind_log):
     log = oclgrind_log(run_faulty_kernel)
     assert "data race" in log
     assert "Invalid write" in log
+
+
+def test_rows_that_are_read_together_are_not_stored_past_the_end_of_an_axis(gpu):
+    case = random_quantised_case(982697935, variant=1)
+    assert (case.src.layout, case.options["sizes"]["B"]) == ("BNC 8b@1 2b@8", 40)
+    case.check(gpu, gpu)
+
+
+def test_a_nan_that_saturates_leaves_its_neighbours_alone(gpu):
+    x = np.float32([[48] * 129, [1] * 129, [2] * 129, [-np.nan] * 129] * 4).astype(
+        oracle.numpy_dtype("bfloat16")
+    )
+    rules = {"dtype": "float8_e4m3fn", "saturate": True}
+    oracle.assert_same(gpu.convert(x, "CW", "WC", **rules), x.T.astype(oracle.numpy_dtype(rules["dtype"])))

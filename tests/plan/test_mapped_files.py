@@ -1,7 +1,7 @@
 """An `x` and an `out` that map one file."""
 
 import mmap
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
@@ -49,9 +49,7 @@ def test_other_bytes_another_file_and_a_private_copy_are_written(path):
     np.testing.assert_array_equal(mapped(path)[1::2], VALUES[0, ::2])
 
 
-@pytest.mark.skipif(
-    not Path("/proc/self/maps").exists(), reason="only Linux tells which file a bare mmap maps"
-)
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file a bare mmap maps")
 def test_two_bare_mappings_are_refused(tmp_path):
     (tmp_path / "data").write_bytes(bytes(64))
     with (tmp_path / "data").open("r+b") as file:

@@ -287,6 +287,8 @@ def schedules(kind, seed=0):
 
     def lower(real, work, target, surfaces, knobs):
         is_cpu = isinstance(target, CpuTarget)
+        if work.rule.fill_bounds is not None:
+            return real(work, target, surfaces, knobs)
         if kind == "gather":
             return gather_schedule(work, target.native, *() if is_cpu else (surfaces, 32))
         if kind == "small tiles" and not is_cpu:

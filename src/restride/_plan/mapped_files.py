@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
+import sys
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +44,7 @@ def mapped_file(array: Any) -> MappedFile | None:
 def _by_address(address: int) -> MappedFile | None:
     """Linux lists every mapping, also those of shared memory and of files that have no name any more."""
     with contextlib.suppress(OSError):
-        for line in _MAPS.read_bytes().splitlines():
+        for line in _MAPS.read_bytes().splitlines() if sys.platform == "linux" else ():
             span, permissions, offset, device, inode = line.split()[:5]
             start, stop = (int(end, 16) for end in span.split(b"-"))
             if start <= address < stop and int(inode):
@@ -52,8 +54,9 @@ def _by_address(address: int) -> MappedFile | None:
 
 def _by_name(array: Any) -> MappedFile | None:
     if isinstance(array, np.memmap) and array.filename:
-        with contextlib.suppress(OSError):
-            status = Path(array.filename).stat()
+        # By its name alone, Windows may not say which file it is while someone has it open.
+        with contextlib.suppress(OSError), Path(array.filename).open("rb") as file:
+            status = os.fstat(file.fileno())
             shift = array.offset - address_of(array)
             return MappedFile((status.st_dev, status.st_ino), shift, array.mode != "c")
     return None

@@ -32,7 +32,7 @@ def snapshot(folder):
 def test_entries_are_private_and_keyed_by_source_and_toolchain(cache):
     compiled(gives=b"old")
     assert [compiled(), compiled(source="other"), compiled(toolchain="other")] == [b"old", b"new", b"new"]
-    assert not any(path.stat().st_mode & 0o077 for path in [cache, *cache.rglob("*")])
+    assert os.name == "nt" or not any(path.stat().st_mode & 0o077 for path in [cache, *cache.rglob("*")])
 
 
 def test_the_default_folder_is_the_users(monkeypatch):
@@ -50,14 +50,17 @@ DAMAGE = {
     "empty": lambda path: path.write_bytes(b""),
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-1]),
     "changed": lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"),
-    "oversized": lambda path: os.truncate(path, 1 << 33),
+    "oversized": lambda path: os.truncate(path, 1 << 24),
     "of another key": _take_another_entry,
-    "writable by all": lambda path: path.chmod(0o606),
-    "writable by a group": lambda path: path.chmod(0o660),
-    "a pipe": lambda path: (path.unlink(), os.mkfifo(path)),
     "a folder": lambda path: (path.unlink(), path.mkdir()),
-    "a link to itself": lambda path: (path.unlink(), path.symlink_to(path)),
 }
+if os.name == "posix":
+    DAMAGE |= {
+        "writable by all": lambda path: path.chmod(0o606),
+        "writable by a group": lambda path: path.chmod(0o660),
+        "a pipe": lambda path: (path.unlink(), os.mkfifo(path)),
+        "a link to itself": lambda path: (path.unlink(), path.symlink_to(path)),
+    }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -68,6 +71,7 @@ def test_a_damaged_or_foreign_entry_is_a_miss(damage):
     assert compiled() == b"new"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps users apart by the access lists of their folders")
 def test_another_users_entry_is_a_miss(monkeypatch):
     compiled(gives=b"old")
     if os.geteuid() == 0:
@@ -123,6 +127,16 @@ def race(is_killed):
         assert compiled(str(index), gives=bytes([index]) * 50_000) == bytes([index]) * 50_000
 
 
+def test_an_entry_that_is_open_elsewhere_is_no_error_and_leaves_nothing():
+    compiled(gives=b"old")
+    (path,) = disk.files(disk.KERNELS)
+    with path.open("rb"):
+        disk.write(disk.KERNELS, path.name, b"other")
+    assert disk.files(disk.KERNELS) == [path]
+    assert compiled() in (b"old", b"other")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_eight_processes_race_and_one_is_killed_while_writing():
     # Forked from one interpreter, they start together.
     code = f"""

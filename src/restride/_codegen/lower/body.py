@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from restride._base.dtypes import DTYPES, FLOAT16
 from restride._codegen.ir import F32, F64, U8, Builder, Expr, any_lane, const, select, uint, vector
 from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float, to_integer
+from restride._codegen.lower.indexing import Position, within_bounds
 from restride._codegen.lower.quantise import divide, scaled, to_code
 from restride._codegen.target import Native
 from restride._describe.job import ALARM
@@ -25,9 +26,6 @@ from restride._describe.rule import (
     Operand,
     Rule,
 )
-
-Position = Mapping[str, Expr]
-"""The value of each track at one element, or at each lane of a vector of them."""
 
 _STEPS: dict[str, Callable[[Expr, Expr], Expr]] = {
     SRC_ZERO_POINT: operator.sub,
@@ -80,8 +78,6 @@ class Body:
         if operand.inline:
             stored = self._read(operand, position)
         elif rule.fill_bounds:
-            from restride._codegen.lower.indexing import within_bounds  # It imports this module.
-
             has_block = within_bounds(self.code, position, rule.fill_bounds)
             zero_point = self._number(FILL, {FILL: select(has_block, position[FILL], 0)})
             stored = select(has_block, stored_bits(zero_point, rule.dst), 0)

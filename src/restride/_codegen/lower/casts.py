@@ -66,17 +66,20 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
         )
     else:
         number = to_float(number, F32, Rounding.TO_ODD)
+    instruction = {FLOAT16: Op.FLOAT_TO_HALF, BFLOAT16: Op.FLOAT_TO_BFLOAT}.get(dtype)
+    has_instruction = instruction in native and not toward_zero
+    if dtype.bits < 32 and dtype != BFLOAT16 and not has_instruction:
+        return _encode_small_float(number, dtype, toward_zero=toward_zero, saturate=saturate).to(
+            uint(dtype.bits)
+        )
     if saturate:
         largest = dtype.largest_float
         number = select(number > largest, largest, select(number < -largest, -largest, number))
     if dtype.bits >= 32:
         return number.view(uint(dtype.bits))
-    instruction = {FLOAT16: Op.FLOAT_TO_HALF, BFLOAT16: Op.FLOAT_TO_BFLOAT}.get(dtype)
-    if instruction and instruction in native and not toward_zero:
+    if instruction and has_instruction:
         return intrinsic(instruction, U16.times(number.type.lanes), number)
-    if dtype == BFLOAT16:
-        return _encode_bfloat16(number, toward_zero=toward_zero).to(U16)
-    return _encode_small_float(number, dtype, toward_zero=toward_zero).to(uint(dtype.bits))
+    return _encode_bfloat16(number, toward_zero=toward_zero).to(U16)
 
 
 def stored_bits(integer: Expr, dtype: DType) -> Expr:
@@ -210,7 +213,7 @@ def _encode_bfloat16(number: Expr, *, toward_zero: bool) -> Expr:
     return select(number.differs(number), 0x7FC0, _drop_bits(number.view(U32), 16, toward_zero=toward_zero))
 
 
-def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool) -> Expr:
+def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool, saturate: bool) -> Expr:
     bits = number.view(U32)
     magnitude = bits & 0x7FFFFFFF
     rebiased = magnitude - (_F32_BIAS - dtype.exponent_bias << 23)
@@ -224,8 +227,9 @@ def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool) -> Exp
     code = select(magnitude.view(F32) < smallest_normal, subnormal, normal)
 
     largest, sign_bit = dtype.largest_code, 1 << dtype.bits - 1
-    code = minimum(code, largest if toward_zero else largest + 1)
-    if toward_zero:
+    # Saturating the code and not the float also avoids a clamp, after which NVIDIA mangles the neighbours of NaNs.
+    code = minimum(code, largest if toward_zero or saturate else largest + 1)
+    if toward_zero and not saturate:
         code = select(magnitude.equals(_F32_INFINITY), largest + 1, code)
     code = select(number.differs(number), sign_bit - 1, code)
     return code.view(U32) | bits >> 32 - dtype.bits & sign_bit

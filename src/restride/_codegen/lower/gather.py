@@ -27,9 +27,9 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, join_bits, split_bits, word_of, word_type
-from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.body import Body
 from restride._codegen.lower.frames.drawer import Drawer
-from restride._codegen.lower.indexing import Arguments, Divisor, Unravel
+from restride._codegen.lower.indexing import Arguments, Divisor, Position, Unravel
 from restride._codegen.lower.loaders import loader_for
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Channel, Surface, Surfaces

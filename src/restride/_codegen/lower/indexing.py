@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.ir import I32, I64, U32, Builder, Expr, Op, Type, all_of, intrinsic, uint
-from restride._codegen.lower.body import Position
 from restride._describe.nest import Bound, Loop, Nest, Tracks
 
 Arguments = dict[str, int]
+Position = Mapping[str, Expr]
+"""The value of each track at one element, or at each lane of a vector of them."""
 
 
 class Divisor(NamedTuple):

@@ -73,7 +73,9 @@ def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
                     shared = {
                         name for name in counters for level in levels if name in nest.loops[level].steps
                     }
-                    partners = (level for level in order if shared & nest.loops[level].steps.keys())
+                    # Also those of which this shape has one step, since other shapes may have more.
+                    every = by_stride(nest.loops, track)
+                    partners = (level for level in every if shared & nest.loops[level].steps.keys())
                     levels = list(dict.fromkeys([*levels, *partners]))
                 found[tuple(levels)] = None
     return list(found) or [()]

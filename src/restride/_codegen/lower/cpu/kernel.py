@@ -39,7 +39,7 @@ from restride._codegen.ir import (
     vector,
 )
 from restride._codegen.lower.bits import pack_lanes, unpack_lanes
-from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.body import Body
 from restride._codegen.lower.cpu.grid import Tile, TileFinder
 from restride._codegen.lower.cpu.merge import Merger, Merging
 from restride._codegen.lower.cpu.pool import SCRATCH_HEADER_BYTES
@@ -60,6 +60,7 @@ from restride._codegen.lower.cpu.table_rows import (
 )
 from restride._codegen.lower.cpu.transposes import Read, part
 from restride._codegen.lower.frames.drawer import Drawer
+from restride._codegen.lower.indexing import Position
 from restride._codegen.lower.loaders import loader_for
 from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC

@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import round_up
 from restride._codegen.ir import I64, Builder, Expr, Memory, Op, const, instructions, vector
-from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.body import Body
 from restride._codegen.lower.cpu.table_rows import OUT, Columns, TableRow, TableRows
 from restride._codegen.lower.cpu.transposes import CELL_BYTES, Write, interleave
+from restride._codegen.lower.indexing import Position
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL, Rule
 

@@ -34,8 +34,9 @@ from restride._codegen.ir import (
     vector,
 )
 from restride._codegen.lower import indexing
-from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.body import Body
 from restride._codegen.lower.cpu.transposes import CELL_BYTES, Read, Write, load_structures, store_structures
+from restride._codegen.lower.indexing import Position
 from restride._codegen.target import CpuTarget
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import Rule

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from restride._codegen.ir import I32, U8, Builder, Expr, Op, all_of, const, maximum, minimum, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_type
-from restride._codegen.lower.body import Position
 from restride._codegen.lower.gpu.shared import STAGE, RowRecords, Stage
-from restride._codegen.lower.indexing import Divisor, Unravel
+from restride._codegen.lower.indexing import Divisor, Position, Unravel
 from restride._codegen.lower.loaders import loader_for
 from restride._codegen.lower.surfaces import Surface
 from restride._codegen.target import Native

@@ -249,7 +249,9 @@ class Geometry:
     def _steps_together(self, loop: Loop, most: int) -> int:
         if loop.steps[STAGE] != self.rule.src.size:
             return 1
-        ends = (bound.limit for bound in self.exists if bound.track in loop.steps)
+        # Steps that are taken together must all exist, or none.
+        limits = ((limit, loop.steps[track]) for track, limit in self.exists if track in loop.steps)
+        ends = (limit // step if is_known(limit % step, 0) else 1 for limit, step in limits)
         others = (other.steps[STAGE] for other in self.loops if other is not loop)
         widest = min(self.src_word, WORD_BYTES * self.rule.src_packing.per_byte)
         alignment = known_divisor(

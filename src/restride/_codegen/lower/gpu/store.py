@@ -8,10 +8,10 @@ from typing import NamedTuple
 from restride._codegen.ir import I32, U8, U32, Builder, Expr, const, maximum, minimum, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, elements_of, word_of, word_type
-from restride._codegen.lower.body import Body, Position
+from restride._codegen.lower.body import Body
 from restride._codegen.lower.frames.drawer import Drawer
 from restride._codegen.lower.gpu.shared import STAGE, UNSWIZZLED, RowRecords, Stage, Table
-from restride._codegen.lower.indexing import Divisor, Unravel
+from restride._codegen.lower.indexing import Divisor, Position, Unravel
 from restride._codegen.lower.surfaces import Surface
 from restride._describe.nest import DST
 
