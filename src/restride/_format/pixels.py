@@ -7,6 +7,7 @@ turns the destination's patches into them, so that layouts, casts and padding ar
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
@@ -31,13 +32,40 @@ class Component(NamedTuple):
 class Pixels(NamedTuple):
     components: tuple[Component, ...]
     bits: int = 8
-    """More than 8 are the high bits of two little-endian bytes."""
+    """More than 8 lie in two little-endian bytes. 32 are a float."""
     has_fields: bool = False
     """Interlaced 4:2:0, in which rows 0 and 2 share the first row of chroma, and rows 1 and 3 the second."""
+    has_low_bits: bool = False
+    """A sample is the low bits of its bytes, and not the high ones."""
+    is_yuv: bool = False
+    """It stays so when only the luma is taken."""
 
     @property
     def sample_bytes(self) -> int:
         return ceil_div(self.bits, 8)
+
+    @property
+    def shift(self) -> int:
+        """The unused bits below a sample."""
+        return 0 if self.has_low_bits else 8 * self.sample_bytes - self.bits
+
+    @property
+    def is_float(self) -> bool:
+        return self.bits == 32
+
+    @property
+    def is_data(self) -> bool:
+        """Grey and RGB of 16 bits or more may be depths or labels, so their values are not scaled to 0 to 255."""
+        return self.bits >= 16 and not self.is_yuv
+
+    @property
+    def highest(self) -> float:
+        """Of a value in a tensor."""
+        return math.inf if self.is_float else 65535 if self.is_data else 255
+
+    @property
+    def opaque(self) -> float:
+        return 1 if self.is_float else self.highest
 
     @property
     def names(self) -> str:
@@ -107,17 +135,17 @@ def _interleaved(names: str) -> Pixels:
 
 def planar_420(chroma: str = "UV", steps: tuple[int, ...] = (1, 1, 1)) -> Pixels:
     planes = (Component(name, plane, 0, steps[plane], 1, 1) for plane, name in enumerate(chroma, 1))
-    return Pixels((Component("Y", 0, 0, steps[0]), *planes))
+    return Pixels((Component("Y", 0, 0, steps[0]), *planes), is_yuv=True)
 
 
 def _semi_planar_420(chroma: str, size: int = 1, bits: int = 8) -> Pixels:
     pairs = (Component(name, 1, index * size, 2 * size, 1, 1) for index, name in enumerate(chroma))
-    return Pixels((Component("Y", 0, 0, size), *pairs), bits)
+    return Pixels((Component("Y", 0, 0, size), *pairs), bits, is_yuv=True)
 
 
 def _packed_422(order: str) -> Pixels:
     chroma = (Component(name, 0, order.index(name), 4, x_shift=1) for name in "UV")
-    return Pixels((Component("Y", 0, order.index("Y"), 2), *chroma))
+    return Pixels((Component("Y", 0, order.index("Y"), 2), *chroma), is_yuv=True)
 
 
 PIXEL_FORMATS = {

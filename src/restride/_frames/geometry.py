@@ -9,7 +9,6 @@ from restride._base.arguments import read_integer
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._frames.form import Form, read_side
 from restride._frames.frame import Frame
-from restride._interop.graph_breaks import ends_graph
 
 STRETCH, LETTERBOX = "stretch", "letterbox"
 
@@ -19,24 +18,6 @@ class Box(NamedTuple):
     y: int
     width: int
     height: int
-
-
-class Letterbox(NamedTuple):
-    """A point (u, v) of the result is ((u - x) / scale, (v - y) / scale) of the frame, or of its crop."""
-
-    scale: float
-    x: int
-    y: int
-
-
-@ends_graph
-def letterbox(frame: Frame, size: Sequence[int], *, crop: Sequence[int] | None = None) -> Letterbox:
-    """Where `from_frame(frame, ..., size=size, fit="letterbox")` puts the picture. `size` is (width, height)."""
-    if not isinstance(frame, Frame):
-        raise ArgumentTypeError(f"expected a Frame, not {type(frame).__name__}")
-    box, (width, height) = read_crop(crop, frame), read_size(size)
-    x, y, _, _ = placed(box, (width, height), LETTERBOX)
-    return Letterbox(min(width / box.width, height / box.height), x, y)
 
 
 def placed(crop: Box, size: tuple[int, int], fit: str) -> Box:

@@ -1,0 +1,163 @@
+"""From a frame's bytes to the colours of its pixels, as they are stored: nothing here knows of a turn or a crop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from restride._codegen.ir import (
+    F32,
+    I32,
+    I64,
+    U8,
+    U32,
+    Expr,
+    Memory,
+    address_of,
+    const,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+    uint,
+    vector,
+)
+from restride._codegen.lower.bits import join_bits
+from restride._codegen.lower.frames.planes import Planes, chroma_row, clamped
+from restride._format.pixels import GRAY, LUMA, Component, Pixels
+
+_GRAY_WEIGHTS = {"R": 0.299, "G": 0.587, "B": 0.114}
+_NAN = 0x7FC00000
+
+Samples = Mapping[str, Expr]
+"""The code of each component."""
+Pixel = list[Expr]
+"""The value of each channel."""
+Row = Mapping[int, Expr]
+"""Where it starts in each plane."""
+
+
+class Reader:
+    def __init__(
+        self, planes: Planes, pixels: Pixels, channels: str, lanes: int, *, has_short_rows: bool
+    ) -> None:
+        self._planes, self._pixels, self._channels = planes, pixels, channels
+        self._lanes, self._has_short_rows = lanes, has_short_rows
+
+    def row(self, y: Expr) -> Row:
+        pixels = self._pixels
+        halved = chroma_row(y, has_fields=pixels.has_fields)
+        if pixels.has_fields:
+            # With 4n + 2 rows, the last has no chroma of its own, and takes the last that its field has.
+            halved = select(halved < self._planes.number("rows1"), halved, maximum(halved - 2, 0))
+        rows = {component.plane: halved if component.y_shift else y for component in pixels.components}
+        return {plane: self._planes.row(plane, index) for plane, index in rows.items()}
+
+    def colour(self, samples: Samples) -> Pixel:
+        real, pixels = self._planes.real, self._pixels
+        values = {
+            name: sample.view(F32) if pixels.is_float else sample.to(I32).to(F32)
+            for name, sample in samples.items()
+        }
+        if LUMA in values:
+            luma = values[LUMA] if pixels.is_data else (values[LUMA] - real("black")) * real("gain")
+            if self._channels == LUMA:
+                return [luma]
+            if "U" not in values:
+                values = dict.fromkeys("RGB" + GRAY, luma if pixels.is_data else clamped(luma, 255))
+            else:
+                u, v = (values[name] - (1 << pixels.bits - 1) for name in "UV")
+                chroma = {"R": v * real("rv"), "G": u * real("gu") + v * real("gv"), "B": u * real("bu")}
+                values = {name: clamped(luma + part, 255) for name, part in chroma.items()}
+        elif pixels.bits > 8 and not pixels.is_data:
+            values = {name: clamped(value * real("gain"), 255) for name, value in values.items()}
+        red, green, blue = (values[name] * weight for name, weight in _GRAY_WEIGHTS.items())
+        values = {GRAY: red + green + blue, "A": const(pixels.opaque, F32), **values}
+        return [values[channel] for channel in self._channels]
+
+    def settled(self, pixel: Pixel) -> Pixel:
+        """Each device's arithmetic makes NaNs of its own."""
+        if not self._pixels.is_float:
+            return pixel
+        return [select(value.equals(value), value.view(U32), _NAN).view(F32) for value in pixel]
+
+    def sample_in(self, stored: Expr) -> Expr:
+        """The code in an integer whose lowest bytes are a sample's."""
+        pixels = self._pixels
+        is_whole = pixels.shift + pixels.bits == stored.type.bits
+        return stored >> pixels.shift if is_whole else stored >> pixels.shift & (1 << pixels.bits) - 1
+
+    def neighbours(self, row: Row, x: Expr, order: Sequence[int], *, starts_odd: bool) -> list[Samples]:
+        """The pixels at these distances from column `x`. On a CPU they are the lanes of one."""
+        found = {}
+        for component in self._pixels.components:
+            start = row[component.plane] + byte_of(component, x).to(I64)
+            offsets = [
+                ((index + starts_odd >> component.x_shift) - (starts_odd >> component.x_shift))
+                * component.step
+                for index in order
+            ]
+            if self._lanes == 1:
+                loaded = {offset: self._load(component, start + offset) for offset in offsets}
+                found[component.name] = [loaded[offset] for offset in offsets]
+            else:
+                found[component.name] = [self._pick(component, start, offsets)]
+        return [dict(zip(found, samples, strict=True)) for samples in zip(*found.values(), strict=True)]
+
+    def _pick(self, component: Component, start: Expr, offsets: Sequence[int]) -> Expr:
+        """Two loads that overlap cover exactly the bytes from the first sample to the last."""
+        memory, size = self._planes.memory(component.plane), self._pixels.sample_bytes
+        span = max(offsets) // size + 1
+        half = 1 << span.bit_length() - 1
+        first, last = (
+            memory.load(start + skip * size, uint(8 * size).times(half)) for skip in (0, span - half)
+        )
+        order = (
+            index if index < half else index + 2 * half - span
+            for index in (offset // size for offset in offsets)
+        )
+        return self.sample_in(shuffle(first, last, order))
+
+    def _load(self, component: Component, offset: Expr) -> Expr:
+        memory, size = self._planes.memory(component.plane), self._pixels.sample_bytes
+        return self.sample_in(join_bits([memory.load(offset + byte, U8) for byte in range(size)]))
+
+    def samples(self, row: Row, columns: Sequence[Expr]) -> list[Samples]:
+        """Of one column, or of two of which the second is the first or the next. Each lane may have its own."""
+        if self._lanes > 1 and not self._has_short_rows:
+            return self._gathered(row, columns)
+
+        def load(component: Component, column: Expr) -> Expr:
+            offsets = byte_of(component, column).to(I64) + row[component.plane]
+            return vector([self._load(component, offsets.lane(lane)) for lane in range(self._lanes)])
+
+        components = self._pixels.components
+        return [{component.name: load(component, column) for component in components} for column in columns]
+
+    def _gathered(self, row: Row, columns: Sequence[Expr]) -> list[Samples]:
+        """Each lane loads four bytes, which may hold a pixel's samples in one plane, and the next pixel's too."""
+        found: list[dict[str, Expr]] = [{} for _ in columns]
+        for plane, start in row.items():
+            components = self._pixels.in_plane(plane)
+            widest = max(components, key=lambda component: component.step)._replace(offset=0)
+            latest, window = self._planes.number(f"row_bytes{plane}") - 4, None
+            for samples, column in zip(found, columns, strict=True):
+                for component in components:
+                    if window is None or widest.step > 4 or (widest.step > 2 and component is components[0]):
+                        window = minimum(byte_of(component if widest.step > 4 else widest, column), latest)
+                        loaded = self._words(plane, start, window)
+                    shift = ((byte_of(component, column) - window) * 8).view(U32)
+                    samples[component.name] = self.sample_in(loaded >> shift)
+        return list(found)
+
+    def _words(self, plane: int, start: Expr, window: Expr) -> Expr:
+        """The four bytes that lie `window` into a row, for each lane."""
+        memory, lanes = self._planes.memory(plane), range(self._lanes)
+        if start.type.lanes > 1:
+            offsets = start + window.to(I64)
+            return vector([memory.load(offsets.lane(lane), U32) for lane in lanes])
+        row = Memory.at(address_of(memory) + start)
+        return vector([row.load(window.view(U32).lane(lane).to(I64), U32) for lane in lanes])
+
+
+def byte_of(component: Component, column: Expr) -> Expr:
+    return (column >> component.x_shift) * component.step + component.offset
