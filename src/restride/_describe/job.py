@@ -45,3 +45,5 @@ class Job(NamedTuple):
     """Those of the caller's arrays that must not overlap: the source's, then that of an `out`."""
     about: Any = None
     """Whatever the function that was called wants to know again at each call."""
+    tables: Sequence[str] = ()
+    """Arrays that come as bytes among each call's values."""

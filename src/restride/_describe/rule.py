@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from restride._base.dtypes import UNPACKED, DType, Packing
 from restride._format.groups import DIVIDE, Grouping
-from restride._format.pixels import Drawing, Sampling
+from restride._format.sampling import Drawing, Resampling, Sampling
 
 SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
 MEAN, STD, INVERSE_STD = "mean", "std", "inverse_std"
@@ -28,7 +28,7 @@ _SPOKEN = {
 SHORT_OPERAND = 4
 """Up to this many values travel with a kernel's arguments, which spares a GPU an upload."""
 
-Loader = Sampling | Grouping
+Loader = Sampling | Resampling | Grouping
 
 
 def spoken_name(operand: str) -> str:

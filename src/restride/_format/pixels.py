@@ -1,9 +1,4 @@
-"""Pixel formats, and what shapes the code that reads or writes frames.
-
-To the engine a frame is a float32 tensor that exists only a patch at a time. A patch is a few neighbouring
-pixels with all their channels. `Sampling` computes the source's patches from a frame's bytes, and `Drawing`
-turns the destination's patches into them, so that layouts, casts and padding are the engine's as ever.
-"""
+"""Pixel formats: where the samples of each pixel lie in a frame's planes."""
 
 from __future__ import annotations
 
@@ -15,7 +10,6 @@ from restride._base.errors import ArgumentError
 
 LUMA, GRAY = "Y", "L"
 """As channels of a tensor: the luma plane as it is, and a weighted sum of R, G and B."""
-COPY, NEAREST, BILINEAR = "copy", "nearest", "bilinear"
 
 
 class Component(NamedTuple):
@@ -200,50 +194,3 @@ def pixel_format_name(given: object) -> str:
 def _reading(order: str) -> str:
     name = order if len(order) == 4 else f"{order}24"
     return f"{', '.join(order.upper())} ({name if name in PIXEL_FORMATS else 'not supported'})"
-
-
-def channel_slots(channels: str) -> int:
-    """A power of two, and so is a patch."""
-    return 1 if len(channels) == 1 else 4
-
-
-class FrameList(NamedTuple):
-    room: int
-    """How many frames a kernel's parameters have room for."""
-    has_one_array: bool
-    """All planes of a frame are in one array, and not each in its own."""
-
-
-class Sampling(NamedTuple):
-    """A patch holds `width` pixels of one row, channel by channel."""
-
-    pixels: Pixels
-    channels: str
-    filter: str
-    starts_odd: bool
-    """When copying: the first column of the frame that a patch takes is odd."""
-    has_short_rows: bool
-    """Some plane's rows have fewer than four bytes."""
-    frames: FrameList
-    width: int
-    orientation: Orientation = UPRIGHT
-
-    @property
-    def patch_bytes(self) -> int:
-        return channel_slots(self.channels) * self.width * 4
-
-
-class Drawing(NamedTuple):
-    """A patch holds `blocks` neighbouring blocks of 2 x 2 pixels, by row, column, channel and then block."""
-
-    pixels: Pixels
-    channels: str
-    frames: FrameList
-    blocks: int
-    has_aligned_rows: bool = False
-    """All start on multiples of 8 bytes."""
-    orientation: Orientation = UPRIGHT
-
-    @property
-    def patch_bytes(self) -> int:
-        return 4 * channel_slots(self.channels) * self.blocks * 4

@@ -14,7 +14,8 @@ from restride._describe.conversion import check_says_dtype
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL
 from restride._format.formats import Format, as_format, read_sizes, storage_of
-from restride._format.pixels import BILINEAR, COPY, GRAY, LUMA, NEAREST
+from restride._format.pixels import GRAY, LUMA
+from restride._format.sampling import BILINEAR, COPY, NEAREST
 from restride._frames.frame import Frame, tag_written, with_copies
 from restride._frames.geometry import LETTERBOX, STRETCH, Box, placed, read_crop, read_size
 from restride._frames.lists import Frames

@@ -9,7 +9,8 @@ from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
 from restride._codegen.lower.frames.planes import PATCHES_PER_ROW, ROWS_PER_FRAME
 from restride._codegen.lower.frames.sampler import ACROSS, DOWN
-from restride._format.pixels import COPY, LUMA, NEAREST, UPRIGHT, Pixels
+from restride._format.pixels import LUMA, UPRIGHT, Pixels
+from restride._format.sampling import COPY, NEAREST
 from restride._frames import colour
 from restride._frames.form import Form
 from restride._frames.geometry import Box

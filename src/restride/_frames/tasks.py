@@ -26,7 +26,8 @@ from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placem
 from restride._describe.rule import FILL, Operand
 from restride._describe.work import Work
 from restride._format.formats import Format, storage_of
-from restride._format.pixels import COPY, Drawing, FrameList, Orientation, Pixels, Sampling
+from restride._format.pixels import Orientation, Pixels
+from restride._format.sampling import COPY, Drawing, FrameList, Sampling
 from restride._plan import ConvertTask, Task, Types
 from restride._runtime.arrays import ArrayType, Device
 from restride._runtime.cpu.device import host_target

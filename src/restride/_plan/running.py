@@ -12,7 +12,7 @@ from restride._plan.overlap import check_apart
 from restride._plan.program import NewMemory, Program, Setting
 from restride._runtime.arrays import View
 from restride._runtime.gpu import Gpu, Queue
-from restride._runtime.host import address_of, aligned_bytes
+from restride._runtime.host import address_of, address_of_bytes, aligned_bytes
 from restride._runtime.launch import Located, Location, Values
 
 
@@ -75,6 +75,8 @@ def run(
                     )
             for name in setting.uploads:
                 memories[name] = stored.get(name) or queue.constant(host_bytes(views[name]))
+            for name in setting.job.tables:
+                memories[name] = queue.constant(values[0][name])
             is_alarmed = route(queue, memories, values)
             memories.complete()
     elif stream is not None:
@@ -82,6 +84,8 @@ def run(
             "stream was given, but this conversion is all on the CPU; leave it out, or give a device"
         )
     else:
+        for name in setting.job.tables:
+            memories[name] = Location(address_of_bytes(values[0][name]))
         is_alarmed = route(None, memories, values)
         memories.complete()
     for name in setting.task.written:

@@ -19,6 +19,7 @@ from restride._codegen.ir.expressions import (
     const,
     instructions,
     intrinsic,
+    iota,
     maximum,
     minimum,
     parameter,
@@ -51,6 +52,6 @@ __all__ = [
     "Assign", "Block", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "Let", "Memory",
     "Op", "Statement", "Store", "Type", "Variable", "While",
     "address_of", "all_of", "any_lane", "const",
-    "instructions", "intrinsic", "maximum", "minimum", "parameter", "print_kernel",
+    "instructions", "intrinsic", "iota", "maximum", "minimum", "parameter", "print_kernel",
     "select", "shuffle", "uint", "vector",
 ]  # fmt: skip

@@ -215,6 +215,11 @@ def vector(parts: Sequence[Expr]) -> Expr:
     return shuffle(first, second, range(2 * first.type.lanes))
 
 
+def iota(lanes: int) -> Expr:
+    """Each lane's own number."""
+    return vector([const(lane, I32) for lane in range(lanes)])
+
+
 def shuffle(first: Expr, second: Expr, order: Iterable[int | None]) -> Expr:
     """Lanes picked from two vectors laid end to end. None picks a lane that nobody will look at."""
     picks = tuple(order)

@@ -61,6 +61,8 @@ class Op(StrEnum):
 
     # Intrinsics and effects of a CPU.
     ADDRESS = auto()
+    MULTIPLY_PAIRS = auto()
+    """Each 32-bit lane holds two int16, and gives the sum of their two products."""
     ATOMIC_LOAD = auto()
     ATOMIC_ADD = auto()
     ATOMIC_EXCHANGE = auto()

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from restride._codegen.lower.cpu.open_schedule import open_schedule
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
+from restride._codegen.lower.frames.canvas import is_canvas
+from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
 from restride._codegen.lower.groups.scales import GROUPS_PER_ROW
@@ -15,6 +17,7 @@ from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surface
 from restride._codegen.target import CpuTarget, Target
 from restride._describe.rule import FILL
 from restride._describe.work import Work
+from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
     "GROUPS_PER_ROW", "TABLES",
@@ -30,6 +33,8 @@ def lower(
     work: Work, target: Target, surfaces: Surfaces = Surfaces(), knobs: Mapping[str, float] = {}
 ) -> Schedule:
     """`knobs` are those that the tuner would have otherwise than their defaults."""
+    if _is_painted(work, target):
+        return canvas_schedule(work, surfaces, target)
     if work.rule.fill_bounds is not None:
         # Tiles are filled with one value, so only the gather can pad each block with its own. The counters are
         # known only now, as a chunk of the work may have less padding than the whole.
@@ -44,3 +49,13 @@ def lower(
     else:
         schedule = cpu_schedule(work, target, CpuKnobs.from_changes(knobs), surfaces.dst_alignment)
     return replace(schedule, summary=f"{schedule.summary}; tuned") if knobs else schedule
+
+
+def _is_painted(work: Work, target: Target) -> bool:
+    """Pictures with records are always described with a canvas as their destination."""
+    loader = work.rule.loader
+    if not isinstance(loader, (Sampling, Resampling)):
+        return False
+    return loader.frames.has_records or (
+        isinstance(target, CpuTarget) and work.nest.is_open and is_canvas(work)
+    )

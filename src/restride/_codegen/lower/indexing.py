@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
@@ -29,8 +29,11 @@ class Divisor(NamedTuple):
     is_value: bool = False
     """It comes with each call, and not with each shape."""
 
-    def divmod(self, code: Builder, dividend: Expr) -> tuple[Expr, Expr]:
-        read = code.value if self.is_value else code.field
+    def divmod(
+        self, code: Builder, dividend: Expr, read: Callable[[str, Type], Expr] | None = None
+    ) -> tuple[Expr, Expr]:
+        """`read` gives the divisor's numbers, if they are not among the kernel's arguments."""
+        read = read or (code.value if self.is_value else code.field)
         divisor = read(self.name, dividend.type.times(1))
         if dividend.type == I64:
             quotient = dividend // divisor

@@ -8,10 +8,12 @@ from restride._codegen.lower.groups.vectors import VectorGroups
 from restride._codegen.target import Native
 from restride._describe.rule import Loader
 from restride._format.groups import Grouping
+from restride._format.sampling import Sampling
 
 
 def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0) -> Sampler | VectorGroups:
     """Each has `element` for the gather, `patch` for a GPU's thread, and `patches` for a CPU's tile."""
     if isinstance(key, Grouping):
         return VectorGroups(code, key, native, vector_bytes)
+    assert isinstance(key, Sampling), "a resampler has schedules of its own"
     return Sampler(code, key, max(vector_bytes // 4, 1))

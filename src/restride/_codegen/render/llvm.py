@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from restride._codegen import ir
@@ -36,6 +36,14 @@ _PREDICATES = {
     "int": {Op.LESS: "icmp slt", Op.AT_MOST: "icmp sle", Op.EQUAL: "icmp eq", Op.DIFFERENT: "icmp ne"},
     "uint": {Op.LESS: "icmp ult", Op.AT_MOST: "icmp ule", Op.EQUAL: "icmp eq", Op.DIFFERENT: "icmp ne"},
 }
+_MULTIPLY_PAIRS = {
+    16: "llvm.x86.sse2.pmadd.wd",
+    32: "llvm.x86.avx2.pmadd.wd",
+    64: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+_Held = dict[ir.Variable, str]
+"""The value that each variable has at some point. With no optimiser, one kept in memory would stay there."""
 
 
 def other_memories(kernel: Kernel) -> list[Memory]:
@@ -78,12 +86,25 @@ def _conversion(given: Type, wanted: Type) -> str:
     return "trunc" if wanted.bits < given.bits else "bitcast"
 
 
+def _assigned(statements: Sequence[ir.Statement]) -> Iterator[ir.Variable]:
+    for statement in statements:
+        if isinstance(statement, ir.Assign):
+            yield statement.variable
+        yield from _assigned([*getattr(statement, "body", ()), *getattr(statement, "otherwise", ())])
+
+
+def _phi(variable: ir.Variable, ways: Mapping[str, _Held]) -> str:
+    return f"phi {_spell(variable.type)} " + ", ".join(
+        f"[{held[variable]}, %{block}]" for block, held in ways.items()
+    )
+
+
 class _LlvmFunction:
     def __init__(self, kernel: Kernel, declarations: set[str], *, x86: bool) -> None:
         self._declarations, self._x86 = declarations, x86
         self._numbers = itertools.count()
         self._known: ChainMap[Expr | Memory, str] = ChainMap()
-        self._slots: dict[ir.Variable, str] = {}
+        self._held: _Held = {}
         self._lines: list[str] = []
         self._block = "entry"
 
@@ -102,9 +123,8 @@ class _LlvmFunction:
         self._statements(kernel.body)
 
         parameters = ", ".join(f"i64 %{name}" for name in PARAMETERS)
-        slots = [f"  {slot} = alloca {_spell(variable.type)}" for variable, slot in self._slots.items()]
         head = f'define void @{kernel.name}({parameters}) nounwind "min-legal-vector-width"="512" {{'
-        self.text = "\n".join([head, "entry:", *slots, *self._lines, "  ret void", "}"])
+        self.text = "\n".join([head, "entry:", *self._lines, "  ret void", "}"])
 
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -133,8 +153,7 @@ class _LlvmFunction:
                 case ir.Let(value):
                     self._value(value)
                 case ir.Declare(variable, value) | ir.Assign(variable, value):
-                    slot = self._slots.setdefault(variable, self._name("%slot"))
-                    self._emit(f"store {self._typed(value)}, {_spell(value.type)}* {slot}")
+                    self._held[variable] = self._value(value)
                 case ir.Store(memory, offset, value, streaming):
                     pointer = self._pointer(memory, offset, value.type)
                     hint = f"align {value.type.size}, !nontemporal !0" if streaming else "align 1"
@@ -148,43 +167,68 @@ class _LlvmFunction:
                 case ir.If():
                     self._if(statement)
 
+    @contextmanager
+    def _looping(self, label: str, body: Sequence[ir.Statement]) -> Iterator[None]:
+        """Start a loop's first block. What the variables hold when it comes round is known only at the end."""
+        ways, changing = {self._block: dict(self._held)}, set(_assigned(body))
+        self._start(label)
+        names = {variable: self._name("%v") for variable in self._held if variable in changing}
+        opening = len(self._lines)
+        self._held |= names
+        with self._scope():
+            yield
+        ways[self._block] = self._held
+        self._lines[opening:opening] = [
+            f"  {name} = {_phi(variable, ways)}" for variable, name in names.items()
+        ]
+
+    def _join(self, label: str, ways: Mapping[str, _Held]) -> None:
+        self._start(label)
+        first, second = ways.values()
+        self._held = {
+            variable: name if name == second[variable] else self._define(_phi(variable, ways))
+            for variable, name in first.items()
+            if variable in second
+        }
+
     def _for(self, loop: ir.For) -> None:
         start, stop, step = (self._value(bound) for bound in (loop.start, loop.stop, loop.step))
         body, latch, done = (self._name(label) for label in ("loop", "latch", "done"))
         counter, following, type_ = self._name("%i"), self._name("%next"), _spell(loop.counter.type)
         enter, before = self._define(f"icmp slt {type_} {start}, {stop}"), self._block
+        skipped = dict(self._held)
         self._emit(f"br i1 {enter}, label %{body}, label %{done}")
-        self._start(body)
-        self._emit(f"{counter} = phi {type_} [{start}, %{before}], [{following}, %{latch}]")
-        with self._scope():
+        with self._looping(body, loop.body):
+            self._emit(f"{counter} = phi {type_} [{start}, %{before}], [{following}, %{latch}]")
             self._known[loop.counter] = counter
             self._statements(loop.body)
-        self._emit(f"br label %{latch}")
-        self._start(latch)
+            self._emit(f"br label %{latch}")
+            self._start(latch)
         self._emit(f"{following} = add {type_} {counter}, {step}")
         again = self._define(f"icmp slt {type_} {following}, {stop}")
         self._emit(f"br i1 {again}, label %{body}, label %{done}")
-        self._start(done)
+        self._join(done, {before: skipped, latch: self._held})
 
     def _while(self, loop: ir.While) -> None:
         body, done = self._name("repeat"), self._name("done")
         self._emit(f"br label %{body}")
-        self._start(body)
-        with self._scope():
+        with self._looping(body, loop.body):
             self._statements(loop.body)
-        again = self._define(f"load i1, i1* {self._slots[loop.again]}")
-        self._emit(f"br i1 {again}, label %{body}, label %{done}")
+        self._emit(f"br i1 {self._held[loop.again]}, label %{body}, label %{done}")
         self._start(done)
 
     def _if(self, branch: ir.If) -> None:
         then, otherwise, done = (self._name(label) for label in ("then", "else", "done"))
         self._emit(f"br {self._typed(branch.condition)}, label %{then}, label %{otherwise}")
+        before, ways = self._held, {}
         for label, statements in ((then, branch.body), (otherwise, branch.otherwise)):
             self._start(label)
+            self._held = dict(before)
             with self._scope():
                 self._statements(statements)
             self._emit(f"br label %{done}")
-        self._start(done)
+            ways[self._block] = self._held
+        self._join(done, ways)
 
     def _typed(self, expr: Expr) -> str:
         return f"{_spell(expr.type)} {self._value(expr)}"
@@ -202,7 +246,7 @@ class _LlvmFunction:
             case Op.FIELD:
                 return self._load_field(expr.detail, *args) if args else self._fields[expr.detail.name]
             case Op.VARIABLE:
-                return self._define(f"load {type_}, {type_}* {self._slots[expr.detail]}")
+                return self._held[expr.detail]
             case Op.LOAD:
                 return self._define(
                     f"load {type_}, {self._pointer(expr.detail, args[0], expr.type)}, align 1"
@@ -292,6 +336,9 @@ class _LlvmFunction:
             case Op.MULTIPLY_ADD:
                 function = "llvm.fma." + f"v{expr.type.lanes}" * (expr.type.lanes > 1) + "f32"
                 return self._call(function, *map(self._typed, args), result=type_)
+            case Op.MULTIPLY_PAIRS:
+                shorts = (self._typed(each.view(Type("int", 16))) for each in args)
+                return self._call(_MULTIPLY_PAIRS[expr.type.size], *shorts, result=type_)
             case Op.ROUND_TO_SHORT:
                 return self._round_on_arm(args[0])
             case Op.CALL:

@@ -34,7 +34,9 @@ def target_of(processor: jit.Processor) -> CpuTarget:
         line_bytes = 128 if "apple" in processor.triple + processor.name else 64
         return CpuTarget(16, _NEON, False, line_bytes, CORTEX, structures=(2, 3, 4))
     extensions = {Op.HALF_TO_FLOAT: "f16c", Op.FLOAT_TO_HALF: "f16c", Op.MULTIPLY_ADD: "fma"}
-    native = frozenset([Op.DIVIDE, *(op for op, name in extensions.items() if processor.has(name))])
+    native = frozenset(
+        [Op.DIVIDE, Op.MULTIPLY_PAIRS, *(op for op, name in extensions.items() if processor.has(name))]
+    )
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
     return CpuTarget(vector_bytes, native, streams_quickly=processor.name not in _SLOW_AT_STREAMING)
 

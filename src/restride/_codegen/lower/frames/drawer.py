@@ -23,7 +23,8 @@ from restride._codegen.lower.indexing import is_below
 from restride._describe.placement import own_placement
 from restride._describe.work import Work
 from restride._format.formats import Format, storage_of
-from restride._format.pixels import UPRIGHT, Component, Drawing, channel_slots
+from restride._format.pixels import UPRIGHT, Component
+from restride._format.sampling import Drawing, channel_slots
 
 Read = Callable[[Expr, Type], Expr]
 """The floats at an offset in the patch."""
@@ -64,7 +65,7 @@ def _in_patches(work: Work, key: Drawing, row: str) -> Work:
 
 class Drawer:
     def __init__(self, code: Builder, key: Drawing) -> None:
-        self._code, self._key, self._planes = code, key, Planes(code, key.frames, writes=True)
+        self._code, self._key, self._planes = code, key, Planes(code, key)
 
     def patch(self, offset: Expr, read: Read) -> None:
         """A whole patch, from memory, where it lies as `in_rows` says. Its padding may hold anything."""

@@ -74,6 +74,12 @@ class Reader:
         values = {GRAY: red + green + blue, "A": const(pixels.opaque, F32), **values}
         return [values[channel] for channel in self._channels]
 
+    def border(self) -> Pixel:
+        return [self._planes.real(f"border{channel}") for channel in range(len(self._channels))]
+
+    def or_border(self, is_inside: Expr, pixel: Pixel) -> Pixel:
+        return [select(is_inside, *pair) for pair in zip(pixel, self.border(), strict=True)]
+
     def settled(self, pixel: Pixel) -> Pixel:
         """Each device's arithmetic makes NaNs of its own."""
         if not self._pixels.is_float:

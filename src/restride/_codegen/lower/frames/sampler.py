@@ -6,18 +6,36 @@ Crops and weights are worked out in the upright picture. Only the last step, `_s
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from restride._codegen.ir import F32, I32, U32, Builder, Expr, Memory, const, maximum, minimum, select, vector
+from restride._codegen.ir import (
+    F32,
+    I32,
+    U32,
+    Builder,
+    Expr,
+    Memory,
+    const,
+    iota,
+    maximum,
+    minimum,
+    select,
+    vector,
+)
 from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.frames.reader import Pixel, Reader, Row, Samples
 from restride._codegen.lower.indexing import Divisor, is_below
-from restride._format.pixels import BILINEAR, COPY, Sampling, channel_slots
+from restride._format.sampling import BILINEAR, BOX, COPY, Sampling, channel_slots
 
 ACROSS, DOWN = Divisor("across", is_value=True), Divisor("down", is_value=True)
 """Twice the width and the height of the picture in the result, the denominators of its coordinates in the crop."""
+
+
+Put = Callable[[Sequence[Pixel]], None]
+"""Takes neighbouring pixels. On a CPU they are the lanes of one."""
 
 
 class _Taps(NamedTuple):
@@ -25,6 +43,8 @@ class _Taps(NamedTuple):
 
     indices: tuple[Expr, ...]
     weight: Expr | None = None
+    are_inside: tuple[Expr, ...] = ()
+    """If they may lie outside the frame. The indices are then those of the nearest that do not."""
 
 
 class _Rows(NamedTuple):
@@ -38,25 +58,44 @@ class _Rows(NamedTuple):
 class Sampler:
     def __init__(self, code: Builder, key: Sampling, lanes: int = 1) -> None:
         self._code, self._key, self._lanes = code, key, lanes
-        self._planes = Planes(code, key.frames, writes=False)
+        self._planes = Planes(code, key)
         self._reader = Reader(
             self._planes, key.pixels, key.channels, lanes, has_short_rows=key.has_short_rows
         )
 
     def patch(self, offset: Expr, store: Callable[[Expr, Expr], None]) -> None:
         """Make the patch at an offset of the source. `store` is given each piece with its offset in the patch."""
-        code, key, number = self._code, self._key, self._planes.number
+        code, key = self._code, self._key
         y, x = map(code.let, self._locate(offset))
+        stretch = self._row(y)
+
+        def put(first: Expr, pixels: Sequence[Pixel]) -> None:
+            for channel, values in enumerate(zip(*pixels, strict=True)):
+                for start in range(0, len(values), 4):
+                    piece = vector(
+                        [value.spread(self._lanes).view(U32) for value in values[start : start + 4]]
+                    )
+                    store((first + (channel * key.width + start)) * 4, piece)
+
+        if self._lanes == 1:
+            stretch(x, partial(put, const(0, I32)))
+            return
+        with code.loop(0, minimum(self._planes.number("columns") - x, key.width), self._lanes) as first:
+            stretch(x + first, partial(put, first))
+
+    def row(self, frame: Expr, y: Expr) -> Callable[[Expr, Put], None]:
+        """A function that makes the pixels from some column of this row of the result."""
+        self._planes.choose(frame)
+        stretch = self._row(self._code.let(y - self._planes.number("top")))
+        return lambda x, put: stretch(x - self._planes.number("left"), put)
+
+    def _row(self, y: Expr) -> Callable[[Expr, Put], None]:
         rows = self._rows(y)
         places = [offset for row in rows.starts for offset in row.values()] or rows.taps.indices
-        for value in (*places, rows.taps.weight):
+        for value in (*places, rows.taps.weight, *rows.taps.are_inside):
             if value is not None:
-                code.let(value)
-        if self._lanes == 1:
-            self._stretch(rows, y, x, const(0, I32), store)
-            return
-        with code.loop(0, minimum(number("columns") - x, key.width), self._lanes) as first:
-            self._stretch(rows, y, x + first, first, store)
+                self._code.let(value)
+        return partial(self._stretch, rows, y)
 
     def patches(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
         with self._code.loop(first, end, self._key.patch_bytes) as offset:
@@ -69,7 +108,7 @@ class Sampler:
         pixel = self._anywhere(self._rows(y), x + (index & key.width - 1))
         channel = index >> key.width.bit_length() - 1 & channel_slots(key.channels) - 1
         is_inside = is_below(y, self._planes.number("height"))
-        value, *others = (select(is_inside, *pair) for pair in zip(pixel, self._border(), strict=True))
+        value, *others = (select(is_inside, *pair) for pair in zip(pixel, self._reader.border(), strict=True))
         for place, other in enumerate(others, 1):
             value = select(channel.equals(place), other, value)
         return value.view(U32)
@@ -79,28 +118,13 @@ class Sampler:
         y, column = self._planes.locate(offset, self._key.patch_bytes)
         return y - self._planes.number("top"), column * self._key.width - self._planes.number("left")
 
-    def _stretch(
-        self,
-        rows: _Rows,
-        y: Expr,
-        x: Expr,
-        first: Expr,
-        store: Callable[[Expr, Expr], None],
-    ) -> None:
-        """As many pixels as are made at once, from column `x`, which is pixel `first` of its patch."""
+    def _stretch(self, rows: _Rows, y: Expr, x: Expr, put: Put) -> None:
+        """As many pixels as are made at once, from column `x`."""
         code, key, width = self._code, self._key, self._planes.number("width")
         count = key.width if self._lanes == 1 else self._lanes
 
-        def put(pixels: Sequence[Pixel]) -> None:
-            for channel, values in enumerate(zip(*pixels, strict=True)):
-                for start in range(0, len(values), 4):
-                    piece = vector(
-                        [value.spread(self._lanes).view(U32) for value in values[start : start + 4]]
-                    )
-                    store((first + (channel * key.width + start)) * 4, piece)
-
         def anywhere() -> None:
-            columns = [x + index for index in range(count)] if self._lanes == 1 else [_iota(count) + x]
+            columns = [x + index for index in range(count)] if self._lanes == 1 else [iota(count) + x]
             put([self._anywhere(rows, column) for column in columns])
 
         with code.when(is_below(y, self._planes.number("height")) & (x > -count) & (x < width)):
@@ -113,14 +137,11 @@ class Sampler:
             else:
                 anywhere()
         with code.otherwise():
-            put([self._border()] * (count // self._lanes))
-
-    def _border(self) -> Pixel:
-        return [self._planes.real(f"border{channel}") for channel in range(len(self._key.channels))]
+            put([self._reader.border()] * (count // self._lanes))
 
     def _taps(self, index: Expr, extent: str, denominator: Divisor) -> _Taps:
         """The centre of pixel i of n lies at (2i + 1) * m / 2n of the crop's m, and pixel j has its own at j + 1/2."""
-        number, filter_ = self._planes.number, self._key.filter
+        number, filter_, is_box = self._planes.number, self._key.filter, self._key.mapping == BOX
         index, crop, start = (
             clamped(index, number(extent) - 1),
             number(f"crop_{extent}"),
@@ -128,12 +149,30 @@ class Sampler:
         )
         if filter_ == COPY:
             return _Taps((index + start,))
-        centre = (index * 2 + 1) * crop
-        if filter_ != BILINEAR:
-            return _Taps((denominator.divmod(self._code, centre)[0] + start,))
-        before, rest = denominator.divmod(self._code, maximum(centre - number(extent), 0))
-        weight = rest.to(F32) * self._planes.real(f"fraction_{extent}")
-        return _Taps((before + start, minimum(before + 1, crop - 1) + start), weight)
+        centre, last, fraction = (index * 2 + 1) * crop, crop - 1, const(0, F32)
+        if is_box:
+            # A box's fractions are added apart, so that one without any gives the bits of a crop.
+            more = (index * 2 + 1).to(F32) * self._planes.real(f"part_{extent}") + self._planes.real(
+                f"skip_{extent}"
+            )
+            centre, last = centre + more.to(I32), number(f"last_{extent}")
+            fraction = select(centre < number(extent), 0, more - more.to(I32).to(F32))
+        if filter_ == BILINEAR:
+            centre = maximum(centre - number(extent), 0)
+        before, rest = denominator.divmod(self._code, centre, number)
+        before, share = (minimum(before, last), rest.to(F32) + fraction) if is_box else (before, rest.to(F32))
+        if filter_ == BILINEAR:
+            weight = share * self._planes.real(f"fraction_{extent}")
+            taps = _Taps((before + start, minimum(before + 1, last) + start), weight)
+        else:
+            taps = _Taps((before + start,))
+        if not is_box:
+            return taps
+        size = number(f"frame_{extent}")
+        return taps._replace(
+            indices=tuple(clamped(each, size - 1) for each in taps.indices),
+            are_inside=tuple(is_below(each, size) for each in taps.indices),
+        )
 
     def _stored(self, taps: _Taps, extent: str, *, is_reversed: bool) -> _Taps:
         if not is_reversed:
@@ -148,7 +187,7 @@ class Sampler:
 
     def _anywhere(self, rows: _Rows, x: Expr) -> Pixel:
         orientation, down = self._key.orientation, rows.taps.weight
-        columns, across = self._stored(
+        columns, across, are_inside = self._stored(
             self._taps(x, "width", ACROSS), "width", is_reversed=orientation.reverses_x
         )
         samples: Iterable[Sequence[Samples]]
@@ -158,10 +197,14 @@ class Sampler:
             samples = zip(*(self._samples(self._reader.row(each), shared) for each in columns), strict=True)
         else:
             samples = (self._samples(row, columns) for row in rows.starts)
-        by_row = [_between(list(map(self._reader.colour, row)), across) for row in samples]
-        is_inside = is_below(x, self._planes.number("width"))
-        pairs = zip(self._reader.settled(_between(by_row, down)), self._border(), strict=True)
-        return [select(is_inside, value, border) for value, border in pairs]
+        pixels = [list(map(self._reader.colour, row)) for row in samples]
+        for (row, is_row), (column, is_column) in itertools.product(
+            enumerate(rows.taps.are_inside), enumerate(are_inside)
+        ):
+            pixels[row][column] = self._reader.or_border(is_row & is_column, pixels[row][column])
+        is_float = self._key.pixels.is_float
+        pixel = between([between(row, across, is_float=is_float) for row in pixels], down, is_float=is_float)
+        return self._reader.or_border(is_below(x, self._planes.number("width")), self._reader.settled(pixel))
 
     def _neighbours(self, row: Row, x: Expr, count: int) -> list[Samples]:
         column, order = x + self._planes.number("start_width"), range(count)
@@ -175,11 +218,13 @@ class Sampler:
         return self._reader.samples(row, columns[::step])[::step]
 
 
-def _between(pixels: Sequence[Pixel], weight: Expr | None) -> Pixel:
+def between(pixels: Sequence[Pixel], weight: Expr | None, *, is_float: bool) -> Pixel:
     if weight is None:
         return pixels[0]
-    return [first + (second - first) * weight for first, second in zip(*pixels, strict=True)]
-
-
-def _iota(count: int) -> Expr:
-    return vector([const(lane, I32) for lane in range(count)])
+    if not is_float:
+        return [first + (second - first) * weight for first, second in zip(*pixels, strict=True)]
+    # Depth maps have infinities and NaNs, which must not spread to where they have no weight.
+    return [
+        select(weight.equals(0) | first.equals(second), first, first * (1.0 - weight) + second * weight)
+        for first, second in zip(*pixels, strict=True)
+    ]

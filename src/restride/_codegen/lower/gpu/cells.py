@@ -24,7 +24,7 @@ from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
-from restride._format.pixels import Sampling
+from restride._format.sampling import Sampling
 
 _MAX_ELEMENTS = 128
 
