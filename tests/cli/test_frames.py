@@ -66,6 +66,36 @@ def test_a_gray_picture_of_odd_size_comes_back(restride, name):
     assert_equal(np.asarray(Image.open("b.png")), gray)
 
 
+def test_a_jpeg_format_needs_no_matrix(restride):
+    Path("a.yuv").write_bytes(bytes([76, 85, 255]))
+    restride("convert a.yuv a.png --pixel-format yuvj444p --width 1 --height 1")
+    assert np.asarray(Image.open("a.png")).tolist() == [[[254, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "picture", "depths"),
+    [
+        ("gray16le", "a.png", np.uint16([[0, 1, 300, 65535]])),
+        ("grayf32", "a.tif", np.float32([[-1, 0.25, 1e9, np.inf]])),
+    ],
+)
+def test_depths_go_into_a_picture_and_back_as_they_are(restride, name, picture, depths):
+    depths.tofile("a.raw")
+    restride(f"convert a.raw {picture} --pixel-format {name} --width 4 --height 1")
+    assert_equal(pixels(restride, picture), depths[..., None])
+    restride(f"convert {picture} b.raw --pixel-format {name}")
+    assert Path("b.raw").read_bytes() == depths.tobytes()
+
+
+def test_depths_are_not_clamped_unasked(restride):
+    np.uint16([7, 300]).tofile("a.raw")
+    np.save("x.npy", np.float32([[7, 70000]]))
+    assert "uint8 holds 0 to 255" in restride.refuses(
+        "convert a.raw a.bmp --pixel-format y16 --width 2 --height 1"
+    )
+    assert "uint16 holds 0 to 65,535" in restride.refuses("convert x.npy b.raw --from HW --pixel-format y16")
+
+
 def test_alpha_reaches_a_picture_that_can_hold_it(restride):
     Path("a.raw").write_bytes(bytes([1, 2, 3, 4]))
     for name, expected in {"a.png": [3, 2, 1, 4], "a.tif": [3, 2, 1, 4], "a.bmp": [3, 2, 1]}.items():

@@ -171,6 +171,21 @@ def test_nvrtc_compiles_the_casts_that_have_instructions(capability):
         assert machine(cubin(cast_work(given, wanted), capability)) == ELF_CUDA
 
 
+@pytest.mark.usefixtures("_nvrtc")
+@pytest.mark.parametrize(
+    ("pixel_format", "shape", "dtype"), [("rgbf32le", (4, 16, 3), "f4"), ("yuva444p10le", (4, 4, 16), "u2")]
+)
+def test_nvrtc_compiles_deep_frames(opencl, pixel_format, shape, dtype):
+    """Frames on OpenCL get the same work as on CUDA."""
+    frame = rs.Frame(opencl.put(np.zeros(shape, dtype)), pixel_format, matrix="bt709", range="full")
+    x = opencl.put(np.zeros((4, 4, 16), np.float32))
+    for call in (
+        lambda: rs.from_frame(frame, "CHW", channels="rgba"),
+        lambda: rs.to_frame(x, "CHW", frame, channels="rgba"),
+    ):
+        assert machine(cubin(work_of(call), 90)) == ELF_CUDA
+
+
 def load_with_only_scattered_pages_free():
     """As after a GPU driver has reserved its address ranges: the next few pages to be mapped lie gigabytes apart."""
     rs.permute(np.zeros((2, 2), "u1"), (1, 0))

@@ -35,8 +35,8 @@ PixelFormat = Annotated[
     Option(
         "--pixel-format",
         metavar="NAME",
-        help="IN or OUT holds raw frames: rgba, bgra, rgb24, bgr24, gray, nv12, nv21, yuv420p, yv12, "
-        "yuyv422, uyvy422 or p010. The options from here to --interpolation need it.",
+        help="IN or OUT holds raw frames, of the format that FFmpeg calls so: rgb24, bgr0, gray16le, nv12, "
+        "yuv420p10le and many more. The options from here to --interpolation need it.",
     ),
 ]
 Width = Annotated[int | None, Option("--width", metavar="PIXELS", help="A frame's width.")]

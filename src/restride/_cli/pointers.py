@@ -6,7 +6,7 @@ import re
 
 from restride._base.errors import ArgumentError, FormatError
 from restride._format.formats import Format
-from restride._format.pixels import pixel_format_name
+from restride._format.pixel_formats import pixel_format_name
 
 _CHECKPOINTS = ("gptq", "gptq_v2", "awq")
 _BLOCK_SCHEME = re.compile(r"gg(uf|ml)(\..*)?|i?q[1-8]_\w+|matmulnbits")

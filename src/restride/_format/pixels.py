@@ -11,10 +11,11 @@ import math
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._base.errors import ArgumentError
 
 LUMA, GRAY = "Y", "L"
 """As channels of a tensor: the luma plane as it is, and a weighted sum of R, G and B."""
+FILLER = "X"
+"""As a component: the unused byte of bgr0 and its kin."""
 COPY, NEAREST, BILINEAR = "copy", "nearest", "bilinear"
 
 
@@ -57,6 +58,14 @@ class Pixels(NamedTuple):
     def is_data(self) -> bool:
         """Grey and RGB of 16 bits or more may be depths or labels, so their values are not scaled to 0 to 255."""
         return self.bits >= 16 and not self.is_yuv
+
+    @property
+    def is_gray(self) -> bool:
+        return LUMA in self.names and not self.is_yuv
+
+    @property
+    def highest_code(self) -> int:
+        return (1 << self.bits) - 1
 
     @property
     def highest(self) -> float:
@@ -127,79 +136,6 @@ class Orientation(NamedTuple):
 
 
 UPRIGHT = Orientation()
-
-
-def _interleaved(names: str) -> Pixels:
-    return Pixels(tuple(Component(name, 0, offset, len(names)) for offset, name in enumerate(names)))
-
-
-def planar_420(chroma: str = "UV", steps: tuple[int, ...] = (1, 1, 1)) -> Pixels:
-    planes = (Component(name, plane, 0, steps[plane], 1, 1) for plane, name in enumerate(chroma, 1))
-    return Pixels((Component("Y", 0, 0, steps[0]), *planes), is_yuv=True)
-
-
-def _semi_planar_420(chroma: str, size: int = 1, bits: int = 8) -> Pixels:
-    pairs = (Component(name, 1, index * size, 2 * size, 1, 1) for index, name in enumerate(chroma))
-    return Pixels((Component("Y", 0, 0, size), *pairs), bits, is_yuv=True)
-
-
-def _packed_422(order: str) -> Pixels:
-    chroma = (Component(name, 0, order.index(name), 4, x_shift=1) for name in "UV")
-    return Pixels((Component("Y", 0, order.index("Y"), 2), *chroma), is_yuv=True)
-
-
-PIXEL_FORMATS = {
-    "rgba": _interleaved("RGBA"),
-    "bgra": _interleaved("BGRA"),
-    "rgb24": _interleaved("RGB"),
-    "bgr24": _interleaved("BGR"),
-    "gray": _interleaved("Y"),
-    "nv12": _semi_planar_420("UV"),
-    "nv21": _semi_planar_420("VU"),
-    "yuv420p": planar_420("UV"),
-    "yv12": planar_420("VU"),
-    "yuyv422": _packed_422("YUYV"),
-    "uyvy422": _packed_422("UYVY"),
-    "p010": _semi_planar_420("UV", size=2, bits=10),
-}
-
-_ALIASES = {
-    "rgba": ("rgba32",),
-    "rgb24": ("rgb",),
-    "bgr24": ("bgr",),
-    "gray": ("grey", "gray8", "y8", "y800"),
-    "yuv420p": ("i420", "iyuv", "yu12"),
-    "yuyv422": ("yuyv", "yuy2"),
-    "uyvy422": ("uyvy",),
-    "p010": ("p010le",),
-}
-_AMBIGUOUS = {
-    "rgb888": ("DRM", "bgr"),
-    "bgr888": ("DRM", "rgb"),
-    "rgba8888": ("DRM", "abgr"),
-    "bgra8888": ("DRM", "argb"),
-    "bgra32": ("V4L2", "abgr"),
-}
-"""Most libraries mean these as the order of the bytes. Each is listed with one that means another order."""
-
-
-def pixel_format_name(given: object) -> str:
-    spelled = str(given).strip().lower().replace("_", "")
-    for name in PIXEL_FORMATS:
-        if spelled in (name, *_ALIASES.get(name, ())):
-            return name
-    if spelled in _AMBIGUOUS:
-        order, (who, other) = spelled.rstrip("238"), _AMBIGUOUS[spelled]
-        raise ArgumentError(
-            f"pixel format {given!r} is ambiguous: to most libraries its bytes are {_reading(order)}, "
-            f"but to {who} they are {_reading(other)}; give the name in brackets that fits"
-        )
-    raise ArgumentError(f"unknown pixel format {given!r}; choose from {', '.join(PIXEL_FORMATS)}")
-
-
-def _reading(order: str) -> str:
-    name = order if len(order) == 4 else f"{order}24"
-    return f"{', '.join(order.upper())} ({name if name in PIXEL_FORMATS else 'not supported'})"
 
 
 def channel_slots(channels: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride._base.errors import ArgumentError
+from restride._format.pixel_formats import is_jpeg
 from restride._format.pixels import GRAY, LUMA, Pixels
 
 _RED_AND_BLUE = {
@@ -41,6 +42,19 @@ def read_range(given: object) -> str | None:
     return name
 
 
+def read_colour(name: str, pixels: Pixels, matrix: object, range_: object) -> tuple[str | None, str | None]:
+    """The matrix and the range of a frame in this pixel format."""
+    own_matrix, own_range = read_matrix(matrix), read_range(range_)
+    if is_jpeg(name):
+        return own_matrix or "bt601", own_range or "full"
+    if pixels.is_gray and pixels.is_data and own_range == "limited":
+        raise ArgumentError(
+            f"range is {range_!r}, but the values of {name} are kept as they are; "
+            "leave out range, and scale them with mean and std"
+        )
+    return own_matrix, own_range
+
+
 class _Coding(NamedTuple):
     red: float
     blue: float
@@ -56,11 +70,13 @@ class _Coding(NamedTuple):
 
 
 def _coding(pixels: Pixels, channels: str, matrix: str | None, range_: str | None) -> _Coding:
+    if pixels.is_data:
+        return _Coding(*_RED_AND_BLUE["bt601"], 0, 1, 1)
     per_level = 1 << pixels.bits - 8
-    if channels == LUMA:
+    if not pixels.is_yuv:
+        matrix, range_ = "bt601", range_ if range_ and pixels.is_gray and channels != LUMA else "full"
+    elif channels == LUMA:
         return _Coding(0, 0, 0, 1 / per_level, 1)
-    if "U" not in pixels.names:
-        matrix, range_ = "bt601", range_ or "full"
     if matrix is None or range_ is None:
         missing = " and ".join(
             name for name, value in (("matrix", matrix), ("range", range_)) if value is None
@@ -70,13 +86,13 @@ def _coding(pixels: Pixels, channels: str, matrix: str | None, range_: str | Non
             'matrix="bt601", "bt709" or "bt2020" and range="limited" or "full"'
         )
     if range_ == "full":
-        step = 255 / ((1 << pixels.bits) - 1)
+        step = 255 / pixels.highest_code
         return _Coding(*_RED_AND_BLUE[matrix], 0, step, step)
     return _Coding(*_RED_AND_BLUE[matrix], 16 * per_level, 255 / 219 / per_level, 255 / 224 / per_level)
 
 
 def decoding(pixels: Pixels, channels: str, matrix: str | None, range_: str | None) -> dict[str, float]:
-    """For `Sampler`."""
+    """For `Reader`."""
     coding = _coding(pixels, channels, matrix, range_)
     rv, bu = (2 * (1 - share) * coding.chroma_step for share in (coding.red, coding.blue))
     gu, gv = -bu * coding.blue / coding.green, -rv * coding.red / coding.green

@@ -11,14 +11,17 @@ import numpy as np
 
 from restride._base.arguments import read_integer
 from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._base.lazy import lazy
 from restride._describe.placement import ArraySpec, Span
 from restride._format.pixels import UPRIGHT, Orientation, Pixels
-from restride._frames.colour import read_matrix, read_range
+from restride._frames.colour import read_colour
+from restride._frames.shapes import is_stack, size_from_shapes, unstacked
 
 MAX_SIDE = (1 << 15) - 1
 """Keeps the exact coordinates of a resize within 31 bits."""
+_HAS_OWN_STRIDES = "data is an array with gaps, which has its own strides; give none, and no offsets"
 
 
 class Plane(NamedTuple):
@@ -88,22 +91,46 @@ def lay_out(
     orientation: Orientation = UPRIGHT,
     is_interlaced: bool = False,
 ) -> tuple[Form, list[int]]:
-    """A frame's form, and where its first plane starts in each array."""
-    picture = name, pixels, read_side("width", size[0]), read_side("height", size[1])
-    bare = Form(*picture, read_matrix(colour[0]), read_range(colour[1]))
+    """A frame's form, and where its first plane starts in each array. A size of two Nones is taken from the shapes."""
     if len(specs) not in (1, len(pixels.planes)):
         raise ArgumentError(f"{name} has {len(pixels.planes)} planes, but data is a list of {len(specs)}")
     for spec in specs:
-        _check_holds_pixels(bare, spec)
-        is_placed = offsets is not None or strides is not None
-        if (
-            is_placed
-            and not spec.is_dense
-            and (offsets is not None or spec.strides[0] not in _as_list(strides))
-        ):
+        _check_dtype(name, pixels, spec)
+    is_placed = offsets is not None or strides is not None
+    if size[0] is None or size[1] is None:
+        if size[0] is not None or size[1] is not None:
+            raise ArgumentError(f"width is {size[0]} and height is {size[1]}; give both, or neither")
+        if is_placed:
             raise ArgumentError(
-                "data is an array with gaps, which has its own strides; give none, and no offsets"
+                "with strides or offsets, the shape of data does not say the frame's size; give width and height"
             )
+        size = size_from_shapes(specs, name, pixels)
+    picture = name, pixels, read_side("width", size[0]), read_side("height", size[1])
+    bare = Form(*picture, *read_colour(name, pixels, *colour))
+    if is_stack(specs, pixels) and not (is_placed and specs[0].is_dense):
+        planes = _stacked_planes(bare, specs[0], strides, offsets)
+    else:
+        planes = _planes(bare, specs, strides, offsets)
+    starts = [plane.offset for plane in planes[: len(specs)]]
+    moved = tuple(plane._replace(offset=plane.offset - starts[plane.array]) for plane in planes)
+    return _shared(*picture, bare.matrix, bare.range, moved, home, orientation, is_interlaced), starts
+
+
+def _stacked_planes(bare: Form, stack: ArraySpec, strides: Any, offsets: Any) -> list[Plane]:
+    if offsets is not None:
+        raise ArgumentError(_HAS_OWN_STRIDES)
+    planes = _planes(bare, unstacked(stack), strides, None)
+    return [plane._replace(array=0, offset=plane.array * stack.strides[0]) for plane in planes]
+
+
+def _planes(bare: Form, specs: Sequence[ArraySpec], strides: Any, offsets: Any) -> list[Plane]:
+    pixels = bare.pixels
+    for spec in specs:
+        _check_rows_are_contiguous(spec)
+        if not spec.is_dense and (
+            offsets is not None or (strides is not None and spec.strides[0] not in _as_list(strides))
+        ):
+            raise ArgumentError(_HAS_OWN_STRIDES)
     homes = [plane if len(specs) > 1 else 0 for plane in pixels.planes]
     row_strides = _row_strides(bare, strides, specs, homes)
     given = None if offsets is None else per_plane("offsets", offsets, len(homes))
@@ -115,17 +142,24 @@ def lay_out(
             Plane(array, start, stride, pixels.rows(index, bare.height), pixels.row_bytes(index, bare.width))
         )
         _check_fits(bare, index, planes[-1], specs[array])
-    starts = [plane.offset for plane in planes[: len(specs)]]
-    moved = tuple(plane._replace(offset=plane.offset - starts[plane.array]) for plane in planes)
-    return _shared(*picture, bare.matrix, bare.range, moved, home, orientation, is_interlaced), starts
+    return planes
 
 
-def _check_holds_pixels(form: Form, spec: ArraySpec) -> None:
-    is_bytes = spec.dtype.is_integer and spec.dtype.bits in (8, 8 * form.pixels.sample_bytes)
-    if spec.byte_swapped or not (is_bytes or (spec.dtype.is_integer and len(spec.shape) == 1)):
+def _check_dtype(name: str, pixels: Pixels, spec: ArraySpec) -> None:
+    dtype = spec.dtype
+    if pixels.is_float:
+        own, fits = "float32", dtype == FLOAT32
+    else:
+        own = f"uint{8 * pixels.sample_bytes}"
+        fits = dtype.is_integer and (dtype.bits == 8 * pixels.sample_bytes or len(spec.shape) == 1)
+    if spec.byte_swapped or not (fits or (dtype.is_integer and dtype.bits == 8)):
         raise ArgumentTypeError(
-            f"data has dtype {spec.dtype}, but must hold the bytes of {form.pixel_format} pixels"
+            f"data has dtype {dtype}{', big-endian' * spec.byte_swapped}, but must hold the bytes of {name} "
+            f"pixels; pass {own} samples, or name the pixel format that it has"
         )
+
+
+def _check_rows_are_contiguous(spec: ArraySpec) -> None:
     if not (
         spec.is_dense
         or (len(spec.shape) > 1 and ArraySpec(spec.shape[1:], spec.strides[1:], spec.dtype).is_dense)

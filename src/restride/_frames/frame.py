@@ -12,10 +12,12 @@ import numpy as np
 from restride._api import permute
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec
-from restride._format.pixels import PIXEL_FORMATS, Orientation, Pixels, pixel_format_name, planar_420
+from restride._format.pixel_formats import PIXEL_FORMATS, pixel_format_name, planar_420
+from restride._format.pixels import Orientation, Pixels
 from restride._frames.form import Form, check_planes_fill, lay_out, per_plane, read_orientation, read_switch
 from restride._frames.overlaps import first_overlap, placed_planes
 from restride._frames.pyav import AvFrame, is_av_plane
+from restride._frames.shapes import is_stack
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import mapped_file
 from restride._runtime.arrays import Library, View, library_of
@@ -30,8 +32,9 @@ class Frame:
 
     Args:
         data: One buffer, or a list with one for each plane. An array with rows brings its own stride.
-        pixel_format: rgba, bgra, rgb24, bgr24, gray, nv12, nv21, yuv420p, yv12, yuyv422, uyvy422 or p010.
-        width: In pixels, as stored.
+        pixel_format: FFmpeg's name for it, such as rgb24, bgr0, gray16le, grayf32le, nv12, p010, yuvj422p or
+            yuv420p10le; or rgbp, for the planes of a CHW array.
+        width: In pixels, as stored. By default it and the height are those that the shape of `data` says.
         height: In pixels, as stored.
         strides: The bytes from row to row of each plane. One number is the first plane's, and the others follow
             from it. By default rows have no gaps.
@@ -54,8 +57,8 @@ class Frame:
         self,
         data: Any,
         pixel_format: str,
-        width: int,
-        height: int,
+        width: int | None = None,
+        height: int | None = None,
         *,
         strides: int | Sequence[int] | None = None,
         offsets: int | Sequence[int] | None = None,
@@ -132,7 +135,7 @@ class Frame:
         data: Any,
         name: str,
         pixels: Pixels,
-        size: tuple[int, int],
+        size: tuple[int | None, int | None],
         strides: Any,
         offsets: Any,
         colour: tuple[str | None, str | None],
@@ -150,7 +153,8 @@ class Frame:
         self._form, starts = lay_out(
             self._specs, name, pixels, size, strides, offsets, colour, homes, orientation, is_interlaced
         )
-        if offsets is None and len(views) < len(self._form.planes):
+        is_own_stack = is_stack(self._specs, pixels) and (strides is None or not self._specs[0].is_dense)
+        if offsets is None and len(views) < len(self._form.planes) and not is_own_stack:
             check_planes_fill(self._form, self._specs[0])
         self._known = list(zip(self._arrays, views, starts, strict=True))
         self._may_be_written, self._maps_file = False, any(mapped_file(view.array) for view in views)
@@ -284,7 +288,10 @@ def tag_written(frames: Sequence[Frame]) -> None:
 def with_copies(frame: Frame, copy_of: Callable[[Any], Any]) -> Frame:
     """The same frame in copies of its arrays. Those are contiguous, or else the arrays themselves."""
     arrays, strides, offsets = list(map(copy_of, frame._arrays)), list(frame.strides), list(frame.offsets)
-    keeps_gaps = False
+    other, keeps_gaps = Frame.__new__(Frame), False
+    if is_stack(frame._specs, frame._form.pixels) and not frame._specs[0].is_dense:
+        other._set_up_like(frame._form, arrays, None, None)
+        return other
     for index, plane in enumerate(frame._form.planes):
         if (spec := frame._specs[plane.array]).is_dense:
             continue
@@ -293,7 +300,6 @@ def with_copies(frame: Frame, copy_of: Callable[[Any], Any]) -> Frame:
         else:
             strides[index] = ArraySpec.dense(spec.shape, spec.dtype).strides[0]
             offsets[index] = offsets[index] // plane.stride * strides[index]
-    other = Frame.__new__(Frame)
     other._set_up_like(frame._form, arrays, strides, None if keeps_gaps else offsets)
     return other
 

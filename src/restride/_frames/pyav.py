@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._format.pixels import PIXEL_FORMATS, UPRIGHT, Orientation, pixel_format_name
+from restride._format.pixel_formats import PIXEL_FORMATS, is_jpeg, pixel_format_name
+from restride._format.pixels import UPRIGHT, Orientation
 from restride._frames.form import Form
 
 # FFmpeg's AVColorSpace and AVColorRange.
@@ -40,12 +41,12 @@ class AvFrame:
                 f"this PyAV frame is in a {name} decoder's memory; fetch it with reformat(format={stored.name!r})"
             )
         try:
-            self.pixel_format = pixel_format_name(name.replace("yuvj", "yuv"))
+            self.pixel_format = pixel_format_name(name)
         except ArgumentError as error:
-            raise ArgumentError(f"{error}; PyAV's reformat(format=...) converts to those") from None
+            raise ArgumentError(f"{error}; PyAV's reformat(format=...) converts it") from None
         self.frame, self._pixels = frame, PIXEL_FORMATS[self.pixel_format]
         # FFmpeg reads these as full range whatever their tag, which `reformat` copies from the source.
-        self._is_always_full = name.startswith("yuvj") or self._pixels.names == "Y"
+        self._is_always_full = is_jpeg(name) or self._pixels.is_gray
         self.planes: list[Any] = []
         self._places: list[tuple[int, int]] = []
 

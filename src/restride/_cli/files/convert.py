@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from restride._base.dtypes import UINT8
+from restride._base.dtypes import DType
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._cli.files import pictures
 from restride._cli.files.boxes import with_layout
@@ -50,10 +50,13 @@ def convert_file(
     *,
     read: Reader | None = None,
     write: Writer | None = None,
+    frame_levels: DType | None = None,
 ) -> list[FileJob]:
-    """Returns what was done. `target` may be `source`. `read` and `write` are those of raw frames."""
+    """Returns what was done. `target` may be `source`.
+
+    `read` and `write` are those of raw frames, and `frame_levels` is the dtype whose range written frames hold.
+    """
     read = read or reader_for(kind_to_read(source), request.sizes)
-    draws_frames = write is not None
     kind, write = (RAW, write) if write else kind_to_write(target)
     with replacing(target) as file, opened(source, read) as (tensors, metadata):
         with concerning(quoted_path(source)):
@@ -63,7 +66,7 @@ def convert_file(
         for name, (tensor, result, change) in jobs.items():
             if change:
                 progress(f"checking {name}", 0, total)
-                levels = UINT8 if draws_frames else result.dtype if kind.encoding else None
+                levels = frame_levels or (result.dtype if kind.encoding else None)
                 with concerning(quoted_path(source)), _concerning_one_of(tensors, tensor):
                     Inspection(tensor, change, levels, file).refuse_losses(may_round=request.may_round)
         with closing(write(file, [job.result for job in jobs.values()], metadata)) as regions:
@@ -139,10 +142,8 @@ def _integers_to_spare(
 def _conversion(tensor: FileTensor, request: FileRequest, output: Kind) -> FileJob:
     change = change_for(tensor, request)
     if output.encoding and not (request.options.dtype or request.dst.dtype):
-        is_pixels = tensor.is_frames and not (request.options.mean or request.options.std)
-        dtype = pictures.default_dtype(
-            output.encoding, UINT8 if is_pixels else storage_of(change.dst).element
-        )
+        levels = None if request.options.mean or request.options.std else tensor.frame_levels
+        dtype = pictures.default_dtype(output.encoding, levels or storage_of(change.dst).element)
         change = change_for(tensor, request.with_options(dtype=dtype))
     record = FormatRecord(change.dst, {axis: change.sizes[axis] for axis in change.dst.axes})
     result = Header.of(tensor.name, record)

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from restride._base.arguments import MAX_BYTES
-from restride._base.dtypes import UINT8
+from restride._base.dtypes import DTYPES, FLOAT32, UINT8, DType
 from restride._base.errors import ArgumentError
 from restride._cli.files.convert import FileJob, Progress, concerning, convert_file
 from restride._cli.files.kinds import kind_to_write
@@ -24,7 +24,8 @@ from restride._cli.files.tensors import Contents, FileTensor, FormatRecord, Head
 from restride._cli.files.transfer import host_bytes, placed_on
 from restride._cli.text import quoted_path
 from restride._describe.placement import ArraySpec
-from restride._format.pixels import PIXEL_FORMATS, pixel_format_name
+from restride._format.pixel_formats import PIXEL_FORMATS, pixel_format_name
+from restride._format.pixels import Pixels
 from restride._frames import (
     CHANNEL_NAMES,
     PICTURES,
@@ -65,6 +66,15 @@ class RawFrames:
             raise ArgumentError("a raw frame does not say its size; give --width and --height")
         return self.width, self.height
 
+    @property
+    def pixels(self) -> Pixels:
+        return PIXEL_FORMATS[pixel_format_name(self.pixel_format)]
+
+    @property
+    def levels(self) -> DType:
+        """The dtype whose range a tensor's values have."""
+        return FLOAT32 if self.pixels.is_float else DTYPES["uint16"] if self.pixels.is_data else UINT8
+
     def over(self, data: Any) -> Frame:
         return Frame(
             data, self.pixel_format, *self.size,
@@ -96,16 +106,15 @@ def write_frames(
         if side is not None and sizes.setdefault(axis, side) != side:
             raise ArgumentError(f"{option} is {side}, but --size says {axis}={sizes[axis]}")
     write = partial(_write, raw=raw, target=target, device=request.device)
-    return convert_file(
-        source, target, replace(request, dst=PICTURES).with_options(sizes=sizes), progress, write=write
-    )
+    request = replace(request, dst=PICTURES).with_options(sizes=sizes)
+    return convert_file(source, target, request, progress, write=write, frame_levels=raw.levels)
 
 
 def _own_channels(raw: RawFrames, target: Path) -> str:
-    name, encoding = pixel_format_name(raw.pixel_format), kind_to_write(target)[0].encoding
-    if "A" in PIXEL_FORMATS[name].names and encoding and holds_alpha(encoding):
+    encoding = kind_to_write(target)[0].encoding
+    if "A" in raw.pixels.names and encoding and holds_alpha(encoding):
         return "rgba"
-    return "gray" if name == "gray" else "rgb"
+    return "gray" if raw.pixels.is_gray else "rgb"
 
 
 def _measure(raw: RawFrames) -> _Measures:
@@ -114,7 +123,7 @@ def _measure(raw: RawFrames) -> _Measures:
     frame, (start,) = lay_out(
         [endless], name, PIXEL_FORMATS[name], raw.size, raw.strides, raw.offsets, colour
     )
-    if "U" in frame.pixels.names and raw.channels != "y" and not (raw.matrix and raw.range):
+    if "U" in frame.pixels.names and raw.channels != "y" and not (frame.matrix and frame.range):
         raise ArgumentError(
             f"{frame.pixel_format} needs --matrix bt601, bt709 or bt2020 and --range limited or full; "
             "HD video is usually bt709 and limited, and a phone's camera bt601 and full"
@@ -148,7 +157,11 @@ def _read(file: IO[bytes], *, raw: RawFrames, request: FileRequest) -> Contents:
             yield pictures
 
     return Contents(
-        [FileTensor(header.name, header.dtype, header.shape, header.record, open=decoded, is_frames=True)]
+        [
+            FileTensor(
+                header.name, header.dtype, header.shape, header.record, open=decoded, frame_levels=raw.levels
+            )
+        ]
     )
 
 

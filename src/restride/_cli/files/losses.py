@@ -48,7 +48,7 @@ class Inspection:
 
     def refuse_losses(self, *, may_round: bool) -> None:
         self._check_units()
-        src, dst, change = UINT8 if self._tensor.is_frames else self._src, self._dst, self._change
+        src, dst, change = self._tensor.frame_levels or self._src, self._dst, self._change
         if not self._computes and not change.dst.quant and _holds_range(dst, src):
             return
         if not self._normalises and (src, change.src.quant) == (dst, change.dst.quant):
@@ -72,12 +72,13 @@ class Inspection:
     def _check_units(self) -> None:
         """Models publish their mean and std for pixels from 0 to 1."""
         mean = self._change.options.mean
-        is_bytes = self._tensor.is_frames or (self._src == UINT8 and not self._change.src.quant)
+        frame_levels = self._tensor.frame_levels
+        is_bytes = (frame_levels or self._src) == UINT8 and not self._change.src.quant
         if is_bytes and mean and all(0 < value < 1 for value in mean):
             literally = f'; to use them as they are, give --from "{self._change.src.layout}; quant=1"'
             raise ArgumentError(
                 "--mean and --std are in the source's units, here 0 to 255; "
-                f"you may have meant {mean[0]:g}*255{'' if self._tensor.is_frames else literally}"
+                f"you may have meant {mean[0]:g}*255{'' if frame_levels else literally}"
             )
 
     def _check_special_values(self, span: _Span) -> None:

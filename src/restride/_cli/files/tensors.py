@@ -62,8 +62,8 @@ class FileTensor(Header):
     is_fortran: bool = False
     is_raw: bool = False
     """The file says nothing of dtype or shape, so these are those of its bytes."""
-    is_frames: bool = False
-    """Decoded frames: floats that stand for pixels from 0 to 255."""
+    frame_levels: DType | None = None
+    """For decoded frames, which are floats: the dtype whose range their values have."""
 
 
 class Contents(NamedTuple):

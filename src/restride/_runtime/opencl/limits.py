@@ -131,6 +131,14 @@ class Limits:
 
     def check_rule(self, rule: Rule, operands: Mapping[str, object] | None) -> None:
         """Refuse arithmetic that would give other bits here than everywhere else."""
+        # Resizing and mixing colours are arithmetic that the rule does not show.
+        pixels = getattr(rule.loader or rule.drawing, "pixels", None)
+        if pixels and pixels.is_float and not self.subnormals:
+            self._refuse("flushes float32 subnormals to zero, which a frame of floats may hold")
+        if pixels and pixels.is_float and not self.ieee_floats:
+            self._refuse(
+                "does not round floats to nearest, or has no infinities, which a frame of floats needs"
+            )
         if rule.keeps_values:
             return
         if not self.ieee_floats and (rule.computes or "float" in (rule.src.kind, rule.dst.kind)):
@@ -154,7 +162,7 @@ def _may_meet_subnormals(rule: Rule, operands: Mapping[str, object] | None) -> b
             FLOAT64 in (rule.src, rule.dst) and rule.src != rule.dst and {rule.src, rule.dst} <= {*has_them}
         )
     # Next to an ordinary scale, a subnormal value gets the same code as 0 does.
-    # Frames' pixels are far from subnormal, and so are those that a frame could tell from 0.
+    # Frames' integer pixels are far from subnormal, and so are those that a frame could tell from 0.
     if rule.drawing:
         return False
     if rule.has(STD) or (

@@ -19,11 +19,12 @@ from restride._codegen.ir import F32, I32, I64, U8, Builder, Expr, Type, const, 
 from restride._codegen.lower.bits import split_bits
 from restride._codegen.lower.casts import to_integer
 from restride._codegen.lower.frames.planes import Planes, chroma_row, clamped
+from restride._codegen.lower.frames.reader import float_bits
 from restride._codegen.lower.indexing import is_below
 from restride._describe.placement import own_placement
 from restride._describe.work import Work
 from restride._format.formats import Format, storage_of
-from restride._format.pixels import UPRIGHT, Component, Drawing, channel_slots
+from restride._format.pixels import FILLER, UPRIGHT, Component, Drawing, channel_slots
 
 Read = Callable[[Expr, Type], Expr]
 """The floats at an offset in the patch."""
@@ -73,9 +74,9 @@ class Drawer:
         slots, row_bytes = channel_slots(key.channels), 8 * key.blocks
 
         def values(value: Callable[[int, int], Expr], lanes: int) -> list[Expr]:
-            opaque = const(255, F32.times(lanes))
+            unused = const(0, F32.times(lanes))
             return [
-                value((dy * slots + slot) * row_bytes, dx) if slot < len(key.channels) else opaque
+                value((dy * slots + slot) * row_bytes, dx) if slot < len(key.channels) else unused
                 for dy, dx, slot in itertools.product((0, 1), (0, 1), range(slots))
             ]
 
@@ -152,11 +153,9 @@ class Drawer:
         return self._planes.row(component.plane, row) + ((x >> 1) * _block_bytes(component)).to(I64)
 
     def _pixels(self, values: Sequence[Expr]) -> list[list[Expr]]:
-        slots = channel_slots(self._key.channels)
-        return [
-            [clamped(value, 255) for value in values[first : first + slots]]
-            for first in range(0, 4 * slots, slots)
-        ]
+        pixels, slots = self._key.pixels, channel_slots(self._key.channels)
+        kept = [value if pixels.is_float else clamped(value, pixels.highest) for value in values]
+        return [kept[first : first + slots] for first in range(0, 4 * slots, slots)]
 
     def _samples(self, values: Sequence[Expr], y: Expr, x: Expr) -> list[_Sample]:
         block, number = self._pixels(values), self._planes.number
@@ -185,18 +184,25 @@ class Drawer:
         return samples
 
     def _stored(self, name: str, pixel: Sequence[Expr]) -> Expr:
-        channels, bits, real = self._key.channels, self._key.pixels.bits, self._planes.real
-        if name == "A":
-            # Where the tensor has no alpha, the fourth slot is padding, and its fill is opaque.
-            value = pixel[3] if len(pixel) == 4 else const(255, pixel[0].type)
-        elif name in "RGB":
+        pixels, value = self._key.pixels, self._code_of(name, pixel)
+        if pixels.is_float:
+            return float_bits(value)
+        if pixels.bits == 8:
+            return to_integer(value, UINT8, toward_zero=False)
+        code = to_integer(clamped(value, pixels.highest_code), DTYPES["uint16"], toward_zero=False)
+        return code << pixels.shift
+
+    def _code_of(self, name: str, pixel: Sequence[Expr]) -> Expr:
+        """Not yet rounded."""
+        channels, pixels, real = self._key.channels, self._key.pixels, self._planes.real
+        if name == FILLER or (name == "A" and name not in channels):
+            value = const(pixels.opaque, pixel[0].type)
+        elif name in "RGBA" or (pixels.is_data and len(channels) == 1):
             value = pixel[max(channels.find(name), 0)]
         else:
             terms = (pixel[index] * real(f"{name}{index}") for index in range(min(len(channels), 3)))
-            value = functools.reduce(operator.add, terms) + real(f"{name}_zero")
-        if bits == 8:
-            return to_integer(value, UINT8, toward_zero=False)
-        return to_integer(clamped(value, (1 << bits) - 1), DTYPES["uint16"], toward_zero=False) << 16 - bits
+            return functools.reduce(operator.add, terms) + real(f"{name}_zero")
+        return value if pixels.bits == 8 or pixels.is_data else value * (pixels.highest_code / 255)
 
 
 def _block_bytes(component: Component) -> int:

@@ -62,29 +62,36 @@ class Reader:
             luma = values[LUMA] if pixels.is_data else (values[LUMA] - real("black")) * real("gain")
             if self._channels == LUMA:
                 return [luma]
+            alpha = {"A": self._full_range(values["A"])} if "A" in values else {}
             if "U" not in values:
                 values = dict.fromkeys("RGB" + GRAY, luma if pixels.is_data else clamped(luma, 255))
             else:
                 u, v = (values[name] - (1 << pixels.bits - 1) for name in "UV")
                 chroma = {"R": v * real("rv"), "G": u * real("gu") + v * real("gv"), "B": u * real("bu")}
                 values = {name: clamped(luma + part, 255) for name, part in chroma.items()}
+            values |= alpha
         elif pixels.bits > 8 and not pixels.is_data:
             values = {name: clamped(value * real("gain"), 255) for name, value in values.items()}
         red, green, blue = (values[name] * weight for name, weight in _GRAY_WEIGHTS.items())
         values = {GRAY: red + green + blue, "A": const(pixels.opaque, F32), **values}
         return [values[channel] for channel in self._channels]
 
+    def _full_range(self, code: Expr) -> Expr:
+        """Alpha uses all of its codes, whatever luma's range is."""
+        pixels = self._pixels
+        return code if pixels.bits == 8 or pixels.is_data else code * (255 / pixels.highest_code)
+
     def settled(self, pixel: Pixel) -> Pixel:
         """Each device's arithmetic makes NaNs of its own."""
         if not self._pixels.is_float:
             return pixel
-        return [select(value.equals(value), value.view(U32), _NAN).view(F32) for value in pixel]
+        return [float_bits(value).view(F32) for value in pixel]
 
     def sample_in(self, stored: Expr) -> Expr:
         """The code in an integer whose lowest bytes are a sample's."""
         pixels = self._pixels
         is_whole = pixels.shift + pixels.bits == stored.type.bits
-        return stored >> pixels.shift if is_whole else stored >> pixels.shift & (1 << pixels.bits) - 1
+        return stored >> pixels.shift if is_whole else stored >> pixels.shift & pixels.highest_code
 
     def neighbours(self, row: Row, x: Expr, order: Sequence[int], *, starts_odd: bool) -> list[Samples]:
         """The pixels at these distances from column `x`. On a CPU they are the lanes of one."""
@@ -157,6 +164,11 @@ class Reader:
             return vector([memory.load(offsets.lane(lane), U32) for lane in lanes])
         row = Memory.at(address_of(memory) + start)
         return vector([row.load(window.view(U32).lane(lane).to(I64), U32) for lane in lanes])
+
+
+def float_bits(value: Expr) -> Expr:
+    """With one NaN for all."""
+    return select(value.equals(value), value.view(U32), _NAN)
 
 
 def byte_of(component: Component, column: Expr) -> Expr:
