@@ -130,5 +130,3 @@ class Orientation(NamedTuple):
 
 
 UPRIGHT = Orientation()
-
-
