@@ -24,6 +24,7 @@ from restride._interop.pytorch_import import declare_operators_with_pytorch as _
 
 if TYPE_CHECKING:
     from restride._api import Plan, convert, permute, plan
+    from restride._export import export
     from restride._format.formats import Format
     from restride._format.quant import Quant
     from restride._frames import Frame, Letterbox, from_frame, letterbox, to_frame
@@ -51,6 +52,7 @@ __all__ = [
     "Quant",
     "convert",
     "devices",
+    "export",
     "from_frame",
     "identify",
     "letterbox",
@@ -64,6 +66,7 @@ _HOMES = {
     "convert": "_api",
     "permute": "_api",
     "plan": "_api",
+    "export": "_export",
     "DeviceArray": "_runtime.arrays.cuda_arrays",
     "Format": "_format.formats",
     "Frame": "_frames",

@@ -12,11 +12,11 @@ The function is straight-line integer arithmetic:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
-from restride._base.symbols import Guard, Symbol, Terms, Trace, hint, is_open, sum_text, terms_of
+from restride._base.symbols import Atom, Guard, Symbol, Terms, Trace, hint, is_open, sum_text, terms_of
 
 _Value = TypeVar("_Value")
 
@@ -46,9 +46,7 @@ class Replay(NamedTuple):
 def compile_replay(trace: Trace, parameters: Sequence[str], opening: Sequence[str], result: object) -> Replay:
     """`opening` has the lines that define the trace's variables. The result may nest symbols in tuples."""
     writer = _ReplayWriter(trace, list(opening))
-    for guard in trace.guards:
-        if not _follows_from_another(trace, guard):
-            writer.check(guard)
+    writer.check(trace.guards)
     writer.lines.append(f"return {writer.value(result)}")
     source = "\n    ".join([f"def bind({', '.join(parameters)}):", *writer.lines])
     # The text holds only numbers and names of our own making.
@@ -69,23 +67,65 @@ def _follows_from_another(trace: Trace, guard: Guard) -> bool:
     )
 
 
-class _ReplayWriter:
+class ArithmeticWriter:
+    """Writes what a trace has recorded as lines of Python, or in a subclass, of another language."""
+
+    definition, refusal = "{} = {}", "if {}: return None"
+
     def __init__(self, trace: Trace, lines: list[str]) -> None:
         self._trace, self.lines = trace, lines
-        self.constants: dict[str, Any] = {"new": tuple.__new__}
         self._names: dict[str, str] = {}
+        self._atoms: dict[int, str] = {}
 
-    def check(self, guard: Guard) -> None:
-        common = math.gcd(*(each for _, each in guard.terms))
-        left, right = (
-            self._sum(tuple((key, sign * each // common) for key, each in guard.terms if sign * each > 0))
-            for sign in (1, -1)
-        )
-        self.lines.append(f"if {left} {_FAILURES[guard.relation]} {right}: return None")
+    def check(self, guards: Iterable[Guard]) -> None:
+        for guard in guards:
+            if _follows_from_another(self._trace, guard):
+                continue
+            common = math.gcd(*(each for _, each in guard.terms))
+            left, right = (
+                self._sum(tuple((key, sign * each // common) for key, each in guard.terms if sign * each > 0))
+                for sign in (1, -1)
+            )
+            self.lines.append(self.refusal.format(f"{left} {_FAILURES[guard.relation]} {right}"))
+
+    def number(self, number: int) -> str:
+        return self._named(self._sum(terms_of(number)))
+
+    def _spelling(self, atom: Atom) -> str:
+        return atom.spelling
+
+    def _sum(self, terms: Terms) -> str:
+        return sum_text([([self._product(monomial)] if monomial else [], each) for monomial, each in terms])
+
+    def _product(self, monomial: tuple[int, ...]) -> str:
+        *others, last = monomial
+        if last not in self._atoms:
+            atom = self._trace.atoms[last]
+            arguments = (self._named(self._sum(each)) for each in atom.arguments)
+            self._atoms[last] = self._named(self._spelling(atom).format(*arguments))
+        name = self._atoms[last]
+        return self._named(self._times(self._product(tuple(others)), name)) if others else name
+
+    def _times(self, *factors: str) -> str:
+        return "*".join(factors)
+
+    def _named(self, text: str) -> str:
+        if text.isidentifier() or text.removeprefix("-").isdecimal():
+            return text
+        if text not in self._names:
+            self._names[text] = f"t{len(self._names)}"
+            self.lines.append(self.definition.format(self._names[text], text))
+        return self._names[text]
+
+
+class _ReplayWriter(ArithmeticWriter):
+    def __init__(self, trace: Trace, lines: list[str]) -> None:
+        super().__init__(trace, lines)
+        self.constants: dict[str, Any] = {"new": tuple.__new__}
 
     def value(self, value: Any) -> str:
         if isinstance(value, (int, Symbol)) and not isinstance(value, bool):
-            return self._named(self._sum(terms_of(cast("int", value))))
+            return self.number(cast("int", value))
         if not _varies(value):
             self.constants[name := f"c{len(self.constants)}"] = _settled(value)
             return name
@@ -93,23 +133,6 @@ class _ReplayWriter:
             return f"{self.value(value.function)}({', '.join(map(self.value, value.arguments))})"
         items = f"({', '.join(map(self.value, value))},)"
         return items if type(value) is tuple else f"new({self.value(type(value))}, {items})"
-
-    def _sum(self, terms: Terms) -> str:
-        return sum_text([([self._product(monomial)] if monomial else [], each) for monomial, each in terms])
-
-    def _product(self, monomial: tuple[int, ...]) -> str:
-        *others, last = monomial
-        spelling, arguments, *_ = self._trace.atoms[last]
-        name = self._named(spelling.format(*(self._named(self._sum(each)) for each in arguments)))
-        return self._named(f"{self._product(tuple(others))}*{name}") if others else name
-
-    def _named(self, text: str) -> str:
-        if text.isidentifier() or text.removeprefix("-").isdecimal():
-            return text
-        if text not in self._names:
-            self._names[text] = f"t{len(self._names)}"
-            self.lines.append(f"{self._names[text]} = {text}")
-        return self._names[text]
 
 
 def _varies(value: Any) -> bool:

@@ -57,6 +57,10 @@ class Trace:
         self.guards[Guard((((), -1), ((len(self.atoms),), 1)), ">=")] = None
         return self.apply(name, (), hint, lowest=1)
 
+    def require(self, zero: int) -> None:
+        """A guard that a symbol is 0, from which nothing is concluded."""
+        self.guards[Guard(terms_of(zero), "==")] = None
+
     def apply(self, spelling: str, arguments: Iterable[int], hint: int, lowest: int | None = None) -> int:
         atom = Atom(spelling, tuple(map(terms_of, arguments)), hint, lowest)
         if atom not in self.atoms:
@@ -258,6 +262,11 @@ def smaller(first: int, second: int) -> int:
 
 def larger(first: int, second: int) -> int:
     return _extreme(max, ">", first, second)
+
+
+def positive(number: int) -> int:
+    """One that the caller knows to be at least 1, as a single atom, so that products of sums are not multiplied out."""
+    return number.trace.apply("{}", (number + 0,), number.hint, lowest=1) if isinstance(number, Symbol) else number
 
 
 def terms_of(number: int) -> Terms:

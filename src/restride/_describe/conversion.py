@@ -116,7 +116,7 @@ def describe(request: Request) -> Conversion:
 
     result = ArraySpec.dense(dst.shape(sizes), dst.array_dtype)
     read, written = _as_stored(src, request.x), _as_stored(dst, request.out)
-    inputs = {SRC: place("x", read, request.x, sizes, is_source=True)}
+    source = place("x", read, request.x, sizes, is_source=True)
     target = (
         place("out", written, request.out, sizes, is_source=False)
         if request.out
@@ -126,7 +126,27 @@ def describe(request: Request) -> Conversion:
         raise ArgumentError(
             f"out overlaps itself: it has shape {request.out.shape} and strides {request.out.strides}"
         )
+    return _conversion(request, src, dst, sizes, result, source, target)
 
+
+def describe_buffers(request: Request) -> Conversion:
+    """Between buffers that lie just as their formats say. The source's has a dtype, and all sizes are given."""
+    request = request._replace(x=ArraySpec.dense((0,), UINT8))
+    src, dst, sizes = resolve(request)
+    result = ArraySpec.dense((dst.nbytes(sizes),), UINT8)
+    return _conversion(request, src, dst, sizes, result, own_placement(src, sizes), own_placement(dst, sizes))
+
+
+def _conversion(
+    request: Request,
+    src: Storage,
+    dst: Storage,
+    sizes: Sizes,
+    result: ArraySpec,
+    source: Placement,
+    target: Placement,
+) -> Conversion:
+    read, written = _as_stored(src, request.x), _as_stored(dst, request.out)
     # float32 would lose digits of these types, and all that matters of values that lie near their mean.
     is_wide = request.is_tensor and any(
         side.element.bits > (32 if side.element.kind == "float" else 16) for side in (src, dst)
@@ -137,7 +157,7 @@ def describe(request: Request) -> Conversion:
     rule = replace(_rule(request, src, dst), src_packing=read.packing, dst_packing=written.packing)
     rule = replace(rule, is_wide=is_wide and rule.computes)
     work = _as_plain_bits(
-        Work(sizes, rule, target, inputs | {name: placements[name] for name in rule.tracks})
+        Work(sizes, rule, target, {SRC: source} | {name: placements[name] for name in rule.tracks})
     )
     # Padding stands for 0, wherever a zero point says what that is.
     zero_points = (spec for spec in request.operands if spec.name == DST_ZERO_POINT)
@@ -257,9 +277,11 @@ def _operands_used(request: Request, given: DType, wanted: DType) -> tuple[Opera
 
 
 def _operand(spec: OperandSpec) -> Operand:
+    if not spec.is_on_host:
+        return Operand(spec.name, spec.array.dtype)
     length = math.prod(spec.array.shape)
     inline = 1 if length == 1 else SHORT_OPERAND
-    return Operand(spec.name, spec.array.dtype, inline if spec.is_on_host and length <= inline else 0)
+    return Operand(spec.name, spec.array.dtype, inline if length <= inline else 0)
 
 
 def _operand_placement(spec: OperandSpec, sizes: Mapping[str, int]) -> Placement:

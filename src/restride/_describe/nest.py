@@ -31,7 +31,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import ceil_div
-from restride._base.symbols import is_known, known_divisor, larger, magnitude, smaller
+from restride._base.symbols import hint, is_known, known_divisor, larger, magnitude, smaller
 from restride._describe.placement import AxisPlacement, Digit, Placement
 
 SRC, DST = "src", "dst"
@@ -270,8 +270,10 @@ def _simplify(digits: Sequence[Digit], used: int) -> tuple[Digit, ...]:
 
 
 def _is_reached(digit: Digit, used: int) -> bool:
-    """Whether an index below `used` moves it. The first digit is taken to move, which spares a guard."""
-    return not is_known(used, 1) if is_known(digit.step, 1) else digit.step < used
+    """Whether an index below `used` moves it. To say that it does is never wrong, so that needs no guard."""
+    if is_known(digit.step, 1):
+        return not is_known(used, 1)
+    return hint(digit.step) < hint(used) or digit.step < used
 
 
 def _each_divides_the_next(cuts: set[int]) -> bool:

@@ -28,8 +28,10 @@ from restride._codegen.ir.expressions import (
     uint,
     vector,
 )
-from restride._codegen.ir.operations import OPERATORS, Op
+from restride._codegen.ir.operations import COMPARISONS, OPERATORS, Op
 from restride._codegen.ir.printer import print_kernel
+from restride._codegen.ir.rewriting import expressions_in, specialised
+from restride._codegen.ir.splitting import split
 from restride._codegen.ir.statements import (
     Assign,
     Block,
@@ -48,10 +50,10 @@ from restride._codegen.ir.statements import (
 )
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "OPERATORS", "U8", "U16", "U32", "U64",
+    "BOOL", "COMPARISONS", "F32", "F64", "I32", "I64", "OPERATORS", "U8", "U16", "U32", "U64",
     "Assign", "Block", "Builder", "Declare", "Effect", "Expr", "Field", "For", "If", "Kernel", "Let", "Memory",
     "Op", "Statement", "Store", "Type", "Variable", "While",
-    "address_of", "all_of", "any_lane", "const",
+    "address_of", "all_of", "any_lane", "const", "expressions_in",
     "instructions", "intrinsic", "iota", "maximum", "minimum", "parameter", "print_kernel",
-    "select", "shuffle", "uint", "vector",
+    "select", "shuffle", "specialised", "split", "uint", "vector",
 ]  # fmt: skip

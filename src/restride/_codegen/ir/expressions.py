@@ -59,60 +59,60 @@ class Expr:
     """A constant's value, a name, a shuffle's order, or a load's memory."""
 
     def __add__(self, other: Expr | float) -> Expr:
-        return _binary(Op.ADD, self, other)
+        return binary(Op.ADD, self, other)
 
     def __sub__(self, other: Expr | float) -> Expr:
-        return _binary(Op.SUBTRACT, self, other)
+        return binary(Op.SUBTRACT, self, other)
 
     def __rsub__(self, other: float) -> Expr:
-        return _binary(Op.SUBTRACT, const(other, self.type), self)
+        return binary(Op.SUBTRACT, const(other, self.type), self)
 
     def __mul__(self, other: Expr | float) -> Expr:
-        return _binary(Op.MULTIPLY, self, other)
+        return binary(Op.MULTIPLY, self, other)
 
     def __truediv__(self, other: Expr | float) -> Expr:
-        return _binary(Op.DIVIDE, self, other)
+        return binary(Op.DIVIDE, self, other)
 
     def __floordiv__(self, other: Expr | int) -> Expr:
         """The quotient of integers that are not negative."""
-        return _binary(Op.DIVIDE, self, other)
+        return binary(Op.DIVIDE, self, other)
 
     def __and__(self, other: Expr | int) -> Expr:
-        return _binary(Op.AND, self, other)
+        return binary(Op.AND, self, other)
 
     def __or__(self, other: Expr | int) -> Expr:
-        return _binary(Op.OR, self, other)
+        return binary(Op.OR, self, other)
 
     def __xor__(self, other: Expr | int) -> Expr:
-        return _binary(Op.XOR, self, other)
+        return binary(Op.XOR, self, other)
 
     def __invert__(self) -> Expr:
         return self ^ (1 if self.type.kind == "bool" else -1)
 
     def __lshift__(self, other: Expr | int) -> Expr:
-        return _binary(Op.SHIFT_LEFT, self, other)
+        return binary(Op.SHIFT_LEFT, self, other)
 
     def __rshift__(self, other: Expr | int) -> Expr:
-        return _binary(Op.SHIFT_RIGHT, self, other)
+        return binary(Op.SHIFT_RIGHT, self, other)
 
     def __lt__(self, other: Expr | float) -> Expr:
-        return _binary(Op.LESS, self, other)
+        return binary(Op.LESS, self, other)
 
     def __le__(self, other: Expr | float) -> Expr:
-        return _binary(Op.AT_MOST, self, other)
+        return binary(Op.AT_MOST, self, other)
 
     def __gt__(self, other: Expr | float) -> Expr:
-        return _binary(Op.LESS, *reversed(_unify(self, other)))
+        return binary(Op.LESS, *reversed(_unify(self, other)))
 
     def __ge__(self, other: Expr | float) -> Expr:
-        return _binary(Op.AT_MOST, *reversed(_unify(self, other)))
+        return binary(Op.AT_MOST, *reversed(_unify(self, other)))
 
     def equals(self, other: Expr | float) -> Expr:
-        return _binary(Op.EQUAL, self, other)
+        return binary(Op.EQUAL, self, other)
 
     def differs(self, other: Expr | float) -> Expr:
         """Also true if either is NaN."""
-        return _binary(Op.DIFFERENT, self, other)
+        return binary(Op.DIFFERENT, self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no value while its kernel is being built; use select or a branch")
@@ -269,7 +269,7 @@ def _unify(left: Expr | float, right: Expr | float) -> tuple[Expr, Expr]:
     return left.spread(lanes), right.spread(lanes)
 
 
-def _binary(op: Op, left: Expr, other: Expr | float) -> Expr:
+def binary(op: Op, left: Expr, other: Expr | float) -> Expr:
     left, right = _unify(left, other)
     if op in COMPARISONS:
         return Expr(op, BOOL.times(left.type.lanes), (left, right))

@@ -22,7 +22,7 @@ from restride._format.sampling import Resampling, Sampling
 __all__ = [
     "GROUPS_PER_ROW", "TABLES",
     "WORD_BYTES", "Channel", "CpuKnobs", "GpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
-    "Schedule", "Surfaces", "lower",
+    "Schedule", "Surfaces", "lower", "with_fill_bounds",
 ]  # fmt: skip
 
 _GATHERING_THREADS = 64
@@ -35,10 +35,8 @@ def lower(
     """`knobs` are those that the tuner would have otherwise than their defaults."""
     if _is_painted(work, target):
         return canvas_schedule(work, surfaces, target)
-    if work.rule.fill_bounds is not None:
-        # Tiles are filled with one value, so only the gather can pad each block with its own. The counters are
-        # known only now, as a chunk of the work may have less padding than the whole.
-        work = replace(work, rule=replace(work.rule, fill_bounds=work.valid_counters(work.inputs[FILL].axes)))
+    # Tiles are filled with one value, so only the gather can pad each block with its own.
+    work = with_fill_bounds(work)
     if work.rule.is_reduction or work.rule.fill_bounds is not None:
         threads = 0 if isinstance(target, CpuTarget) else min(_GATHERING_THREADS, target.max_threads)
         return gather_schedule(work, target.native, surfaces, threads)
@@ -49,6 +47,13 @@ def lower(
     else:
         schedule = cpu_schedule(work, target, CpuKnobs.from_changes(knobs), surfaces.dst_alignment)
     return replace(schedule, summary=f"{schedule.summary}; tuned") if knobs else schedule
+
+
+def with_fill_bounds(work: Work) -> Work:
+    """The counters are known only now, as a chunk of the work may have less padding than the whole."""
+    if work.rule.fill_bounds is None:
+        return work
+    return replace(work, rule=replace(work.rule, fill_bounds=work.valid_counters(work.inputs[FILL].axes)))
 
 
 def _is_painted(work: Work, target: Target) -> bool:

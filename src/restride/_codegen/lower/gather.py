@@ -191,7 +191,9 @@ def gather_schedule(
     threads: int = 0,
     *,
     driver_chooses: bool = False,
+    index_type: Type | None = None,
 ) -> Schedule:
+    """By default with the shortest indices that are enough."""
     rule, nest = work.rule, placed(work.destination_nest, work.rule, surfaces)
     run_length = _run_length(nest, rule)
     counters = (*(bound.track for bound in nest.valid), *(lookup.counter for lookup in nest.lookups))
@@ -204,7 +206,7 @@ def gather_schedule(
     kernel = GatherKernel(
         rule,
         native,
-        indexing.index_type(nest, tracks, nest.positions, *ends, *surfaces.image_reaches),
+        index_type or indexing.index_type(nest, tracks, nest.positions, *ends, *surfaces.image_reaches),
         Unravel("loop", indexing.rank_class(len(nest.loops), 4)),
         tracks,
         tuple(bound.track for bound in nest.valid),
@@ -233,7 +235,7 @@ def _run_length(nest: Nest, rule: Rule) -> int:
     """How many elements lie end to end in a destination whose elements share bytes."""
     length = 1
     for loop in nest.loops:
-        if rule.dst_packing.per_byte == 1 or loop.steps[DST] != length * rule.dst.size:
+        if rule.dst_packing.per_byte == 1 or not is_known(loop.steps[DST], length * rule.dst.size):
             break
         length *= loop.extent
     return length

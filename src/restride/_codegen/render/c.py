@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import struct
+import textwrap
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from restride._codegen import ir
 from restride._codegen.ir import OPERATORS, Expr, Field, Kernel, Memory, Op, Type
@@ -15,29 +16,40 @@ _MAX_PICKED = 4
 
 
 def render_c(kernel: Kernel, dialect: Dialect) -> str:
-    return _CFunction(kernel, dialect).text
+    return render_program({"": kernel}, dialect)
+
+
+def render_program(kernels: Mapping[str, Kernel], dialect: Dialect, constants: Mapping[str, bytes] = {}) -> str:
+    """Each kernel after what its types' names start with. The `constants` are memories that are not passed."""
+    functions = [_CFunction(kernel, dialect, prefix, constants) for prefix, kernel in kernels.items()]
+    helpers = dict.fromkeys(helper for each in functions for helper in each.helpers)
+    return "\n".join(filter(None, [dialect.preamble, *helpers, *(each.text for each in functions)]))
+
+
+def byte_list(data: bytes) -> str:
+    """As an array's initialiser."""
+    return "{\n" + textwrap.fill(", ".join(map(str, data)), 110, initial_indent="  ", subsequent_indent="  ") + "\n}"
 
 
 class _CFunction:
-    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
+    def __init__(self, kernel: Kernel, dialect: Dialect, prefix: str, constants: Mapping[str, bytes]) -> None:
         self._dialect, self._shared_bytes = dialect, kernel.shared_bytes
+        self._prefix, self._constants = prefix, constants
         self._numbers = itertools.count()
         self._known: ChainMap[Expr | ir.Variable | Memory, str] = ChainMap()
-        self._helpers: dict[str, None] = {}
+        self.helpers: dict[str, None] = {}
         self._lines: list[str] = []
         self._depth = 1
         parameters = [self._declare_memory(memory) for memory in kernel.memories]
         parameters += [
-            self._declare_block("Arguments", "a", kernel.arguments),
-            self._declare_block("Values", "v", kernel.values),
+            self._declare_block(f"{prefix}Arguments", "a", kernel.arguments),
+            self._declare_block(f"{prefix}Values", "v", kernel.values),
         ]
         self._statements(kernel.body)
         group_size = "" if kernel.driver_chooses else dialect.group_size.format(kernel.threads)
         head = dialect.head.format(name=kernel.name, group_size=group_size)
         signature = f"{head}({', '.join(filter(None, parameters))}) {{"
-        self.text = "\n".join(
-            filter(None, [dialect.preamble, *self._helpers, signature, *self._lines, "}\n"])
-        )
+        self.text = "\n".join([signature, *self._lines, "}\n"])
 
     def _declare_block(self, type_name: str, name: str, block: ir.Block) -> str:
         if not block.fields:
@@ -50,12 +62,15 @@ class _CFunction:
         spare = block.layout.size - sum(field.size for field in block.fields)
         fields += [f"  unsigned char spare[{spare}];"] * bool(spare)
         opening = f"typedef struct {self._dialect.aligned_to_8} {{"
-        self._helpers["\n".join([opening, *fields, f"}} {type_name};"])] = None
+        self.helpers["\n".join([opening, *fields, f"}} {type_name};"])] = None
         return f"const {type_name} {name}"
 
     def _declare_memory(self, memory: Memory) -> str:
         """Open the function with what a memory needs there, and return its parameter."""
         dialect, name, pointer = self._dialect, memory.name, self._pointer_type(memory)
+        if name in self._constants:
+            self.helpers[dialect.constant.format(name=name, items=byte_list(self._constants[name]))] = None
+            return ""
         if memory.space in dialect.images:
             return f"{dialect.images[memory.space]} {name}, long {name}_offset"
         if memory.space == "shared":
@@ -63,7 +78,7 @@ class _CFunction:
             self._emit(f"{pointer} {name} = ({pointer}){name}_words;")
             return ""
         if memory.count and dialect.has_addresses:
-            self._helpers[f"struct List_{name} {{ {pointer} at[{memory.count}]; }};"] = None
+            self.helpers[f"struct List_{name} {{ {pointer} at[{memory.count}]; }};"] = None
             return f"const List_{name} {name}"
         # The memories of a list may be one and the same.
         names = [f"{name}_{index}" for index in range(memory.count)] or [name]
@@ -183,6 +198,9 @@ class _CFunction:
             case Op.PARAMETER:
                 return str(expr.detail)
         args = [self._value(arg) for arg in expr.args]
+        if args and (exact := self._dialect.exact.get((expr.op, expr.args[0].type, expr.type))):
+            self.helpers[exact[1]] = None
+            return f"{exact[0]}({', '.join(args)})"
         match expr.op:
             case Op.FIELD:
                 if expr.detail.length > _MAX_PICKED:
@@ -202,14 +220,15 @@ class _CFunction:
         return f" {expr.op} ".join(args) if expr.op in OPERATORS else self._intrinsic(expr.op, expr.args)
 
     def _element(self, memory: Memory, offset: Expr, type_: Type) -> str:
-        pointer = f"{self._dialect.spaces[memory.space]}{self._spell(type_)}*"
+        space = "constant" if memory.name in self._constants else memory.space
+        pointer = f"{self._dialect.spaces[space]}{self._spell(type_)}*"
         return f"*({pointer})({self._start_of(memory)} + {self._value(offset)})"
 
     def _intrinsic(self, op: Op, args: Sequence[Expr]) -> str:
         values = [self._value(arg) for arg in args]
         if op not in self._dialect.helpers:
             return self._dialect.intrinsics[op].format(*values)
-        self._helpers[self._dialect.helpers[op]] = None
+        self.helpers[self._dialect.helpers[op]] = None
         return f"{op}({', '.join(values)})"
 
 

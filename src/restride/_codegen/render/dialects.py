@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from restride._codegen.ir import Op
+from restride._codegen.ir import Op, Type
 
 
 class Dialect(NamedTuple):
@@ -30,6 +30,10 @@ class Dialect(NamedTuple):
     intrinsics: Mapping[Op, str]
     helpers: Mapping[Op, str]
     """The definitions that some intrinsics need."""
+    constant: str
+    """Defines the bytes {name} from their {items}."""
+    exact: Mapping[tuple[Op, Type, Type], tuple[str, str]] = {}
+    """By an operation, its operand and its result: a function that stands for it, and its definition."""
 
 
 def _cuda_cast(name: Op, result: str, argument: str, instruction: str) -> str:
@@ -49,9 +53,10 @@ CUDA = Dialect(
     restrict=" __restrict__",
     has_addresses=True,
     arrival="",
-    spaces={"input": "const ", "output": "", "shared": ""},
+    spaces={"input": "const ", "output": "", "shared": "", "constant": "const "},
     images={},
     shared="__shared__ uint4 {name}_words[{words}];",
+    constant="__device__ __align__(8) const unsigned char {name}[] = {items};",
     aligned_to_8="__align__(8)",
     integers={8: "char", 16: "short", 32: "int", 64: "long long"},
     make_vector="make_{type}({items})",
@@ -93,9 +98,10 @@ OPENCL = Dialect(
     restrict=" restrict",
     has_addresses=False,
     arrival="{pointer} {name} = {name}_buffer + {name}_offset;",
-    spaces={"input": "__global const ", "output": "__global ", "shared": "__local "},
+    spaces={"input": "__global const ", "output": "__global ", "shared": "__local ", "constant": "__constant "},
     images={"input_image": "__read_only image2d_t", "output_image": "__write_only image2d_t"},
     shared="__local uint4 {name}_words[{words}];",
+    constant="__constant unsigned char {name}[] __attribute__((aligned(8))) = {items};",
     aligned_to_8="__attribute__((aligned(8)))",
     integers={8: "char", 16: "short", 32: "int", 64: "long"},
     make_vector="({type})({items})",

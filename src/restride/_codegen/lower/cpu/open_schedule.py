@@ -33,7 +33,7 @@ _ONCE = Loop(1, Tracks())
 
 def open_schedule(work: Work, target: CpuTarget) -> Schedule:
     nest, rule = widened(work.nest, work.rule)
-    if _is_plain(nest, rule):
+    if is_plain(nest, rule):
         if work.traffic > _TILED_BYTES:
             raise NeedsExactSizesError
         return _register_schedule(nest, rule, target)
@@ -45,9 +45,9 @@ def open_schedule(work: Work, target: CpuTarget) -> Schedule:
 def structure_schedule(work: Work, target: CpuTarget) -> Schedule | None:
     """Where one instruction parts or joins a pixel's channels, nothing is gained by a trip through scratch memory."""
     nest, rule = widened(work.nest, work.rule)
-    if not (target.structures and _is_plain(nest, rule)):
+    if not (target.structures and is_plain(nest, rule)):
         return None
-    along, *_, depth = _roles(nest, rule, is_small=False)
+    along, *_, depth = roles(nest, rule, is_small=False)
     records = along.steps[SRC] // rule.src.size, along.steps[DST] // rule.dst.size
     is_dense = all(each == 1 or each in target.structures for each in records) and max(records) > 1
     return (
@@ -57,15 +57,15 @@ def structure_schedule(work: Work, target: CpuTarget) -> Schedule | None:
     )
 
 
-def _is_plain(nest: Nest, rule: Rule) -> bool:
+def is_plain(nest: Nest, rule: Rule) -> bool:
     is_aligned = nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)
     return is_aligned and rule.src_unit == rule.dst_unit == 1 and not nest.lookups
 
 
 def _register_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule:
     is_small = bool(nest.positions <= _SMALL_ELEMENTS)
-    along, across, short, outer, depth = _roles(nest, rule, is_small=is_small)
-    lanes = _lanes(along, [Loop(depth, across.steps), *short], rule, target, is_small=is_small)
+    along, across, short, outer, depth = roles(nest, rule, is_small=is_small)
+    lanes = lanes_of(along, [Loop(depth, across.steps), *short], rule, target, is_small=is_small)
     tile = [Loop(lanes, along.steps), Loop(depth, across.steps), *short]
 
     size = max(rule.src.size, rule.dst.size) * math.prod(loop.extent for loop in short)
@@ -81,11 +81,11 @@ def _register_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule:
     key = RegisterKernel(
         rule,
         target,
-        indexing.Unravel("grid", indexing.rank_class(len(grid), 4)),
-        tuple(TileLoop(extent, tuple(_constant(steps[track]) for track in tracks)) for extent, steps in tile),
+        tuple(TileLoop(extent, tuple(constant_step(steps[track]) for track in tracks)) for extent, steps in tile),
         tuple(bound.track for bound in nest.valid),
         tuple(bound.track for bound in nest.exists),
-        _variants(bounds, tile, is_small=is_small),
+        variants_of(bounds, tile, is_small=is_small),
+        grid=indexing.Unravel("grid", indexing.rank_class(len(grid), 4)),
         prefetch_bytes=_PREFETCH_BYTES if depth > 1 and not is_small else 0,
     )
     arguments = indexing.origin_arguments(nest.origin, (*tracks, ALONG, ACROSS)) | indexing.limit_arguments(
@@ -103,7 +103,7 @@ def _register_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule:
     return Schedule(key, arguments, blocks, f"tiles of {rows} rows of {lanes} lanes in registers")
 
 
-def _roles(nest: Nest, rule: Rule, *, is_small: bool) -> tuple[Loop, Loop, list[Loop], list[Loop], int]:
+def roles(nest: Nest, rule: Rule, *, is_small: bool, max_rows: int = _MAX_ROWS) -> tuple[Loop, Loop, list[Loop], list[Loop], int]:
     """The loops along and across, the short ones, the others, and how many steps across a tile takes.
 
     The lanes run along the destination's fastest loop that is not short. If the source has another, a tile takes
@@ -117,7 +117,7 @@ def _roles(nest: Nest, rule: Rule, *, is_small: bool) -> tuple[Loop, Loop, list[
             extent, steps = loops[level]
             if level not in short:
                 rows = math.prod(loops[each].extent for each in short)
-                most = min(_MAX_RECORD // record, _MAX_ROWS // rows)
+                most = min(_MAX_RECORD // record, max_rows // rows)
                 is_last = len(short) == len(loops) - 1
                 if is_last or track not in steps or (is_small and is_open(extent)) or extent > most:
                     return level, record
@@ -131,7 +131,7 @@ def _roles(nest: Nest, rule: Rule, *, is_small: bool) -> tuple[Loop, Loop, list[
     depth = 1
     if across in others and is_known_below(abs(loops[across].steps[SRC]), CELL_BYTES):
         rows = math.prod(loops[level].extent for level in short)
-        depth = max(min(CELL_BYTES // rule.src.size // record, _MAX_ROWS // rows), 1)
+        depth = max(min(CELL_BYTES // rule.src.size // record, max_rows // rows), 1)
         others.sort(key=lambda level: level != across)
     first, *outer = [loops[level] for level in others] or [_ONCE]
     depth = _at_most(depth, first.extent, 1, is_small=is_small)
@@ -139,10 +139,10 @@ def _roles(nest: Nest, rule: Rule, *, is_small: bool) -> tuple[Loop, Loop, list[
     return lanes, first, [loops[level] for level in short if level != along], outer, depth
 
 
-def _lanes(along: Loop, rows: Sequence[Loop], rule: Rule, target: CpuTarget, *, is_small: bool) -> int:
+def lanes_of(along: Loop, rows: Sequence[Loop], rule: Rule, target: CpuTarget, *, is_small: bool) -> int:
     fewest = CELL_BYTES // min(rule.src.size, rule.dst.size)
     most = target.vector_bytes // min(rule.src.size, rule.dst.size)
-    if _constant(along.steps[DST]) == rule.dst.size and math.prod(loop.extent for loop in rows) <= 8:
+    if constant_step(along.steps[DST]) == rule.dst.size and math.prod(loop.extent for loop in rows) <= 8:
         # There are registers enough to store each row as a whole line.
         most = max(most, target.line_bytes // rule.dst.size)
     return _at_most(fewest if is_small else most, along.extent, fewest, is_small=is_small)
@@ -154,16 +154,16 @@ def _at_most(count: int, extent: int, fewest: int, *, is_small: bool) -> int:
     return count
 
 
-def _constant(step: int) -> int | None:
+def constant_step(step: int) -> int | None:
     """Short steps shape the code, since they say which elements lie together."""
     return None if is_open(step) or abs(step) > _MAX_CONSTANT_STEP else int(step)
 
 
-def _variants(bounds: Sequence[Bound], tile: Sequence[Loop], *, is_small: bool) -> tuple[Variant, ...]:
+def variants_of(bounds: Sequence[Bound], tile: Sequence[Loop], *, is_small: bool) -> tuple[Variant, ...]:
     """A counter that only short loops move within a tile ends in the same row of every last tile."""
     cases: list[list[int | None]] = []
     for track, limit in bounds:
-        steps = [_constant(loop.steps[track]) for loop in tile]
+        steps = [constant_step(loop.steps[track]) for loop in tile]
         cases.append([None])
         if steps[:2] == [0, 0] and None not in steps and any(steps) and not (is_small and is_open(limit)):
             span = reach(tile, track)[1] + 1

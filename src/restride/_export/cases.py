@@ -1,0 +1,155 @@
+"""Lowering a subject into cases: kernels with their guards, of which a call takes the first that holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from restride._base.errors import ArgumentError
+from restride._base.symbols import Guard, Trace, hint
+from restride._codegen.ir import I64, Kernel, Op
+from restride._codegen.lower import Image, Schedule, Surfaces, lower, with_fill_bounds
+from restride._codegen.lower.cpu.blocks import block_schedule
+from restride._codegen.lower.gather import GatherKernel, gather_schedule
+from restride._codegen.target import CpuTarget, GpuTarget
+from restride._describe.conversion import Conversion
+from restride._describe.work import Work
+from restride._export.arithmetic import CArithmetic
+from restride._export.subject import Described, Sample, Subject
+from restride._format.storage import Storage
+from restride._runtime.opencl.limits import channel_for
+
+_CPU_NATIVE = frozenset([Op.DIVIDE, Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF])
+_VECTOR_BYTES = (64, 32, 16)
+_LONG_LOOPS, _SHORT_INDICES = 1 << 44, 1 << 25
+"""The elements of a sample: so many that no loop seems short, or so few that 32 bits count them."""
+_GPU_THREADS = 256
+
+
+class Case(NamedTuple):
+    name: str
+    about: str
+    described: Described
+    schedule: Schedule
+    kernel: Kernel
+    guards: list[Guard]
+    vector_bytes: int = 0
+    is_for_wider: bool = False
+    """It is also compiled where vectors are wider than its own."""
+    is_aligned: bool = False
+    """Both buffers must start on a GPU's word."""
+
+    def bind(self, refusal: str) -> CArithmetic:
+        writer = CArithmetic(self.described.trace, refusal)
+        writer.lines += self.described.opening
+        writer.check(self.guards)
+        return writer
+
+
+def cpu_cases(subject: Subject) -> list[Case]:
+    """The commonest sample has a kernel for each width of vectors. The others make do with the narrowest."""
+    samples = subject.samples(on_gpu=False)
+    commonest = next((each for each in samples if not each.pinned), samples[0])
+
+    def tiles(sample: Sample, size: int, *, is_narrow: bool = False) -> Iterator[Case]:
+        name = f"narrow{sample.name}" if is_narrow else f"tiles{sample.name}_{size}"
+        target = CpuTarget(size, _CPU_NATIVE)
+        for case in _case(subject, name, sample, _LONG_LOOPS, lambda each: block_schedule(each.work, target, is_narrow=is_narrow)):
+            yield case._replace(vector_bytes=size, is_for_wider=is_narrow)
+
+    cases: list[Case] = []
+    for sample in samples:
+        narrow = list(tiles(sample, 16, is_narrow=True)) if sample is not commonest or sample is samples[-1] else []
+        for size in _VECTOR_BYTES if sample is commonest else ():
+            cases += (case for case in tiles(sample, size) if case.schedule.key not in [each.schedule.key for each in narrow])
+        cases += narrow
+
+    def gather(described: Described, *, is_long: bool = False) -> Schedule:
+        return gather_schedule(with_fill_bounds(described.work), _CPU_NATIVE, index_type=I64 if is_long else None)
+
+    plain = list(_case(subject, "plain", samples[-1], _LONG_LOOPS, lambda each: block_schedule(each.work, CpuTarget(0, _CPU_NATIVE))))
+    if not plain:
+        plain += _case(subject, "gather", samples[-1], _SHORT_INDICES, gather)
+        plain += _case(subject, "long_gather", samples[-1], _SHORT_INDICES, lambda each: gather(each, is_long=True))
+    return _complete(subject, cases + plain)
+
+
+def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[Case]:
+    """Where there are no images, as on CUDA, pointers may have any alignment."""
+    samples = subject.samples(on_gpu=True)
+
+    def surfaces(conversion: Conversion) -> Surfaces:
+        return Surfaces(*(image_of(side, conversion) if has_images else None for side in (conversion.src, conversion.dst)))
+
+    def tiles(described: Described) -> Schedule | None:
+        schedule = lower(described.work, target, surfaces(described.conversion))
+        return None if isinstance(schedule.key, GatherKernel) else schedule
+
+    def gather(described: Described, *, is_last: bool = False) -> Schedule:
+        placed = surfaces(described.conversion)
+        return gather_schedule(
+            with_fill_bounds(described.work),
+            target.native,
+            placed._replace(misalignments=None) if is_last and not has_images else placed,
+            _GPU_THREADS,
+            driver_chooses=has_images,
+            index_type=I64 if is_last else None,
+        )
+
+    def case(name: str, sample: Sample, lowered: Callable[[Described], Schedule | None]) -> Iterator[Case]:
+        return _case(subject, name, sample, _SHORT_INDICES, lowered, on_gpu=True)
+
+    cases = [each for sample in samples for each in case(f"tiles{sample.name}", sample, tiles)]
+    cases = [each._replace(is_aligned=True) for each in (*cases, *case("gather", samples[-1], gather))]
+    return _complete(subject, [*cases, *case("long_gather", samples[-1], lambda each: gather(each, is_last=True))])
+
+
+def image_of(side: Storage, conversion: Conversion) -> Image | None:
+    if not side.is_texture or side.has_gaps:
+        return None
+    height, width, _ = side.shape(conversion.sizes)
+    return Image(channel_for(side.element, side.texel), width, height)
+
+
+def _case(
+    subject: Subject,
+    name: str,
+    sample: Sample,
+    elements: int,
+    lowered: Callable[[Described], Schedule | None],
+    *,
+    on_gpu: bool = False,
+) -> Iterator[Case]:
+    described = subject.describe(sample, elements, on_gpu=on_gpu)
+    if 0 in map(hint, described.conversion.result.shape) or not (schedule := lowered(described)):
+        return
+    trace = described.trace
+    # An empty result never gets as far as a case, so most extents are known to be positive.
+    guards = [guard for guard in trace.guards if _positive(trace, guard) in (None, *subject.may_be_empty)]
+    about = f"For {sample.about}: {_without_count(schedule.summary)}."
+    yield Case(name, about, described, schedule, replace(schedule.key.build(), name=name), guards)
+
+
+def _without_count(summary: str) -> str:
+    return summary[summary.index("tiles of") :] if "tiles of" in summary else summary
+
+
+def _positive(trace: Trace, guard: Guard) -> str | None:
+    """The variable of which a guard says only that it is at least 1."""
+    match guard:
+        case Guard((((), -1), ((atom,), 1)), ">=") if not trace.atoms[atom].arguments:
+            return trace.atoms[atom].spelling
+    return None
+
+
+def _complete(subject: Subject, cases: list[Case]) -> list[Case]:
+    """Up to the first that takes every call which the subject allows."""
+    for index, case in enumerate(cases):
+        trace = case.described.trace
+        own = [guard for guard in case.guards if _positive(trace, guard) is None and guard not in case.described.given]
+        if not (own or case.vector_bytes or (case.is_aligned and index + 1 < len(cases))):
+            return [*cases[:index], case._replace(guards=[])]
+    if cases:
+        raise ArgumentError("these layouts cannot be exported for all extents; give those of their blocked axes in sizes")
+    return []
