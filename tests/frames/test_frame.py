@@ -190,8 +190,8 @@ def test_bad_frames_are_refused(arguments, options, message):
         ({"size": 224}, r"\(width, height\)"),
         ({"size": (0, 4)}, "width in size is 0"),
         ({"channels": "hsv"}, "channels is 'hsv'"),
-        ({"fit": "cover"}, "letterbox"),
-        ({"interpolation": "bicubic"}, "nearest"),
+        ({"fit": "fill"}, "letterbox"),
+        ({"interpolation": "cubic"}, "nearest"),
         ({"border": 256}, "from 0 to 255"),
         ({"border": (1, 2)}, "one for each channel"),
         ({"mean": (1, 2)}, "mean has 2 values"),
@@ -209,7 +209,7 @@ def test_bad_lists_are_refused():
         ([], "NCHW", "empty"),
         ([small, large], "NCHW", "differ in size"),
         ([small, small], "CHW", "extent must be 1"),
-        (np.zeros((2, 2), "u1"), "CHW", "expected a Frame"),
+        (np.zeros(4, "u1"), "CHW", "wrap a buffer in Frame"),
     ]:
         with pytest.raises(rs.Error, match=message):
             rs.from_frame(frames, layout)

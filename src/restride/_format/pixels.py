@@ -128,5 +128,10 @@ class Orientation(NamedTuple):
     def reverses_y(self) -> bool:
         return self.rotate in (180, 270)
 
+    def then(self, other: Orientation) -> Orientation:
+        """Seen in a mirror, a turn goes the other way."""
+        turn = -other.rotate if self.mirror else other.rotate
+        return Orientation((self.rotate + turn) % 360, self.mirror != other.mirror)
+
 
 UPRIGHT = Orientation()

@@ -3,11 +3,11 @@
 from restride._frames.api import CHANNEL_NAMES, from_frame, to_frame
 from restride._frames.form import Form, lay_out
 from restride._frames.frame import Frame
-from restride._frames.geometry import read_crop, read_size
+from restride._frames.geometry import read_cuts
 from restride._frames.letterboxing import Letterbox, letterbox
 from restride._frames.tasks import PICTURES
 
 __all__ = [
     "CHANNEL_NAMES", "PICTURES", "Form", "Frame", "Letterbox",
-    "from_frame", "lay_out", "letterbox", "read_crop", "read_size", "to_frame",
+    "from_frame", "lay_out", "letterbox", "read_cuts", "to_frame",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from restride._describe.placement import ArraySpec, Span
 from restride._format.pixels import UPRIGHT, Orientation, Pixels
 from restride._frames.colour import read_colour
 from restride._frames.shapes import is_stack, size_from_shapes, unstacked
+from restride._runtime.arrays import View
 
 MAX_SIDE = (1 << 15) - 1
 """Keeps the exact coordinates of a resize within 31 bits."""
@@ -79,6 +80,11 @@ class Form:
 _shared = lru_cache(maxsize=256)(Form)
 
 
+@lru_cache(maxsize=256)
+def turned(form: Form, turn: Orientation) -> Form:
+    return replace(form, orientation=form.orientation.then(turn))
+
+
 def lay_out(
     specs: Sequence[ArraySpec],
     name: str,
@@ -114,6 +120,13 @@ def lay_out(
     starts = [plane.offset for plane in planes[: len(specs)]]
     moved = tuple(plane._replace(offset=plane.offset - starts[plane.array]) for plane in planes)
     return _shared(*picture, bare.matrix, bare.range, moved, home, orientation, is_interlaced), starts
+
+
+def home_of(view: View) -> Hashable:
+    if view.memory is None:
+        return view.library.device(view, None)
+    # Shared virtual memory does not say which context it is in.
+    return "opencl", getattr(view.array, "context", None)
 
 
 def _stacked_planes(bare: Form, stack: ArraySpec, strides: Any, offsets: Any) -> list[Plane]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -14,14 +14,21 @@ from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec
 from restride._format.pixel_formats import PIXEL_FORMATS, pixel_format_name, planar_420
 from restride._format.pixels import Orientation, Pixels
-from restride._frames.form import Form, check_planes_fill, lay_out, per_plane, read_orientation, read_switch
+from restride._frames.form import (
+    Form,
+    check_planes_fill,
+    home_of,
+    lay_out,
+    per_plane,
+    read_orientation,
+    read_switch,
+)
 from restride._frames.overlaps import first_overlap, placed_planes
 from restride._frames.pyav import AvFrame, is_av_plane
 from restride._frames.shapes import is_stack
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import mapped_file
-from restride._runtime.arrays import Library, View, library_of
-from restride._runtime.arrays.tracking import is_tracked
+from restride._runtime.arrays import View, library_of
 
 _MAX_PIXEL_STRIDE = 4
 _ANDROID = "yuv_420_888"
@@ -149,7 +156,7 @@ class Frame:
             raise ArgumentTypeError(
                 "an OpenCL image is no frame's buffer; convert reads and writes it as a texture"
             )
-        self._specs, homes = [view.library.spec(view) for view in views], tuple(map(_home, views))
+        self._specs, homes = [view.library.spec(view) for view in views], tuple(map(home_of, views))
         self._form, starts = lay_out(
             self._specs, name, pixels, size, strides, offsets, colour, homes, orientation, is_interlaced
         )
@@ -249,34 +256,28 @@ class Frame:
         return f"<Frame {self.width} x {self.height} {self.pixel_format}{colour}{marked}, strides {self.strides}>"
 
 
-def forms_and_views(
-    frames: Sequence[Frame], stream: object, *, are_written: bool
-) -> tuple[list[Form], list[View]]:
-    """The views are of each array of each frame in turn, from the first plane in it."""
-    forms, views = [], []
-    # A tracer would not see the kernel. Viewing the tensor again is what refuses the call.
-    is_traced = is_tracked(frames[0]._arrays[0])
-    for frame in frames:
-        if frame._av:
-            frame._follow_av(is_written=are_written)
-        forms.append(frame._form)
-        for array, view, start in frame._known:
-            if is_traced or view.array is not array or not view.library.is_current(view):
-                view = _viewed_again(frame, array, view, stream, is_written=are_written)
-            if are_written:
-                _check_writable(array, view)
-            views.append(view._replace(address=view.address + start) if start else view)
-        if are_written and not frame._may_be_written:
-            _check_may_be_written(frame, views[-len(frame._known) :])
-    return forms, views
+def add_views(frame: Frame, views: list[View], stream: object, *, is_written: bool, is_traced: bool) -> Form:
+    """One of each of its arrays, from the first plane in it."""
+    if frame._av:
+        frame._follow_av(is_written=is_written)
+    for array, view, start in frame._known:
+        # A tracer would not see the kernel. Viewing the tensor again is what refuses the call.
+        if is_traced or view.array is not array or not view.library.is_current(view):
+            view = _viewed_again(frame, array, view, stream, is_written=is_written)
+        if is_written:
+            _check_writable(array, view)
+        views.append(view._replace(address=view.address + start) if start else view)
+    if is_written and not frame._may_be_written:
+        _check_may_be_written(frame, views[-len(frame._known) :])
+    return frame._form
 
 
-def library_of_frame(frame: Frame) -> Library:
-    return library_of(frame._arrays[0])
+def first_array(frame: Frame) -> Any:
+    return frame._arrays[0]
 
 
-def maps_file(frames: Sequence[Frame]) -> bool:
-    return any(frame._maps_file for frame in frames)
+def maps_file(frame: Frame) -> bool:
+    return frame._maps_file
 
 
 def tag_written(frames: Sequence[Frame]) -> None:
@@ -341,20 +342,13 @@ def _check_may_be_written(frame: Frame, views: Sequence[View]) -> None:
     frame._may_be_written = True
 
 
-def _home(view: View) -> Hashable:
-    if view.memory is None:
-        return view.library.device(view, None)
-    # Shared virtual memory does not say which context it is in.
-    return "opencl", getattr(view.array, "context", None)
-
-
 def _viewed_again(frame: Frame, array: Any, old: View, stream: object, *, is_written: bool) -> View:
     view = library_of(array).view(array, stream)
     if not is_written:
         view.library.check_readable(view.array)
     if view.signature != old.signature:
         index = next(index for index, each in enumerate(frame._arrays) if each is array)
-        if view.library.spec(view) != frame._specs[index] or _home(view) != frame._form.home[index]:
+        if view.library.spec(view) != frame._specs[index] or home_of(view) != frame._form.home[index]:
             raise ArgumentError(
                 "an array has changed its shape since its Frame was made; make the Frame anew"
             )

@@ -1,53 +1,116 @@
-"""The frames of one call, and the engine's run over them."""
+"""The frames of one call: their forms, their memory and their device."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._base.lazy import lazy
-from restride._frames.frame import Frame, forms_and_views, library_of_frame, maps_file
+from restride._format.pixels import UPRIGHT, Orientation
+from restride._frames.arrays import Stack, as_array, view_pictures
+from restride._frames.form import Form, turned
+from restride._frames.frame import Frame, add_views, first_array, maps_file, with_copies
 from restride._frames.overlaps import first_overlap, overwrites, place_of, placed_planes
-from restride._frames.tasks import FramesTask, room_for
 from restride._plan import Footprint, choose_devices
-from restride._runtime.arrays import Device, View
+from restride._runtime.arrays import Device, View, library_of
+from restride._runtime.arrays.tracking import is_tracked
+
+_IN_PLACE = "the tensor overlaps a frame, and a conversion cannot work in place; pass separate memory"
 
 
 class Frames:
-    def __init__(self, given: Any, stream: object, *, are_written: bool) -> None:
-        self.frames = list(given) if isinstance(given, (list, tuple)) else [given]
-        for frame in self.frames:
-            if not isinstance(frame, Frame):
-                raise ArgumentTypeError(
-                    f"expected a Frame, not {type(frame).__name__}; wrap a buffer in Frame(data, ...), "
-                    "or a PyAV frame in Frame.from_av"
-                )
-        if not self.frames:
+    """Each source is a `Frame`, an array or a Pillow image. An array that is given alone may be a stack of pictures."""
+
+    def __init__(
+        self,
+        given: Any,
+        stream: object,
+        *,
+        are_written: bool = False,
+        wants_alpha: bool = False,
+        turn: Orientation = UPRIGHT,
+    ) -> None:
+        is_list = isinstance(given, (list, tuple))
+        self.sources, self.turn, self._are_written = list(given) if is_list else [given], turn, are_written
+        if not self.sources:
             raise ArgumentError("the list of frames is empty")
-        self._forms, self._views = forms_and_views(self.frames, stream, are_written=are_written)
-        self._are_written = are_written
-        self._place_of = place_of if maps_file(self.frames) else _place_in_memory
+        self._forms: list[Form] = []
+        self._views: list[View] = []
+        self.stack: Stack | None = None
+        self._place_of = _place_in_memory
+        first = self.sources[0]
+        is_traced = isinstance(first, Frame) and is_tracked(first_array(first))
+        for index, source in enumerate(self.sources):
+            if isinstance(source, Frame):
+                self._forms.append(
+                    add_views(source, self._views, stream, is_written=are_written, is_traced=is_traced)
+                )
+                self._place_of = place_of if maps_file(source) else self._place_of
+            else:
+                self.sources[index] = self._add_array(source, stream, wants_alpha=wants_alpha)
+        if self.stack and is_list:
+            raise ArgumentError(
+                "an array in a list must be one picture, (H, W) or (H, W, C); pass a stack alone"
+            )
+        if turn != UPRIGHT:
+            self._forms = [turned(form, turn) for form in self._forms]
         self.series = [(form, len(list(alike))) for form, alike in itertools.groupby(self._forms)]
-        """Each form with the number of frames that have it."""
-        if are_written and len(self.frames) > 1 and self._may_overlap():
+        """Each form with the number of sources that have it."""
+        if are_written and len(self.sources) > 1 and self._may_overlap():
             self._check_frames_apart()
-        if len(self.series) == 1:
-            form, count = self.series[0]
-            self.series = [(form, room_for(count))]
-        self.library = library_of_frame(self.frames[0])
+        self.library = library_of(first_array(first) if isinstance(first, Frame) else self.sources[0])
         self.first = self._views[0]._replace(signature=((), (), self._forms[0].home))
+
+    def _add_array(self, source: Any, stream: object, *, wants_alpha: bool) -> Any:
+        if self._are_written or type(source).__name__ == "VideoFrame":
+            raise ArgumentTypeError(
+                f"expected a Frame, not {type(source).__name__}; wrap a buffer in Frame(data, ...), "
+                "or a PyAV frame in Frame.from_av"
+            )
+        array = as_array(source, wants_alpha=wants_alpha)
+        stack, view = view_pictures(array, stream)
+        self._forms.append(stack.form)
+        self._views.append(view)
+        self.stack = self.stack if stack.length is None else stack
+        self._place_of = (
+            place_of if type(array) is not np.ndarray or array.base is not None else self._place_of
+        )
+        return array
+
+    @property
+    def forms(self) -> list[Form]:
+        """Of each picture."""
+        return self._forms * (self.stack.length or 0) if self.stack else self._forms
+
+    def copied(self, copy_of: Callable[[Any], Any], stream: object) -> Frames:
+        copies = [
+            with_copies(each, copy_of) if isinstance(each, Frame) else copy_of(each) for each in self.sources
+        ]
+        return Frames(copies[0] if self.stack else copies, stream, turn=self.turn)
+
+    def part_of_stack(self, first: int, length: int) -> Frames:
+        assert self.stack
+        part, (view,) = copy.copy(self), self._views
+        part.stack, part._views = (
+            self.stack._replace(length=length),
+            [view._replace(address=view.address + first * self.stack.stride)],
+        )
+        return part
 
     def devices(self, out: View | None, device: object, stream: object) -> tuple[Device, Device]:
         """That of the frames, and that which `out` or `device` asks for."""
         own, other = choose_devices(self.first, out, device, stream)
-        is_one_home = len(self.series) == len(self._forms[0].spans) == 1
+        is_one_home = len({home for form, _ in self.series for home in form.home}) == 1
         for view in () if is_one_home else self._views:
             if (found := view.library.device(view, own)) != own:
                 raise DeviceError(
-                    f"the frames' planes are on {own or 'cpu'} and on {found or 'cpu'}; keep them together"
+                    f"the pictures or their planes are on {own or 'cpu'} and on {found or 'cpu'}; keep them together"
                 )
         return own, other
 
@@ -58,21 +121,32 @@ class Frames:
         )
         return None not in starts and math.gcd(*filter(None, starts), *steps) % 8 == 0
 
-    def named(self, task: FramesTask) -> Mapping[str, View]:
+    def named(self, names: Sequence[str]) -> Mapping[str, View]:
         """Room to spare is filled with the last frame."""
         last = self._views[-len(self._forms[-1].spans) :]
-        return dict(zip(task.frame_arrays, itertools.chain(self._views, itertools.cycle(last)), strict=False))
+        return dict(zip(names, itertools.chain(self._views, itertools.cycle(last)), strict=False))
 
     def check_apart_from(self, tensor: View, footprint: Footprint) -> None:
+        if self.stack:
+            self._check_stack_apart_from(self.stack, tensor, footprint)
+            return
         memory, address = self._place_of(tensor)
         low, high = address + footprint.start, address + footprint.stop
         if not any(start < high and low < stop and each == memory for each, start, stop in self._extents):
             return
         own, planes = (tensor, footprint), (each.region for each in placed_planes(self._forms, self._views))
         if any(overwrites(plane, own) if self._are_written else overwrites(own, plane) for plane in planes):
-            raise ArgumentError(
-                "the tensor overlaps a frame, and a conversion cannot work in place; pass separate memory"
-            )
+            raise ArgumentError(_IN_PLACE)
+
+    def _check_stack_apart_from(self, stack: Stack, tensor: View, footprint: Footprint) -> None:
+        length, stride = stack.length or 0, stack.stride
+        for view, (start, stop, dimensions, *_) in (
+            each.region for each in placed_planes(self._forms, self._views)
+        ):
+            reach = (length - 1) * stride
+            whole = Footprint(start + min(reach, 0), stop + max(reach, 0), (*dimensions, (length, stride)))
+            if length and overwrites((tensor, footprint), (view, whole)):
+                raise ArgumentError(_IN_PLACE)
 
     def _check_frames_apart(self) -> None:
         if pair := first_overlap(list(placed_planes(self._forms, self._views))):

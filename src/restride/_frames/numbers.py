@@ -31,7 +31,7 @@ def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
     pixels = form.pixels
     if channels == LUMA:
         if LUMA not in pixels.names:
-            raise ArgumentError(f'a {form.pixel_format} frame has no luma plane; use channels="gray"')
+            raise ArgumentError(f'a picture in {form.pixel_format} has no luma plane; use channels="gray"')
         pixels = pixels.only(LUMA)
     elif not draws and "A" not in channels:
         pixels = pixels.only("YUVRGB")
@@ -82,25 +82,29 @@ def cropping(crop: Box) -> Numbers:
     }
 
 
-@lru_cache(maxsize=256)
-def placing(
-    picture: Box, size: tuple[int, int], lead: int, patch_width: int, borders: tuple[float, ...]
-) -> Numbers:
-    """Of the picture in the result, whose rows start with `lead` pixels of padding."""
+def picturing(picture: Box) -> Numbers:
     x, y, width, height = picture
     return {
-        "left": x + lead,
+        "left": x,
         "top": y,
         "width": width,
         "height": height,
-        "columns": size[0] - x,
         "fraction_width": 0.5 / width,
         "fraction_height": 0.5 / height,
-        **{f"border{index}": value for index, value in enumerate(borders)},
-        **PATCHES_PER_ROW.arguments(ceil_div(size[0] + lead, patch_width)),
-        **ROWS_PER_FRAME.arguments(size[1]),
         **ACROSS.arguments(2 * width),
         **DOWN.arguments(2 * height),
+    }
+
+
+@lru_cache(maxsize=256)
+def placing(picture: Box, size: tuple[int, int], lead: int, patch_width: int) -> Numbers:
+    """Of the picture in the result, whose rows start with `lead` pixels of padding."""
+    return {
+        **picturing(picture),
+        "left": picture.x + lead,
+        "columns": size[0] - picture.x,
+        **PATCHES_PER_ROW.arguments(ceil_div(size[0] + lead, patch_width)),
+        **ROWS_PER_FRAME.arguments(size[1]),
     }
 
 

@@ -74,9 +74,7 @@ class FramesTask(Task):
 
     @lazy
     def frame_arrays(self) -> tuple[str, ...]:
-        return tuple(
-            f"frame array {index}" for index in range(sum(each.length * each.arrays for each in self.series))
-        )
+        return array_names(sum(each.length * each.arrays for each in self.series))
 
     @lazy
     def arrays(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -119,7 +117,10 @@ class FramesTask(Task):
         self, work: Work, device: Device, count: int, pixels: int, texel: int
     ) -> Iterator[tuple[int, Sequence[str], Chunk]]:
         """For each launch: its series, its frames' arrays, and its part of the work."""
-        most, axis = _most_frames(device, self.series, pixels), work.target.axes.get("N")
+        most, axis = (
+            most_frames(device, max(each.arrays for each in self.series), pixels),
+            work.target.axes.get("N"),
+        )
         if axis is None or (len(self.series) == 1 and self.series[0].length <= most):
             yield 0, self.frame_arrays, Chunk(work)
             return
@@ -139,7 +140,7 @@ class FramesTask(Task):
                     )
                 if is_plain:
                     # The room that the launch has is filled, so that the last one's length can stay open.
-                    chunk, taken = _plain_part(work, first, last), min(most, ends[index] - first)
+                    chunk, taken = plain_part(work, first, last), min(most, ends[index] - first)
                 else:
                     chunk, taken = _any_part(work, first, last), last - first
                 taken *= series.arrays
@@ -148,6 +149,10 @@ class FramesTask(Task):
 
 
 frames_task = lru_cache(maxsize=256)(FramesTask)
+
+
+def array_names(count: int) -> tuple[str, ...]:
+    return tuple(f"frame array {index}" for index in range(count))
 
 
 def room_for(count: int) -> int:
@@ -164,7 +169,7 @@ def _has_plain_n(work: Work) -> bool:
     )
 
 
-def _plain_part(work: Work, first: int, last: int) -> Chunk:
+def plain_part(work: Work, first: int, last: int) -> Chunk:
     """Unlike a `window`, it leaves extents open, so a long list needs no program for each length."""
     ends = {SRC: work.source, DST: work.target}
     strides = {name: each.axes["N"].digits[0].stride for name, each in ends.items()}
@@ -185,11 +190,10 @@ def _any_part(work: Work, first: int, last: int) -> Chunk:
     return window(work, box)
 
 
-def _most_frames(device: Device, series: Sequence[Series], pixels: int) -> int:
+def most_frames(device: Device, arrays: int, pixels: int) -> int:
     """In one launch, whose parameters are limited, and which counts its patches in 31 bits."""
     pointers = (device.max_parameter_bytes - _OTHER_PARAMETER_BYTES) // _POINTER_BYTES if device else math.inf
-    arrays = max(each.arrays for each in series)
-    return next((room for room in ROOMS[:0:-1] if room * arrays <= pointers and room * pixels < 1 << 32), 1)
+    return next((room for room in ROOMS[:0:-1] if room * arrays <= pointers and room * pixels < 1 << 31), 1)
 
 
 def _sampled(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:

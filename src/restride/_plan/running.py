@@ -66,13 +66,8 @@ def run(
         if setting.minded_rules:
             check_values(setting, values[0])
         with gpu.queue(_stream_for(setting, gpu, views) if stream is None else stream) as queue:
-            memories.queue, in_order, on_host = queue, queue.in_order, setting.on_host
-            for name, view in views.items():
-                if view.library not in in_order and name not in on_host:
-                    is_written = name in setting.task.written
-                    view.library.join(
-                        view, queue, is_callers_stream=stream is not None, is_written=is_written
-                    )
+            memories.queue = queue
+            _join(setting, views, queue, is_callers_stream=stream is not None)
             for name in setting.uploads:
                 memories[name] = stored.get(name) or queue.constant(host_bytes(views[name]))
             for name in setting.job.tables:
@@ -97,6 +92,15 @@ def run(
     if is_alarmed:
         raise AlarmError(results)
     return results
+
+
+def _join(setting: Setting, views: Mapping[str, View], queue: Queue, *, is_callers_stream: bool) -> None:
+    in_order, on_host = queue.in_order, setting.on_host
+    for name, view in views.items():
+        if view.library not in in_order and name not in on_host:
+            view.library.join(
+                view, queue, is_callers_stream=is_callers_stream, is_written=name in setting.task.written
+            )
 
 
 def check_values(setting: Setting, values: Values) -> None:

@@ -20,7 +20,7 @@ from restride._describe.rule import Rule
 from restride._runtime.launch import Binary, Launch, Location, Memories, Values
 
 RING_SLOTS, RING_SLOT_BYTES = 4, 16 << 20
-_MAX_KERNELS, _MAX_KEPT_BYTES = 1024, 32 << 10
+_MAX_KERNELS, _MAX_KEPT_BYTES = 1024, 128 << 10
 
 Wait = Callable[[], object]
 """Returns once a queued command is done."""

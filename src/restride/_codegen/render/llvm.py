@@ -313,6 +313,18 @@ class _LlvmFunction:
     def _at(self, address: Expr, type_: Type) -> str:
         return self._pointer(Memory.at(address), ir.const(0, I64), type_)
 
+    def _half_to_float(self, expr: Expr) -> str:
+        (bits,), halves = expr.args, _spell(expr.type, "half")
+        if expr.type.lanes > 1 or not self._x86:
+            half = self._define(f"bitcast {self._typed(bits)} to {halves}")
+            return self._define(f"fpext {halves} {half} to {_spell(expr.type)}")
+        # LLVM would insert the half into a register that is in use, and so wait for all that made that.
+        word = self._define(f"freeze {self._typed(bits.to(ir.U32))}")
+        each = self._define(f"insertelement <4 x i32> zeroinitializer, i32 {word}, i32 0")
+        half = self._define(f"bitcast <4 x i32> {each} to <8 x half>")
+        wide = self._define(f"fpext <8 x half> {half} to <8 x float>")
+        return self._define(f"extractelement <8 x float> {wide}, i32 0")
+
     def _intrinsic(self, expr: Expr) -> str:
         args, type_, halves = expr.args, _spell(expr.type), _spell(expr.type, "half")
         match expr.op:
@@ -320,16 +332,8 @@ class _LlvmFunction:
                 return self._address(expr.detail)
             case Op.MULTIPLY_HIGH:
                 return self._value((args[0].to(ir.U64) * args[1].to(ir.U64) >> 32).to(ir.U32))
-            case Op.HALF_TO_FLOAT if expr.type.lanes == 1 and self._x86:
-                # LLVM would insert the half into a register that is in use, and so wait for all that made that.
-                word = self._define(f"freeze {self._typed(args[0].to(ir.U32))}")
-                each = self._define(f"insertelement <4 x i32> zeroinitializer, i32 {word}, i32 0")
-                half = self._define(f"bitcast <4 x i32> {each} to <8 x half>")
-                wide = self._define(f"fpext <8 x half> {half} to <8 x float>")
-                return self._define(f"extractelement <8 x float> {wide}, i32 0")
             case Op.HALF_TO_FLOAT:
-                half = self._define(f"bitcast {self._typed(args[0])} to {halves}")
-                return self._define(f"fpext {halves} {half} to {type_}")
+                return self._half_to_float(expr)
             case Op.FLOAT_TO_HALF:
                 half = self._define(f"fptrunc {self._typed(args[0])} to {halves}")
                 return self._define(f"bitcast {halves} {half} to {type_}")

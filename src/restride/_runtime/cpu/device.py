@@ -78,6 +78,13 @@ def whole_job(launch: Launch, memories: Memories, values: Values) -> bytes:
     return job
 
 
+def run_units(key: KernelKey, units: int, src: int, dst: int, traffic: int) -> None:
+    """A kernel that belongs to no program, as it has nothing but two addresses to be told."""
+    binary = compile_kernel(key)
+    threads, job = job_for(binary, Schedule(key, {}, units, ""), traffic)
+    shared_pool().run(job, src, dst, threads)
+
+
 def run(launch: Launch, memories: Memories, values: Values) -> None:
     (src, src_offset), (dst, dst_offset) = launch.memories[:2]
     job = whole_job(launch, memories, values)

@@ -103,9 +103,11 @@ class _Writer:
                 with code.loop(start, stop, self.lanes) as line:
                     self._first_pass(line)
                     self._to_middle(line - start)
-                with self._outputs(second, pending, start, stop) as (place, add):
-                    with self._places(tile.first, self.lanes) as word:
-                        add(self.middle, self.totals.row(place, word), self.totals, word)
+                with (
+                    self._outputs(second, pending, start, stop) as (place, add),
+                    self._places(tile.first, self.lanes) as word,
+                ):
+                    add(self.middle, self.totals.row(place, word), self.totals, word)
             with code.when(tile.is_vertical_first):
                 self._turn()
         self._paint()
@@ -267,7 +269,9 @@ class _Writer:
                 y, is_inside = tile.first.within(along + index)
                 row = reader.row(y)
                 pixels.append(
-                    tile.levels(*reader.neighbours(row, line, range(self.lanes), starts_odd=False), is_inside)
+                    tile.levels(
+                        reader.neighbours(row, line, range(self.lanes), starts_odd=False)[0], is_inside
+                    )
                 )
                 for plane, offset in row.items():
                     first = byte_of(self.key.pixels.in_plane(plane)[0], line).to(I64)

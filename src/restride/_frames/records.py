@@ -1,0 +1,155 @@
+"""Packing the records that tell a kernel how each picture of a launch is made, with the weights that they name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restride._base.errors import ArgumentError
+from restride._codegen.lower.frames import records
+from restride._codegen.lower.frames.records import FIRST, RECORDS, SECOND, WEIGHTS
+from restride._codegen.lower.frames.weights import AXIS, WeightsKernel, table_bytes
+from restride._format.sampling import NEAREST
+from restride._frames.form import Form
+from restride._frames.geometry import Box, Cut, Size
+from restride._frames.numbers import coding_of, cropping, picturing
+from restride._runtime.cpu.device import run_units
+from restride._runtime.host import address_of, address_of_bytes, aligned_bytes
+
+Tables = dict[str, bytes]
+
+_UNUSED = dict.fromkeys(records.FRAME.offsets, 0)
+_FAR = 1 << 20
+_MAX_WEIGHT_BYTES = 1 << 30
+_BYTES_IN_A_WEIGHTS_TIME = 16
+"""Working out a byte of weights takes about as long as copying so many."""
+
+
+@lru_cache(maxsize=256)
+def _frame_part(form: Form, channels: str) -> bytes:
+    return records.FRAME.pack(_UNUSED | coding_of(form, channels, draws=False).numbers)
+
+
+def warp_records(forms: Sequence[Form], inverses: Any, channels: str) -> Tables:
+    rows = np.zeros((len(inverses), records.MATRIX.layout.size // 4), np.float32)
+    rows[:, :9] = inverses
+    pairs = zip(forms, rows, strict=True)
+    return {RECORDS: b"".join([_frame_part(form, channels) + row.tobytes() for form, row in pairs])}
+
+
+def cut_records(pictures: tuple[tuple[Form, Cut], ...], channels: str) -> Tables:
+    return {RECORDS: b"".join([_frame_part(form, channels) + _cut_part(cut) for form, cut in pictures])}
+
+
+@lru_cache(maxsize=256)
+def _place_part(picture: Box) -> bytes:
+    return records.PLACE.pack(picturing(picture))
+
+
+def _cut_part(cut: Cut) -> bytes:
+    crop, picture, fractions = cut
+    x, y, width, height = fractions or (0, 0, crop.width, crop.height)
+    numbers = cropping(crop) | {
+        "crop_width": int(width), "crop_height": int(height),
+        "part_width": width % 1, "part_height": height % 1,
+        "skip_width": x * 2 * picture.width, "skip_height": y * 2 * picture.height,
+        "last_width": crop.width - 1, "last_height": crop.height - 1,
+    }  # fmt: skip
+    return _place_part(picture) + records.CUT.pack(numbers)
+
+
+class _Axis(NamedTuple):
+    """Of the upright picture: all that its table of weights depends on. `AXIS` explains these."""
+
+    window: int
+    size: int
+    first: int
+    kept: int
+    is_reversed: bool
+    skip: int
+    begin: float
+    end: float
+
+
+class _Weights:
+    """The tables of one launch. Axes that are alike share one."""
+
+    def __init__(self, kernel: WeightsKernel) -> None:
+        self.kernel, self._length = kernel, 0
+        self._found: dict[_Axis, tuple[int, int]] = {}
+        self._units: list[bytes] = []
+
+    def table(self, axis: _Axis) -> tuple[int, int]:
+        """Its offset, and the taps of each output."""
+        if axis not in self._found:
+            taps = self.kernel.taps(axis.window, (axis.end - axis.begin) / axis.size)
+            self._found[axis] = self._length, taps
+            self._units.append(
+                AXIS.pack({**axis._asdict(), "count": axis.kept, "taps": taps, "table": self._length})
+            )
+            self._length += table_bytes(axis.kept, taps)
+            if self._length > _MAX_WEIGHT_BYTES:
+                raise ArgumentError(
+                    "the weights of these resizes would take over 1 GiB; give fewer boxes at a time"
+                )
+        return self._found[axis]
+
+    def computed(self) -> bytes:
+        units, tables = b"".join(self._units), aligned_bytes(self._length)
+        traffic = self._length * _BYTES_IN_A_WEIGHTS_TIME
+        run_units(self.kernel, len(self._units), address_of_bytes(units), address_of(tables), traffic)
+        return tables.tobytes()
+
+
+def resize_records(
+    pictures: tuple[tuple[Form, Cut], ...], channels: str, size: Size, kernel: WeightsKernel
+) -> Tables:
+    weights = _Weights(kernel)
+    packed = {
+        each: _frame_part(each[0], channels) + _passes_part(*each, size, weights)
+        for each in dict.fromkeys(pictures)
+    }
+    return {RECORDS: b"".join(map(packed.__getitem__, pictures)), WEIGHTS: weights.computed()}
+
+
+def _passes_part(form: Form, cut: Cut, size: Size, weights: _Weights) -> bytes:
+    crop, picture, fractions = cut
+    # Pillow starts with the vertical pass where that sheds over twice as many pixels.
+    is_vertical_first = crop.height - picture.height > max(2 * (crop.width - picture.width), 0)
+    is_resized = fractions is not None or crop[2:] != picture[2:]
+    numbers = {
+        "is_vertical_first": is_vertical_first,
+        "is_first_along_rows": is_vertical_first == form.orientation.transposes,
+        "premultiplies": is_resized and weights.kernel.interpolation != NEAREST,
+    }
+    for axis, name in enumerate((SECOND, FIRST) if is_vertical_first else (FIRST, SECOND)):
+        numbers |= zip(_PASS_FIELDS[name], _pass(form, cut, axis, size[axis], weights), strict=True)
+    return records.PASSES.pack(numbers)
+
+
+_PASS_FIELDS = {
+    name: [
+        f"{name}_{field}"
+        for field in ("table", "taps", "count", "zero", "direction", "origin", "low", "high", "size")
+    ]
+    for name in (FIRST, SECOND)
+}
+
+
+def _pass(form: Form, cut: Cut, axis: int, extent: int, weights: _Weights) -> tuple[Any, ...]:
+    """Along x (0) or y (1) of the upright picture, which has this extent in the result."""
+    (start, window), (offset, size), side = cut.crop[axis::2], cut.picture[axis::2], form.size[axis]
+    begin, length = cut.fractions[axis::2] if cut.fractions else (0, window)
+    is_reversed = form.orientation.reverses_y if axis else form.orientation.reverses_x
+    start = side - start - window if is_reversed else start
+    first, stop = max(-offset, 0), min(size, extent - offset)
+    table = weights.table(
+        _Axis(window, size, first, stop - first, is_reversed, start & 1, begin, begin + length)
+    )
+    places = (offset + stop - 1, -1) if is_reversed else (offset + first, 1)
+    # Pillow's weights end at the window, so the pixels past it may be read as they are.
+    limits = (-_FAR, _FAR) if weights.kernel.antialias else (start, start + window - 1)
+    return *table, stop - first, *places, start & -2, *limits, side
