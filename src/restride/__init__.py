@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from restride._api import Plan, convert, permute, plan
     from restride._format.formats import Format
     from restride._format.quant import Quant
-    from restride._frames import Frame, Letterbox, from_frame, letterbox, to_frame
+    from restride._frames import Frame, Letterbox, Preprocessor, from_frame, letterbox, preprocessor, to_frame
     from restride._inspect.identify import Match, identify
     from restride._runtime.arrays.cuda_arrays import DeviceArray
     from restride._runtime.devices import DeviceInfo, devices
@@ -48,6 +48,7 @@ __all__ = [
     "Match",
     "OutOfMemoryError",
     "Plan",
+    "Preprocessor",
     "Quant",
     "convert",
     "devices",
@@ -56,6 +57,7 @@ __all__ = [
     "letterbox",
     "permute",
     "plan",
+    "preprocessor",
     "to_frame",
 ]
 
@@ -71,6 +73,8 @@ _HOMES = {
     "letterbox": "_frames",
     "from_frame": "_frames",
     "to_frame": "_frames",
+    "Preprocessor": "_frames",
+    "preprocessor": "_frames",
     "Plan": "_api",
     "Quant": "_format.quant",
     "DeviceInfo": "_runtime.devices",

@@ -151,12 +151,12 @@ def test_more_frames_than_a_launch_takes_fill_blocks_of_n(backend):
     oracle.assert_same(backend.get(rs.from_frame(frames, fmt, channels="y")), expected)
 
 
-def test_unlike_frames_cannot_share_a_block(cpu):
-    frames = [Picture.random(0, "gray", width, 4).on(cpu) for width in (4, 5)]
-    out = poisoned(1, 3, 4, 4, 2)
+def test_unlike_frames_share_a_block_when_read_but_not_when_written(cpu):
+    frames = [Picture.random(0, name, 4, 4).on(cpu) for name in ("gray", "rgb24")]
+    x = rs.from_frame(frames, "NCHW2n")
+    oracle.assert_same(x, rs.convert(rs.from_frame(frames, "NCHW"), "NCHW", "NCHW2n"))
     with pytest.raises(rs.ArgumentError, match="interleaves frames 2 at a time"):
-        rs.from_frame(frames, "NCHW2n", size=(4, 4), out=out)
-    oracle.assert_same(out, poisoned(1, 3, 4, 4, 2))
+        rs.to_frame(x, "NCHW2n", frames)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint4"])

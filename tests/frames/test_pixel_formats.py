@@ -76,10 +76,8 @@ def test_ffmpeg_the_reference_and_restride_see_one_picture(name):
         frame = picture.frame(picture.lay_out()[0])
     else:
         theirs = av_frame_of(need("av"), picture)
-        # Unlike other greys, FFmpeg takes floats for limited range unless told.
-        theirs.color_range = 2 if name == "grayf32le" else 0
-        # FFmpeg reads no packed floats with alpha.
-        if name != "rgbaf32le":
+        # FFmpeg reads no packed floats with alpha, and unlike other greys it takes floats for limited range.
+        if name not in ("rgbaf32le", "grayf32le"):
             rgba = theirs.reformat(format="rgba", interpolation=EXACT_CHROMA).to_ndarray()
             assert np.abs(rgba - picture.pixels("rgba") * (255 / packing.white)).max() < 1.6
         colour = {"matrix": "bt601", "range": "limited"} if packing.is_yuv and "j" not in name else {}

@@ -172,7 +172,7 @@ def test_tags_change_only_when_colours_are_written(av):
     frame = rs.Frame.from_av(theirs, matrix="bt709", range="full")
     rs.to_frame(GREEN[..., 1], "HW", frame, channels="y")
     with pytest.raises(rs.ArgumentError):
-        rs.to_frame(GREEN[1:], "HWC", frame)
+        rs.to_frame(GREEN[..., 1:], "HWC", frame)
     assert (theirs.colorspace, theirs.color_range) == (5, 0)
     rs.to_frame(GREEN, "HWC", rs.Frame.from_av(theirs, range="full"))
     assert (theirs.colorspace, theirs.color_range) == (5, 2)

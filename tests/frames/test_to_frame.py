@@ -145,9 +145,11 @@ def test_androids_interleaved_chroma_is_read_and_written(backend):
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((3, 4, 5), {}, r"shape \(3, 4, 5\)"),
+        ((3, 0, 5), {}, "height is 0"),
+        ((3, 4, 5), {"fit": "cover"}, "letterbox"),
+        ((3, 4, 5), {"std": 0}, "std must not be 0"),
         ((1, 4, 4), {}, "C=3"),
-        ((3, 4, 4), {"sizes": {"H": 5}}, "sizes says that H is 5"),
+        ((3, 4, 4), {"sizes": {"H": 5}}, "H=5"),
         ((1, 4, 4), {"channels": "y"}, "no luma plane"),
         ((3, 4, 4), {"std": 0}, "std must not be 0"),
         ((3, 4, 4), {"mean": [1, 2]}, "mean has 2 values"),

@@ -19,7 +19,7 @@ import typer
 
 import restride
 from restride._base.errors import Error, FormatError
-from restride._cli import cache, convert, devices, explain, formats, identify, repack, show, tune
+from restride._cli import cache, convert, devices, explain, formats, identify, preprocess, repack, show, tune
 from restride._cli.parsing import with_lists_joined
 from restride._cli.text import printable
 
@@ -32,6 +32,7 @@ app = typer.Typer(
 )
 for command in (
     convert.convert,
+    preprocess.preprocess,
     repack.repack,
     explain.explain,
     show.show,

@@ -23,11 +23,16 @@ class ChannelOrder(StrEnum):
 class Fitting(StrEnum):
     stretch = "stretch"
     letterbox = "letterbox"
+    cover = "cover"
 
 
 class Filter(StrEnum):
     bilinear = "bilinear"
     nearest = "nearest"
+    bicubic = "bicubic"
+    lanczos = "lanczos"
+    area = "area"
+    hamming = "hamming"
 
 
 PixelFormat = Annotated[
@@ -36,7 +41,7 @@ PixelFormat = Annotated[
         "--pixel-format",
         metavar="NAME",
         help="IN or OUT holds raw frames, of the format that FFmpeg calls so: rgb24, bgr0, gray16le, nv12, "
-        "yuv420p10le and many more. The options from here to --interpolation need it.",
+        "yuv420p10le and many more. The options from here to --antialias need it.",
     ),
 ]
 Width = Annotated[int | None, Option("--width", metavar="PIXELS", help="A frame's width.")]
@@ -70,13 +75,15 @@ Crop = Annotated[
 ]
 Resize = Annotated[str | None, Option("--resize", metavar="WIDTHxHEIGHT", help="Resize what is read.")]
 Fit = Annotated[
-    Fitting | None, Option("--fit", help="Stretch, the default, or keep the shape and centre it.")
+    Fitting | None,
+    Option("--fit", help="Stretch, the default; or keep the shape, and add a border or cut the centre."),
 ]
 Border = Annotated[
     str | None,
     Option("--border", metavar="X,...", help="What surrounds a letterboxed picture, from 0 to 255."),
 ]
 Interpolation = Annotated[Filter | None, Option("--interpolation", help="By default bilinear.")]
+Antialias = Annotated[bool | None, Option("--antialias", help="Resize as Pillow does.")]
 
 
 def is_source_the_frame(source: Path, target: Path, src: str | None, dst: str | None) -> bool:

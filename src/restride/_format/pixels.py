@@ -34,6 +34,8 @@ class Pixels(NamedTuple):
     """A sample is the low bits of its bytes, and not the high ones."""
     is_yuv: bool = False
     """It stays so when only the luma is taken."""
+    is_on_white: bool = False
+    """Colours are those of the picture laid over white, rounded."""
 
     @property
     def sample_bytes(self) -> int:

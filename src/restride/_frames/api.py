@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from restride._base.errors import ArgumentError
 from restride._format.formats import Format, as_format, read_sizes
-from restride._format.pixels import GRAY, LUMA, UPRIGHT
+from restride._format.pixels import GRAY, LUMA
 from restride._format.sampling import AREA, BICUBIC, BILINEAR, HAMMING, LANCZOS, NEAREST
-from restride._frames.form import read_orientation, read_switch
+from restride._frames.form import read_switch, turning
 from restride._frames.frame import Frame
 from restride._frames.geometry import FITS, LETTERBOX, STRETCH, paired, read_cuts
 from restride._frames.lists import Frames
@@ -85,12 +85,7 @@ def from_frame(
         stream: The CUDA stream or OpenCL queue for the work.
     """
     stream, names = stream_or_queue(stream, device), _read_channels(channels)
-    turn = (
-        UPRIGHT
-        if type(rotate) is int and not rotate and mirror is False
-        else read_orientation(rotate, mirror)
-    )
-    frames = Frames(frame_or_list, stream, wants_alpha="A" in names, turn=turn)
+    frames = Frames(frame_or_list, stream, wants_alpha="A" in names, seen_as=turning(rotate, mirror))
     _check_choice("fit", fit, FITS)
     filtering, borders = _read_filter(interpolation, antialias), _read_border(border, len(names), frames)
     sizes = [form.size for form in frames.forms]
@@ -106,7 +101,15 @@ def from_frame(
         reading = Reading(
             names, result_size, (), *filtering, borders, Warps(inverses[chosen], has_perspective)
         )
-    return read(frames, reading, dst, Options(dtype, mean=mean, std=std), out, device, stream)
+    return read(
+        frames,
+        reading,
+        dst,
+        Options(dtype, mean=mean, std=std, checks_units=frames.run_to_255),
+        out,
+        device,
+        stream,
+    )
 
 
 @ends_graph

@@ -36,11 +36,12 @@ class Stack(NamedTuple):
 _stacks: Recent[Hashable, Stack] = Recent(1024)
 
 
-def as_array(source: Any, *, wants_alpha: bool) -> Any:
+def as_array(source: Any, *, wants_alpha: bool | None) -> Any:
+    """With None, alpha is kept where there is any."""
     image_type: Any = getattr(sys.modules.get("PIL.Image"), "Image", ())
     if not isinstance(source, image_type):
         return source
-    mode = "RGBA" if wants_alpha else "RGB"
+    mode = "RGBA" if wants_alpha or (wants_alpha is None and source.has_transparency_data) else "RGB"
     return np.asarray(source if source.mode == mode else source.convert(mode))
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,9 +80,20 @@ class Form:
 _shared = lru_cache(maxsize=256)(Form)
 
 
+def turning(rotate: object, mirror: object) -> Callable[[Form], Form] | None:
+    if type(rotate) is int and not rotate and mirror is False:
+        return None
+    return partial(_turned, read_orientation(rotate, mirror))
+
+
 @lru_cache(maxsize=256)
-def turned(form: Form, turn: Orientation) -> Form:
+def _turned(turn: Orientation, form: Form) -> Form:
     return replace(form, orientation=form.orientation.then(turn))
+
+
+@lru_cache(maxsize=256)
+def on_white(form: Form) -> Form:
+    return replace(form, pixels=form.pixels._replace(is_on_white=True)) if "A" in form.pixels.names else form
 
 
 def lay_out(

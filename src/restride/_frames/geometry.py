@@ -41,6 +41,8 @@ class Cut(NamedTuple):
     picture: Box
     fractions: tuple[float, float, float, float] | None = None
     """If it is not whole pixels: its own x, y, width and height, from the corner of those."""
+    shown: Box | None = None
+    """For a resize by weights: the part of the result outside which all is border."""
 
     def crosses(self, frame: Size) -> bool:
         x, y, width, height = self.crop

@@ -10,7 +10,7 @@ import numpy as np
 
 from restride._api import convert
 from restride._base.errors import ArgumentError
-from restride._frames.form import read_orientation
+from restride._frames.form import turning
 from restride._frames.geometry import LETTERBOX, numbers_on_host, read_cuts
 from restride._frames.lists import Frames
 from restride._interop.graph_breaks import ends_graph
@@ -71,13 +71,13 @@ class Letterbox(_Corner):
 @ends_graph
 def letterbox(frame: Any, size: Sequence[int], *, crop: Any = None, rotate: int = 0) -> Letterbox:
     """Where `from_frame(frame, ..., size=size, fit="letterbox")` puts the picture, given this crop and turn."""
-    forms = Frames(frame, None, turn=read_orientation(rotate, False)).forms
+    forms = Frames(frame, None, seen_as=turning(rotate, False)).forms
     result, cuts = read_cuts([form.size for form in forms], crop, size, LETTERBOX, may_cross=True)
     if len(set(cuts)) != 1:
         raise ArgumentError(
             "each picture has a letterbox of its own; ask for one frame and one box at a time"
         )
-    pixels, picture, fractions = cuts[0]
+    pixels, picture, fractions, _ = cuts[0]
     x, y, width, height = fractions or (0, 0, pixels.width, pixels.height)
     found = Letterbox(min(result[0] / width, result[1] / height), picture.x, picture.y)
     found._scales, found._origin = (

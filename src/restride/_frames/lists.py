@@ -12,9 +12,8 @@ import numpy as np
 
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._base.lazy import lazy
-from restride._format.pixels import UPRIGHT, Orientation
 from restride._frames.arrays import Stack, as_array, view_pictures
-from restride._frames.form import Form, turned
+from restride._frames.form import Form
 from restride._frames.frame import Frame, add_views, first_array, maps_file, with_copies
 from restride._frames.overlaps import first_overlap, overwrites, place_of, placed_planes
 from restride._plan import Footprint, choose_devices
@@ -33,11 +32,15 @@ class Frames:
         stream: object,
         *,
         are_written: bool = False,
-        wants_alpha: bool = False,
-        turn: Orientation = UPRIGHT,
+        wants_alpha: bool | None = False,
+        seen_as: Callable[[Form], Form] | None = None,
     ) -> None:
         is_list = isinstance(given, (list, tuple))
-        self.sources, self.turn, self._are_written = list(given) if is_list else [given], turn, are_written
+        self.sources, self._are_written, self._seen_as = (
+            list(given) if is_list else [given],
+            are_written,
+            seen_as,
+        )
         if not self.sources:
             raise ArgumentError("the list of frames is empty")
         self._forms: list[Form] = []
@@ -58,8 +61,8 @@ class Frames:
             raise ArgumentError(
                 "an array in a list must be one picture, (H, W) or (H, W, C); pass a stack alone"
             )
-        if turn != UPRIGHT:
-            self._forms = [turned(form, turn) for form in self._forms]
+        if seen_as:
+            self._forms = list(map(seen_as, self._forms))
         self.series = [(form, len(list(alike))) for form, alike in itertools.groupby(self._forms)]
         """Each form with the number of sources that have it."""
         if are_written and len(self.sources) > 1 and self._may_overlap():
@@ -67,7 +70,7 @@ class Frames:
         self.library = library_of(first_array(first) if isinstance(first, Frame) else self.sources[0])
         self.first = self._views[0]._replace(signature=((), (), self._forms[0].home))
 
-    def _add_array(self, source: Any, stream: object, *, wants_alpha: bool) -> Any:
+    def _add_array(self, source: Any, stream: object, *, wants_alpha: bool | None) -> Any:
         if self._are_written or type(source).__name__ == "VideoFrame":
             raise ArgumentTypeError(
                 f"expected a Frame, not {type(source).__name__}; wrap a buffer in Frame(data, ...), "
@@ -88,19 +91,25 @@ class Frames:
         """Of each picture."""
         return self._forms * (self.stack.length or 0) if self.stack else self._forms
 
+    @property
+    def run_to_255(self) -> bool:
+        return not any(form.pixels.is_data for form, _ in self.series)
+
     def copied(self, copy_of: Callable[[Any], Any], stream: object) -> Frames:
+        """In copies of all of its sources."""
         copies = [
             with_copies(each, copy_of) if isinstance(each, Frame) else copy_of(each) for each in self.sources
         ]
-        return Frames(copies[0] if self.stack else copies, stream, turn=self.turn)
+        return Frames(copies[0] if self.stack else copies, stream, seen_as=self._seen_as)
 
-    def part_of_stack(self, first: int, length: int) -> Frames:
-        assert self.stack
+    def part(self, first: int, length: int, stream: object) -> Frames:
+        """Some neighbouring pictures."""
+        if not self.stack:
+            sources = self.sources[first : first + length]
+            return Frames(sources, stream, are_written=self._are_written, seen_as=self._seen_as)
         part, (view,) = copy.copy(self), self._views
-        part.stack, part._views = (
-            self.stack._replace(length=length),
-            [view._replace(address=view.address + first * self.stack.stride)],
-        )
+        part.stack = self.stack._replace(length=length)
+        part._views = [view._replace(address=view.address + first * self.stack.stride)]
         return part
 
     def devices(self, out: View | None, device: object, stream: object) -> tuple[Device, Device]:

@@ -33,7 +33,7 @@ def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
         if LUMA not in pixels.names:
             raise ArgumentError(f'a picture in {form.pixel_format} has no luma plane; use channels="gray"')
         pixels = pixels.only(LUMA)
-    elif not draws and "A" not in channels:
+    elif not (draws or "A" in channels or pixels.is_on_white):
         pixels = pixels.only("YUVRGB")
     if form.is_interlaced and any(component.y_shift for component in pixels.components):
         if draws and (form.height % 4 or form.orientation != UPRIGHT):

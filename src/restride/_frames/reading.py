@@ -100,6 +100,16 @@ def read(
     return result if out is None else out
 
 
+def upload_if_needed(frames: Frames, device: Any, stream: Any) -> Frames:
+    """For those who read them in parts."""
+    source_device, target_device = frames.devices(None, device, stream)
+    return (
+        frames.copied(partial(_copied_to, target_device, stream), stream)
+        if target_device and not source_device
+        else frames
+    )
+
+
 def stream_on(device: Device, stream: Any, view: View) -> Any:
     """An OpenCL device's name does not say which of its contexts is meant, but a queue does."""
     if stream is None and isinstance(device, OpenCl):
@@ -152,7 +162,7 @@ def _are_alike(frames: Frames, reading: Reading) -> bool:
 def _alike(
     frames: Frames, reading: Reading, tensor: ConvertTask, device: Device
 ) -> tuple[Any, tuple[int, ...], dict[str, Any]]:
-    ((form, count),), (crop, picture, _) = frames.series, reading.cuts[0]
+    ((form, count),), (crop, picture, *_) = frames.series, reading.cuts[0]
     coding, lead = coding_of(form, reading.channels, draws=False), tensor.dst.sides("W")[0]
     filter_ = filter_for(crop, picture, reading.interpolation)
     is_odd = filter_ == COPY and starts_odd(form, crop.x - picture.x - lead)

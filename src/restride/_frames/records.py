@@ -50,7 +50,7 @@ def _place_part(picture: Box) -> bytes:
 
 
 def _cut_part(cut: Cut) -> bytes:
-    crop, picture, fractions = cut
+    crop, picture, fractions, _ = cut
     x, y, width, height = fractions or (0, 0, crop.width, crop.height)
     numbers = cropping(crop) | {
         "crop_width": int(width), "crop_height": int(height),
@@ -116,7 +116,7 @@ def resize_records(
 
 
 def _passes_part(form: Form, cut: Cut, size: Size, weights: _Weights) -> bytes:
-    crop, picture, fractions = cut
+    crop, picture, fractions, _ = cut
     # Pillow starts with the vertical pass where that sheds over twice as many pixels.
     is_vertical_first = crop.height - picture.height > max(2 * (crop.width - picture.width), 0)
     is_resized = fractions is not None or crop[2:] != picture[2:]
@@ -145,7 +145,8 @@ def _pass(form: Form, cut: Cut, axis: int, extent: int, weights: _Weights) -> tu
     begin, length = cut.fractions[axis::2] if cut.fractions else (0, window)
     is_reversed = form.orientation.reverses_y if axis else form.orientation.reverses_x
     start = side - start - window if is_reversed else start
-    first, stop = max(-offset, 0), min(size, extent - offset)
+    corner, room = cut.shown[axis::2] if cut.shown else (0, extent)
+    first, stop = max(-offset, corner - offset, 0), min(size, extent - offset, corner + room - offset)
     table = weights.table(
         _Axis(window, size, first, stop - first, is_reversed, start & 1, begin, begin + length)
     )

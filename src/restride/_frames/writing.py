@@ -112,10 +112,9 @@ def _resize_and_draw(
         reading = Reading(
             channels, frame_size, [cut] * count, writing.interpolation, writing.antialias, borders
         )
-        resized = read(pictures.part_of_stack(first, count), reading, PICTURES, Options(), None, None, stream)
-        targets = Frames(frames.sources[first : first + count], stream, are_written=True)
+        resized = read(pictures.part(first, count, stream), reading, PICTURES, Options(), None, None, stream)
         own_sizes = {"N": count, "C": sizes["C"], "H": frame_size[1], "W": frame_size[0]}
-        _draw(resized, PICTURES, own_sizes, targets, writing, device, stream)
+        _draw(resized, PICTURES, own_sizes, frames.part(first, count, stream), writing, device, stream)
         first += count
 
 
@@ -128,7 +127,7 @@ def _draw(
     device: Device,
     stream: Any,
 ) -> None:
-    options = Options(sizes=sizes, mean=writing.mean, std=writing.std)
+    options = Options(sizes=sizes, mean=writing.mean, std=writing.std, checks_units=frames.run_to_255)
     tensor, operands, extents = read_call(fmt, PICTURES, options, stream, has_out=True, denormalises=True)
     codings = [coding_of(form, writing.channels, draws=True) for form, _ in frames.series]
     is_aligned, is_one = device is not None and frames.have_aligned_rows(), len(frames.series) == 1

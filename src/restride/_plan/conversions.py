@@ -40,7 +40,7 @@ from restride._plan.running import run
 from restride._plan.shortcuts import Shortcut, shortcut_for
 from restride._plan.task import Task, Types
 from restride._runtime import tuned
-from restride._runtime.arrays import ArrayType, View, library_of
+from restride._runtime.arrays import ArrayType, Library, View, library_of
 from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._runtime.opencl.limits import channel_for
 from restride._runtime.tuning.search import read_level
@@ -217,15 +217,19 @@ def convert(
     device: Any = None,
     stream: Any = None,
     key: Hashable = None,
+    like: Library | None = None,
 ) -> Any:
-    """For an array that can simply be read, as one that PyTorch is tracing or a Dask array cannot."""
+    """For an array that can simply be read, as one that PyTorch is tracing or a Dask array cannot.
+
+    The result is of x's library, unless it is to be `like` another's.
+    """
     library, stream = library_of(x), stream_or_queue(stream, device)
     views = {SRC: library.view(x, stream)}
     if out is not None:
         views[DST] = view_of_out(out, stream)
     task, operands, sizes = read_call(src, dst, options, stream, has_out=out is not None, is_tensor=True)
     views |= operands.views
-    program = find_program(task, list(views.values()), sizes, library, device, stream)
+    program = find_program(task, list(views.values()), sizes, like or library, device, stream)
     conversion = program.setting.job.about
     values = operands.values_for(conversion)
     if conversion.work.rule.is_wide:

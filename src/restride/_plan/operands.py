@@ -174,8 +174,8 @@ class Operands:
         for name, used in on_host.items():
             if check := {MEAN: check_mean, STD: check_std}.get(spoken_name(name)):
                 check(self._given[name], used)
-        holds_bytes = self._checks_units and conversion.src.element == UINT8 and SRC_SCALE not in self.views
-        if (holds_bytes or not self._is_tensor) and MEAN in given and STD in given:
+        holds_bytes = conversion.src.element == UINT8 and SRC_SCALE not in self.views
+        if self._checks_units and (holds_bytes or not self._is_tensor) and MEAN in given and STD in given:
             check_units(given[MEAN], given[STD], is_tensor=self._is_tensor)
 
     def _are_same(self, *names: str) -> bool:

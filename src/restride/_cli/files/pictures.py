@@ -56,15 +56,20 @@ for _library in ("PIL", "imagecodecs", "tifffile"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-def read(file: IO[bytes], *, as_rgb: bool = False) -> Contents:
-    """`as_rgb` drops alpha and repeats grey."""
+def pixels_of(file: IO[bytes]) -> NDArray[Any]:
+    """Upright, as HWC."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            pixels = _upright(*_decode(file))
+            return _upright(*_decode(file))
     except UnidentifiedImageError:
         raise unreadable(file, f"it is not a picture in any of {', '.join(_READABLE)}, TIFF") from None
     except Exception as error:  # Decoders report damage with many types of exception.
         raise unreadable(file, reason(error)) from None
+
+
+def read(file: IO[bytes], *, as_rgb: bool = False) -> Contents:
+    """`as_rgb` drops alpha and repeats grey."""
+    pixels = pixels_of(file)
     if as_rgb and pixels.shape[2] <= 4:
         pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     dtype = as_dtype(pixels.dtype)

@@ -27,6 +27,8 @@ from restride._format.pixels import GRAY, LUMA, Component, Pixels
 
 _GRAY_WEIGHTS = {"R": 0.299, "G": 0.587, "B": 0.114}
 _NAN = 0x7FC00000
+ROUNDER = 1.5 * 2**23
+"""A float32 this large has no fraction, so adding it rounds."""
 
 Samples = Mapping[str, Expr]
 """The code of each component."""
@@ -72,6 +74,11 @@ class Reader:
             values |= alpha
         elif pixels.bits > 8 and not pixels.is_data:
             values = {name: clamped(value * real("gain"), 255) for name, value in values.items()}
+        if pixels.is_on_white:
+            share = values["A"] * (1 / 255)
+            values = {
+                name: 255.0 - (255.0 - value) * share + ROUNDER - ROUNDER for name, value in values.items()
+            }
         red, green, blue = (values[name] * weight for name, weight in _GRAY_WEIGHTS.items())
         values = {GRAY: red + green + blue, "A": const(pixels.opaque, F32), **values}
         return [values[channel] for channel in self._channels]

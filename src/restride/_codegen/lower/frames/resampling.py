@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, const, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import Pixel, Reader, Samples
+from restride._codegen.lower.frames.reader import ROUNDER, Pixel, Reader, Samples
 from restride._codegen.lower.frames.records import FIRST, SECOND, WEIGHTS
 from restride._codegen.lower.frames.weights import BLOCK, PRECISION
 from restride._codegen.lower.indexing import Divisor, is_below
@@ -20,7 +20,6 @@ from restride._format.sampling import Resampling
 
 TILES_ACROSS, TILES_DOWN = Divisor("tiles_across"), Divisor("tiles_down")
 TAP_BYTES = 4 * BLOCK
-_ROUNDER = 1.5 * 2**23
 _GRAY_WEIGHTS = (19595, 38470, 7471)
 """Pillow's, in 16 bits."""
 
@@ -109,7 +108,7 @@ class Tile:
         levels = self.reader.colour(samples)
         if key.is_exact:
             names = "RGB" if self._weighs_gray else key.channels
-            are_levels = key.pixels.bits == 8 and "Y" not in samples
+            are_levels = key.pixels.bits == 8 and "Y" not in samples and not key.pixels.is_on_white
             levels = [
                 samples[name].to(I32) if are_levels and name in samples else _rounded(value)
                 for name, value in zip(names, levels, strict=True)
@@ -167,4 +166,4 @@ class Tile:
 
 def _rounded(value: Expr) -> Expr:
     """To the nearest byte, and from a tie to the even one."""
-    return (value + _ROUNDER).view(I32) & 0xFF
+    return (value + ROUNDER).view(I32) & 0xFF

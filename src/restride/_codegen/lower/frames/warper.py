@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from restride._codegen.ir import F32, I32, Builder, Expr, const, iota, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import Pixel, Reader
+from restride._codegen.lower.frames.reader import ROUNDER, Pixel, Reader
 from restride._codegen.lower.frames.sampler import Put, between
 from restride._codegen.lower.indexing import is_below
 from restride._codegen.lower.quantise import divide
@@ -18,7 +18,6 @@ from restride._format.sampling import BICUBIC, NEAREST, PERSPECTIVE, Sampling
 
 _FAR = 1 << 16
 """Outside every frame."""
-_ROUNDER = 1.5 * 2**23
 _SHARPNESS = -0.75
 """Of OpenCV's cubic."""
 
@@ -90,7 +89,7 @@ class Warper:
     def _taps(self, place: Expr, extent: str, *, is_reversed: bool) -> _Taps:
         # A NaN, from the horizon of a perspective, is outside too.
         place, size = minimum(maximum(place, -_FAR), _FAR), self._planes.number(f"frame_{extent}")
-        nearest, fraction = place + _ROUNDER - _ROUNDER, None
+        nearest, fraction = place + ROUNDER - ROUNDER, None
         indices = [nearest.to(I32)]
         if self._key.filter != NEAREST:
             before = select(nearest > place, nearest - 1, nearest)
