@@ -31,16 +31,21 @@ def test_each_picture_gets_a_file_with_all_outputs(restride, photos):
 
 
 def test_one_picture_to_raw_bytes(restride, photos, backend):
-    restride(
-        f"preprocess photos/más/cat.png . --config preprocessor_config.json --to HWC --dtype float16 --as bin --device {backend.name}"
-    )
+    options = f"--to HWC --dtype float16 --as bin --device {backend.name}"
+    restride(f"preprocess photos/más/cat.png . --config preprocessor_config.json {options}")
     expected = rs.preprocessor(DETR, "HWC", dtype="float16")(noise(1, 20, 20))["pixel_values"]
     assert (photos.parent / "cat.png.bin").read_bytes() == expected.tobytes()
 
 
 def test_a_damaged_picture_is_named_and_the_others_are_written(restride, photos):
     (photos / "bad.png").write_bytes(b"\x89PNG")
-    restride.fails("preprocess photos inputs --config . --as npy", "left out 1 picture", "bad.png")
+    status, out, err = restride.run("preprocess photos inputs --config . --as npy")
+    assert (status, "2 pictures" in out, "left out 1 picture" in err, "bad.png" in err) == (
+        1,
+        True,
+        True,
+        True,
+    )
     assert np.load("inputs/cat.JPG.npy").shape == (1, 3, 26, 16)
 
 
@@ -53,5 +58,5 @@ def test_a_damaged_picture_is_named_and_the_others_are_written(restride, photos)
     ],
 )
 def test_a_refusal_makes_nothing(restride, photos, arguments, message):
-    restride.fails(f"preprocess {arguments}", message)
+    assert message in restride.refuses(f"preprocess {arguments}")
     assert not (photos.parent / "inputs").exists()

@@ -62,6 +62,7 @@ def convert(
     fit: frame_options.Fit = None,
     border: frame_options.Border = None,
     interpolation: frame_options.Interpolation = None,
+    antialias: frame_options.Antialias = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Convert the tensors in a file to another layout and dtype.
@@ -92,7 +93,7 @@ def convert(
     }  # fmt: skip
     picking = {
         "--frame": index, "--crop": crop, "--resize": resize,
-        "--fit": fit, "--border": border, "--interpolation": interpolation,
+        "--fit": fit, "--border": border, "--interpolation": interpolation, "--antialias": antialias,
     }  # fmt: skip
     reads_frames = pixel_format is not None and is_source_the_frame(source, target, src, dst)
     writes_frames = pixel_format is not None and not reads_frames
@@ -135,7 +136,7 @@ def convert(
                 read_integers("--stride", strides, "2048,1024,1024"),
                 read_integers("--offsets", offsets, "0,2048*1088"),
                 steps[0] if steps else None, matrix, range_, channels, index,
-                _geometry(crop, resize, fit, border, interpolation),
+                _geometry(crop, resize, fit, border, interpolation, antialias),
             )  # fmt: skip
             jobs = (read_frames if reads_frames else write_frames)(source, target, raw, request, progress)
     if not quiet:
@@ -145,10 +146,21 @@ def convert(
 
 
 def _geometry(
-    crop: str | None, resize: str | None, fit: str | None, border: str | None, interpolation: str | None
+    crop: str | None,
+    resize: str | None,
+    fit: str | None,
+    border: str | None,
+    interpolation: str | None,
+    antialias: bool | None,
 ) -> dict[str, object]:
     if resize is None:
-        refuse_given({"--fit": fit, "--border": border, "--interpolation": interpolation}, "needs --resize")
+        resizing = {
+            "--fit": fit,
+            "--border": border,
+            "--interpolation": interpolation,
+            "--antialias": antialias,
+        }
+        refuse_given(resizing, "needs --resize")
     borders = read_numbers("--border", border)
     arguments = {
         "crop": read_integers("--crop", crop, "0,0,640,480", 4),
@@ -156,6 +168,7 @@ def _geometry(
         "fit": fit and str(fit),
         "border": borders[0] if borders and len(borders) == 1 else borders,
         "interpolation": interpolation and str(interpolation),
+        "antialias": antialias,
     }
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -19,7 +19,7 @@ from restride._plan import permutation
 from restride._runtime.arrays import View, library_of
 
 _CHANNELS = {1: "Y", 2: "YA", 3: "RGB", 4: "RGBA"}
-_SAMPLE_DTYPES = ("uint8", "uint16", "float32")
+_SAMPLE_DTYPES = ("bool", "uint8", "uint16", "float32")
 
 
 class Stack(NamedTuple):
@@ -74,7 +74,7 @@ def _check_is_picture(view: View, spec: ArraySpec) -> None:
             f"an array of shape {shape} has {shape[-1]} channels, but a picture has 1 to 4, and has them last; "
             "if they come first, pass a transposed view, which costs nothing"
         )
-    if dtype.kind == "opaque" or (dtype.is_integer and dtype.bits > 16):
+    if (dtype.kind == "opaque" and dtype.name != "bool") or (dtype.is_integer and dtype.bits > 16):
         raise ArgumentTypeError(f"a picture has dtype {dtype}; cast it to uint8, uint16 or float32")
 
 

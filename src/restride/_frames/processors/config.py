@@ -43,7 +43,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "Siglip": {"size": [224, 224], "do_convert_rgb": True},
     DETR: {
         "size": {"shortest_edge": 800, "longest_edge": 1333}, "max_size": 1333, "resample": 2,
-        "do_pad": None, "pad_and_return_pixel_mask": True, **_IMAGENET,
+        "do_pad": True, "pad_and_return_pixel_mask": True, **_IMAGENET,
     },
     QWEN: {
         "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}, "min_pixels": None, "max_pixels": None,
@@ -115,9 +115,19 @@ def read_settings(source: str | os.PathLike[str] | Mapping[str, Any]) -> Setting
         raise ArgumentError(
             f"restride does not know the setting {', '.join(unknown)} of the {family} processor"
         )
-    return _settings(
-        family, defaults | {name: value for name, value in given.items() if value is not None}, given
+    return _settings(family, defaults | _stated(given), given)
+
+
+def _stated(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A switch that is null is off, and a filter bilinear. Any other null leaves the default."""
+    given = (
+        {"do_pad": given["pad_and_return_pixel_mask"], **given}
+        if "pad_and_return_pixel_mask" in given
+        else given
     )
+    switches = {name: False for name in given if name.startswith(("do_", "default_to_"))}
+    stated = {name: value for name, value in given.items() if value is not None}
+    return switches | ({"resample": 2} if "resample" in given else {}) | stated
 
 
 def _file_in(path: Path) -> Path:
@@ -177,11 +187,9 @@ def _settings(family: str, config: Mapping[str, Any], given: Mapping[str, Any]) 
         else ((0,), (1,))
     )
     converts = _is_on(config, "do_convert_rgb")
-    # These processors accept both settings, and then do not use them.
+    # Some processors accept these settings, and then do not use them.
     crops = _is_on(config, "do_center_crop") and family not in (DETR, QWEN)
-    pads = _is_on(
-        config, "pad_and_return_pixel_mask" if config["do_pad"] is None else "do_pad"
-    ) and family not in (CONVNEXT, QWEN)
+    pads = _is_on(config, "do_pad") and family not in (CONVNEXT, QWEN)
     return Settings(
         family,
         converts,

@@ -88,10 +88,10 @@ class Preprocessor:
             )
         size = self._common_size(sizes)
         reading, fmt = self._reading(size, cuts), "NCHW" if dst is None else dst
-        if not settings.crop:
+        if settings.pads and not settings.crop:
             # Padding is 0 once it is normalised.
             reading = reading._replace(borders=settings.mean * 3)
-        elif size != settings.crop:
+        elif settings.crop and size != settings.crop:
             padding = {
                 axis: (0, outer - inner) for axis, outer, inner in zip("WH", size, settings.crop, strict=True)
             }
