@@ -140,7 +140,10 @@ def main():
         seconds, ratios = measure(case, [call for call, _ in exports], device, arguments.turns)
         rows.append(ratios)
         figures = "".join(f"{ratio:>12.2f}" for ratio in ratios)
-        print(f"{case.name:<22}{case.nbytes / seconds / 1e9:>9.1f} GB/s{figures}{exports[0][1] / 1e3:>6.0f} kB", flush=True)
+        print(
+            f"{case.name:<22}{case.nbytes / seconds / 1e9:>9.1f} GB/s{figures}{exports[0][1] / 1e3:>6.0f} kB",
+            flush=True,
+        )
     for heading, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
         print(f"{heading:<36}" + "".join(f"{summary(column):>12.2f}" for column in zip(*rows, strict=True)))
 

@@ -266,7 +266,11 @@ def larger(first: int, second: int) -> int:
 
 def positive(number: int) -> int:
     """One that the caller knows to be at least 1, as a single atom, so that products of sums are not multiplied out."""
-    return number.trace.apply("{}", (number + 0,), number.hint, lowest=1) if isinstance(number, Symbol) else number
+    return (
+        number.trace.apply("{}", (number + 0,), number.hint, lowest=1)
+        if isinstance(number, Symbol)
+        else number
+    )
 
 
 def terms_of(number: int) -> Terms:

@@ -14,9 +14,23 @@ from restride._format.formats import Format, as_format
 from restride._plan import Options
 
 
-def export(folder, src, dst, *, name, dtype=None, sizes=None, mean=None, std=None, rounding="nearest", saturate=False, target="c", test=False):
+def export(
+    folder,
+    src,
+    dst,
+    *,
+    name,
+    dtype=None,
+    sizes=None,
+    mean=None,
+    std=None,
+    rounding="nearest",
+    saturate=False,
+    target="c",
+    test=False,
+):
     subject = Tensors(as_format(src), as_format(dst), Options(dtype, sizes, mean, std, rounding, saturate))
     Path(folder).mkdir(exist_ok=True)
     for each, text in Cpu(subject, name, has_test=test).files().items():
         Path(folder, each).write_text(text)
-    return [Path(folder, name+'.h'), Path(folder, name+'.c')]
+    return [Path(folder, name + ".h"), Path(folder, name + ".c")]

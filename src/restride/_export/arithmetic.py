@@ -37,7 +37,9 @@ class CappedArithmetic(CArithmetic):
 
     def _sum(self, terms: Terms) -> str:
         products = [
-            self._times(*[str(factor)] * (factor != 1 or not monomial), *[self._product(monomial)] if monomial else [])
+            self._times(
+                *[str(factor)] * (factor != 1 or not monomial), *[self._product(monomial)] if monomial else []
+            )
             for monomial, factor in terms
         ]
         return functools.reduce("capped_sum({}, {})".format, products or ["0"])

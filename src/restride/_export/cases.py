@@ -55,23 +55,49 @@ def cpu_cases(subject: Subject) -> list[Case]:
     def tiles(sample: Sample, size: int, *, is_narrow: bool = False) -> Iterator[Case]:
         name = f"narrow{sample.name}" if is_narrow else f"tiles{sample.name}_{size}"
         target = CpuTarget(size, _CPU_NATIVE)
-        for case in _case(subject, name, sample, _LONG_LOOPS, lambda each: block_schedule(each.work, target, is_narrow=is_narrow)):
+        for case in _case(
+            subject,
+            name,
+            sample,
+            _LONG_LOOPS,
+            lambda each: block_schedule(each.work, target, is_narrow=is_narrow),
+        ):
             yield case._replace(vector_bytes=size, is_for_wider=is_narrow)
 
     cases: list[Case] = []
     for sample in samples:
-        narrow = list(tiles(sample, 16, is_narrow=True)) if sample is not commonest or sample is samples[-1] else []
+        narrow = (
+            list(tiles(sample, 16, is_narrow=True))
+            if sample is not commonest or sample is samples[-1]
+            else []
+        )
         for size in _VECTOR_BYTES if sample is commonest else ():
-            cases += (case for case in tiles(sample, size) if case.schedule.key not in [each.schedule.key for each in narrow])
+            cases += (
+                case
+                for case in tiles(sample, size)
+                if case.schedule.key not in [each.schedule.key for each in narrow]
+            )
         cases += narrow
 
     def gather(described: Described, *, is_long: bool = False) -> Schedule:
-        return gather_schedule(with_fill_bounds(described.work), _CPU_NATIVE, index_type=I64 if is_long else None)
+        return gather_schedule(
+            with_fill_bounds(described.work), _CPU_NATIVE, index_type=I64 if is_long else None
+        )
 
-    plain = list(_case(subject, "plain", samples[-1], _LONG_LOOPS, lambda each: block_schedule(each.work, CpuTarget(0, _CPU_NATIVE))))
+    plain = list(
+        _case(
+            subject,
+            "plain",
+            samples[-1],
+            _LONG_LOOPS,
+            lambda each: block_schedule(each.work, CpuTarget(0, _CPU_NATIVE)),
+        )
+    )
     if not plain:
         plain += _case(subject, "gather", samples[-1], _SHORT_INDICES, gather)
-        plain += _case(subject, "long_gather", samples[-1], _SHORT_INDICES, lambda each: gather(each, is_long=True))
+        plain += _case(
+            subject, "long_gather", samples[-1], _SHORT_INDICES, lambda each: gather(each, is_long=True)
+        )
     return _complete(subject, cases + plain)
 
 
@@ -80,7 +106,9 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
     samples = subject.samples(on_gpu=True)
 
     def surfaces(conversion: Conversion) -> Surfaces:
-        return Surfaces(*(image_of(side, conversion) if has_images else None for side in (conversion.src, conversion.dst)))
+        return Surfaces(
+            *(image_of(side, conversion) if has_images else None for side in (conversion.src, conversion.dst))
+        )
 
     def tiles(described: Described) -> Schedule | None:
         schedule = lower(described.work, target, surfaces(described.conversion))
@@ -102,7 +130,9 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
 
     cases = [each for sample in samples for each in case(f"tiles{sample.name}", sample, tiles)]
     cases = [each._replace(is_aligned=True) for each in (*cases, *case("gather", samples[-1], gather))]
-    return _complete(subject, [*cases, *case("long_gather", samples[-1], lambda each: gather(each, is_last=True))])
+    return _complete(
+        subject, [*cases, *case("long_gather", samples[-1], lambda each: gather(each, is_last=True))]
+    )
 
 
 def image_of(side: Storage, conversion: Conversion) -> Image | None:
@@ -147,9 +177,15 @@ def _complete(subject: Subject, cases: list[Case]) -> list[Case]:
     """Up to the first that takes every call which the subject allows."""
     for index, case in enumerate(cases):
         trace = case.described.trace
-        own = [guard for guard in case.guards if _positive(trace, guard) is None and guard not in case.described.given]
+        own = [
+            guard
+            for guard in case.guards
+            if _positive(trace, guard) is None and guard not in case.described.given
+        ]
         if not (own or case.vector_bytes or (case.is_aligned and index + 1 < len(cases))):
             return [*cases[:index], case._replace(guards=[])]
     if cases:
-        raise ArgumentError("these layouts cannot be exported for all extents; give those of their blocked axes in sizes")
+        raise ArgumentError(
+            "these layouts cannot be exported for all extents; give those of their blocked axes in sizes"
+        )
     return []

@@ -44,7 +44,9 @@ class Cpu(Language):
             "Does one share of the work. The parts 0 to parts - 1 write different bytes, and may run at once."
         )
         return [
-            comment("Returns 0, or one of the codes.") + "\n" + prototype(f"int {self.name}", self.parameters()),
+            comment("Returns 0, or one of the codes.")
+            + "\n"
+            + prototype(f"int {self.name}", self.parameters()),
             sharing + "\n" + prototype(f"int {self.name}_part", [*self.parameters(), *_SHARE]),
         ]
 
@@ -98,7 +100,11 @@ class Cpu(Language):
         ]
         attempts = ["  int done = !sizes.dst_bytes;", *attempts, "  (void)done;"]
         if self._has_floats:
-            attempts = ["  const uintptr_t mode = swap_float_mode(IEEE_MODE);", *attempts, "  swap_float_mode(mode);"]
+            attempts = [
+                "  const uintptr_t mode = swap_float_mode(IEEE_MODE);",
+                *attempts,
+                "  swap_float_mode(mode);",
+            ]
         checks = [*self.measured(), f"  if (part < 0 || part >= parts) return {name}_bad_part;"]
         whole = listed(f"  return {name}_part(", [*(each.name for each in self.parameters()), 0, 1], ");")
         return [

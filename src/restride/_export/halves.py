@@ -32,7 +32,9 @@ def _definition(op: Op, lanes: int, shared: Definitions) -> str:
             "#elif defined(__aarch64__)", f"  __asm__({_ARM[op]});",
             "#else", *body, "#endif",
         ]  # fmt: skip
-    text = "\n".join([f"HELPER {result} {op}_x{lanes}({given} x) {{", f"  {result} y = {{0}};", *body, "  return y;", "}"])
+    text = "\n".join(
+        [f"HELPER {result} {op}_x{lanes}({given} x) {{", f"  {result} y = {{0}};", *body, "  return y;", "}"]
+    )
     text = text.replace("= {0}", "= 0") if lanes == 1 else text
     return text if lanes == 1 else f"#if VECTOR_BYTES >= {floats.size}\n{text}\n#endif"
 
@@ -44,7 +46,10 @@ def _by_rule(op: Op, lanes: int, shared: Definitions) -> list[str]:
     else:
         code.store(Memory("to", "output"), 0, _narrowed(source.load(0, U32.times(lanes))))
     body = render_body(split(specialised(code.finish(op), {}), 16), shared)
-    pointers = ["  const unsigned char *from = (const unsigned char *)&x;", "  unsigned char *to = (unsigned char *)&y;"]
+    pointers = [
+        "  const unsigned char *from = (const unsigned char *)&x;",
+        "  unsigned char *to = (unsigned char *)&y;",
+    ]
     return without_unused([*pointers, *body])
 
 

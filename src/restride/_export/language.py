@@ -32,7 +32,16 @@ class Language(ABC):
         self.subject, self.name, self._trace = subject, name, Trace()
         self.measures = subject.measures(self._trace, has_images=self.has_images)
         target = ["--target", self.target] * (self.target != "c")
-        words = ["restride", "export", "DIR", "--name", name, *subject.options, *target, *["--test"] * has_test]
+        words = [
+            "restride",
+            "export",
+            "DIR",
+            "--name",
+            name,
+            *subject.options,
+            *target,
+            *["--test"] * has_test,
+        ]
         self.command = shlex.join(words)
 
     @abstractmethod
@@ -51,10 +60,15 @@ class Language(ABC):
 
     def files(self) -> dict[str, str]:
         source = [self.notice(), f'#include "{self.name}.h"', snippet("prelude.h"), *self.definitions()]
-        return {f"{self.name}.h": self._header(), self.name + self.suffix: "\n\n".join(filter(None, source)) + "\n"}
+        return {
+            f"{self.name}.h": self._header(),
+            self.name + self.suffix: "\n\n".join(filter(None, source)) + "\n",
+        }
 
     def notice(self) -> str:
-        return comment(f"Written by restride {restride.__version__}. Do not edit it: {self.name}.h has the command.")
+        return comment(
+            f"Written by restride {restride.__version__}. Do not edit it: {self.name}.h has the command."
+        )
 
     def parameters(self) -> list[Parameter]:
         return [*self.subject.pointers, *self.subject.extents]
@@ -84,7 +98,9 @@ class Language(ABC):
             f"#ifndef {guard}\n#define {guard}",
             "\n".join(["#include <stdint.h>", *self.includes]),
             '#ifdef __cplusplus\nextern "C" {\n#endif',
-            "\n".join([comment("Why a call was refused. It has then written nothing."), "enum {", *codes, "};"]),
+            "\n".join(
+                [comment("Why a call was refused. It has then written nothing."), "enum {", *codes, "};"]
+            ),
             *self.declarations(),
             "\n".join([comment("The size of each buffer, or one of the codes."), *sizes]),
             "#ifdef __cplusplus\n}\n#endif",
@@ -110,13 +126,19 @@ class Language(ABC):
         return [
             snippet("integers.h"),
             f"typedef struct {{ int64_t {', '.join(self.measures)}; }} Sizes;",
-            function("static int measure", [*extents, Parameter("Sizes *", "sizes")], [*writer.lines, "  return 0;"]),
+            function(
+                "static int measure",
+                [*extents, Parameter("Sizes *", "sizes")],
+                [*writer.lines, "  return 0;"],
+            ),
             *public,
         ]
 
     def measured(self) -> list[str]:
         """Lines that define `sizes`, or return a code."""
-        call = listed("  const int refusal = measure(", [*(each.name for each in self.subject.extents), "&sizes"], ");")
+        call = listed(
+            "  const int refusal = measure(", [*(each.name for each in self.subject.extents), "&sizes"], ");"
+        )
         return ["  Sizes sizes;", call, "  if (refusal) return refusal;"]
 
 

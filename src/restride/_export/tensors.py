@@ -48,7 +48,9 @@ class Tensors(Subject):
         """The operands that are parameters."""
         self._formats = {SRC: self._without_arrays(src, SRC), DST: self._without_arrays(dst, DST)}
         self._options, self._given = options, read_sizes(options.sizes or {})
-        task, self._operands, _ = read_call(*self._formats.values(), options, None, has_out=False, is_tensor=True)
+        task, self._operands, _ = read_call(
+            *self._formats.values(), options, None, has_out=False, is_tensor=True
+        )
         if self._operands.on_device:
             raise ArgumentTypeError("mean and std become constants, so give them as numbers on the host")
         types = {SRC: ArrayType(ArraySpec.scalar(storage_of(src).element)), **self._operands.types()}
@@ -68,15 +70,23 @@ class Tensors(Subject):
         self.pointers = [
             Parameter("const void *", SRC, "the source"),
             Parameter("void *", DST, "the result, which must not overlap anything that is read"),
-            *(wording.array_parameter(name, dtype, self._block(name)) for name, dtype in self._arrays.items()),
+            *(
+                wording.array_parameter(name, dtype, self._block(name))
+                for name, dtype in self._arrays.items()
+            ),
         ]
         self.extents = [wording.extent_parameter(axis, self._forced.get(axis)) for axis in self._axes]
         quants = {side: self._quant_text(side) for side in _QUANTS}
         self.facts = [
             ("From", wording.about_format(self._src)),
             ("To", wording.about_format(self._dst)),
-            *[("Fixed", ", ".join(f"{axis} = {size}" for axis, size in self._given.items()))] * bool(self._given),
-            ("Values", wording.about_values(rule, options, self._formats, self._arrays) + wording.about_padding(rule, self._dst)),
+            *[("Fixed", ", ".join(f"{axis} = {size}" for axis, size in self._given.items()))]
+            * bool(self._given),
+            (
+                "Values",
+                wording.about_values(rule, options, self._formats, self._arrays)
+                + wording.about_padding(rule, self._dst),
+            ),
         ]
         self.options = [
             *wording.format_options("--from", "--from-dtype", "--from-quant", self._src, quants[SRC]),
@@ -96,7 +106,9 @@ class Tensors(Subject):
                 dtype = self._arrays[name] = library.spec(library.view(given, None)).dtype
                 if dtype.bits < 8 or not (dtype.is_integer or (stand_in and dtype.kind == "float")):
                     wanted = "real numbers" if stand_in else "integers"
-                    raise ArgumentTypeError(f"{name} has dtype {dtype}, but must hold {wanted} of 8 bits or more")
+                    raise ArgumentTypeError(
+                        f"{name} has dtype {dtype}, but must hold {wanted} of 8 bits or more"
+                    )
                 given = np.full((1,) * len(quant.block), stand_in, dtype.to_numpy())
             elif is_array(given) and math.prod(np.shape(given)) == 1:
                 given = np.asarray(given).item()
@@ -122,7 +134,10 @@ class Tensors(Subject):
 
     def _least_extents(self) -> dict[str, int]:
         """A texture's rows may have to be whole texels."""
-        tried = [dict.fromkeys(self._free, extent) for extent in (1, self._request.src.texel, self._request.dst.texel)]
+        tried = [
+            dict.fromkeys(self._free, extent)
+            for extent in (1, self._request.src.texel, self._request.dst.texel)
+        ]
         least = next(filter(self._fit, tried), tried[0])
         self._check(least)
         return least
@@ -212,14 +227,18 @@ class Tensors(Subject):
     def _typical(self, sample: Sample, elements: int) -> dict[str, int]:
         """Extents of about so many elements in all, of which the fastest axes get most."""
         pinned = {name.upper(): extent for name, extent in sample.pinned.items()}
-        multiples = {axis: math.lcm(sample.multiples.get(axis.lower(), 1), self._least[axis]) for axis in self._free}
+        multiples = {
+            axis: math.lcm(sample.multiples.get(axis.lower(), 1), self._least[axis]) for axis in self._free
+        }
         sizes = multiples | pinned
         ranks = {
             axis: min(order[::-1].index(axis) for order in map(_outer_axes, (self._src, self._dst)))
             for axis in self._free
             if axis not in pinned
         }
-        growing = [axis for axis in sorted(ranks, key=ranks.__getitem__) for _ in range(1 if ranks[axis] else 2)]
+        growing = [
+            axis for axis in sorted(ranks, key=ranks.__getitem__) for _ in range(1 if ranks[axis] else 2)
+        ]
         while growing and math.prod(self._sizes(sizes).values()) < elements:
             axis = growing.pop(0)
             larger = sizes | {axis: 2 * sizes[axis] + multiples[axis]}
@@ -275,7 +294,9 @@ class Tensors(Subject):
             quant = declared_quant(self._formats[side])
             if quant:
                 scale, zero_point = (
-                    inputs[name].view(self._arrays[name].to_numpy()).reshape(shapes[name]) if name in inputs else given
+                    inputs[name].view(self._arrays[name].to_numpy()).reshape(shapes[name])
+                    if name in inputs
+                    else given
                     for name, given in zip(_QUANTS[side], (quant.scale, quant.zero_point), strict=True)
                 )
                 quant = Quant(scale, zero_point, quant.block)

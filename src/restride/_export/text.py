@@ -57,7 +57,9 @@ def function(head: str, parameters: Sequence[Parameter], body: Sequence[str]) ->
     body = without_unused(body)
     used = set(re.findall(r"\w+", "\n".join(body)))
     unused = [f"(void){each.name};" for each in parameters if each.name not in used]
-    return "\n".join([prototype(head, parameters, " {"), *[f"  {' '.join(unused)}"] * bool(unused), *body, "}"])
+    return "\n".join(
+        [prototype(head, parameters, " {"), *[f"  {' '.join(unused)}"] * bool(unused), *body, "}"]
+    )
 
 
 def comment(*paragraphs: str) -> str:

@@ -10,7 +10,15 @@ import numpy as np
 
 from restride._base.dtypes import DType
 from restride._describe.nest import DST, SRC
-from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, SRC_SCALE, SRC_ZERO_POINT, Rule, spoken_name
+from restride._describe.rule import (
+    DST_SCALE,
+    DST_ZERO_POINT,
+    FILL,
+    SRC_SCALE,
+    SRC_ZERO_POINT,
+    Rule,
+    spoken_name,
+)
 from restride._export.text import Parameter
 from restride._format.formats import Format, read_sizes
 from restride._format.notation import Piece
@@ -22,14 +30,20 @@ _C_TYPES = {"float32": "float", "float64": "double"}
 
 
 def extent_parameter(axis: str, forced: int | None) -> Parameter:
-    about = f"the extent of {axis}, without padding" if forced is None else f"the extent of {axis}, which must be {forced}"
+    about = (
+        f"the extent of {axis}, without padding"
+        if forced is None
+        else f"the extent of {axis}, which must be {forced}"
+    )
     return Parameter("int64_t", axis.lower(), about)
 
 
 def array_parameter(name: str, dtype: DType, block: Mapping[str, int]) -> Parameter:
     pointee = _C_TYPES.get(dtype.name) or (f"{dtype}_t" if dtype.is_integer else "void")
     shape = "".join(f"[{_blocks(axis, extent)}]" for axis, extent in block.items())
-    return Parameter(f"const {pointee} *", name, f"{dtype}{shape}: the {spoken_name(name).replace('_', ' ')} of each block")
+    return Parameter(
+        f"const {pointee} *", name, f"{dtype}{shape}: the {spoken_name(name).replace('_', ' ')} of each block"
+    )
 
 
 def _blocks(extent: str, size: int) -> str:
@@ -44,18 +58,24 @@ def about_format(fmt: Storage) -> str:
 
     name = f"{fmt.preset.name}, which is {fmt.layout}" if fmt.preset else fmt.layout
     sentences = [f"{name}: {fmt.element}{''.join(f'[{extent(piece)}]' for piece in fmt.layout.pieces)}."]
-    sentences += [f"{axis} is padded by {before} before and {after} after." for axis, (before, after) in fmt.pad.items()]
+    sentences += [
+        f"{axis} is padded by {before} before and {after} after." for axis, (before, after) in fmt.pad.items()
+    ]
     sentences += [f"The stride of {axis} is rounded up to {size} bytes." for axis, size in fmt.align.items()]
     sentences += [f"The stride of {axis} is {size} bytes." for axis, size in fmt.strides.items()]
     if fmt.packing.per_byte > 1:
-        sentences.append(f"The first element of a byte is in its {'high' if fmt.packing.is_big else 'low'} bits.")
+        sentences.append(
+            f"The first element of a byte is in its {'high' if fmt.packing.is_big else 'low'} bits."
+        )
     return " ".join(sentences)
 
 
 def about_padding(rule: Rule, dst: Storage) -> str:
     fill = "the zero point" if rule.has(DST_ZERO_POINT) and dst.fill is None else dst.fill or 0
     is_padded = bool(dst.pad or dst.layout.blocked_axes)
-    sentences = [f"Padding holds {fill}."] * is_padded + ["Gaps between strides are not written."] * dst.has_gaps
+    sentences = [f"Padding holds {fill}."] * is_padded + [
+        "Gaps between strides are not written."
+    ] * dst.has_gaps
     return "".join(f" {each}" for each in sentences)
 
 
@@ -73,13 +93,21 @@ def about_values(rule: Rule, options: Options, formats: Mapping[str, Format], ar
     steps += [] if options.mean is None else [f"subtract the mean ({_numbers(options.mean, ', ')})"]
     steps += [] if options.std is None else [f"multiply by 1 / std ({_numbers(options.std, ', ')})"]
     steps += [f"divide by {operand(DST_SCALE, DST)}"] if rule.has(DST_SCALE) else []
-    sentences = [f"In float{64 if rule.is_wide else 32}, rounding each step: {', '.join(steps)}."] * bool(steps)
+    sentences = [f"In float{64 if rule.is_wide else 32}, rounding each step: {', '.join(steps)}."] * bool(
+        steps
+    )
     rounding = "toward zero" if rule.toward_zero else "to nearest, ties to even"
     if rule.dst.is_integer:
         added = f" add {operand(DST_ZERO_POINT, DST)}," if rule.has(DST_ZERO_POINT) else ""
         sentences.append(f"Round {rounding},{added} and clamp to {rule.dst}. NaN counts as 0.")
     else:
-        beyond = "the largest value" if rule.saturate or rule.toward_zero else "infinity" if rule.dst.has_infinity else "NaN"
+        beyond = (
+            "the largest value"
+            if rule.saturate or rule.toward_zero
+            else "infinity"
+            if rule.dst.has_infinity
+            else "NaN"
+        )
         sentences.append(f"Cast to {rule.dst}, rounding {rounding}. Overflow gives {beyond}.")
     return " ".join(sentences)
 
@@ -92,11 +120,21 @@ def quant_text(quant: Quant, arrays: Sequence[DType | None]) -> str:
     """As --quant takes it: a dtype stands for an array that is a parameter."""
     values = zip(arrays, (quant.scale, quant.zero_point), strict=True)
     text = ":".join(str(dtype or _numbers(value)) for dtype, value in values if value is not None)
-    return f"{text} per {','.join(f'{axis}:{extent}' for axis, extent in quant.block.items())}" if any(arrays) else text
+    return (
+        f"{text} per {','.join(f'{axis}:{extent}' for axis, extent in quant.block.items())}"
+        if any(arrays)
+        else text
+    )
 
 
 def format_options(layout: str, dtype: str, quant: str, fmt: Storage, quant_text: str) -> list[str]:
-    return [layout, str(replace(fmt, dtype=None)), dtype, str(fmt.element), *[quant, quant_text] * bool(quant_text)]
+    return [
+        layout,
+        str(replace(fmt, dtype=None)),
+        dtype,
+        str(fmt.element),
+        *[quant, quant_text] * bool(quant_text),
+    ]
 
 
 def value_options(options: Options) -> list[str]:
@@ -104,5 +142,13 @@ def value_options(options: Options) -> list[str]:
     words = ["--size", sizes] * bool(sizes)
     for name, values in (("--mean", options.mean), ("--std", options.std)):
         # A lone "0,1" would be taken for a decimal comma.
-        words += [] if values is None else [f"{name}={_numbers(values).replace('0,', '0.0,', _numbers(values).startswith('0,'))}"]
-    return words + ["--rounding", options.rounding] * (options.rounding != "nearest") + ["--saturate"] * bool(options.saturate)
+        words += (
+            []
+            if values is None
+            else [f"{name}={_numbers(values).replace('0,', '0.0,', _numbers(values).startswith('0,'))}"]
+        )
+    return (
+        words
+        + ["--rounding", options.rounding] * (options.rounding != "nearest")
+        + ["--saturate"] * bool(options.saturate)
+    )

@@ -134,7 +134,9 @@ def _viewed(constant: Expr, wanted: Type) -> Expr:
     if "float" not in (constant.type.kind, wanted.kind):
         return const(constant.detail, wanted)
     if constant.type.kind == "uint":
-        (number,) = struct.unpack({32: "<f", 64: "<d"}[wanted.bits], constant.detail.to_bytes(wanted.bits // 8, "little"))
+        (number,) = struct.unpack(
+            {32: "<f", 64: "<d"}[wanted.bits], constant.detail.to_bytes(wanted.bits // 8, "little")
+        )
         if math.isfinite(number):
             return const(number, wanted)
     return constant.view(wanted)

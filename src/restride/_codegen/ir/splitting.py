@@ -13,7 +13,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div, power_of_two_from
-from restride._codegen.ir.expressions import F32, U8, U16, Expr, Memory, Type, const, select, shuffle, uint, vector
+from restride._codegen.ir.expressions import (
+    F32,
+    U8,
+    U16,
+    Expr,
+    Memory,
+    Type,
+    const,
+    select,
+    shuffle,
+    uint,
+    vector,
+)
 from restride._codegen.ir.operations import COMPARISONS, Op
 from restride._codegen.ir.statements import Assign, Declare, Effect, For, If, Kernel, Let, Statement, Store
 
@@ -106,14 +118,18 @@ class _Splitter:
             case Op.LOAD if expr.type.size < _LEAST_BYTES:
                 return self._from_word(expr.detail.load(self._one(args[0]), uint(8 * expr.type.size)), piece)
             case Op.LOAD:
-                return [expr.detail.load(self._one(args[0]) + index * piece.size, piece) for index in range(count)]
+                return [
+                    expr.detail.load(self._one(args[0]) + index * piece.size, piece) for index in range(count)
+                ]
             case Op.VIEW if args[0].type.lanes == 1:
                 return self._from_word(self._one(args[0]), piece)
             case Op.VIEW:
                 return [each.view(piece) for each in self._pieces(args[0])]
             case Op.SHUFFLE:
                 lanes = [lane for each in args for lane in self._lanes(self._pieces(each))[: each.type.lanes]]
-                return self._gathered([None if pick is None else lanes[pick] for pick in expr.detail], expr.type)
+                return self._gathered(
+                    [None if pick is None else lanes[pick] for pick in expr.detail], expr.type
+                )
             case Op.SELECT if args[0].type.lanes == 1:
                 pairs = zip(*map(self._pieces, args[1:]), strict=True)
                 return [select(self._one(args[0]), *pair) for pair in pairs]
@@ -136,7 +152,9 @@ class _Splitter:
     def _mask(self, condition: Expr) -> Pieces:
         if condition.op in COMPARISONS:
             pairs = zip(*map(self._pieces, condition.args), strict=True)
-            return [Expr(condition.op, left.type._replace(kind="int"), (left, right)) for left, right in pairs]
+            return [
+                Expr(condition.op, left.type._replace(kind="int"), (left, right)) for left, right in pairs
+            ]
         if condition.op in (Op.CONST, Op.SPREAD):
             return self._mask_of(condition, 32)
         bits = self._pieces(condition.args[0])[0].type.bits
@@ -163,7 +181,9 @@ class _Splitter:
             whole = self._converted(pieces, Type("int", given.bits, wanted.lanes))
             return self._resized(whole, wanted)
         lanes = self._lanes(pieces)[: wanted.lanes]
-        return self._from_scalars([each.lane(lane).to(wanted) for each, lane in lanes], self._shape(wanted)[0])
+        return self._from_scalars(
+            [each.lane(lane).to(wanted) for each, lane in lanes], self._shape(wanted)[0]
+        )
 
     def _resized(self, pieces: Pieces, wanted: Type) -> Pieces:
         """Integers with twice or half the bits, until they have enough."""
@@ -203,7 +223,10 @@ class _Splitter:
     def _gathered(self, lanes: Sequence[Lane], wanted: Type) -> Pieces:
         piece, count = self._shape(wanted)
         padded = [*lanes[: wanted.lanes], *[None] * (count * piece.lanes - wanted.lanes)]
-        return [_picked(padded[first : first + piece.lanes], piece) for first in range(0, len(padded), piece.lanes)]
+        return [
+            _picked(padded[first : first + piece.lanes], piece)
+            for first in range(0, len(padded), piece.lanes)
+        ]
 
 
 def _doubled(narrow: Expr, first: int, wide: Type) -> Expr:

@@ -19,7 +19,9 @@ def render_c(kernel: Kernel, dialect: Dialect) -> str:
     return render_program({"": kernel}, dialect)
 
 
-def render_program(kernels: Mapping[str, Kernel], dialect: Dialect, constants: Mapping[str, bytes] = {}) -> str:
+def render_program(
+    kernels: Mapping[str, Kernel], dialect: Dialect, constants: Mapping[str, bytes] = {}
+) -> str:
     """Each kernel after what its types' names start with. The `constants` are memories that are not passed."""
     functions = [_CFunction(kernel, dialect, prefix, constants) for prefix, kernel in kernels.items()]
     helpers = dict.fromkeys(helper for each in functions for helper in each.helpers)
@@ -28,7 +30,11 @@ def render_program(kernels: Mapping[str, Kernel], dialect: Dialect, constants: M
 
 def byte_list(data: bytes) -> str:
     """As an array's initialiser."""
-    return "{\n" + textwrap.fill(", ".join(map(str, data)), 110, initial_indent="  ", subsequent_indent="  ") + "\n}"
+    return (
+        "{\n"
+        + textwrap.fill(", ".join(map(str, data)), 110, initial_indent="  ", subsequent_indent="  ")
+        + "\n}"
+    )
 
 
 class _CFunction:

@@ -98,7 +98,12 @@ OPENCL = Dialect(
     restrict=" restrict",
     has_addresses=False,
     arrival="{pointer} {name} = {name}_buffer + {name}_offset;",
-    spaces={"input": "__global const ", "output": "__global ", "shared": "__local ", "constant": "__constant "},
+    spaces={
+        "input": "__global const ",
+        "output": "__global ",
+        "shared": "__local ",
+        "constant": "__constant ",
+    },
     images={"input_image": "__read_only image2d_t", "output_image": "__write_only image2d_t"},
     shared="__local uint4 {name}_words[{words}];",
     constant="__constant unsigned char {name}[] __attribute__((aligned(8))) = {items};",

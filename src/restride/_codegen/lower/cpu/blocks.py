@@ -18,7 +18,19 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._base.symbols import is_known, is_open, larger, positive, smaller
-from restride._codegen.ir import I64, Builder, Expr, Kernel, Op, Variable, all_of, const, minimum, parameter, select
+from restride._codegen.ir import (
+    I64,
+    Builder,
+    Expr,
+    Kernel,
+    Op,
+    Variable,
+    all_of,
+    const,
+    minimum,
+    parameter,
+    select,
+)
 from restride._codegen.lower import indexing
 from restride._codegen.lower.cpu.open_schedule import constant_step, is_plain, lanes_of, roles, variants_of
 from restride._codegen.lower.cpu.registers import Tile, TileLoop, TileWriter
@@ -87,7 +99,9 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
     key = BlockKernel(
         rule,
         target,
-        tuple(TileLoop(extent, tuple(constant_step(steps[each]) for each in tracks)) for extent, steps in tile),
+        tuple(
+            TileLoop(extent, tuple(constant_step(steps[each]) for each in tracks)) for extent, steps in tile
+        ),
         tuple(bound.track for bound in nest.valid),
         tuple(bound.track for bound in nest.exists),
         ((None,) * len(bounds),) if masked else variants_of(bounds, tile, is_small=True) if lanes > 1 else (),
@@ -100,7 +114,9 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
     for level, (loop, length, count) in enumerate(cuts):
         arguments |= {f"extent{level}": loop.extent, f"length{level}": length, f"blocks{level}": count}
         arguments |= {f"loop{level}_{track}": loop.steps[track] for track in tracks}
-    arguments |= {f"step{level}_{track}": loop.steps[track] for level, loop in enumerate(tile) for track in tracks}
+    arguments |= {
+        f"step{level}_{track}": loop.steps[track] for level, loop in enumerate(tile) for track in tracks
+    }
     if key.stretch:
         ends = [*bounds, (SRC, work.source.in_bytes.span.stop)] if key.may_overread else bounds
         arguments |= {f"whole_{track}": larger(end - reach(tile, track)[1], 0) for track, end in ends}
@@ -136,13 +152,17 @@ def _masked_counters(nest: Nest, tile: Sequence[Loop]) -> tuple[str, ...]:
         moving = [steps for _, steps in tile if bound.track in steps]
         is_short = all(bound.track not in steps for _, steps in tile[:2])
         is_constant = all(constant_step(steps[bound.track]) for steps in moving)
-        is_apart = bound.track in dict(nest.valid) or all(constant_step(steps[DST]) is None for steps in moving)
+        is_apart = bound.track in dict(nest.valid) or all(
+            constant_step(steps[DST]) is None for steps in moving
+        )
         if moving and is_short and is_constant and is_apart:
             found.append(bound)
     return tuple(dict(found)) if any(is_open(bound.limit) for bound in found) else ()
 
 
-def _prefetch_arguments(key: BlockKernel, cuts: Sequence[_Cut], short: Sequence[Loop], is_large: int) -> Arguments:
+def _prefetch_arguments(
+    key: BlockKernel, cuts: Sequence[_Cut], short: Sequence[Loop], is_large: int
+) -> Arguments:
     box = [*(Loop(cut.length, cut.loop.steps) for cut in cuts), *short]
     across = math.prod(cut.length // side for cut, side in zip(cuts[1:], key.walked[1:], strict=True))
     stretches = positive(ceil_div(cuts[0].length, key.stretch) * across)
@@ -228,7 +248,9 @@ class _BlockWriter(TileWriter):
         """Where a block starts and stops in each loop."""
         ranges = []
         for level in range(len(self.key.walked)):
-            extent, length, count = (self.code.field(f"{name}{level}", I64) for name in ("extent", "length", "blocks"))
+            extent, length, count = (
+                self.code.field(f"{name}{level}", I64) for name in ("extent", "length", "blocks")
+            )
             rest = number // count
             index, number = number - rest * count, rest
             start = index * length
@@ -236,7 +258,10 @@ class _BlockWriter(TileWriter):
         return ranges
 
     def _walked(self, start: Position, level: int, count: Expr) -> Position:
-        return {track: value + count * self.code.field(f"loop{level}_{track}", I64) for track, value in start.items()}
+        return {
+            track: value + count * self.code.field(f"loop{level}_{track}", I64)
+            for track, value in start.items()
+        }
 
     def _moved_back(self, index: Expr, level: int) -> Expr:
         side = self.key.walked[level]

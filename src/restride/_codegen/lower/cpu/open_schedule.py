@@ -81,7 +81,9 @@ def _register_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule:
     key = RegisterKernel(
         rule,
         target,
-        tuple(TileLoop(extent, tuple(constant_step(steps[track]) for track in tracks)) for extent, steps in tile),
+        tuple(
+            TileLoop(extent, tuple(constant_step(steps[track]) for track in tracks)) for extent, steps in tile
+        ),
         tuple(bound.track for bound in nest.valid),
         tuple(bound.track for bound in nest.exists),
         variants_of(bounds, tile, is_small=is_small),
@@ -103,7 +105,9 @@ def _register_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule:
     return Schedule(key, arguments, blocks, f"tiles of {rows} rows of {lanes} lanes in registers")
 
 
-def roles(nest: Nest, rule: Rule, *, is_small: bool, max_rows: int = _MAX_ROWS) -> tuple[Loop, Loop, list[Loop], list[Loop], int]:
+def roles(
+    nest: Nest, rule: Rule, *, is_small: bool, max_rows: int = _MAX_ROWS
+) -> tuple[Loop, Loop, list[Loop], list[Loop], int]:
     """The loops along and across, the short ones, the others, and how many steps across a tile takes.
 
     The lanes run along the destination's fastest loop that is not short. If the source has another, a tile takes

@@ -174,7 +174,9 @@ class TileWriter:
         for base, group in itertools.groupby(placed, key=lambda each: each[0]):
             yield base, [each[1:] for each in group]
 
-    def _read(self, tile: Position, rows: Sequence[Row], body: Body, masked: Sequence[str]) -> Iterator[tuple[Row, Expr]]:
+    def _read(
+        self, tile: Position, rows: Sequence[Row], body: Body, masked: Sequence[str]
+    ) -> Iterator[tuple[Row, Expr]]:
         size, step, row_type = body.src_type.size, self.steps[0][SRC], body.src_type.times(self.lanes)
         for base, waiting in self._neighbours(rows, SRC):
             start, past = parameter(SRC) + self._at(tile, base, masked)[SRC], waiting[-1][0] + size
