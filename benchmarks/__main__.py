@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import restride as rs
-from benchmarks import beside, calls, cases, devices, frames, report, streams, transfers, weights
+from benchmarks import beside, calls, cases, devices, frames, pictures, report, streams, transfers, weights
 from benchmarks.growth import growth
 
 LISTED = ("large", "small", "ttc")
@@ -18,6 +18,7 @@ OTHERS = {
     "crossing": transfers.crossing,
     "weights": weights.weights,
     "frames": frames.frames,
+    "pictures": pictures.pictures,
     "calls": calls.calls,
 }
 MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_opencl}

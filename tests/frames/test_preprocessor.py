@@ -27,7 +27,8 @@ SIZES = [
 ]  # fmt: skip
 COMMON = {
     "size": SIZES, "default_to_square": [True, False], "do_resize": [True, True, False, None],
-    "resample": [*range(6), None], "do_center_crop": [True, False], "crop_size": [15, [9, 40], {"height": 27, "width": 14}],
+    "resample": [*range(6), None],
+    "do_center_crop": [True, False], "crop_size": [15, [9, 40], {"height": 27, "width": 14}],
     "do_rescale": [True, True, False], "rescale_factor": [1 / 127.5], "do_normalize": [True, True, False],
     "image_mean": [0.3, [0.1, 0.2, 0.3]], "image_std": [0.4, [0.5, 0.6, 0.7]],
     "do_pad": [True, True, False, None], "pad_size": [{"height": 301, "width": 400}], "do_convert_rgb": [True, False],
@@ -86,7 +87,7 @@ def test_random_settings(family):
         images = [Image.fromarray(noise(seed, *shape, 3)) for shape in shapes]
         try:
             expected = by_transformers(config, images)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, AttributeError):
             return
         assert_like(rs.preprocessor(config)(images), expected)
         compared.append(seed)

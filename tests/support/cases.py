@@ -287,7 +287,8 @@ def schedules(kind, seed=0):
 
     def lower(real, work, target, surfaces, knobs):
         is_cpu = isinstance(target, CpuTarget)
-        if work.rule.fill_bounds is not None:
+        frames = getattr(work.rule.loader, "frames", None)
+        if work.rule.fill_bounds is not None or (frames and frames.has_records):
             return real(work, target, surfaces, knobs)
         if kind == "gather":
             return gather_schedule(work, target.native, *() if is_cpu else (surfaces, 32))
