@@ -159,7 +159,7 @@ def random_case(seed, most_elements=20_000, dtypes=(*oracle.NUMBERS, "complex128
         if given not in oracle.NUMBERS or draw.random() < 0.4
         else draw.choice([name for name in dtypes if name in oracle.NUMBERS])
     )
-    rules = _random_rules(draw, rng, sizes["C"]) if given in oracle.NUMBERS else {}
+    rules = random_rules(draw, rng, sizes["C"]) if given in oracle.NUMBERS else {}
     logical = oracle.random_values(rng, list(sizes.values()), given)
     fill = draw.choice([None, None, 3, 1 + 2j if wanted == "complex128" else 112])
     expected = dst.pack(oracle.convert_values(logical, wanted, **_per_channel(rules, axes)), axes, fill or 0)
@@ -203,7 +203,7 @@ def random_quantised_case(seed, most_elements=20_000, variant=0):
         else None
         for name in (given, wanted)
     )
-    rules = _random_rules(draw, rng, sizes["C"]) if draw.random() < 0.5 else {}
+    rules = random_rules(draw, rng, sizes["C"]) if draw.random() < 0.5 else {}
     steps = {
         step: [oracle.per_element(values, quant.block, sizes) for values in (quant.scale, quant.zero_point)]
         for step, quant in (("dequantise", src_quant), ("quantise", dst_quant))
@@ -214,7 +214,7 @@ def random_quantised_case(seed, most_elements=20_000, variant=0):
     converted = oracle.convert_values(logical, wanted, **_per_channel(rules, axes), **steps)
     arrays = [
         src.pack(logical, axes, oracle.random_values(rng, [], given)),
-        dst.pack(converted, axes, fill or _default_fill(dst, dst_quant, sizes)),
+        dst.pack(converted, axes, fill or default_fill(dst, dst_quant, sizes)),
     ]
 
     orders = draw.choices(["little", "little", "big"], k=2)
@@ -236,7 +236,7 @@ def random_quantised_case(seed, most_elements=20_000, variant=0):
     )
 
 
-def _default_fill(layout, quant, sizes):
+def default_fill(layout, quant, sizes):
     """The zero point of each position's block, and 0 along an axis that has zero points of its own."""
     if not quant or not np.ndim(quant.zero_point):
         return quant.zero_point if quant else 0
@@ -261,7 +261,7 @@ def _random_quant(draw, rng, sizes, name):
     return rs.Quant(restrided(draw, scale), zero_point, block)
 
 
-def _random_rules(draw, rng, channels):
+def random_rules(draw, rng, channels):
     rules = {}
     for name in ("mean", "std"):
         if draw.random() < 0.15:

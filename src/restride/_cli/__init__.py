@@ -19,7 +19,19 @@ import typer
 
 import restride
 from restride._base.errors import Error, FormatError
-from restride._cli import cache, convert, devices, explain, formats, identify, preprocess, repack, show, tune
+from restride._cli import (
+    cache,
+    convert,
+    devices,
+    explain,
+    export,
+    formats,
+    identify,
+    preprocess,
+    repack,
+    show,
+    tune,
+)
 from restride._cli.parsing import with_lists_joined
 from restride._cli.text import printable
 
@@ -34,6 +46,7 @@ for command in (
     convert.convert,
     preprocess.preprocess,
     repack.repack,
+    export.export,
     explain.explain,
     show.show,
     identify.identify,

@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`: its arguments."""
 
 from __future__ import annotations
 
@@ -7,30 +7,61 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from restride._base.errors import ArgumentError
+from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._export.cpu import Cpu
+from restride._export.cuda import Cuda
+from restride._export.folder import write_files
+from restride._export.language import Language
+from restride._export.names import check_is_free, read_name
+from restride._export.opencl import OpenCl
+from restride._export.self_test import self_test
 from restride._export.tensors import Tensors
 from restride._format.formats import Format, as_format
 from restride._plan import Options
+from restride._runtime.cpu.float_mode import in_default_float_mode
+
+_LANGUAGES: Mapping[str, type[Language]] = {each.target: each for each in (Cpu, Cuda, OpenCl)}
 
 
+@in_default_float_mode
 def export(
-    folder,
-    src,
-    dst,
+    folder: str | os.PathLike[str],
+    src: str | Format,
+    dst: str | Format,
     *,
-    name,
-    dtype=None,
-    sizes=None,
-    mean=None,
-    std=None,
-    rounding="nearest",
-    saturate=False,
-    target="c",
-    test=False,
-):
+    name: str,
+    dtype: Any = None,
+    sizes: Mapping[str, int] | None = None,
+    mean: Any = None,
+    std: Any = None,
+    rounding: Literal["nearest", "toward_zero"] = "nearest",
+    saturate: bool = False,
+    target: Literal["c", "cuda", "opencl"] = "c",
+    test: bool = False,
+) -> list[Path]:
+    """Write a conversion as source code that needs no Python, and return the files, the header first.
+
+    Args:
+        folder: Where to write. It is made if need be. Only files of an earlier export are replaced.
+        src: The source's format, with its dtype.
+        dst: The result's format. An array in the `Quant` of either becomes an argument, and only its dtype counts.
+        name: Of the function and of the files; a C identifier.
+        dtype: The result's dtype, as for `convert`.
+        sizes: The extents to fix. The others become arguments, in the order of the source's axes.
+        mean: As for `convert`. It becomes a constant.
+        std: Likewise.
+        rounding: As for `convert`.
+        saturate: Likewise.
+        target: "c" for CPUs, "cuda" or "opencl".
+        test: Whether to add a program that checks the code on the machine that runs it.
+    """
+    if not isinstance(folder, (str, os.PathLike)):
+        raise ArgumentTypeError(f"folder must be a path, not {folder!r}")
+    if not isinstance(target, str) or target not in _LANGUAGES:
+        raise ArgumentError(f'target is {target!r}; choose "c", "cuda" or "opencl"')
+    name = read_name(name)
     subject = Tensors(as_format(src), as_format(dst), Options(dtype, sizes, mean, std, rounding, saturate))
-    Path(folder).mkdir(exist_ok=True)
-    for each, text in Cpu(subject, name, has_test=test).files().items():
-        Path(folder, each).write_text(text)
-    return [Path(folder, name + ".h"), Path(folder, name + ".c")]
+    language = _LANGUAGES[target](subject, name, has_test=bool(test))
+    files = language.files() | (self_test(language) if test else {})
+    check_is_free(name, files.values())
+    return write_files(Path(folder), files)

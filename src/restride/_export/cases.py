@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from restride._base.errors import ArgumentError
-from restride._base.symbols import Guard, Trace, hint
-from restride._codegen.ir import I64, Kernel, Op
-from restride._codegen.lower import Image, Schedule, Surfaces, lower, with_fill_bounds
+from restride._base.symbols import Guard, Trace, hint, is_open
+from restride._codegen.ir import I64, Field, Kernel, Op, const
+from restride._codegen.lower import Channel, Image, Schedule, Surfaces, lower, with_fill_bounds
 from restride._codegen.lower.cpu.blocks import block_schedule
 from restride._codegen.lower.gather import GatherKernel, gather_schedule
+from restride._codegen.render.host_c import c_type, literal
 from restride._codegen.target import CpuTarget, GpuTarget
 from restride._describe.conversion import Conversion
-from restride._describe.work import Work
 from restride._export.arithmetic import CArithmetic
 from restride._export.subject import Described, Sample, Subject
 from restride._format.storage import Storage
@@ -129,17 +129,34 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
         return _case(subject, name, sample, _SHORT_INDICES, lowered, on_gpu=True)
 
     cases = [each for sample in samples for each in case(f"tiles{sample.name}", sample, tiles)]
-    cases = [each._replace(is_aligned=True) for each in (*cases, *case("gather", samples[-1], gather))]
+    cases += case("gather", samples[-1], gather)
+    cases = [each._replace(is_aligned=not has_images) for each in cases]
     return _complete(
         subject, [*cases, *case("long_gather", samples[-1], lambda each: gather(each, is_last=True))]
     )
 
 
+def channel_of(side: Storage) -> Channel | None:
+    return channel_for(side.element, side.texel) if side.is_texture and not side.has_gaps else None
+
+
 def image_of(side: Storage, conversion: Conversion) -> Image | None:
-    if not side.is_texture or side.has_gaps:
+    if not (channel := channel_of(side)):
         return None
     height, width, _ = side.shape(conversion.sizes)
-    return Image(channel_for(side.element, side.texel), width, height)
+    return Image(channel, width, height)
+
+
+def field_value(field: Field, value: Any, writer: CArithmetic) -> str:
+    """A number, a symbol or an expression in C, as the field's type."""
+    if isinstance(value, str):
+        return value
+    if field.type.kind == "float":
+        return literal(value, field.type)
+    if not is_open(value):
+        return literal(const(hint(value), field.type).detail, field.type)
+    text = writer.number(value)
+    return text if field.type == I64 else f"({c_type(field.type)}){text}"
 
 
 def _case(
@@ -182,7 +199,9 @@ def _complete(subject: Subject, cases: list[Case]) -> list[Case]:
             for guard in case.guards
             if _positive(trace, guard) is None and guard not in case.described.given
         ]
-        if not (own or case.vector_bytes or (case.is_aligned and index + 1 < len(cases))):
+        # An OpenCL device may refuse a tile's work-group.
+        has_other_needs = case.vector_bytes or case.is_aligned or case.kernel.shared_bytes
+        if not (own or has_other_needs):
             return [*cases[:index], case._replace(guards=[])]
     if cases:
         raise ArgumentError(

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from restride._base.symbols import hint, is_open
-from restride._codegen.ir import I64, Field, Kernel, Op, expressions_in, specialised, split
+from restride._codegen.ir import Kernel, Op, expressions_in, specialised, split
 from restride._codegen.render.c import byte_list
-from restride._codegen.render.host_c import Definitions, c_type, literal, render_body
-from restride._export.cases import Case, cpu_cases
+from restride._codegen.render.host_c import Definitions, c_type, render_body
+from restride._export.cases import Case, cpu_cases, field_value
 from restride._export.halves import half_casts
 from restride._export.language import Language, passed
 from restride._export.subject import Subject
@@ -114,15 +113,6 @@ class Cpu(Language):
 
     def test_harness(self, arguments: Sequence[str]) -> str:
         return snippet("test_cpu.h", name=self.name, arguments=", ".join(arguments))
-
-
-def field_value(field: Field, value: object, writer: object) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float) or field.type.kind == "float":
-        return literal(value, field.type)
-    text = writer.number(value)
-    return text if field.type == I64 else f"({c_type(field.type)}){text}"
 
 
 def _prepared(case: Case) -> Kernel:

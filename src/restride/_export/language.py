@@ -27,22 +27,15 @@ class Language(ABC):
     has_images: ClassVar[bool] = False
     includes: ClassVar[Sequence[str]] = ()
     more_codes: ClassVar[dict[str, str]] = {}
+    first_code: ClassVar[int] = 1
+    """Codes count down from minus this, clear of those of the language's own runtime."""
 
     def __init__(self, subject: Subject, name: str, *, has_test: bool) -> None:
         self.subject, self.name, self._trace = subject, name, Trace()
         self.measures = subject.measures(self._trace, has_images=self.has_images)
         target = ["--target", self.target] * (self.target != "c")
-        words = [
-            "restride",
-            "export",
-            "DIR",
-            "--name",
-            name,
-            *subject.options,
-            *target,
-            *["--test"] * has_test,
-        ]
-        self.command = shlex.join(words)
+        options = ["--name", name, *subject.options, *target, *["--test"] * has_test]
+        self.command = f"restride export DIR {shlex.join(options)}"
 
     @abstractmethod
     def requirements(self) -> str:
@@ -56,7 +49,10 @@ class Language(ABC):
 
     @abstractmethod
     def test_harness(self, arguments: Sequence[str]) -> str:
-        """Defines `convert`, which passes these arguments on."""
+        """Defines `test_convert`, which passes these arguments on."""
+
+    def pointer_type(self, pointer: Parameter) -> str:
+        return pointer.type
 
     def files(self) -> dict[str, str]:
         source = [self.notice(), f'#include "{self.name}.h"', snippet("prelude.h"), *self.definitions()]
@@ -89,7 +85,7 @@ class Language(ABC):
         )
         codes = [
             f"  {name}_{code} = {-number}, {comment(about)}"
-            for number, (code, about) in enumerate((_CODES | self.more_codes).items(), 1)
+            for number, (code, about) in enumerate((_CODES | self.more_codes).items(), self.first_code)
         ]
         sizes = [prototype(f"int64_t {name}_{measure}", subject.extents) for measure in self.measures]
         guard = f"RESTRIDE_EXPORT_{name}_H"

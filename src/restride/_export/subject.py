@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from restride._base.dtypes import DType
 from restride._base.symbols import Guard, Trace
+from restride._codegen.lower import Channel
 from restride._describe.conversion import Conversion
 from restride._describe.work import Work
 from restride._export.text import Parameter
@@ -50,6 +51,7 @@ class Input(NamedTuple):
 class Trial(NamedTuple):
     extents: Extents
     inputs: Mapping[str, Input]
+    result_bytes: int
 
 
 class Subject(ABC):
@@ -69,6 +71,10 @@ class Subject(ABC):
     @abstractmethod
     def measures(self, trace: Trace, *, has_images: bool) -> dict[str, int]:
         """The sizes of the buffers. The trace's guards say which extents are allowed at all."""
+
+    @abstractmethod
+    def images(self) -> dict[str, Channel]:
+        """The pointers that are images, where there are such."""
 
     @abstractmethod
     def samples(self, *, on_gpu: bool) -> list[Sample]:

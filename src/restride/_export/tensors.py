@@ -11,21 +11,23 @@ import numpy as np
 
 from restride._api import convert
 from restride._base.arithmetic import ceil_div, round_up
-from restride._base.dtypes import DTYPES, FLOAT32, UINT8, DType, as_dtype
+from restride._base.dtypes import DType
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._base.symbols import Guard, Trace, hint, is_open, terms_of
+from restride._base.symbols import Trace, hint, is_open
+from restride._codegen.lower import Channel
 from restride._describe.conversion import CHANNELS, OperandSpec, Request, describe_buffers
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, SIDES, SRC_SCALE, SRC_ZERO_POINT
 from restride._export import wording
+from restride._export.cases import channel_of
 from restride._export.pools import pool_of
 from restride._export.subject import Described, Extents, Input, Sample, Subject, Trial
 from restride._export.text import Parameter
 from restride._format.formats import Format, declared_quant, format_of, read_sizes, storage_of
 from restride._format.quant import Quant, is_array
 from restride._format.storage import Sizes, Storage
-from restride._plan import Options, host_array, read_call
+from restride._plan import Options, read_call
 from restride._runtime.arrays import ArrayType, library_of
 
 _QUANTS = {SRC: (SRC_SCALE, SRC_ZERO_POINT), DST: (DST_SCALE, DST_ZERO_POINT)}
@@ -191,6 +193,10 @@ class Tensors(Subject):
             measures[f"{name}_bytes"] = dtype.size * math.prod(blocks)
         return measures
 
+    def images(self) -> dict[str, Channel]:
+        sides = {SRC: self._src, DST: self._dst}
+        return {name: channel for name, side in sides.items() if (channel := channel_of(side))}
+
     def samples(self, *, on_gpu: bool) -> list[Sample]:
         sides = (self._src, self._dst)
         fastest = {_outer_axes(side)[-1] for side in sides if side.axes}
@@ -246,9 +252,20 @@ class Tensors(Subject):
                 sizes, growing = larger, [*growing, axis]
         return sizes
 
+    def _past_all_blocks(self, sample: Sample, sizes: dict[str, int]) -> dict[str, int]:
+        """A nest leaves out the digits that its sample does not reach, and is then right only for short axes."""
+        for axis in [axis for axis in sizes if axis.lower() not in sample.pinned]:
+            pieces = (piece for side in (self._src, self._dst) for piece in side.layout.pieces)
+            steps = [piece.step for piece in pieces if piece.axis == axis]
+            steps += [self._block(name).get(axis, 1) for name in self._arrays]
+            period = math.lcm(*steps, sample.multiples.get(axis.lower(), 1), self._least[axis])
+            if sizes[axis] <= period and self._fit(larger := sizes | {axis: sizes[axis] + 2 * period}):
+                sizes = larger
+        return sizes
+
     def describe(self, sample: Sample, elements: int, *, on_gpu: bool) -> Described:
         trace, free = Trace(), {}
-        for axis, extent in self._typical(sample, elements).items():
+        for axis, extent in self._past_all_blocks(sample, self._typical(sample, elements)).items():
             name = axis.lower()
             free[axis] = trace.variable(name, extent)
             if name in sample.pinned:
@@ -284,7 +301,7 @@ class Tensors(Subject):
         sizes, request = self._sizes(free), self._request_at(free)
         nbytes = {SRC: self._src.nbytes(sizes)} | {spec.name: spec.array.nbytes for spec in request.operands}
         inputs = {name: Input(nbytes[name], pool.tobytes(), pool.itemsize) for name, pool in pools.items()}
-        return Trial({axis.lower(): sizes[axis] for axis in self._axes}, inputs)
+        return Trial({axis.lower(): sizes[axis] for axis in self._axes}, inputs, self._dst.nbytes(sizes))
 
     def run(self, extents: Extents, inputs: Mapping[str, Any], out: Any) -> None:
         free = {name.upper(): extent for name, extent in extents.items()}

@@ -31,10 +31,10 @@ class Parameter(NamedTuple):
         return self._replace(type=pointee) if self.is_pointer else self
 
 
-def snippet(name: str, **fillers: object) -> str:
+def snippet(file: str, /, **fillers: object) -> str:
     """A file of the folder `c`, with each $name filled in."""
-    text = (files("restride._export") / "c" / name).read_text("ascii")
-    return re.sub(r"\$\{?([a-z_]+)\}?", lambda found: str(fillers[found[1]]), text).rstrip()
+    text = (files("restride._export") / "c" / file).read_text("ascii")
+    return re.sub(r"\$(\{\w+\}|[a-z_]+)", lambda found: str(fillers[found[1].strip("{}")]), text).rstrip()
 
 
 def listed(opening: str, items: Iterable[object], closing: str) -> str:
@@ -63,11 +63,14 @@ def function(head: str, parameters: Sequence[Parameter], body: Sequence[str]) ->
 
 
 def comment(*paragraphs: str) -> str:
-    """Each is wrapped, under its own indent or after a heading that two spaces end. No text can end the comment."""
+    """Each is wrapped after its heading, which two spaces end, unless it is indented. No text can end the comment."""
     lines = []
     for paragraph in paragraphs:
         safe = paragraph.encode("unicode_escape").decode("ascii")
         safe = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", safe)
+        if safe.startswith("    "):
+            lines.append(safe)
+            continue
         heading = re.match(r" *\S.{0,24}?  +| *", safe)
         indent = " " * (heading.end() if heading else 0)
         lines += textwrap.wrap(

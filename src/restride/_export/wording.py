@@ -10,15 +10,7 @@ import numpy as np
 
 from restride._base.dtypes import DType
 from restride._describe.nest import DST, SRC
-from restride._describe.rule import (
-    DST_SCALE,
-    DST_ZERO_POINT,
-    FILL,
-    SRC_SCALE,
-    SRC_ZERO_POINT,
-    Rule,
-    spoken_name,
-)
+from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, SRC_SCALE, SRC_ZERO_POINT, Rule, spoken_name
 from restride._export.text import Parameter
 from restride._format.formats import Format, read_sizes
 from restride._format.notation import Piece
