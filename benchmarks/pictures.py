@@ -85,7 +85,7 @@ def _resized(bench, width, height):
     batch, expected = bench.put(host), _pillow(host)()
     options = {"size": (SIDE, SIDE), "interpolation": "bicubic", "antialias": True, "mean": MEAN, "std": STD}
     ours = partial(rs.from_frame, batch, "NCHW", **options)
-    check("restride", bench.get(ours()), expected)
+    _check_near("pillow", expected, bench.get(ours()), 1e-4)
     clocks = {"restride": partial(bench.whole_call, ours)}
     with if_installed():
         theirs = _pytorch(bench.as_tensor(batch))

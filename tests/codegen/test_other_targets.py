@@ -103,6 +103,23 @@ def test_frames_compile_for_other_platforms(pixel_format):
     check_other_platforms(work_of(lambda: rs.to_frame(np.zeros((3, 32, 64), "float16"), "CHW", frame)))
 
 
+BATCHES = {
+    "antialiased": {"interpolation": "bicubic", "antialias": True},
+    "in floats": {"interpolation": "lanczos"},
+    "boxes": {"crop": [(0.5, 1, 9, 9), (-3, 2, 30, 20)], "border": 0},
+    "warps": {"transform": [[1, 0.1, 0], [0, 1, 0], [0.01, 0, 1]], "interpolation": "bicubic"},
+}
+
+
+def batch_work(pixels, name):
+    return work_of(lambda: rs.from_frame(pixels, "NCHW", size=(40, 20), dtype="float16", **BATCHES[name]))
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_batches_compile_for_other_platforms(name):
+    check_other_platforms(batch_work(np.zeros((32, 64, 3), np.uint8), name))
+
+
 @pytest.mark.parametrize("dst", ["CHW", "WHC", "CHW4c"])
 def test_open_extents_compile_for_other_platforms(dst):
     trace = Trace()
@@ -184,6 +201,12 @@ def test_nvrtc_compiles_deep_frames(opencl, pixel_format, shape, dtype):
         lambda: rs.to_frame(x, "CHW", frame, channels="rgba"),
     ):
         assert machine(cubin(work_of(call), 90)) == ELF_CUDA
+
+
+@pytest.mark.usefixtures("_nvrtc")
+@pytest.mark.parametrize("name", BATCHES)
+def test_nvrtc_compiles_batches(opencl, name):
+    assert machine(cubin(batch_work(opencl.put(np.zeros((32, 64, 3), np.uint8)), name), 90)) == ELF_CUDA
 
 
 def load_with_only_scattered_pages_free():

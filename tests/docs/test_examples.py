@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from restride._cli import main
 from tests.docs.pages import PAGES, fences_in
@@ -91,5 +93,8 @@ def test_the_examples_run(page, device, tmp_path, monkeypatch):
     for drawn in tmp_path.glob("*.svg"):
         shown = ROOT / "docs" / "pictures" / drawn.name
         assert filecmp.cmp(drawn, shown, shallow=False), f"{shown} is not what its command draws"
+    for drawn in tmp_path.glob("*.png"):
+        if (shown := ROOT / "docs" / "pictures" / drawn.name).exists():
+            np.testing.assert_array_equal(Image.open(drawn), Image.open(shown))
     if skipped:
         pytest.skip(f"the other examples of {page} ran, but not " + "; ".join(skipped))

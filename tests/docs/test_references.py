@@ -39,7 +39,7 @@ def public_names():
         for name in module.__all__:
             yield f"{prefix}.{name}"
             if inspect.isclass(value := getattr(module, name)):
-                members = {*vars(value), *inspect.get_annotations(value)}
+                members = {*vars(value), *inspect.get_annotations(value), *getattr(value, "_fields", ())}
                 yield from (f"{prefix}.{name}.{member}" for member in members if not member.startswith("_"))
 
 

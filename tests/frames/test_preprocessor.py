@@ -16,7 +16,7 @@ from restride._frames.processors.config import MODEL_TYPES
 from tests.frames.reference import Picture
 from tests.frames.test_resizing import current_pillow, noise
 from tests.support import oracle
-from tests.support.backends import need
+from tests.support.backends import need, unavailable
 from tests.support.processes import in_new_process
 from tests.support.seeds import for_seeds
 
@@ -102,7 +102,10 @@ def test_transparency_is_laid_over_white_by_processors_that_convert(backend):
     levels, alphas = np.meshgrid(*[np.arange(256, dtype=np.uint8)] * 2)
     pixels = np.dstack([levels, levels[:, ::-1], levels, alphas])
     assert_like(rs.preprocessor(config)(backend.put(pixels)), by_transformers(config, pixels), backend.get)
+    keyed = Image.fromarray(pixels[..., :3]).quantize()
+    keyed.info["transparency"] = 3
     for image in (
+        keyed,
         Image.fromarray(pixels),
         Image.fromarray(pixels).quantize(),
         Image.fromarray(pixels).convert("LA"),
@@ -130,6 +133,25 @@ def test_all_outputs_go_to_the_device(backend, config):
     assert_like(
         rs.preprocessor(config, device=backend.name)(images), by_transformers(config, images), backend.get
     )
+
+
+@current_pillow
+@pytest.mark.slow
+def test_a_pretrained_classifier_gives_the_same_logits():
+    torch, transformers = need("torch"), need("transformers")
+    try:
+        folder = need("huggingface_hub").snapshot_download(
+            "microsoft/resnet-50", allow_patterns=["*.json", "*.safetensors"]
+        )
+    except OSError as error:
+        unavailable("network", f"the model cannot be downloaded: {error}")
+    model = transformers.AutoModelForImageClassification.from_pretrained(folder).eval()
+    images = [Image.fromarray(each) for each in (data.coffee(), data.chelsea())]
+    theirs = transformers.ConvNextImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    with torch.no_grad():
+        logits = model(torch.from_numpy(rs.preprocessor(folder)(images)["pixel_values"])).logits
+        np.testing.assert_allclose(logits, model(**theirs).logits, atol=1e-4)
+    assert model.config.id2label[int(logits[0].argmax())] == "espresso"
 
 
 def test_all_outputs_are_of_the_sources_library():

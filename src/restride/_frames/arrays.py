@@ -41,7 +41,9 @@ def as_array(source: Any, *, wants_alpha: bool | None) -> Any:
     image_type: Any = getattr(sys.modules.get("PIL.Image"), "Image", ())
     if not isinstance(source, image_type):
         return source
-    mode = "RGBA" if wants_alpha or (wants_alpha is None and source.has_transparency_data) else "RGB"
+    if wants_alpha is None:
+        wants_alpha = "A" in source.getbands() or source.info.get("transparency") is not None
+    mode = "RGBA" if wants_alpha else "RGB"
     return np.asarray(source if source.mode == mode else source.convert(mode))
 
 
