@@ -197,9 +197,8 @@ def test_a_long_list_of_unlike_formats(cpu):
 def test_any_destination_gets_what_convert_makes_of_the_pixels(backend, dst):
     stack, options = noise(0, 2, 30, 41, 3), {"size": (19, 14), "interpolation": "bicubic", "antialias": True}
     expected = rs.convert(rs.from_frame(stack, "NCHW", **options), "NCHW", dst, mean=MEAN, std=STD)
-    oracle.assert_same(
-        backend.get(rs.from_frame(backend.put(stack), dst, mean=MEAN, std=STD, **options)), expected
-    )
+    result = backend.get(rs.from_frame(backend.put(stack), dst, mean=MEAN, std=STD, **options))
+    oracle.assert_same(result.view(expected.dtype), expected)
 
 
 @current_pillow

@@ -210,11 +210,11 @@ class _Writer:
     def _stage_rows(self, line: Expr, start: Expr, stop: Expr) -> None:
         """A group of pixels at a time. One that would cross an edge is moved, and what it then misses is gathered."""
         code, tile, group = self.code, self.tile, self.group
-        low = code.let(maximum(tile.first.low, 0) + 1 & -2)
+        low = code.let(maximum(tile.first.edges.low, 0) + 1 & -2)
         # A row ends with its last sample, which may be before the end of its last cell.
         spare = 0 if self.key.pixels.has_no_gaps else 2
-        latest = code.let(minimum(tile.first.high + 1, tile.first.size - spare) - group & -2)
-        rows, is_inside = tile.second.within(iota(self.lanes) + line)
+        latest = code.let(minimum(tile.first.edges.high + 1, tile.first.edges.size - spare) - group & -2)
+        rows, is_inside = tile.second.edges.within(iota(self.lanes) + line)
         starts = {
             plane: code.let(offsets + address_of(tile.planes.memory(plane)))
             for plane, offsets in tile.reader.row(rows).items()
@@ -260,13 +260,13 @@ class _Writer:
     def _stage_columns(self, line: Expr, start: Expr, stop: Expr) -> None:
         """The lanes lie side by side in a stored row already."""
         code, tile, reader = self.code, self.tile, self.tile.reader
-        fits = (line >= maximum(tile.second.low, 0)) & (
-            line + self.lanes <= minimum(tile.second.high + 1, tile.second.size)
+        fits = (line >= maximum(tile.second.edges.low, 0)) & (
+            line + self.lanes <= minimum(tile.second.edges.high + 1, tile.second.edges.size)
         )
         with code.when(fits), code.loop(start, stop, self.per_word) as along:
             pixels = []
             for index in range(self.per_word):
-                y, is_inside = tile.first.within(along + index)
+                y, is_inside = tile.first.edges.within(along + index)
                 row = reader.row(y)
                 pixels.append(
                     tile.levels(

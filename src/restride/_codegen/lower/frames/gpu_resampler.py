@@ -7,17 +7,22 @@ of the lines, and in the second one of the first pass's outputs. So they all tak
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from restride._base.arithmetic import round_up
 from restride._codegen.ir import (
+    F32,
     I32,
+    I64,
+    U32,
     Builder,
     Expr,
     Kernel,
     Op,
+    Type,
     Variable,
     const,
     intrinsic,
@@ -27,10 +32,12 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower.frames.canvas import Canvas, Painter
 from restride._codegen.lower.frames.planes import clamped
-from restride._codegen.lower.frames.resampling import TAP_BYTES, Pass, Tile
+from restride._codegen.lower.frames.resampling import TAP_BYTES, Edges, Pass, Tile
 from restride._format.sampling import Resampling
 
 OUTPUTS_PER_THREAD = 4
+_TAPS_AT_ONCE = 4
+"""Their loads are under way together."""
 
 Sums = list[list[Variable]]
 """For each of a thread's outputs, one for each channel."""
@@ -39,6 +46,18 @@ Sums = list[list[Variable]]
 def _words(key: Resampling) -> int:
     """Of a pixel. Exact levels are bytes, and share one."""
     return 1 if key.is_exact else len(key.channels)
+
+
+def _type(key: Resampling) -> Type:
+    return U32 if key.is_exact else F32
+
+
+def _apart(key: Resampling, loaded: Sequence[Expr]) -> list[Expr]:
+    """Each channel alone. This holds for weighted sums too, as they wrap around, so no tap has to mask its bytes."""
+    if not key.is_exact:
+        return list(loaded)
+    lower = [own - (above << 8) for own, above in itertools.pairwise(loaded)]
+    return [each.view(I32) for each in (*lower, loaded[-1])]
 
 
 def _chunk(key: Resampling, side: int) -> int:
@@ -79,12 +98,13 @@ class _Grid:
             self._code.store(self._memory, self._offset(row, column, word), value)
 
     def load(self, row: Expr, column: Expr) -> list[Expr]:
-        key, type_ = self._tile.key, self._tile.type
+        """Exact levels still have the later channels above them, which `_apart` removes."""
+        key = self._tile.key
         words = [
-            self._code.let(self._memory.load(self._offset(row, column, word), type_))
+            self._code.let(self._memory.load(self._offset(row, column, word), _type(key)))
             for word in range(_words(key))
         ]
-        return [words[0] >> 8 * index & 0xFF for index in range(len(key.channels))] if key.is_exact else words
+        return [words[0] >> 8 * index for index in range(len(key.channels))] if key.is_exact else words
 
 
 class _Writer:
@@ -124,28 +144,35 @@ class _Writer:
 
     def _new_sums(self) -> Sums:
         return [
-            [self.code.variable(const(0, self.tile.type)) for _ in self.tile.key.channels]
+            [self.code.variable(const(0, _type(self.tile.key))) for _ in self.tile.key.channels]
             for _ in self.places
         ]
 
     def _levels(self, sums: Sequence[Variable]) -> list[Expr]:
-        return [self.tile.level_of(self.code.get(each)) for each in sums]
+        return list(map(self.tile.level_of, _apart(self.tile.key, list(map(self.code.get, sums)))))
 
     def _fetch(self, start: Expr, length: Expr, line: Expr) -> None:
         """Square by square. Whichever way the lines run, a warp reads along a stored row."""
-        along_rows = self.tile.is_first_along_rows
-        with self.code.loop(0, length, self.side) as corner:
-            places = [
-                (select(along_rows, place, self.lane), corner + select(along_rows, self.lane, place))
-                for place in self.places
-            ]
+        code, tile = self.code, self.tile
+
+        def stored(along: Expr, across: Expr) -> tuple[Expr, Expr]:
+            """As x and y. Given those, it goes back."""
+            along_rows = tile.is_first_along_rows
+            return select(along_rows, along, across), select(along_rows, across, along)
+
+        columns, rows = map(Edges._make, zip(*map(stored, tile.first.edges, tile.second.edges), strict=True))
+        with code.loop(0, length, self.side) as corner:
+            left, top = stored(start + corner, line)
+            x, is_within = columns.within(left + self.lane)
+            found = []
             # All loads come before the first store, so that they are under way together.
-            found = [
-                list(map(self.code.let, self.tile.levels_at(start + along, line + own)))
-                for own, along in places
-            ]
-            for place, levels in zip(places, found, strict=True):
-                self.lines.store(*place, levels)
+            for place in self.places:
+                y, is_inside = rows.within(top + place)
+                (samples,) = tile.reader.samples(tile.reader.row(y), [x])
+                found.append(list(map(code.let, tile.levels(samples, is_within & is_inside))))
+            for place, levels in zip(self.places, found, strict=True):
+                along, own = stored(self.lane, place)
+                self.lines.store(own, corner + along, levels)
 
     def _add(
         self, axis: Pass, sums: Sums, start: Expr, length: Expr, load: Callable[[Expr], list[Expr]]
@@ -156,11 +183,16 @@ class _Writer:
             output = clamped(axis.output(place), axis.count - 1)
             first = code.let(axis.start(output) - start)
             weights = code.let(axis.weights(output) - first * TAP_BYTES)
-            stop = select(axis.has(place), minimum(first + axis.taps, length), 0)
-            with code.loop(maximum(first, 0), stop) as pixel:
-                weight = axis.weight(weights + pixel * TAP_BYTES, self.tile.type)
-                for total, level in zip(totals, load(pixel), strict=True):
-                    code.set(total, code.get(total) + self.tile.product(level, weight))
+            begin = code.let(maximum(first, 0))
+            stop = code.let(maximum(select(axis.has(place), minimum(first + axis.taps, length), 0), begin))
+            rest = code.let(stop - (stop - begin & _TAPS_AT_ONCE - 1))
+            for low, high, step in ((begin, rest, _TAPS_AT_ONCE), (rest, stop, 1)):
+                with code.loop(low, high, step) as pixel:
+                    offset = code.let((weights + pixel * TAP_BYTES).to(I64))
+                    for tap in range(step):
+                        weight = axis.weight(offset + tap * TAP_BYTES, _type(self.tile.key))
+                        for total, level in zip(totals, load(pixel + tap), strict=True):
+                            code.set(total, code.get(total) + self.tile.product(level, weight))
 
     def _paint(self, sums: Sums) -> None:
         """Through shared memory, so that a warp stores along a row also when the vertical pass came first."""
@@ -175,6 +207,5 @@ class _Writer:
         with code.loop(self.places[0], const(self.side, I32), self.side // OUTPUTS_PER_THREAD) as row:
             x, y = tile.x + lane, tile.y + row
             with code.when((x < painter.width) & (y < painter.height)):
-                painter.put(
-                    painter.row(tile.frame, y), x, tile.pixel(self.lines.load(row, lane), (lane, row))
-                )
+                levels = _apart(tile.key, self.lines.load(row, lane))
+                painter.put(painter.row(tile.frame, y), x, tile.pixel(levels, (lane, row)))

@@ -8,6 +8,8 @@ to its sums, so a fixed amount of memory serves filters of any width.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, const, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.frames.reader import ROUNDER, Pixel, Reader, Samples
@@ -28,11 +30,23 @@ def taps_per_word(key: Resampling, native: Native) -> int:
     return 2 if key.is_exact and Op.MULTIPLY_PAIRS in native else 1
 
 
+class Edges(NamedTuple):
+    """Stored pixels outside `low` to `high` repeat the nearest within. Then those outside `size` are the border."""
+
+    low: Expr
+    high: Expr
+    size: Expr
+
+    def within(self, pixel: Expr) -> tuple[Expr, Expr]:
+        """The pixel of the frame that a tap reads, and whether it is not the border."""
+        repeated = minimum(maximum(pixel, self.low), self.high)
+        return clamped(repeated, self.size - 1), is_below(repeated, self.size)
+
+
 class Pass:
     """One axis of a tile. Output k of the table is pixel `zero + k * direction` of the result.
 
-    Its taps begin at the stored pixel `origin` plus its start. Those outside `low` to `high` repeat the nearest
-    within, and then those outside the frame's `size` are the border.
+    Its taps begin at the stored pixel `origin` plus its start.
     """
 
     def __init__(self, code: Builder, planes: Planes, name: str, corner: Expr, side: Expr) -> None:
@@ -40,8 +54,8 @@ class Pass:
             return code.let(planes.number(f"{name}_{field}"))
 
         self._memory, self._table = code.memory(WEIGHTS, "input"), number("table")
-        self.taps, self.count, self.size = number("taps"), number("count"), number("size")
-        self._origin, self.low, self.high = number("origin"), number("low"), number("high")
+        self.taps, self.count, self._origin = number("taps"), number("count"), number("origin")
+        self.edges = Edges._make(map(number, Edges._fields))
         self._direction, self._zero = number("direction"), code.let(number("zero") - corner)
         self._weights = code.let(self._table + (self.count + (BLOCK - 1) & -BLOCK) * 4)
         ends = self.output(const(0, I32)), self.output(side - 1)
@@ -73,11 +87,6 @@ class Pass:
 
     def weight(self, offset: Expr, type_: Type) -> Expr:
         return self._memory.load(offset, type_)
-
-    def within(self, pixel: Expr) -> tuple[Expr, Expr]:
-        """The pixel of the frame that a tap reads, and whether it is not the border."""
-        repeated = minimum(maximum(pixel, self.low), self.high)
-        return clamped(repeated, self.size - 1), is_below(repeated, self.size)
 
 
 class Tile:
@@ -126,7 +135,7 @@ class Tile:
 
     def levels_at(self, along: Expr, line: Expr) -> list[Expr]:
         """Of any pixel of any line."""
-        (along, is_along), (line, is_line) = self.first.within(along), self.second.within(line)
+        (along, is_along), (line, is_line) = self.first.edges.within(along), self.second.edges.within(line)
         x, y = select(self.is_first_along_rows, along, line), select(self.is_first_along_rows, line, along)
         return self.levels(self.reader.samples(self.reader.row(y), [x])[0], is_along & is_line)
 
