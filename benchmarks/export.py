@@ -8,7 +8,6 @@ A figure is the library's time over the export's, taken in turns: 1 is as fast. 
 
 import argparse
 import ctypes
-import math
 import os
 import shlex
 import statistics
@@ -21,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import restride as rs
-from benchmarks.cases import listed_cases, numpy_dtype
+from benchmarks.cases import listed_cases
 
 COMPILERS = {"c": "gcc -O2 -march=native -fPIC", "cuda": "nvcc -O2 -arch=native -Xcompiler -fPIC"}
 _LINE_BYTES = 64

@@ -104,13 +104,22 @@ def _case(index, sample):
     call = sample.calls[0]
     order = list(range(len(call.inputs)))
     order.insert(sample.sources, len(order))
-    arguments = ", ".join([*(f"ANY(b[{each}])" for each in order), *(f"e[{i}]" for i in range(len(call.extents)))])
+    arguments = ", ".join(
+        [*(f"ANY(b[{each}])" for each in order), *(f"e[{i}]" for i in range(len(call.extents)))]
+    )
     whole, part = f"f{index}({arguments})", f"f{index}_part({arguments}, part, parts)"
     return f"      if (which == {index}) status = parts == 1 ? {whole} : {part};"
 
 
 def _request(turn, index, call):
-    numbers = [index, (1, 3, 1, 7)[turn % 4], turn % 3, len(call.extents), *call.extents, len(call.inputs) + 1]
+    numbers = [
+        index,
+        (1, 3, 1, 7)[turn % 4],
+        turn % 3,
+        len(call.extents),
+        *call.extents,
+        len(call.inputs) + 1,
+    ]
     buffers = [*(each.tobytes() for each in call.inputs), b"\xa5" * call.expected.nbytes]
     counted = (struct.pack("<q", len(each)) + each for each in buffers)
     return struct.pack(f"<{len(numbers)}q", *numbers) + b"".join(counted)
@@ -149,7 +158,9 @@ def sample_of(src, dst, all_sizes, fixed=(), **rules):
     for sizes in all_sizes:
         axes, quants = list(sizes), [side.quant_at(rng, sizes) for side in (src, dst)]
         steps = {
-            step: [oracle.per_element(values, quant.block, sizes) for values in (quant.scale, quant.zero_point)]
+            step: [
+                oracle.per_element(values, quant.block, sizes) for values in (quant.scale, quant.zero_point)
+            ]
             for step, quant in zip(("dequantise", "quantise"), quants, strict=True)
             if quant
         }
@@ -161,7 +172,9 @@ def sample_of(src, dst, all_sizes, fixed=(), **rules):
         x = src.layout.pack(logical, axes, oracle.random_values(rng, [], src.dtype))
         fill = dst.fill or default_fill(dst.layout, quants[1], sizes)
         expected = dst.layout.pack(oracle.convert_values(logical, dst.dtype, **steps), axes, fill)
-        arrays = [each for quant in quants if quant for each in (quant.scale, quant.zero_point) if np.ndim(each)]
+        arrays = [
+            each for quant in quants if quant for each in (quant.scale, quant.zero_point) if np.ndim(each)
+        ]
         extents = [sizes[axis] for axis in src.format.axes if axis not in fixed]
         sample.calls.append(Call(extents, [src.stored(x), *arrays], dst.stored(expected)))
     return sample
@@ -211,7 +224,9 @@ def _random_dtypes(draw, *, is_quantised):
 
 
 def _random_quant(draw, axes, name):
-    block = {axis: draw.choice([1, 1, 4, 32]) for axis in draw.sample(axes, draw.randint(0, min(2, len(axes))))}
+    block = {
+        axis: draw.choice([1, 1, 4, 32]) for axis in draw.sample(axes, draw.randint(0, min(2, len(axes))))
+    }
     zero_point = 0 if name in oracle.FLOATS else draw.randint(0, 1)
     if not block:
         return rs.Quant(float(np.float32(draw.uniform(0.3, 9))), zero_point)

@@ -23,7 +23,10 @@ NCHW4C = Layout([("N", None, 1), ("C", None, 4), ("H", None, 1), ("W", None, 1),
 
 def random_samples(label, count):
     first = zlib.crc32(label.encode())
-    return [random_sample(first + each) for each in range(count * int(os.environ.get("RESTRIDE_TEST_EFFORT", "1")))]
+    return [
+        random_sample(first + each)
+        for each in range(count * int(os.environ.get("RESTRIDE_TEST_EFFORT", "1")))
+    ]
 
 
 def pictures(*channels):
@@ -43,7 +46,8 @@ def everyday_samples():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name not in ("native", "aarch64", "armv7"))) for name in TOOLCHAINS]
+    "name",
+    [pytest.param(name, marks=[slow] * (name not in ("native", "aarch64", "armv7"))) for name in TOOLCHAINS],
 )
 def test_everyday_exports(name, tmp_path):
     check_samples(everyday_samples(), TOOLCHAINS[name], tmp_path)
@@ -56,13 +60,17 @@ def test_a_few_random_exports(tmp_path):
 @slow
 @pytest.mark.parametrize("name", TOOLCHAINS)
 def test_random_exports(name, tmp_path):
-    check_samples(random_samples(name, 8 if name in ("native", "aarch64", "armv7") else 3), TOOLCHAINS[name], tmp_path)
+    check_samples(
+        random_samples(name, 8 if name in ("native", "aarch64", "armv7") else 3), TOOLCHAINS[name], tmp_path
+    )
 
 
 @slow
 def test_each_kernel_of_open_channels_stays_within_its_buffers(tmp_path):
     sizes = pictures(1, 2, 3, 4, 8, 21)
-    samples = [sample_of(Side(a, "uint16"), Side(b, "uint16"), sizes) for a, b in ((NHWC, NCHW4C), (NCHW4C, NCHW))]
+    samples = [
+        sample_of(Side(a, "uint16"), Side(b, "uint16"), sizes) for a, b in ((NHWC, NCHW4C), (NCHW4C, NCHW))
+    ]
     check_samples(samples, TOOLCHAINS["sanitized"], tmp_path)
 
 
@@ -75,7 +83,10 @@ def loaded(folder, src, dst, **options):
         function = getattr(library, name)
         function.restype = ctypes.c_int64 if name.endswith("bytes") else ctypes.c_int
         return function(
-            *(ctypes.c_int64(each.ctypes.data if isinstance(each, np.ndarray) else each) for each in arguments)
+            *(
+                ctypes.c_int64(each.ctypes.data if isinstance(each, np.ndarray) else each)
+                for each in arguments
+            )
         )
 
     return call
@@ -83,7 +94,9 @@ def loaded(folder, src, dst, **options):
 
 @pytest.fixture(scope="module")
 def packing(tmp_path_factory):
-    return loaded(tmp_path_factory.mktemp("f"), rs.Format("NHWC", "uint8"), "NCHW4c", dtype="float16", sizes={"C": 3})
+    return loaded(
+        tmp_path_factory.mktemp("f"), rs.Format("NHWC", "uint8"), "NCHW4c", dtype="float16", sizes={"C": 3}
+    )
 
 
 def test_the_sizes_of_the_buffers(packing):
@@ -113,7 +126,9 @@ def test_extents_that_write_nothing(packing, extents, code):
 def test_parts_share_the_work(packing):
     x, parts = np.ones((1, 300, 401, 3), np.uint8), 5
     outs = np.full((parts, 300 * 401 * 4), -1, np.float16)
-    assert [packing("f_part", x, out, 1, 300, 401, part, parts) for part, out in enumerate(outs)] == [0] * parts
+    assert [packing("f_part", x, out, 1, 300, 401, part, parts) for part, out in enumerate(outs)] == [
+        0
+    ] * parts
     assert ((outs >= 0).sum(axis=0) == 1).all()
     assert (outs >= 0).mean(axis=1).max() < 2 / parts
     for part in ((-1, 2), (2, 2), (0, 0)):
@@ -155,7 +170,9 @@ def test_the_callers_float_mode_neither_counts_nor_changes(tmp_path):
 def test_fast_math_is_refused_where_it_matters(dtype, is_refused, tmp_path):
     NATIVE.check_installed()
     _, source = rs.export(tmp_path, rs.Format("W", "uint8"), "W", name="f", dtype=dtype)
-    done = subprocess.run(["gcc", "-ffast-math", "-fsyntax-only", source], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        ["gcc", "-ffast-math", "-fsyntax-only", source], capture_output=True, text=True, check=False
+    )
     assert (done.returncode != 0, "-ffast-math would change" in done.stderr) == (is_refused, is_refused)
 
 
@@ -163,24 +180,37 @@ def test_it_needs_no_library_no_state_and_little_stack(tmp_path):
     header, source = rs.export(tmp_path, rs.Format("HW", "uint8"), "WH", name="f", dtype="float16")
     Toolchain("gcc -O2 -march=native -c -fstack-usage -fno-stack-protector").build([source], tmp_path / "f.o")
     symbols = [line.split()[-2:] for line in run("nm", tmp_path / "f.o").decode().splitlines()]
-    assert {name for kind, name in symbols if kind not in "tr"} == {"f", "f_part", "f_src_bytes", "f_dst_bytes"}
+    assert {name for kind, name in symbols if kind not in "tr"} == {
+        "f",
+        "f_part",
+        "f_src_bytes",
+        "f_dst_bytes",
+    }
     stack = sum(int(line.split("\t")[1]) for line in (tmp_path / "f.su").read_text().splitlines())
     assert stack < int(re.search(r"(\d+) KiB", header.read_text())[1]) << 10
 
 
 def test_the_self_test_passes_and_can_fail(tmp_path):
     dst = rs.Format("OI", "float16")
-    src = rs.Format("OI", "uint4", quant=rs.Quant(np.ones((1, 1), "float16"), np.ones((1, 1), "uint8"), {"O": 1, "I": 8}))
+    src = rs.Format(
+        "OI", "uint4", quant=rs.Quant(np.ones((1, 1), "float16"), np.ones((1, 1), "uint8"), {"O": 1, "I": 8})
+    )
     _, *sources = rs.export(tmp_path, src, dst, name="f", std=3, test=True)
     program = TOOLCHAINS["plain"].build(sources, tmp_path / "f")
     assert re.fullmatch(rb"f: (\d+) of \1 runs passed\n", run(*program))
     rs.export(tmp_path, src, dst, name="f", std=3.01)
-    done = subprocess.run(TOOLCHAINS["plain"].build(sources, tmp_path / "f"), capture_output=True, check=False)
+    done = subprocess.run(
+        TOOLCHAINS["plain"].build(sources, tmp_path / "f"), capture_output=True, check=False
+    )
     assert (done.returncode, b"wrong bytes" in done.stdout) == (1, True)
 
 
 @slow
 @pytest.mark.parametrize("name", ["c++", "sanitized", "armv7"])
 def test_the_self_test_with_other_compilers(name, tmp_path):
-    _, *sources = rs.export(tmp_path, rs.Format("HW", "float32"), "WH", name="f", dtype="bfloat16", mean=1, test=True)
-    assert re.fullmatch(rb"f: (\d+) of \1 runs passed\n", run(*TOOLCHAINS[name].build(sources, tmp_path / "f")))
+    _, *sources = rs.export(
+        tmp_path, rs.Format("HW", "float32"), "WH", name="f", dtype="bfloat16", mean=1, test=True
+    )
+    assert re.fullmatch(
+        rb"f: (\d+) of \1 runs passed\n", run(*TOOLCHAINS[name].build(sources, tmp_path / "f"))
+    )

@@ -13,6 +13,7 @@ from tests.support.processes import in_new_process
 
 BYTES = rs.Format("W", "uint8")
 PLAIN = "--from W --from-dtype uint8 --to W"
+_NO_IDENTIFIERS = ["", "1f", "a-b", "../f", "f*/", "f\n", "é", "_f", "x" * 65]
 
 
 def contents(folder):
@@ -70,8 +71,8 @@ def test_the_folder_is_not_in_the_files(restride):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "1f", "a-b", "../f", "f*/", "f\n", "é", "_f", "a__b", "x" * 65, "int", "class", "main", "round", "size_t", "measure"]
-)  # fmt: skip
+    "name", [*_NO_IDENTIFIERS, "a__b", "int", "class", "main", "round", "size_t", "measure"]
+)
 def test_bad_names(name, tmp_path):
     with pytest.raises(rs.ArgumentError, match="name is"):
         rs.export(tmp_path / "out", BYTES, "W", name=name)

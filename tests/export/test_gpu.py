@@ -13,7 +13,11 @@ from tests.support.backends import need, unavailable
 slow = pytest.mark.slow
 _SCALES = rs.Quant(np.ones((1, 1), "float16"), np.ones((1, 1), "uint8"), {"O": 1, "I": 32})
 EXPORTS = {
-    "to an image": (rs.Format("HWC", "uint8"), "H|CW4c", {"dtype": "float16", "sizes": {"C": 3}, "std": [2, 3, 4]}),
+    "to an image": (
+        rs.Format("HWC", "uint8"),
+        "H|CW4c",
+        {"dtype": "float16", "sizes": {"C": 3}, "std": [2, 3, 4]},
+    ),
     "from an image": (rs.Format("H|W4w", "int8"), "WH", {"dtype": "bfloat16", "mean": 0.5}),
     "4 bits": (rs.Format("OI", "float32"), rs.Format("OI", "uint4", quant=_SCALES), {}),
     "many means": (rs.Format("CW", "float64"), "WC", {"dtype": "float32", "mean": list(range(40))}),
@@ -81,7 +85,9 @@ int main() {
 """
 
 
-@pytest.mark.parametrize("which", [pytest.param(each, marks=[slow] * (each != "to an image")) for each in EXPORTS])
+@pytest.mark.parametrize(
+    "which", [pytest.param(each, marks=[slow] * (each != "to an image")) for each in EXPORTS]
+)
 def test_cuda_kernels_keep_their_bits_under_fast_math(which, tmp_path):
     """Compiled by NVRTC for a GPU that lacks the newer instructions, and for one that has them."""
     nvrtc = need("cuda.bindings.nvrtc", "nvrtc")

@@ -233,7 +233,9 @@ def _add_axis(
             # The counter runs through one period of the blocks, or failing that through the whole axis.
             counter = f"phase{len(nest.lookups)}"
             tracks[name] = (Digit(period, 0, period // last.step * last.stride),) if can_cut else ()
-            tracks[counter] = (Digit(1, period, 1), Digit(period, 0, 0)) if can_cut else (Digit(1, stored, 1),)
+            tracks[counter] = (
+                (Digit(1, period, 1), Digit(period, 0, 0)) if can_cut else (Digit(1, stored, 1),)
+            )
             nest = replace(nest, lookups=(*nest.lookups, Lookup(counter, name, digits))).shifted(
                 {counter: phase}
             )

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from restride._base.errors import ArgumentError
 from restride._base.symbols import Guard, Trace, hint, is_open
 from restride._codegen.ir import I64, Field, Kernel, Op, const
-from restride._codegen.lower import Channel, Image, Schedule, Surfaces, lower, with_fill_bounds
+from restride._codegen.lower import Channel, Image, Schedule, Surfaces, with_fill_bounds
 from restride._codegen.lower.cpu.blocks import block_schedule
 from restride._codegen.lower.gather import GatherKernel, gather_schedule
+from restride._codegen.lower.gpu.schedule import gpu_schedule
 from restride._codegen.render.host_c import c_type, literal
 from restride._codegen.target import CpuTarget, GpuTarget
 from restride._describe.conversion import Conversion
@@ -106,12 +107,15 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
     samples = subject.samples(on_gpu=True)
 
     def surfaces(conversion: Conversion) -> Surfaces:
-        return Surfaces(
-            *(image_of(side, conversion) if has_images else None for side in (conversion.src, conversion.dst))
-        )
+        if not has_images:
+            return Surfaces()
+        return Surfaces(image_of(conversion.src, conversion), image_of(conversion.dst, conversion))
 
     def tiles(described: Described) -> Schedule | None:
-        schedule = lower(described.work, target, surfaces(described.conversion))
+        work = with_fill_bounds(described.work)
+        if work.rule.fill_bounds is not None:
+            return None
+        schedule = gpu_schedule(work, surfaces(described.conversion), target, is_for_any_size=True)
         return None if isinstance(schedule.key, GatherKernel) else schedule
 
     def gather(described: Described, *, is_last: bool = False) -> Schedule:

@@ -33,9 +33,9 @@ class Cpu(Language):
     def requirements(self) -> str:
         floats = " It refuses -ffast-math, which would change its results." * self._has_floats
         return (
-            f"{self.name}.c is C11 and C++11. It allocates nothing, keeps no state, and takes less than {STACK_KIB} KiB "
-            "of stack if it is optimised. Buffers may have any alignment. With gcc 12 or clang it uses the widest "
-            f"vectors that it is compiled for, as with -O2 -march=native.{floats}"
+            f"{self.name}.c is C11 and C++11. It allocates nothing, keeps no state, and takes less than "
+            f"{STACK_KIB} KiB of stack if it is optimised. Buffers may have any alignment. With gcc 12 or clang it "
+            f"uses the widest vectors that it is compiled for, as with -O2 -march=native.{floats}"
         )
 
     def declarations(self) -> list[str]:
@@ -118,7 +118,7 @@ class Cpu(Language):
 def _prepared(case: Case) -> Kernel:
     numbers = {**case.schedule.arguments, **case.described.values}
     known = {
-        name: value if isinstance(value, (bytes, float)) else hint(value)
+        name: value if isinstance(value, bytes) else hint(value)
         for name, value in numbers.items()
         if not (isinstance(value, str) or is_open(value))
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from restride._base.dtypes import DType
@@ -22,8 +23,8 @@ class Sample(NamedTuple):
 
     name: str = ""
     about: str = "any extents"
-    pinned: Extents = {}
-    multiples: Extents = {}
+    pinned: Extents = MappingProxyType({})
+    multiples: Extents = MappingProxyType({})
 
 
 class Described(NamedTuple):

@@ -37,7 +37,9 @@ _SHORT_EXTENTS = {
 }
 """Pictures' channels and filters' taps are too few to fill a vector, and too common to do without one."""
 _SHORT_LOOP, _GPU_MULTIPLE = 32, 8
-_TRIAL_EXTENTS, _TRIAL_ELEMENTS, _GPU_TRIAL_ELEMENTS = (1, 2, 3, 5, 8, 19, 33, 70, 131), 1 << 18, 1 << 24
+_TRIAL_EXTENTS, _TRIAL_ELEMENTS, _GPU_TRIAL_ELEMENTS = (1, 2, 3, 5, 8, 19, 33, 70, 131), 1 << 18, 1 << 20
+_IMAGE_SIDE = 2048
+"""Every OpenCL device with images takes this many texels each way."""
 
 
 class Tensors(Subject):
@@ -51,7 +53,7 @@ class Tensors(Subject):
         self._formats = {SRC: self._without_arrays(src, SRC), DST: self._without_arrays(dst, DST)}
         self._options, self._given = options, read_sizes(options.sizes or {})
         task, self._operands, _ = read_call(
-            *self._formats.values(), options, None, has_out=False, is_tensor=True
+            self._formats[SRC], self._formats[DST], options, None, has_out=False, is_tensor=True
         )
         if self._operands.on_device:
             raise ArgumentTypeError("mean and std become constants, so give them as numbers on the host")
@@ -292,7 +294,15 @@ class Tensors(Subject):
         pools = {SRC: pool_of(SRC, self._src.element)}
         pools |= {name: pool_of(name, dtype, self._side_dtype(name)) for name, dtype in self._arrays.items()}
         distinct = {tuple(each.values()): each for each in found}.values()
-        return [self._trial(free, pools) for free in distinct]
+        return [
+            self._trial(free, pools)
+            for free in distinct
+            if not on_gpu or free == self._least or self._fits_images(free)
+        ]
+
+    def _fits_images(self, free: Sizes) -> bool:
+        measures = self._shapes(self._sizes(free), has_images=True)
+        return all(side <= _IMAGE_SIDE for name, side in measures.items() if not name.endswith("bytes"))
 
     def _side_dtype(self, operand: str) -> DType:
         return (self._src if SIDES[operand] == SRC else self._dst).element

@@ -42,7 +42,8 @@ def split(kernel: Kernel, register_bytes: int) -> Kernel:
 
 class _Splitter:
     def __init__(self, register_bytes: int) -> None:
-        self._register_bytes, self._done = register_bytes, dict[Expr, Pieces]()
+        self._register_bytes = register_bytes
+        self._done: dict[Expr, Pieces] = {}
 
     def statements(self, statements: Sequence[Statement]) -> list[Statement]:
         return [new for each in statements for new in self._statement(each)]
@@ -97,7 +98,7 @@ class _Splitter:
                 picked = select(index >= number * lanes, piece, picked)
             return picked.lane(index & lanes - 1)
         if expr.op == Op.LANE:
-            piece, lane = self._lanes(self._pieces(expr.args[0]))[expr.detail]
+            piece, lane = self._lanes(self._pieces(expr.args[0]))[int(expr.detail)]
             return piece.lane(lane)
         if expr.op == Op.VIEW and expr.args[0].type.lanes > 1:
             return self._one(expr.args[0]).view(expr.type).lane(0)
@@ -115,12 +116,8 @@ class _Splitter:
                 return [self._one(args[0]).spread(piece.lanes)] * count
             case Op.VECTOR:
                 return self._from_scalars(list(map(self._one, args)), piece)
-            case Op.LOAD if expr.type.size < _LEAST_BYTES:
-                return self._from_word(expr.detail.load(self._one(args[0]), uint(8 * expr.type.size)), piece)
             case Op.LOAD:
-                return [
-                    expr.detail.load(self._one(args[0]) + index * piece.size, piece) for index in range(count)
-                ]
+                return self._loaded(expr.detail, self._one(args[0]), expr.type)
             case Op.VIEW if args[0].type.lanes == 1:
                 return self._from_word(self._one(args[0]), piece)
             case Op.VIEW:
@@ -130,17 +127,25 @@ class _Splitter:
                 return self._gathered(
                     [None if pick is None else lanes[pick] for pick in expr.detail], expr.type
                 )
-            case Op.SELECT if args[0].type.lanes == 1:
-                pairs = zip(*map(self._pieces, args[1:]), strict=True)
-                return [select(self._one(args[0]), *pair) for pair in pairs]
             case Op.SELECT:
-                triples = zip(self._mask_of(args[0], piece.bits), *map(self._pieces, args[1:]), strict=True)
-                return [Expr(Op.SELECT, piece, triple) for triple in triples]
+                return self._selected(args[0], *map(self._pieces, args[1:]))
             case Op.CONVERT:
                 return self._converted(self._pieces(args[0]), expr.type)
             case Op.HALF_TO_FLOAT | Op.FLOAT_TO_HALF:
                 return self._through_halves(expr)
         return [Expr(expr.op, piece, each) for each in zip(*map(self._pieces, args), strict=True)]
+
+    def _loaded(self, memory: Memory, offset: Expr, type_: Type) -> Pieces:
+        piece, count = self._shape(type_)
+        if type_.size < _LEAST_BYTES:
+            return self._from_word(memory.load(offset, uint(8 * type_.size)), piece)
+        return [memory.load(offset + index * piece.size, piece) for index in range(count)]
+
+    def _selected(self, condition: Expr, chosen: Pieces, others: Pieces) -> Pieces:
+        if condition.type.lanes == 1:
+            return [select(self._one(condition), *pair) for pair in zip(chosen, others, strict=True)]
+        triples = zip(self._mask_of(condition, chosen[0].type.bits), chosen, others, strict=True)
+        return [Expr(Op.SELECT, chosen[0].type, triple) for triple in triples]
 
     def _from_scalars(self, scalars: Sequence[Expr], piece: Type) -> Pieces:
         padded = [*scalars, *[const(0, piece.times(1))] * (-len(scalars) % piece.lanes)]

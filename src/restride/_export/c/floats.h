@@ -11,8 +11,8 @@
 #if defined(__clang__) && __clang_major__ >= 14 && (defined(__x86_64__) || defined(__aarch64__))
 #pragma float_control(precise, on)
 #endif
-/* Clang gives floats to the NEON unit of armv7, which flushes subnormals. */
-#if defined(__clang__) && defined(__arm__)
+/* The NEON unit of armv7 flushes subnormals. */
+#ifdef __arm__
 #define NO_VECTORS
 #endif
 

@@ -72,7 +72,7 @@ class _Cut(NamedTuple):
 
     loop: Loop
     length: int
-    count: int
+    blocks: int
 
 
 def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) -> Schedule | None:
@@ -86,7 +86,8 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
         if along.extent < lanes or across.extent < depth:
             return None
     else:
-        along, across, *outer = [*nest.loops, *[Loop(1, Tracks())] * (2 - len(nest.loops))]
+        loops = [*nest.loops, *[Loop(1, Tracks())] * (2 - len(nest.loops))]
+        along, across, *outer = loops
         short, lanes, depth = [], 1, 1
     tile, walked = [Loop(lanes, along.steps), Loop(depth, across.steps), *short], [along, across, *outer]
     sides = (lanes, depth, *[1] * len(outer))
@@ -123,7 +124,7 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
         arguments |= _prefetch_arguments(key, cuts, short, smaller(work.traffic // _PREFETCH_FROM_BYTES, 1))
     rows = math.prod(loop.extent for loop in tile[1:])
     summary = f"tiles of {rows} x {lanes} elements" if lanes > 1 else "an element at a time"
-    return Schedule(key, arguments, math.prod(cut.count for cut in cuts), summary)
+    return Schedule(key, arguments, math.prod(cut.blocks for cut in cuts), summary)
 
 
 def _cuts(walked: Sequence[Loop], sides: Sequence[int], short: Sequence[Loop], rule: Rule) -> list[_Cut]:
@@ -146,7 +147,10 @@ def _cuts(walked: Sequence[Loop], sides: Sequence[int], short: Sequence[Loop], r
 
 
 def _masked_counters(nest: Nest, tile: Sequence[Loop]) -> tuple[str, ...]:
-    """Those that only short loops move, if no variant can say where they end. A row must be stored on its own to be left out."""
+    """Those that only short loops move, if no variant can say where they end.
+
+    A row must be stored on its own to be left out.
+    """
     found = []
     for bound in (*nest.valid, *nest.exists):
         moving = [steps for _, steps in tile if bound.track in steps]
@@ -166,7 +170,7 @@ def _prefetch_arguments(
     box = [*(Loop(cut.length, cut.loop.steps) for cut in cuts), *short]
     across = math.prod(cut.length // side for cut, side in zip(cuts[1:], key.walked[1:], strict=True))
     stretches = positive(ceil_div(cuts[0].length, key.stretch) * across)
-    arguments = {}
+    arguments: Arguments = {}
     for track, run in ((SRC, key.rule.src.size), (DST, key.rule.dst.size)):
         runs = 1
         for place, level in enumerate(by_stride(box, track)):
@@ -224,7 +228,7 @@ class _BlockWriter(TileWriter):
         code, key = self.code, self.key
         origin = indexing.origin(code, key.tracks, I64)
         with code.loop(parameter("first"), parameter("last")) as number, ExitStack() as loops:
-            ahead = origin
+            ahead: Position = origin
             for level, (start, _) in enumerate(self._ranges(number + 1)):
                 ahead = self._walked(ahead, level, start)
             prefetchers = [_Prefetcher(code, key, track, ahead[track]) for track in (SRC, DST) if key.stretch]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from restride._base.arithmetic import ceil_div, round_down, round_up
-from restride._base.symbols import unround
+from restride._base.symbols import hint, unround
 from restride._codegen.ir import Op
 from restride._codegen.lower import indexing
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
@@ -38,23 +38,34 @@ _ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
 """Runs that start inside sectors pay at each end, so their tiles are larger."""
 
 
-def gpu_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs = GpuKnobs()) -> Schedule:
+def gpu_schedule(
+    work: Work,
+    surfaces: Surfaces,
+    target: GpuTarget,
+    knobs: GpuKnobs = GpuKnobs(),
+    *,
+    is_for_any_size: bool = False,
+) -> Schedule:
+    """Exported code is for any size: what suits its sample must serve small work too."""
+    traffic = hint(work.traffic) if is_for_any_size else work.traffic
     knobs = replace(knobs, threads=min(knobs.threads, target.max_threads))
     if knobs.driver_chooses:
         return gather_schedule(work, target.native, surfaces, knobs.threads, driver_chooses=True)
     return (
         cell_schedule(work, surfaces, target.native, knobs.threads)
         or drawn_cell_schedule(work, surfaces, target.native, knobs.threads)
-        or _tile_schedule(work, surfaces, target, knobs)
+        or _tile_schedule(work, surfaces, target, knobs, traffic)
         or gather_schedule(work, target.native, surfaces, knobs.threads)
     )
 
 
-def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs) -> Schedule | None:
+def _tile_schedule(
+    work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs, traffic: int
+) -> Schedule | None:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
-    if nest.is_open and work.traffic < _GATHERED_BYTES:
+    if nest.is_open and traffic < _GATHERED_BYTES:
         return None
     whole, least = with_least_tile(nest, rule, surfaces)
     nest, least = whole.with_numbers(unround), tuple(map(int, least))
@@ -67,7 +78,7 @@ def _tile_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: Gpu
         if not ranked:
             return None
         is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
-        if is_aligned or work.traffic < _LARGE_BYTES:
+        if is_aligned or traffic < _LARGE_BYTES:
             break
     if min(wanted := (knobs.src_run, knobs.dst_run)) > 0:
         ranked.sort(
