@@ -24,7 +24,7 @@ from restride._interop.pytorch_import import declare_operators_with_pytorch as _
 
 if TYPE_CHECKING:
     from restride._api import Plan, convert, permute, plan
-    from restride._export import export
+    from restride._export import export, export_frame
     from restride._format.formats import Format
     from restride._format.quant import Quant
     from restride._frames import Frame, Letterbox, Preprocessor, from_frame, letterbox, preprocessor, to_frame
@@ -54,6 +54,7 @@ __all__ = [
     "convert",
     "devices",
     "export",
+    "export_frame",
     "from_frame",
     "identify",
     "letterbox",
@@ -69,6 +70,7 @@ _HOMES = {
     "permute": "_api",
     "plan": "_api",
     "export": "_export",
+    "export_frame": "_export",
     "DeviceArray": "_runtime.arrays.cuda_arrays",
     "Format": "_format.formats",
     "Frame": "_frames",

@@ -1,6 +1,7 @@
 """Exports, each with calls at several extents and the oracle's answers, and a program that makes those calls."""
 
 import math
+import os
 import random
 import struct
 from dataclasses import dataclass, field
@@ -69,6 +70,16 @@ class Sample:
 
     def export(self, folder, name, **more):
         return rs.export(folder, self.src, self.dst, name=name, **self.options, **more)
+
+
+class FrameSample(Sample):
+    def export(self, folder, name, **more):
+        return rs.export_frame(folder, self.src, self.dst, name=name, **self.options, **more)
+
+
+def effort():
+    """A factor for the number of random exports."""
+    return int(os.environ.get("RESTRIDE_TEST_EFFORT", "1"))
 
 
 def check_samples(samples, toolchain, folder):

@@ -1,7 +1,6 @@
 """Exported C against the oracle, and what its header promises."""
 
 import ctypes
-import os
 import re
 import subprocess
 import zlib
@@ -10,8 +9,8 @@ import numpy as np
 import pytest
 
 import restride as rs
-from tests.export.samples import Side, check_samples, random_sample, sample_of
-from tests.export.toolchains import TOOLCHAINS, Toolchain, run
+from tests.export.samples import Side, check_samples, effort, random_sample, sample_of
+from tests.export.toolchains import TOOLCHAINS, Toolchain, loaded, run
 from tests.support import oracle
 from tests.support.oracle import Layout
 
@@ -23,10 +22,7 @@ NCHW4C = Layout([("N", None, 1), ("C", None, 4), ("H", None, 1), ("W", None, 1),
 
 def random_samples(label, count):
     first = zlib.crc32(label.encode())
-    return [
-        random_sample(first + each)
-        for each in range(count * int(os.environ.get("RESTRIDE_TEST_EFFORT", "1")))
-    ]
+    return [random_sample(first + each) for each in range(count * effort())]
 
 
 def pictures(*channels):
@@ -74,27 +70,13 @@ def test_each_kernel_of_open_channels_stays_within_its_buffers(tmp_path):
     check_samples(samples, TOOLCHAINS["sanitized"], tmp_path)
 
 
-def loaded(folder, src, dst, **options):
-    _, source = rs.export(folder, src, dst, name="f", **options)
-    Toolchain("gcc -O1 -shared -fPIC").build([source], folder / "f.so")
-    library = ctypes.CDLL(str(folder / "f.so"))
-
-    def call(name, *arguments):
-        function = getattr(library, name)
-        function.restype = ctypes.c_int64 if name.endswith("bytes") else ctypes.c_int
-        return function(
-            *(
-                ctypes.c_int64(each.ctypes.data if isinstance(each, np.ndarray) else each)
-                for each in arguments
-            )
-        )
-
-    return call
+def converter(folder, src, dst, **options):
+    return loaded(rs.export(folder, src, dst, name="f", **options))
 
 
 @pytest.fixture(scope="module")
 def packing(tmp_path_factory):
-    return loaded(
+    return converter(
         tmp_path_factory.mktemp("f"), rs.Format("NHWC", "uint8"), "NCHW4c", dtype="float16", sizes={"C": 3}
     )
 
@@ -136,7 +118,7 @@ def test_parts_share_the_work(packing):
 
 
 def test_an_extent_that_a_mean_forces(tmp_path):
-    call = loaded(tmp_path, rs.Format("WC", "uint8"), "CW", mean=[1, 2, 3])
+    call = converter(tmp_path, rs.Format("WC", "uint8"), "CW", mean=[1, 2, 3])
     x, out = np.full((2, 3), 5, np.uint8), np.zeros(8, np.float32)
     assert call("f", x, out, 2, 4) == -3
     assert not out.any()
@@ -145,7 +127,7 @@ def test_an_extent_that_a_mean_forces(tmp_path):
 
 
 def test_gaps_are_left_alone(tmp_path):
-    call = loaded(tmp_path, rs.Format("HW", "uint8", strides={"H": 6}), rs.Format("WH", align={"W": 4}))
+    call = converter(tmp_path, rs.Format("HW", "uint8", strides={"H": 6}), rs.Format("WH", align={"W": 4}))
     x, out = np.arange(18, dtype=np.uint8).reshape(3, 6), np.full((5, 4), 99, np.uint8)
     assert call("f", x, out, 3, 7) == -3
     assert call("f", x, out, 3, 5) == 0
@@ -153,7 +135,7 @@ def test_gaps_are_left_alone(tmp_path):
 
 
 def test_the_callers_float_mode_neither_counts_nor_changes(tmp_path):
-    call = loaded(tmp_path, rs.Format("W", "float32"), "W", std=3)
+    call = converter(tmp_path, rs.Format("W", "float32"), "W", std=3)
     x, out = np.full(70, 1e-39, np.float32), np.zeros(70, np.float32)
     libm, downward = ctypes.CDLL("libm.so.6"), 0x400
     one, tiny = np.float32(1), np.float32(1e-10)

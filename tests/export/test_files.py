@@ -27,6 +27,7 @@ def contents(folder):
         '--from "W; pad=W:1:2" --from-dtype int8 --from-quant 0.1:-3 --to "W; fill=7" --rounding toward_zero',
         '--from OI --from-dtype float32 --to OI --dtype uint4 --quant "float16:uint8 per O:1,I:32" --target cuda',
         '--from HW --from-dtype float32 --to "H|W4w" --target opencl',
+        "--pixel-format gray --to HW --channels y --rotate 90 --mirror --resize 4x3 --fit letterbox --border 9 --test",
     ],
 )
 def test_the_headers_command_writes_the_same_bytes(restride, options):
@@ -100,6 +101,8 @@ def test_only_an_earlier_export_is_replaced(restride):
     ("options", "words"),
     [
         ("--from W --to W", "--from-dtype"),
+        ("--to W", "give the source"),
+        (f"{PLAIN} --rotate 0", "--rotate is for frames"),
         (f"{PLAIN} --size Q=3", "Q"),
         (f"{PLAIN} --std 0", "std"),
         (f"{PLAIN} --dtype float17", "float17"),

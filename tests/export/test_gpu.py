@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import restride as rs
-from tests.export.samples import Sample, random_sample
+from tests.export.samples import FrameSample, Sample, random_sample
 from tests.export.toolchains import NVCC, OPENCL, run
 from tests.support.backends import need, unavailable
 
 slow = pytest.mark.slow
 _SCALES = rs.Quant(np.ones((1, 1), "float16"), np.ones((1, 1), "uint8"), {"O": 1, "I": 32})
-EXPORTS = {
+_TENSORS = {
     "to an image": (
         rs.Format("HWC", "uint8"),
         "H|CW4c",
@@ -22,11 +22,18 @@ EXPORTS = {
     "4 bits": (rs.Format("OI", "float32"), rs.Format("OI", "uint4", quant=_SCALES), {}),
     "many means": (rs.Format("CW", "float64"), "WC", {"dtype": "float32", "mean": list(range(40))}),
 }
+_BT601 = {"matrix": "bt601", "range": "full"}
+_FRAMES = {
+    "a letterbox": ("nv12", "NCHW", {"size": (64, 48), "fit": "letterbox", "std": 255, **_BT601}),
+    "a turned frame": ("bgra", "H|WC4c", {"rotate": 90, "dtype": "float16", "mean": [3, 4, 5]}),
+}
+EXPORTS = {name: Sample(*each) for name, each in _TENSORS.items()}
+EXPORTS |= {name: FrameSample(*each) for name, each in _FRAMES.items()}
 
 
 def exported(which, folder, target):
     """The sources, with the self-test's."""
-    sample = Sample(*EXPORTS[which]) if which in EXPORTS else random_sample(which)
+    sample = EXPORTS[which] if which in EXPORTS else random_sample(which)
     files = sample.export(folder, "f", target=target, test=True)
     return [file for file in files if file.suffix in (".c", ".cu")]
 
@@ -91,8 +98,7 @@ int main() {
 def test_cuda_kernels_keep_their_bits_under_fast_math(which, tmp_path):
     """Compiled by NVRTC for a GPU that lacks the newer instructions, and for one that has them."""
     nvrtc = need("cuda.bindings.nvrtc", "nvrtc")
-    src, dst, options = EXPORTS[which]
-    text = rs.export(tmp_path, src, dst, name="f", target="cuda", **options)[1].read_text()
+    text = EXPORTS[which].export(tmp_path, "f", target="cuda")[1].read_text()
     kernels = text[text.index("#pragma nv_diag") : text.index("} // namespace")].replace("namespace {", "")
     for architecture in (b"compute_75", b"compute_90"):
         _, program = nvrtc.nvrtcCreateProgram(kernels.replace("static __", "__").encode(), b"f.cu", 0, [], [])

@@ -1,16 +1,20 @@
 """Compilers, and what runs their programs."""
 
+import ctypes
 import platform
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from tests.support.backends import unavailable
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
+_WASI = Path(__file__).with_name("wasi.js")
 _SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 
@@ -54,6 +58,34 @@ TOOLCHAINS = {
     "armv7": Toolchain("arm-linux-gnueabihf-gcc -O2 -mfpu=neon-vfpv4 -static", "qemu-arm", "cross"),
     "clang": Toolchain("clang -std=c11 -O2 -march=native -ffp-contract=fast", needs="clang"),
     "clang++": Toolchain("clang++ -x c++ -std=c++17 -O1", needs="clang"),
+    "clang-aarch64": Toolchain(
+        "clang --target=aarch64-linux-gnu -O3 -static -fuse-ld=lld", "qemu-aarch64", "clang"
+    ),
+    "clang-armv7": Toolchain(
+        "clang --target=armv7a-linux-gnueabihf -mfpu=neon -O2 -static -fuse-ld=lld", "qemu-arm", "clang"
+    ),
+    "wasm32": Toolchain(
+        "clang --target=wasm32-wasi -std=c11 -O2 -msimd128", f"node --no-warnings {_WASI}", "wasm"
+    ),
 }
 OPENCL = Toolchain("gcc -std=c11 -O1", needs="opencl-headers", libraries="-lOpenCL")
 NVCC = Toolchain("nvcc -arch=native --use_fast_math", needs="nvcc")
+
+
+def loaded(files, flags=""):
+    """A function that calls an export's functions by name, with arrays and integers."""
+    library = files[1].with_suffix(".so")
+    Toolchain(f"gcc -O1 -shared -fPIC {flags}").build(files[1:2], library)
+    library = ctypes.CDLL(str(library))
+
+    def call(name, *arguments):
+        function = getattr(library, name)
+        function.restype = ctypes.c_int if name in ("f", "f_part") else ctypes.c_int64
+        return function(
+            *(
+                ctypes.c_int64(each.ctypes.data if isinstance(each, np.ndarray) else each)
+                for each in arguments
+            )
+        )
+
+    return call

@@ -61,6 +61,11 @@ class Trace:
         """A guard that a symbol is 0, from which nothing is concluded."""
         self.guards[Guard(terms_of(zero), "==")] = None
 
+    def require_at_least(self, number: int, least: int) -> None:
+        """Likewise, whether or not it holds for the hints."""
+        if not self.proves(terms := terms_of(number - least)):
+            self.guards[Guard(terms, ">=")] = None
+
     def apply(self, spelling: str, arguments: Iterable[int], hint: int, lowest: int | None = None) -> int:
         atom = Atom(spelling, tuple(map(terms_of, arguments)), hint, lowest)
         if atom not in self.atoms:

@@ -4,6 +4,6 @@ A `Subject` says what is exported. It is described and lowered several times, wi
 *case* is a kernel with its guards, and the last has none. A `Language` wraps those in the public functions.
 """
 
-from restride._export.api import export
+from restride._export.api import export, export_frame
 
-__all__ = ["export"]
+__all__ = ["export", "export_frame"]

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from restride._base.errors import ArgumentError
 from restride._base.symbols import Guard, Trace, hint, is_open
-from restride._codegen.ir import I64, Field, Kernel, Op, const
+from restride._codegen.ir import F32, I64, Field, Kernel, Op, Type, const
 from restride._codegen.lower import Channel, Image, Schedule, Surfaces, with_fill_bounds
 from restride._codegen.lower.cpu.blocks import block_schedule
+from restride._codegen.lower.frames.canvas import is_canvas
+from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import GatherKernel, gather_schedule
 from restride._codegen.lower.gpu.schedule import gpu_schedule
 from restride._codegen.render.host_c import c_type, literal
 from restride._codegen.target import CpuTarget, GpuTarget
 from restride._describe.conversion import Conversion
 from restride._export.arithmetic import CArithmetic
-from restride._export.subject import Described, Sample, Subject
+from restride._export.subject import Described, Quotient, Sample, Subject
 from restride._format.storage import Storage
 from restride._runtime.opencl.limits import channel_for
 
@@ -43,14 +45,47 @@ class Case(NamedTuple):
 
     def bind(self, refusal: str) -> CArithmetic:
         writer = CArithmetic(self.described.trace, refusal)
-        writer.lines += self.described.opening
         writer.check(self.guards)
         return writer
 
 
 def cpu_cases(subject: Subject) -> list[Case]:
-    """The commonest sample has a kernel for each width of vectors. The others make do with the narrowest."""
     samples = subject.samples(on_gpu=False)
+    has_loader = bool(subject.describe(samples[-1], _SHORT_INDICES, on_gpu=False).work.rule.loader)
+    cases = (_row_cases if has_loader else _block_cases)(subject, samples)
+
+    def gather(name: str, index_type: Type | None) -> Iterator[Case]:
+        def lowered(described: Described) -> Schedule:
+            return gather_schedule(with_fill_bounds(described.work), _CPU_NATIVE, index_type=index_type)
+
+        return _case(subject, name, samples[-1], _SHORT_INDICES, lowered)
+
+    if all(case.vector_bytes for case in cases):
+        cases += [*gather("gather", None), *gather("long_gather", I64)]
+    return _complete(subject, cases)
+
+
+def _row_cases(subject: Subject, samples: Sequence[Sample]) -> list[Case]:
+    """For frames whose pixels can be stored as they are made."""
+
+    def rows(sample: Sample, size: int) -> Iterator[Case]:
+        def lowered(described: Described) -> Schedule | None:
+            work = with_fill_bounds(described.work)
+            for number in described.vectors_need if size else ():
+                described.trace.require_at_least(number, 0)
+            target = CpuTarget(size or F32.size, _CPU_NATIVE)
+            return canvas_schedule(work, Surfaces(), target) if is_canvas(work) else None
+
+        name = f"rows{sample.name}_{size}" if size else "plain"
+        for case in _case(subject, name, sample, _SHORT_INDICES, lowered):
+            yield case._replace(vector_bytes=size)
+
+    vectors = [case for sample in samples for size in _VECTOR_BYTES for case in rows(sample, size)]
+    return [*vectors, *rows(samples[-1], 0)]
+
+
+def _block_cases(subject: Subject, samples: Sequence[Sample]) -> list[Case]:
+    """The commonest sample has a kernel for each width of vectors. The others make do with the narrowest."""
     commonest = next((each for each in samples if not each.pinned), samples[0])
 
     def tiles(sample: Sample, size: int, *, is_narrow: bool = False) -> Iterator[Case]:
@@ -80,26 +115,10 @@ def cpu_cases(subject: Subject) -> list[Case]:
             )
         cases += narrow
 
-    def gather(described: Described, *, is_long: bool = False) -> Schedule:
-        return gather_schedule(
-            with_fill_bounds(described.work), _CPU_NATIVE, index_type=I64 if is_long else None
-        )
+    def plain(described: Described) -> Schedule | None:
+        return block_schedule(described.work, CpuTarget(0, _CPU_NATIVE))
 
-    plain = list(
-        _case(
-            subject,
-            "plain",
-            samples[-1],
-            _LONG_LOOPS,
-            lambda each: block_schedule(each.work, CpuTarget(0, _CPU_NATIVE)),
-        )
-    )
-    if not plain:
-        plain += _case(subject, "gather", samples[-1], _SHORT_INDICES, gather)
-        plain += _case(
-            subject, "long_gather", samples[-1], _SHORT_INDICES, lambda each: gather(each, is_long=True)
-        )
-    return _complete(subject, cases + plain)
+    return [*cases, *_case(subject, "plain", samples[-1], _LONG_LOOPS, plain)]
 
 
 def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[Case]:
@@ -152,9 +171,9 @@ def image_of(side: Storage, conversion: Conversion) -> Image | None:
 
 
 def field_value(field: Field, value: Any, writer: CArithmetic) -> str:
-    """A number, a symbol or an expression in C, as the field's type."""
-    if isinstance(value, str):
-        return value
+    """A number, a symbol or a quotient, as the field's type."""
+    if isinstance(value, Quotient):
+        return f"({c_type(field.type)})({value.dividend} / (double){writer.number(value.divisor)})"
     if field.type.kind == "float":
         return literal(value, field.type)
     if not is_open(value):

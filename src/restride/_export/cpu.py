@@ -11,7 +11,7 @@ from restride._codegen.render.host_c import Definitions, c_type, render_body
 from restride._export.cases import Case, cpu_cases, field_value
 from restride._export.halves import half_casts
 from restride._export.language import Language, passed
-from restride._export.subject import Subject
+from restride._export.subject import Quotient, Subject
 from restride._export.text import Parameter, comment, function, listed, prototype, snippet
 
 _SHARE = [Parameter("int64_t", "part"), Parameter("int64_t", "parts")]
@@ -117,11 +117,12 @@ class Cpu(Language):
 
 def _prepared(case: Case) -> Kernel:
     numbers = {**case.schedule.arguments, **case.described.values}
-    known = {
-        name: value if isinstance(value, bytes) else hint(value)
-        for name, value in numbers.items()
-        if not (isinstance(value, str) or is_open(value))
-    }
+    known: dict[str, float | bytes] = {}
+    for name, value in numbers.items():
+        if isinstance(value, Quotient):
+            known |= {} if is_open(value.divisor) else {name: value.dividend / hint(value.divisor)}
+        elif not is_open(value):
+            known[name] = hint(value)
     return split(specialised(case.kernel, known), case.vector_bytes)
 
 

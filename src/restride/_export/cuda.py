@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from restride._codegen.ir import BOOL, F32, F64, Op, Type
 from restride._codegen.lower import WORD_BYTES
 from restride._codegen.render.dialects import CUDA
+from restride._describe.nest import DST, SRC
 from restride._export.cases import Case, gpu_cases
 from restride._export.gpu import NOT_FOR_IT, blocks_of, device_code, fill_blocks, memories_of
 from restride._export.language import Language, passed
@@ -68,7 +69,7 @@ class Cuda(Language):
     def requirements(self) -> str:
         return (
             f"Compile {self.name}.cu with nvcc, whose options for floats do not change its results. It allocates "
-            f"nothing and keeps no state. Pointers are the current device's. src and dst may have any alignment, "
+            f"nothing and keeps no state. Pointers are the current device's. Buffers may have any alignment, "
             f"but are fastest on multiples of {WORD_BYTES} bytes. Scales and zero points must be aligned to their type."
         )
 
@@ -102,9 +103,10 @@ class Cuda(Language):
     def _launcher(self, case: Case) -> str:
         writer = case.bind(NOT_FOR_IT)
         if case.is_aligned:
-            writer.lines.insert(
-                0, f"  if (((uintptr_t)src | (uintptr_t)dst) % {WORD_BYTES}) return {NOT_FOR_IT};"
+            ends = " | ".join(
+                f"(uintptr_t){each.name}" for each in self.subject.pointers if each.name in (SRC, DST)
             )
+            writer.lines.insert(0, f"  if (({ends}) % {WORD_BYTES}) return {NOT_FOR_IT};")
         units = writer.number(case.schedule.units)
         writer.lines.append(f"  if ({units} > INT32_MAX) return {self.name}_too_large;")
         fill_blocks(case, writer)

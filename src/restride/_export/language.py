@@ -98,7 +98,7 @@ class Language(ABC):
                 [comment("Why a call was refused. It has then written nothing."), "enum {", *codes, "};"]
             ),
             *self.declarations(),
-            "\n".join([comment("The size of each buffer, or one of the codes."), *sizes]),
+            "\n".join([comment("The size of each buffer or picture, or one of the codes."), *sizes]),
             "#ifdef __cplusplus\n}\n#endif",
             "#endif\n",
         ]

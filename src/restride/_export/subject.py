@@ -25,6 +25,15 @@ class Sample(NamedTuple):
     about: str = "any extents"
     pinned: Extents = MappingProxyType({})
     multiples: Extents = MappingProxyType({})
+    is_copy: bool = False
+    """Of frames: the crop is not resized."""
+
+
+class Quotient(NamedTuple):
+    """A float that depends on a symbol. It is worked out in float64."""
+
+    dividend: float
+    divisor: int
 
 
 class Described(NamedTuple):
@@ -34,11 +43,11 @@ class Described(NamedTuple):
     conversion: Conversion
     work: Work
     values: Mapping[str, Any]
-    """Bytes, numbers, symbols, or the text of an expression in C."""
+    """Bytes, numbers, symbols, or quotients."""
     given: Container[Guard]
     """The guards that hold for all extents that are allowed."""
-    opening: Sequence[str] = ()
-    """Lines of C that define some of the trace's variables."""
+    vectors_need: Sequence[int] = ()
+    """What must not be negative if a CPU's kernel has vectors."""
 
 
 class Input(NamedTuple):

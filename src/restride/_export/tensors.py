@@ -45,7 +45,8 @@ _IMAGE_SIDE = 2048
 class Tensors(Subject):
     aliases: Mapping[str, str] = {FILL: DST_ZERO_POINT}
 
-    def __init__(self, src: Format, dst: Format, options: Options) -> None:
+    def __init__(self, src: Format, dst: Format, options: Options, *, is_tensor: bool = True) -> None:
+        """Unless `is_tensor`, the source stands for frames."""
         if src.dtype is None:
             raise ArgumentTypeError(f"{src} has no dtype; give one, as in Format({src.layout!r}, 'uint8')")
         self._arrays: dict[str, DType] = {}
@@ -53,7 +54,7 @@ class Tensors(Subject):
         self._formats = {SRC: self._without_arrays(src, SRC), DST: self._without_arrays(dst, DST)}
         self._options, self._given = options, read_sizes(options.sizes or {})
         task, self._operands, _ = read_call(
-            self._formats[SRC], self._formats[DST], options, None, has_out=False, is_tensor=True
+            self._formats[SRC], self._formats[DST], options, None, has_out=False, is_tensor=is_tensor
         )
         if self._operands.on_device:
             raise ArgumentTypeError("mean and std become constants, so give them as numbers on the host")
@@ -92,9 +93,10 @@ class Tensors(Subject):
                 + wording.about_padding(rule, self._dst),
             ),
         ]
+        self.result_options = wording.format_options("--to", "--dtype", "--quant", self._dst, quants[DST])
         self.options = [
             *wording.format_options("--from", "--from-dtype", "--from-quant", self._src, quants[SRC]),
-            *wording.format_options("--to", "--dtype", "--quant", self._dst, quants[DST]),
+            *self.result_options,
             *wording.value_options(options),
         ]
 
@@ -176,14 +178,18 @@ class Tensors(Subject):
         return True
 
     def measures(self, trace: Trace, *, has_images: bool) -> dict[str, int]:
+        return self.shapes(self.checked_sizes(trace), has_images=has_images)
+
+    def checked_sizes(self, trace: Trace) -> dict[str, int]:
+        """With symbols for the parameters, and guards for those that can have only one value."""
         sizes = self._sizes({})
         for axis in self._axes:
             sizes[axis] = trace.apply(axis.lower(), (), self._least.get(axis, sizes[axis]), lowest=0)
             if axis in self._forced:
                 trace.require(sizes[axis] - self._forced[axis])
-        return self._shapes(sizes, has_images=has_images)
+        return sizes
 
-    def _shapes(self, sizes: Sizes, *, has_images: bool) -> dict[str, int]:
+    def shapes(self, sizes: Sizes, *, has_images: bool) -> dict[str, int]:
         measures = {}
         for name, side in ((SRC, self._src), (DST, self._dst)):
             measures[f"{name}_bytes"] = side.nbytes(sizes)
@@ -275,12 +281,12 @@ class Tensors(Subject):
             elif multiple := sample.multiples.get(name):
                 trace.require(free[axis] % multiple)
                 free[axis] = multiple * trace.variable(f"{name} / {multiple}", extent // multiple)
-        self._shapes(self._sizes(free), has_images=False)
+        self.shapes(self._sizes(free), has_images=False)
         given, conversion = set(trace.guards), describe_buffers(self._request_at(free))
         values = {name: data for name, data in self._values.items() if name not in self._arrays}
         return Described(trace, conversion, conversion.work, values, given)
 
-    def trials(self, *, on_gpu: bool) -> list[Trial]:
+    def trials(self, *, on_gpu: bool, longest: float = math.inf) -> list[Trial]:
         draw, found = random.Random(0), [self._least]
         for sample in self.samples(on_gpu=on_gpu):
             found.append(self._typical(sample, _GPU_TRIAL_ELEMENTS if on_gpu else _TRIAL_ELEMENTS))
@@ -297,11 +303,12 @@ class Tensors(Subject):
         return [
             self._trial(free, pools)
             for free in distinct
-            if not on_gpu or free == self._least or self._fits_images(free)
+            if free == self._least
+            or (max(free.values()) <= longest and (not on_gpu or self._fits_images(free)))
         ]
 
     def _fits_images(self, free: Sizes) -> bool:
-        measures = self._shapes(self._sizes(free), has_images=True)
+        measures = self.shapes(self._sizes(free), has_images=True)
         return all(side <= _IMAGE_SIDE for name, side in measures.items() if not name.endswith("bytes"))
 
     def _side_dtype(self, operand: str) -> DType:
@@ -313,21 +320,23 @@ class Tensors(Subject):
         inputs = {name: Input(nbytes[name], pool.tobytes(), pool.itemsize) for name, pool in pools.items()}
         return Trial({axis.lower(): sizes[axis] for axis in self._axes}, inputs, self._dst.nbytes(sizes))
 
+    def format_with(self, side: str, extents: Extents, inputs: Mapping[str, Any]) -> Format:
+        """With these bytes in the arrays of its `Quant`."""
+        request = self._request_at({name.upper(): extent for name, extent in extents.items()})
+        shapes = {spec.name: spec.array.shape for spec in request.operands}
+        if quant := declared_quant(self._formats[side]):
+            scale, zero_point = (
+                inputs[name].view(self._arrays[name].to_numpy()).reshape(shapes[name])
+                if name in inputs
+                else given
+                for name, given in zip(_QUANTS[side], (quant.scale, quant.zero_point), strict=True)
+            )
+            quant = Quant(scale, zero_point, quant.block)
+        return format_of(self._src if side == SRC else self._dst, quant)
+
     def run(self, extents: Extents, inputs: Mapping[str, Any], out: Any) -> None:
         free = {name.upper(): extent for name, extent in extents.items()}
-        shapes = {spec.name: spec.array.shape for spec in self._request_at(free).operands}
-        formats = []
-        for side, storage in ((SRC, self._src), (DST, self._dst)):
-            quant = declared_quant(self._formats[side])
-            if quant:
-                scale, zero_point = (
-                    inputs[name].view(self._arrays[name].to_numpy()).reshape(shapes[name])
-                    if name in inputs
-                    else given
-                    for name, given in zip(_QUANTS[side], (quant.scale, quant.zero_point), strict=True)
-                )
-                quant = Quant(scale, zero_point, quant.block)
-            formats.append(format_of(storage, quant))
+        formats = [self.format_with(side, extents, inputs) for side in (SRC, DST)]
         _, _, mean, std, rounding, saturate, *_ = self._options
         rules: dict[str, Any] = {"mean": mean, "std": std, "rounding": rounding, "saturate": saturate}
         convert(inputs[SRC], *formats, sizes=self._sizes(free), out=out, **rules)

@@ -14,8 +14,10 @@ from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, SRC_SCALE, SRC_ZE
 from restride._export.text import Parameter
 from restride._format.formats import Format, read_sizes
 from restride._format.notation import Piece
+from restride._format.pixels import Pixels
 from restride._format.quant import Quant
 from restride._format.storage import Storage
+from restride._frames import Form
 from restride._plan import Options
 
 _C_TYPES = {"float32": "float", "float64": "double"}
@@ -133,14 +135,33 @@ def value_options(options: Options) -> list[str]:
     sizes = ",".join(f"{axis}={extent}" for axis, extent in read_sizes(options.sizes or {}).items())
     words = ["--size", sizes] * bool(sizes)
     for name, values in (("--mean", options.mean), ("--std", options.std)):
-        # A lone "0,1" would be taken for a decimal comma.
-        words += (
-            []
-            if values is None
-            else [f"{name}={_numbers(values).replace('0,', '0.0,', _numbers(values).startswith('0,'))}"]
-        )
+        words += [] if values is None else [list_option(name, values)]
     return (
         words
         + ["--rounding", options.rounding] * (options.rounding != "nearest")
         + ["--saturate"] * bool(options.saturate)
     )
+
+
+def list_option(name: str, values: Any) -> str:
+    text = _numbers(values)
+    # A lone "0,1" would be taken for a decimal comma.
+    return f"{name}={'0.0' + text[1:] if text.startswith('0,') else text}"
+
+
+def about_frame(form: Form) -> str:
+    colour = [f"matrix {form.matrix}"] * bool(form.matrix) + [f"{form.range} range"] * bool(form.range)
+    rotate, mirror = form.orientation
+    steps = [f"turned clockwise by {rotate} degrees"] * bool(rotate) + ["mirrored"] * mirror
+    upright = f" It is upright once it is {' and then '.join(steps)}." * bool(steps)
+    return f"{', '.join([f'A frame in {form.pixel_format}', *colour])}.{upright}"
+
+
+def about_levels(pixels: Pixels) -> str:
+    return "Pixels are float32, " + ("with the samples' own values." if pixels.is_data else "from 0 to 255.")
+
+
+def frame_options(form: Form) -> list[str]:
+    given = {"--matrix": form.matrix, "--range": form.range, "--rotate": form.orientation.rotate}
+    words = [word for option, value in given.items() if value for word in (option, str(value))]
+    return ["--pixel-format", form.pixel_format, *words, *["--mirror"] * form.orientation.mirror]

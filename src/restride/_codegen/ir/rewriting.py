@@ -37,13 +37,13 @@ def expressions_in(statements: Sequence[Statement]) -> Iterator[Expr]:
     return within(statements)
 
 
-def specialised(kernel: Kernel, known: Mapping[str, int | bytes]) -> Kernel:
+def specialised(kernel: Kernel, known: Mapping[str, float | bytes]) -> Kernel:
     """With constants for some fields, and all that follows from those. Addresses become offsets into memories."""
     return replace(kernel, body=_Specialiser(known).statements(kernel.body))
 
 
 class _Specialiser:
-    def __init__(self, known: Mapping[str, int | bytes]) -> None:
+    def __init__(self, known: Mapping[str, float | bytes]) -> None:
         self._known, self._done = known, dict[Expr, Expr]()
         self._shared: dict[object, Expr] = {}
 
@@ -114,7 +114,7 @@ class _Specialiser:
 
     def _field(self, expr: Expr, offset: Expr | None = None) -> Expr:
         value = self._known[expr.detail.name]
-        if isinstance(value, int):
+        if not isinstance(value, bytes):
             return const(value, expr.type)
         if offset is not None and offset.op != Op.CONST:
             return Memory(expr.detail.name, "input").load(offset, expr.type)

@@ -133,7 +133,8 @@ class _Splitter:
                 return self._converted(self._pieces(args[0]), expr.type)
             case Op.HALF_TO_FLOAT | Op.FLOAT_TO_HALF:
                 return self._through_halves(expr)
-        return [Expr(expr.op, piece, each) for each in zip(*map(self._pieces, args), strict=True)]
+        operands = (self._pieces(each.spread(expr.type.lanes)) for each in args)
+        return [Expr(expr.op, piece, each) for each in zip(*operands, strict=True)]
 
     def _loaded(self, memory: Memory, offset: Expr, type_: Type) -> Pieces:
         piece, count = self._shape(type_)

@@ -21,7 +21,7 @@ from restride._codegen.ir import I64, OPERATORS, U8, Expr, Kernel, Memory, Op, T
 _MAX_INLINED = 70
 _WRAPPING = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY)
 _LOGICAL = {Op.AND: "&&", Op.OR: "||", Op.XOR: "!="}
-_DEFINITION = re.compile(r"\s*(?:const )?\w+ (\w+) = ")
+_DEFINITION = re.compile(r"\s*(?:const )?(?:\w+|unsigned char \*const) (\w+) = ")
 
 
 def short_name(type_: Type) -> str:

@@ -8,8 +8,12 @@
 #error "Excess precision would change the results. On 32-bit x86, compile this file with -msse2 -mfpmath=sse."
 #endif
 /* Clang has no macro for some parts of -ffast-math, but can turn them off. */
-#if defined(__clang__) && __clang_major__ >= 14 && (defined(__x86_64__) || defined(__aarch64__))
+#if defined(__clang__) && __clang_major__ >= 14
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wignored-pragmas"
 #pragma float_control(precise, on)
+#pragma clang diagnostic pop
+#pragma clang fp reassociate(off)
 #endif
 /* The NEON unit of armv7 flushes subnormals. */
 #ifdef __arm__
