@@ -70,6 +70,13 @@ def test_each_kernel_of_open_channels_stays_within_its_buffers(tmp_path):
     check_samples(samples, TOOLCHAINS["sanitized"], tmp_path)
 
 
+@pytest.mark.parametrize("fill", [None, 1 + 2j])
+def test_the_padding_of_elements_that_move_in_halves(fill, tmp_path):
+    dst = Side(Layout([("C", None, 4), ("C", 4, 1)]), "complex128", fill=fill)
+    sample = sample_of(Side(Layout.plain("C"), "complex128"), dst, [{"C": 5}, {"C": 8}])
+    check_samples([sample], TOOLCHAINS["plain"], tmp_path)
+
+
 def converter(folder, src, dst, **options):
     return loaded(rs.export(folder, src, dst, name="f", **options))
 

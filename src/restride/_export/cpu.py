@@ -130,7 +130,8 @@ def _tables(case: Case) -> Iterator[tuple[str, bytes]]:
     """The constants that its kernel reads from memory."""
     for each in expressions_in(case.kernel.body):
         if each.op == Op.LOAD and (data := case.described.values.get(each.detail.name)):
-            yield each.detail.name, data
+            operand = case.described.work.rule.operand(each.detail.name)
+            yield operand.name, data.ljust(operand.inline * operand.dtype.size, b"\0")
 
 
 def _conditional(case: Case, text: str) -> str:

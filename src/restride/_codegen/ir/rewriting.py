@@ -116,9 +116,9 @@ class _Specialiser:
         value = self._known[expr.detail.name]
         if not isinstance(value, bytes):
             return const(value, expr.type)
-        if offset is not None and offset.op != Op.CONST:
+        if any(value) and offset is not None and offset.op != Op.CONST:
             return Memory(expr.detail.name, "input").load(offset, expr.type)
-        start = 0 if offset is None else offset.detail
+        start = offset.detail if offset is not None and offset.op == Op.CONST else 0
         return const(int.from_bytes(value[start : start + expr.type.size], "little"), expr.type)
 
 
