@@ -167,7 +167,8 @@ def _masked_counters(nest: Nest, tile: Sequence[Loop]) -> tuple[str, ...]:
 def _prefetch_arguments(
     key: BlockKernel, cuts: Sequence[_Cut], short: Sequence[Loop], is_large: int
 ) -> Arguments:
-    box = [*(Loop(cut.length, cut.loop.steps) for cut in cuts), *short]
+    # A loop's only block is all of it, with what is less than a tile.
+    box = [Loop(larger(length, loop.extent // count), loop.steps) for loop, length, count in cuts] + [*short]
     across = math.prod(cut.length // side for cut, side in zip(cuts[1:], key.walked[1:], strict=True))
     stretches = positive(ceil_div(cuts[0].length, key.stretch) * across)
     arguments: Arguments = {}
