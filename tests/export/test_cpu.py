@@ -1,6 +1,7 @@
 """Exported C against the oracle, and what its header promises."""
 
 import ctypes
+import itertools
 import re
 import subprocess
 import zlib
@@ -122,6 +123,22 @@ def test_parts_share_the_work(packing):
     assert (outs >= 0).mean(axis=1).max() < 2 / parts
     for part in ((-1, 2), (2, 2), (0, 0)):
         assert packing("f_part", x, outs[0], 1, 300, 401, *part) == -4
+
+
+@pytest.mark.parametrize("flags", ["-march=native", pytest.param("", marks=slow)])
+def test_a_streamed_result_at_any_alignment(flags, tmp_path):
+    """Its tiles move with the address, and its parts must still write each element once."""
+    files = rs.export(tmp_path, rs.Format("HW", "uint32"), "WH", name="f")
+    call = loaded(files, f"{flags} -DSTREAM_FROM_BYTES=1")
+    for (h, w), start in itertools.product([(1040, 37), (48, 300), (1033, 5)], [0, 1, 4, 16, 60]):
+        x = np.arange(1, h * w + 1, dtype=np.uint32).reshape(h, w)
+        writes = np.zeros(x.nbytes + 128, int)
+        for part in range(3):
+            memory = np.zeros(x.nbytes + 256, np.uint8)
+            memory = memory[-memory.ctypes.data % 64 :][: x.nbytes + 192]
+            assert call("f_part", x, memory[64 + start :], h, w, part, 3) == 0
+            writes += memory[start:][: writes.size]
+        np.testing.assert_array_equal(writes, np.pad(x.T.ravel().view(np.uint8), 64))
 
 
 def test_an_extent_that_a_mean_forces(tmp_path):

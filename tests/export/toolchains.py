@@ -52,11 +52,13 @@ TOOLCHAINS = {
     "native": Toolchain("gcc -std=gnu11 -O2 -march=native"),
     "sse2": Toolchain("gcc -std=c11 -O1 -pedantic"),
     "plain": Toolchain("gcc -std=c11 -O0 -DVECTOR_BYTES=0"),
-    "c++": Toolchain("g++ -x c++ -std=c++11 -O3 -march=native -mno-avx512f"),
-    "sanitized": Toolchain(f"gcc -std=c11 -O0 -march=native {_SANITIZERS}"),
+    "c++": Toolchain("g++ -x c++ -std=c++11 -O3 -march=native -mno-avx512f -DSTREAM_FROM_BYTES=1"),
+    "sanitized": Toolchain(f"gcc -std=c11 -O0 -march=native -DSTREAM_FROM_BYTES=1 {_SANITIZERS}"),
     "aarch64": Toolchain("aarch64-linux-gnu-gcc -O2 -static", "qemu-aarch64", "cross"),
     "armv7": Toolchain("arm-linux-gnueabihf-gcc -O2 -mfpu=neon-vfpv4 -static", "qemu-arm", "cross"),
-    "clang": Toolchain("clang -std=c11 -O2 -march=native -ffp-contract=fast", needs="clang"),
+    "clang": Toolchain(
+        "clang -std=c11 -O2 -march=native -ffp-contract=fast -DSTREAM_FROM_BYTES=1", needs="clang"
+    ),
     "clang++": Toolchain("clang++ -x c++ -std=c++17 -O1", needs="clang"),
     "clang-aarch64": Toolchain(
         "clang --target=aarch64-linux-gnu -O3 -static -fuse-ld=lld", "qemu-aarch64", "clang"

@@ -11,6 +11,7 @@ from restride._base.symbols import Guard, Trace, hint, is_open
 from restride._codegen.ir import F32, I64, Field, Kernel, Op, Type, const
 from restride._codegen.lower import Channel, Image, Schedule, Surfaces, with_fill_bounds
 from restride._codegen.lower.cpu.blocks import block_schedule
+from restride._codegen.lower.cpu.streams import Destination
 from restride._codegen.lower.frames.canvas import is_canvas
 from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import GatherKernel, gather_schedule
@@ -91,13 +92,15 @@ def _block_cases(subject: Subject, samples: Sequence[Sample]) -> list[Case]:
     def tiles(sample: Sample, size: int, *, is_narrow: bool = False) -> Iterator[Case]:
         name = f"narrow{sample.name}" if is_narrow else f"tiles{sample.name}_{size}"
         target = CpuTarget(size, _CPU_NATIVE)
-        for case in _case(
-            subject,
-            name,
-            sample,
-            _LONG_LOOPS,
-            lambda each: block_schedule(each.work, target, is_narrow=is_narrow),
-        ):
+
+        def lowered(described: Described) -> Schedule | None:
+            destination = Destination(
+                described.trace.apply(f"(int64_t)((uintptr_t)dst % {target.line_bytes})", (), 0, lowest=0),
+                described.trace.apply("(int64_t)STREAM_FROM_BYTES", (), 1, lowest=1),
+            )
+            return block_schedule(described.work, target, destination, is_narrow=is_narrow)
+
+        for case in _case(subject, name, sample, _LONG_LOOPS, lowered):
             yield case._replace(vector_bytes=size, is_for_wider=is_narrow)
 
     cases: list[Case] = []

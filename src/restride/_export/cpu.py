@@ -58,6 +58,7 @@ class Cpu(Language):
         return [
             snippet("floats.h") * self._has_floats,
             snippet("vectors.h") * bool(vectors),
+            snippet("streaming.h") * any("STREAM_" in each for each in kernels),
             *self.measuring(),
             f"#if VECTOR_BYTES\n{vectors}\n#endif" * bool(vectors),
             "\n".join(shared.helpers),

@@ -30,7 +30,7 @@ from restride._codegen.ir.expressions import (
 )
 from restride._codegen.ir.operations import COMPARISONS, OPERATORS, Op
 from restride._codegen.ir.printer import print_kernel
-from restride._codegen.ir.rewriting import expressions_in, specialised
+from restride._codegen.ir.rewriting import expressions_in, specialised, streaming
 from restride._codegen.ir.splitting import split
 from restride._codegen.ir.statements import (
     Assign,
@@ -55,5 +55,5 @@ __all__ = [
     "Op", "Statement", "Store", "Type", "Variable", "While",
     "address_of", "all_of", "any_lane", "const", "expressions_in",
     "instructions", "intrinsic", "iota", "maximum", "minimum", "parameter", "print_kernel",
-    "select", "shuffle", "specialised", "split", "uint", "vector",
+    "select", "shuffle", "specialised", "split", "streaming", "uint", "vector",
 ]  # fmt: skip

@@ -42,6 +42,22 @@ def specialised(kernel: Kernel, known: Mapping[str, float | bytes]) -> Kernel:
     return replace(kernel, body=_Specialiser(known).statements(kernel.body))
 
 
+def streaming(kernel: Kernel) -> Kernel:
+    """With all its stores marked so."""
+
+    def marked(statement: Statement) -> Statement:
+        match statement:
+            case Store():
+                return statement._replace(streaming=True)
+            case For():
+                return statement._replace(body=list(map(marked, statement.body)))
+            case If(condition, body, otherwise):
+                return If(condition, list(map(marked, body)), list(map(marked, otherwise)))
+        return statement
+
+    return replace(kernel, body=list(map(marked, kernel.body)))
+
+
 class _Specialiser:
     def __init__(self, known: Mapping[str, float | bytes]) -> None:
         self._known, self._done = known, dict[Expr, Expr]()
@@ -55,11 +71,13 @@ class _Specialiser:
         match statement:
             case Let(value) | Declare(_, value) | Assign(_, value):
                 return [statement._replace(value=new(value))]
-            case Store(memory, offset, value, streaming):
-                return [Store(*self._place(memory, offset), new(value), streaming)]
+            case Store(memory, offset, value, streams):
+                return [Store(*self._place(memory, offset), new(value), streams)]
             case Effect(Op.PREFETCH, (address,)):
                 memory, offset = self._place(Memory.at(address), const(0, I64))
                 return [Effect(Op.PREFETCH, (Expr(Op.ADDRESS, I64, detail=memory), offset))]
+            case Effect(_, ()):
+                return [statement]
             case For(counter, start, stop, step, body):
                 start, stop, step = new(start), new(stop), new(step)
                 if start.op == stop.op == step.op == Op.CONST and stop.detail <= start.detail + step.detail:

@@ -55,8 +55,8 @@ class _Splitter:
                 yield from map(Let, self._pieces(value))
             case Declare(_, value) | Assign(_, value):
                 yield statement._replace(value=one(value))
-            case Store(memory, offset, value):
-                yield from self._stores(memory, one(offset), value)
+            case Store(memory, offset, value, streaming):
+                yield from self._stores(memory, one(offset), value, streaming=streaming)
             case Effect(op, args):
                 yield Effect(op, tuple(map(one, args)))
             case For(counter, start, stop, step, body):
@@ -64,7 +64,7 @@ class _Splitter:
             case If(condition, body, otherwise):
                 yield If(one(condition), self.statements(body), self.statements(otherwise))
 
-    def _stores(self, memory: Memory, offset: Expr, value: Expr) -> Iterator[Store]:
+    def _stores(self, memory: Memory, offset: Expr, value: Expr, *, streaming: bool) -> Iterator[Store]:
         pieces, done = self._pieces(value), 0
         while left := value.type.size - done:
             piece, within = pieces[done // pieces[0].type.size], done % pieces[0].type.size
@@ -73,7 +73,7 @@ class _Splitter:
                 piece = piece.view(uint(8 * size)).lane(within // size)
             elif size < piece.type.size:
                 piece = shuffle(piece.view(U8), piece.view(U8), range(within, within + size))
-            yield Store(memory, offset + done, piece, False)
+            yield Store(memory, offset + done, piece, streaming)
             done += size
 
     def _one(self, expr: Expr) -> Expr:

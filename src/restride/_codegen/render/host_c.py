@@ -1,7 +1,8 @@
 """A CPU's kernels as C that is also C++, with the vector extensions of gcc and clang.
 
 The kernel must be specialised and split. The text has no undefined behaviour, and gives the same bits whatever the
-compiler would like to fuse. `_export/c/prelude.h` defines the macros that it uses.
+compiler would like to fuse. The files in `_export/c` define the macros that it uses. A streaming store is only a
+wish: it streams if it is aligned, and if the kernel's field `streams` is not 0.
 """
 
 from __future__ import annotations
@@ -116,6 +117,14 @@ class _Body:
                     self._emit(f"{self._spell(variable.type)} {self._known[variable]} = {initial};")
                 case ir.Assign(variable, value):
                     self._emit(f"{self._known[variable]} = {self._bare(value)};")
+                case ir.Store(memory, offset, value, True) if value.type.lanes > 1:
+                    place, stored = (
+                        f"{memory.name} + {self._value(offset)}",
+                        self._value(value, may_inline=False),
+                    )
+                    self._emit(f"STREAM_IF(streams, {self._spell(value.type)}, {place}, {stored});")
+                case ir.Effect(Op.STORE_FENCE):
+                    self._emit("STREAM_FENCE();")
                 case ir.Store(memory, offset, value):
                     self._store(memory, offset, value)
                 case ir.Effect(Op.PREFETCH, (base, offset)):

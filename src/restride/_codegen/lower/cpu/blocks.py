@@ -27,13 +27,16 @@ from restride._codegen.ir import (
     Variable,
     all_of,
     const,
+    maximum,
     minimum,
     parameter,
     select,
+    streaming,
 )
 from restride._codegen.lower import indexing
 from restride._codegen.lower.cpu.open_schedule import constant_step, is_plain, lanes_of, roles, variants_of
 from restride._codegen.lower.cpu.registers import Tile, TileLoop, TileWriter
+from restride._codegen.lower.cpu.streams import Destination, stores_lines, when_to_stream
 from restride._codegen.lower.indexing import Arguments, Position
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.tiling import by_stride
@@ -48,6 +51,10 @@ _BLOCK_BYTES = 128 << 10
 _STRETCH_BYTES = 1024
 """So much is moved between one batch of prefetches and the next."""
 _PREFETCH_FROM_BYTES = 2 << 20
+_STREAMED_BLOCK_BYTES, _STREAMED_SRC_RUN_BYTES = 64 << 10, 1024
+"""Streamed lines need no neighbours, so such a block has long runs in the source alone."""
+_PAGE_BYTES, _ALIASED_ROWS = 4096, 16
+"""Rows that are whole pages apart compete for a few sets of the cache, so a block has few of them."""
 _MAX_ROWS = 36
 """Four records of a 3 x 3 filter."""
 
@@ -62,6 +69,7 @@ class BlockKernel(Tile):
     """Rows past that end are loaded with their neighbours, which is safe unless the source ends there."""
     stretch: int
     """How far along the tiles go between prefetches; 0 if there are none."""
+    may_stream: bool
 
     def build(self) -> Kernel:
         return _BlockWriter(self).kernel()
@@ -75,7 +83,9 @@ class _Cut(NamedTuple):
     blocks: int
 
 
-def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) -> Schedule | None:
+def block_schedule(
+    work: Work, target: CpuTarget, destination: Destination | None = None, *, is_narrow: bool = False
+) -> Schedule | None:
     """Narrow tiles have the fewest lanes. With no vectors a tile is one element, and there are no guards."""
     nest, rule = widened(work.nest, work.rule)
     if not is_plain(nest, rule) or rule.fill_bounds is not None:
@@ -91,7 +101,12 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
         short, lanes, depth = [], 1, 1
     tile, walked = [Loop(lanes, along.steps), Loop(depth, across.steps), *short], [along, across, *outer]
     sides = (lanes, depth, *[1] * len(outer))
-    cuts = _cuts(walked, sides, short, rule)
+    streams, phase = 0, 0
+    if destination and stores_lines(tile, nest, rule, target.line_bytes):
+        streams, phase = when_to_stream(work, nest, walked, tile, destination, target.line_bytes)
+    cuts = _cuts(
+        [along._replace(extent=positive(along.extent - phase)), *walked[1:]], sides, short, rule, streams
+    )
 
     bounds = (*nest.valid, *nest.exists)
     tracks = (SRC, DST, *rule.tracks, *(bound.track for bound in bounds))
@@ -110,6 +125,7 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
         masked,
         any(constant_step(steps[SRC]) is not None for _, steps in short if steps.keys() & {*masked}),
         stretch=ceil_div(_STRETCH_BYTES, tile_bytes) * lanes if lanes > 1 else 0,
+        may_stream=is_open(streams),
     )
     arguments = indexing.origin_arguments(nest.origin, tracks) | indexing.limit_arguments(bounds)
     for level, (loop, length, count) in enumerate(cuts):
@@ -118,27 +134,40 @@ def block_schedule(work: Work, target: CpuTarget, *, is_narrow: bool = False) ->
     arguments |= {
         f"step{level}_{track}": loop.steps[track] for level, loop in enumerate(tile) for track in tracks
     }
+    arguments |= {"extent0": along.extent, "streams": streams, "phase": phase}
     if key.stretch:
         ends = [*bounds, (SRC, work.source.in_bytes.span.stop)] if key.may_overread else bounds
         arguments |= {f"whole_{track}": larger(end - reach(tile, track)[1], 0) for track, end in ends}
         arguments |= _prefetch_arguments(key, cuts, short, smaller(work.traffic // _PREFETCH_FROM_BYTES, 1))
+        arguments[f"{DST}_pieces"] *= 1 - streams
     rows = math.prod(loop.extent for loop in tile[1:])
     summary = f"tiles of {rows} x {lanes} elements" if lanes > 1 else "an element at a time"
     return Schedule(key, arguments, math.prod(cut.blocks for cut in cuts), summary)
 
 
-def _cuts(walked: Sequence[Loop], sides: Sequence[int], short: Sequence[Loop], rule: Rule) -> list[_Cut]:
+def _cuts(
+    walked: Sequence[Loop], sides: Sequence[int], short: Sequence[Loop], rule: Rule, streams: int
+) -> list[_Cut]:
     """The source's run gets the root of a block's elements, and the destination's all the room that is left."""
-    room = _BLOCK_BYTES // (rule.src.size + rule.dst.size)
+    plain, streamed = (
+        each // (rule.src.size + rule.dst.size) for each in (_BLOCK_BYTES, _STREAMED_BLOCK_BYTES)
+    )
+    room = positive(plain + streams * (streamed - plain))
+    src_room = positive(
+        math.isqrt(plain) + streams * (_STREAMED_SRC_RUN_BYTES // rule.src.size - math.isqrt(plain))
+    )
     loops, sides = [*walked, *short], [*sides, *(loop.extent for loop in short)]
     tiles = [positive(loop.extent // side) for loop, side in zip(loops, sides, strict=True)]
     taken, run = [1] * len(loops), 1
     for level in by_stride(loops, SRC):
-        taken[level] = smaller(larger(math.isqrt(room) // sides[level] // run, 1), tiles[level])
+        taken[level] = smaller(larger(src_room // sides[level] // run, 1), tiles[level])
         run *= taken[level] * sides[level]
     for level in by_stride(loops, DST):
         others = math.prod(sides) * math.prod(taken[:level] + taken[level + 1 :])
-        taken[level] = smaller(larger(room // others, taken[level]), tiles[level])
+        most = room // others
+        if level == 0 and constant_step(step := loops[0].steps[SRC]) is None:
+            most = smaller(most, max(_ALIASED_ROWS // sides[0], 1) + step % _PAGE_BYTES * _PAGE_BYTES)
+        taken[level] = smaller(larger(most, taken[level]), tiles[level])
     counts = [positive(ceil_div(tiles[level], taken[level])) for level in range(len(walked))]
     return [
         _Cut(loop, positive(ceil_div(whole, count)) * side, count)
@@ -168,9 +197,13 @@ def _prefetch_arguments(
     key: BlockKernel, cuts: Sequence[_Cut], short: Sequence[Loop], is_large: int
 ) -> Arguments:
     # A loop's only block is all of it, with what is less than a tile.
-    box = [Loop(larger(length, loop.extent // count), loop.steps) for loop, length, count in cuts] + [*short]
-    across = math.prod(cut.length // side for cut, side in zip(cuts[1:], key.walked[1:], strict=True))
-    stretches = positive(ceil_div(cuts[0].length, key.stretch) * across)
+    box = [
+        Loop(positive(larger(length, loop.extent // count)), loop.steps) for loop, length, count in cuts
+    ] + [*short]
+    across = math.prod(
+        ceil_div(loop.extent, side) for loop, side in zip(box[1:], key.walked[1:], strict=False)
+    )
+    stretches = positive(ceil_div(box[0].extent, key.stretch) * across)
     arguments: Arguments = {}
     for track, run in ((SRC, key.rule.src.size), (DST, key.rule.dst.size)):
         runs = 1
@@ -181,16 +214,22 @@ def _prefetch_arguments(
             count = positive(extent - joined)
             arguments |= {f"{track}_runs{place}": count, f"{track}_run_step{place}": step}
             run, runs = positive(run + joined * step), runs * count
-        lines = runs * positive(ceil_div(run - 1, key.target.line_bytes) + 1)
-        arguments |= {f"{track}_run": run, f"{track}_lines": ceil_div(lines, stretches) * is_large}
+        lines = positive(ceil_div(run, key.target.line_bytes))
+        pieces = positive(larger(stretches // runs, 1))
+        arguments |= {
+            f"{track}_run": run,
+            f"{track}_piece": ceil_div(lines, pieces) * key.target.line_bytes,
+            f"{track}_pieces": runs * pieces * is_large,
+        }
     return arguments
 
 
 class _Prefetcher:
-    """Goes through the lines of a block on one side, a few at each call."""
+    """Goes through the lines of a block on one side, a few *pieces* of its runs at each call."""
 
-    def __init__(self, code: Builder, key: BlockKernel, track: str, start: Expr) -> None:
+    def __init__(self, code: Builder, key: BlockKernel, track: str, start: Expr, calls: Expr) -> None:
         self._code, self._track, self._line_bytes = code, track, key.target.line_bytes
+        self._pieces = code.let((self._number("pieces") + calls - 1) // calls)
         self._start, self._within = code.variable(start), code.variable(const(0, I64))
         self._indices = [code.variable(const(0, I64)) for _ in (*key.walked, *key.loops[2:])]
 
@@ -199,11 +238,13 @@ class _Prefetcher:
 
     def advance(self) -> None:
         code, last = self._code, self._number("run") - 1
-        with code.loop(0, self._number("lines")):
-            within = code.get(self._within)
-            code.effect(Op.PREFETCH, parameter(self._track) + (code.get(self._start) + minimum(within, last)))
-            code.set(self._within, within + self._line_bytes)
-            with code.when(within >= last):
+        with code.loop(0, self._pieces):
+            start, first = parameter(self._track) + code.get(self._start), code.get(self._within)
+            code.set(self._within, stop := code.let(first + self._number("piece")))
+            with code.loop(first, minimum(stop, last), self._line_bytes) as within:
+                code.effect(Op.PREFETCH, start + within)
+            with code.when(stop >= last):
+                code.effect(Op.PREFETCH, start + last)
                 code.set(self._within, const(0, I64))
                 self._next_run(self._indices)
 
@@ -232,8 +273,8 @@ class _BlockWriter(TileWriter):
             ahead: Position = origin
             for level, (start, _) in enumerate(self._ranges(number + 1)):
                 ahead = self._walked(ahead, level, start)
-            prefetchers = [_Prefetcher(code, key, track, ahead[track]) for track in (SRC, DST) if key.stretch]
-            (first, stop), *outer = [tuple(map(code.let, each)) for each in self._ranges(number)]
+            (first, stop), *outer = ranges = [(code.let(a), code.let(b)) for a, b in self._ranges(number)]
+            prefetchers = self._prefetchers(ahead, ranges) if key.stretch else []
             line: Position = origin
             for level, (start, end) in reversed(list(enumerate(outer, 1))):
                 index = loops.enter_context(code.loop(start, end, key.walked[level]))
@@ -245,9 +286,21 @@ class _BlockWriter(TileWriter):
                 stop = code.let(minimum(first + key.stretch, stop))
                 for each in prefetchers:
                     each.advance()
-            with code.loop(first, stop, self.lanes) as along:
-                self._any_tile(self._walked(line, 0, self._moved_back(along, 0)))
-        return code.finish("blocks")
+            along = loops.enter_context(code.loop(first, stop, self.lanes))
+            tile = self._walked(line, 0, self._moved_back(maximum(along, 0) if key.may_stream else along, 0))
+            self._any_tile(tile)
+        if not key.may_stream:
+            return code.finish("blocks")
+        with code.when(code.field("streams", I64).differs(0)):
+            code.effect(Op.STORE_FENCE)
+        return streaming(code.finish("blocks"))
+
+    def _prefetchers(self, ahead: Position, ranges: Sequence[tuple[Expr, Expr]]) -> list[_Prefetcher]:
+        """They must get through the next block during this one, which may be shorter."""
+        calls = const(1, I64)
+        for (start, stop), stride in zip(ranges, (self.key.stretch, *self.key.walked[1:]), strict=True):
+            calls *= stop - start if stride == 1 else (stop - start + (stride - 1)) // stride
+        return [_Prefetcher(self.code, self.key, track, ahead[track], calls) for track in (SRC, DST)]
 
     def _ranges(self, number: Expr) -> list[tuple[Expr, Expr]]:
         """Where a block starts and stops in each loop."""
@@ -259,7 +312,13 @@ class _BlockWriter(TileWriter):
             rest = number // count
             index, number = number - rest * count, rest
             start = index * length
-            ranges.append((start, select(index + 1 < count, start + length, extent)))
+            if level or not self.key.may_stream:
+                ranges.append((start, select(index + 1 < count, start + length, extent)))
+                continue
+            # The first block has one more tile, for what lies before the phase.
+            phase = self.code.field("phase", I64)
+            first = select(index.equals(0) & (phase > 0), phase - self.lanes, start + phase)
+            ranges.append((first, select(index + 1 < count, start + phase + length, extent)))
         return ranges
 
     def _walked(self, start: Position, level: int, count: Expr) -> Position:
