@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,13 +11,13 @@ from typing import Any, NamedTuple
 from restride._base.errors import ArgumentError
 from restride._base.symbols import Guard, Trace, hint, is_open
 from restride._codegen.ir import F32, I64, Field, Kernel, Op, Type, const
-from restride._codegen.lower import Channel, Image, Schedule, Surfaces, with_fill_bounds
+from restride._codegen.lower import Channel, Image, KernelKey, Schedule, Surfaces, with_fill_bounds
 from restride._codegen.lower.cpu.blocks import block_schedule
 from restride._codegen.lower.cpu.streams import Destination
 from restride._codegen.lower.frames.canvas import is_canvas
 from restride._codegen.lower.frames.schedules import canvas_schedule
-from restride._codegen.lower.gather import GatherKernel, gather_schedule
-from restride._codegen.lower.gpu.schedule import gpu_schedule
+from restride._codegen.lower.gather import gather_schedule
+from restride._codegen.lower.gpu.schedule import lasting_schedule
 from restride._codegen.render.host_c import c_type, literal
 from restride._codegen.target import CpuTarget, GpuTarget
 from restride._describe.conversion import Conversion
@@ -29,6 +31,8 @@ _VECTOR_BYTES = (64, 32, 16)
 _LONG_LOOPS, _SHORT_INDICES = 1 << 44, 1 << 25
 """The elements of a sample: so many that no loop seems short, or so few that 32 bits count them."""
 _GPU_THREADS = 256
+_LONGEST_SIDES = (1024, 32, 16)
+"""A GPU's tile needs loops that are longer than its sides, so smaller tiles stand behind the best."""
 
 
 class Case(NamedTuple):
@@ -133,12 +137,11 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
             return Surfaces()
         return Surfaces(image_of(conversion.src, conversion), image_of(conversion.dst, conversion))
 
-    def tiles(described: Described) -> Schedule | None:
+    def tiles(longest: int, described: Described) -> Schedule | None:
         work = with_fill_bounds(described.work)
         if work.rule.fill_bounds is not None:
             return None
-        schedule = gpu_schedule(work, surfaces(described.conversion), target, is_for_any_size=True)
-        return None if isinstance(schedule.key, GatherKernel) else schedule
+        return lasting_schedule(work, surfaces(described.conversion), target, longest)
 
     def gather(described: Described, *, is_last: bool = False) -> Schedule:
         placed = surfaces(described.conversion)
@@ -154,7 +157,15 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
     def case(name: str, sample: Sample, lowered: Callable[[Described], Schedule | None]) -> Iterator[Case]:
         return _case(subject, name, sample, _SHORT_INDICES, lowered, on_gpu=True)
 
-    cases = [each for sample in samples for each in case(f"tiles{sample.name}", sample, tiles)]
+    shapes: dict[str, Case] = {}
+    for longest, sample in itertools.product(_LONGEST_SIDES, samples):
+        if longest == _LONGEST_SIDES[0] or not sample.pinned:
+            for each in case(f"tiles{sample.name}_{longest}", sample, functools.partial(tiles, longest)):
+                shapes.setdefault(each.about, each)
+    kernels: dict[KernelKey, Kernel] = {}
+    cases = [
+        each._replace(kernel=kernels.setdefault(each.schedule.key, each.kernel)) for each in shapes.values()
+    ]
     cases += case("gather", samples[-1], gather)
     cases = [each._replace(is_aligned=not has_images) for each in cases]
     return _complete(
@@ -205,7 +216,11 @@ def _case(
 
 
 def _without_count(summary: str) -> str:
-    return summary[summary.index("tiles of") :] if "tiles of" in summary else summary
+    return (
+        summary[summary.index("tiles of") :]
+        if "tiles of" in summary
+        else summary[max(summary.find("cells of"), 0) :]
+    )
 
 
 def _positive(trace: Trace, guard: Guard) -> str | None:

@@ -117,7 +117,7 @@ class Cuda(Language):
             listed("  void *parameters[] = {", (f"&{each}" for each in names), "};"),
             listed(
                 "  return cudaLaunchKernel(",
-                [f"(const void *){case.name}", *grid, "parameters", 0, "stream"],
+                [f"(const void *){case.kernel.name}", *grid, "parameters", 0, "stream"],
                 ");",
             ),
         ]

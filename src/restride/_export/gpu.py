@@ -24,7 +24,7 @@ def device_code(cases: Sequence[Case], subject: Subject, dialect: Dialect) -> st
         for memory in case.kernel.parameters
         if memory.name not in passed or case.described.values.get(memory.name)
     }
-    return render_program({f"{case.name}_": case.kernel for case in cases}, dialect, constants)
+    return render_program({f"{case.kernel.name}_": case.kernel for case in cases}, dialect, constants)
 
 
 def memories_of(case: Case, subject: Subject) -> list[str]:
@@ -37,7 +37,7 @@ def blocks_of(case: Case) -> Iterator[tuple[str, str, Block]]:
     """The structs that its kernel takes, each after its type and its variable."""
     for kind, block in (("Arguments", case.kernel.arguments), ("Values", case.kernel.values)):
         if block.fields:
-            yield f"{case.name}_{kind}", kind.lower(), block
+            yield f"{case.kernel.name}_{kind}", kind.lower(), block
 
 
 def fill_blocks(case: Case, writer: CArithmetic) -> None:

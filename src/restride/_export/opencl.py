@@ -92,7 +92,7 @@ class OpenCl(Language):
             "\n".join(f"#define {macro} {int(self._needs(ability))}" for ability, macro in _NEEDS.items()),
             f"#define {NOT_FOR_IT} INT32_MIN",
             snippet("opencl.h", name=self.name),
-            *(
+            *dict.fromkeys(
                 host_struct(type_name, block)
                 for case in self._cases
                 for type_name, _, block in blocks_of(case)
@@ -145,7 +145,7 @@ class OpenCl(Language):
         names = [each for memory in memories_of(case, self.subject) for each in (memory, "offset")]
         names += [variable for _, variable, _ in blocks_of(case)]
         launch = [
-            f'"{case.name}"',
+            f'"{case.kernel.name}"',
             "parameters",
             len(names),
             units,

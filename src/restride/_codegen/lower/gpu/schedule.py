@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from restride._base.arithmetic import ceil_div, round_down, round_up
-from restride._base.symbols import hint, unround
+from restride._base.arithmetic import ceil_div, power_of_two_from, round_down, round_up
+from restride._base.symbols import hint, is_open, known_divisor, unround
 from restride._codegen.ir import Op
 from restride._codegen.lower import indexing
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
@@ -19,7 +19,14 @@ from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.kernel import GpuTileKernel
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
-from restride._codegen.lower.gpu.tiles import GpuKnobs, GroupLimits, grid_order, ranked_tiles, with_least_tile
+from restride._codegen.lower.gpu.tiles import (
+    GpuKnobs,
+    GroupLimits,
+    TileOrder,
+    grid_order,
+    ranked_tiles,
+    with_least_tile,
+)
 from restride._codegen.lower.indexing import Arguments, Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Surfaces
@@ -27,7 +34,7 @@ from restride._codegen.target import GpuCosts, GpuTarget
 from restride._describe.nest import SRC, Bound, Loop, Nest, Tracks, reach
 from restride._describe.work import Work
 
-__all__ = ["GpuKnobs", "gpu_schedule"]
+__all__ = ["GpuKnobs", "gpu_schedule", "lasting_schedule"]
 
 _MAX_GROUPS = (1 << 31) - 1
 _LARGE_BYTES = 32 << 20
@@ -38,42 +45,44 @@ _ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
 """Runs that start inside sectors pay at each end, so their tiles are larger."""
 
 
-def gpu_schedule(
-    work: Work,
-    surfaces: Surfaces,
-    target: GpuTarget,
-    knobs: GpuKnobs = GpuKnobs(),
-    *,
-    is_for_any_size: bool = False,
-) -> Schedule:
-    """Exported code is for any size: what suits its sample must serve small work too."""
-    traffic = hint(work.traffic) if is_for_any_size else work.traffic
+def gpu_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs = GpuKnobs()) -> Schedule:
     knobs = replace(knobs, threads=min(knobs.threads, target.max_threads))
     if knobs.driver_chooses:
         return gather_schedule(work, target.native, surfaces, knobs.threads, driver_chooses=True)
     return (
         cell_schedule(work, surfaces, target.native, knobs.threads)
         or drawn_cell_schedule(work, surfaces, target.native, knobs.threads)
-        or _tile_schedule(work, surfaces, target, knobs, traffic)
+        or _tile_schedule(work, surfaces, target, knobs)
         or gather_schedule(work, target.native, surfaces, knobs.threads)
     )
 
 
+def lasting_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, longest: int) -> Schedule | None:
+    """For exported code, which must suit work unlike its sample. A tile has at most `longest` of an open loop."""
+    order = TileOrder.DST_THEN_SRC_NEIGHBOURS if work.nest.is_open else 0
+    knobs = GpuKnobs(order=order, threads=min(GpuKnobs().threads, target.max_threads))
+    return cell_schedule(work, surfaces, target.native, knobs.threads) or _tile_schedule(
+        work, surfaces, target, knobs, longest
+    )
+
+
 def _tile_schedule(
-    work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs, traffic: int
+    work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs, longest: int = 0
 ) -> Schedule | None:
     rule, nest = work.rule, placed(work.nest, work.rule, surfaces)
     if nest.lookups or not work.source.span or not elements_are_aligned(nest, rule, surfaces):
         return None
-    if nest.is_open and traffic < _GATHERED_BYTES:
+    traffic = hint(work.traffic) if longest else work.traffic
+    if nest.is_open and not longest and traffic < _GATHERED_BYTES:
         return None
     whole, least = with_least_tile(nest, rule, surfaces)
     nest, least = whole.with_numbers(unround), tuple(map(int, least))
+    if longest:
+        nest = _shortened(nest, whole, longest)
     for words in [knobs.words] if knobs.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.loader) :]:
         limits = GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=words))
-        ranked = ranked_tiles(nest, rule, limits, least) or ranked_tiles(
-            nest, rule, limits, (1,) * len(least)
-        )
+        room = _with_slack(limits, whole) if longest else limits
+        ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
         ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
         if not ranked:
             return None
@@ -93,6 +102,24 @@ def _tile_schedule(
     if tile is None or ((surfaces.dst_image or rule.drawing) and not tile.words_are_whole):
         return None
     return _schedule_of(tile, work, surfaces, limits, target, knobs)
+
+
+def _shortened(sample: Nest, whole: Nest, longest: int) -> Nest:
+    """The sample with short open loops, so that no tile found for it covers one of the whole nest's."""
+    loops = (
+        Loop(min(longest, power_of_two_from(loop.extent // 4 + 1)), loop.steps)
+        if is_open(own.extent)
+        else loop
+        for loop, own in zip(sample.loops, whole.loops, strict=True)
+    )
+    return replace(sample, loops=tuple(loops))
+
+
+def _with_slack(limits: GroupLimits, whole: Nest) -> GroupLimits:
+    """Staged rows are as misaligned as the source's, so other strides than the sample's may take more room."""
+    steps = [loop.steps[SRC] for loop in whole.loops if is_open(loop.steps[SRC])]
+    is_aligned = known_divisor(*steps) % limits.words[0] == 0
+    return limits if is_aligned else limits._replace(stage_bytes=limits.stage_bytes * 7 // 8)
 
 
 def _over(nest: Nest, found: Geometry, limits: GroupLimits) -> Geometry | None:
