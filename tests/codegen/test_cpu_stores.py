@@ -104,7 +104,8 @@ def test_a_kernel_of_many_rows_stays_short_enough_to_compile_quickly(cpu, given,
 @pytest.mark.parametrize(("channels", "is_staged"), [(1024, True), (1000, False)])
 def test_records_that_would_crowd_a_set_of_the_cache_go_through_scratch_memory(channels, is_staged):
     x = counting(2, channels, 49)
-    plan = rs.plan(x, "NCW", "NWC")
+    with older_x86("avx2"):  # whose cache is known
+        plan = rs.plan(x, "NCW", "NWC")
     assert ("scratch memory" in plan.explain()) == is_staged
     oracle.assert_same(plan(x), x.transpose(0, 2, 1))
 
