@@ -168,7 +168,8 @@ class OpenCl(Gpu):
             for name in (info.WORK_GROUP_SIZE, info.PREFERRED_WORK_GROUP_SIZE_MULTIPLE)
         )
         allowed = min(limit, binary.kernel.threads)
-        return round_down(allowed, multiple) or allowed
+        # For some kernels, PoCL 7 gives a multiple of 0.
+        return round_down(allowed, multiple or 1) or allowed
 
     @cached_property
     def identity(self) -> str:

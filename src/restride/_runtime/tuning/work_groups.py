@@ -132,7 +132,7 @@ class _Limits(NamedTuple):
             guards_edges,
             threads,
             sides,
-            multiple,
+            multiple or 1,
             tuple(required[: len(size)]) if any(required) else None,
         )
 
