@@ -29,8 +29,15 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take long, as CI does")
 
 
+def _is_slow(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    backends = {*item.fixturenames, parameters.get("backend"), parameters.get("gpu")}
+    marks = item.iter_markers("slow")
+    return "oclgrind_log" in item.fixturenames or any(backends.issuperset(mark.args) for mark in marks)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+    if _is_slow(item) and not item.config.getoption("--slow"):
         pytest.skip("they take long; pass --slow")
 
 

@@ -45,6 +45,7 @@ def test_picks_one_frame_and_needs_no_matrix_for_luma(restride):
     assert_equal(np.asarray(Image.open("y.png")), data[2, :4, :6])
 
 
+@pytest.mark.slow("opencl")
 def test_a_tensor_becomes_the_frames_that_to_frame_gives(restride, backend):
     x = noise(2, 3, 4, 6)
     x.tofile("x.bin")

@@ -30,6 +30,7 @@ def test_each_picture_gets_a_file_with_all_outputs(restride, photos):
             np.testing.assert_equal(dict(written), rs.preprocessor(DETR)(ImageOps.exif_transpose(image)))
 
 
+@pytest.mark.slow("opencl")
 def test_one_picture_to_raw_bytes(restride, photos, backend):
     options = f"--to HWC --dtype float16 --as bin --device {backend.name}"
     restride(f"preprocess photos/más/cat.png . --config preprocessor_config.json {options}")

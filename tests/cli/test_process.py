@@ -55,6 +55,7 @@ def _files(restride):
     Path("y.npy").write_bytes(OLD)
 
 
+@pytest.mark.slow
 def test_converts_a_file_larger_than_its_memory():
     side, cap = 26_000, 640 * MIB
     rng = np.random.default_rng(0)
@@ -99,6 +100,7 @@ def huge_png():
         "png size",
     ],
 )
+@pytest.mark.slow
 def test_refuses_absurd_sizes_within_little_memory_and_time(name, data):
     Path(name).write_bytes(data)
     status, err = finish(start(f"convert {name} y.npy --from HWC --to CHW", AS=640 * MIB, CPU=10))
@@ -115,6 +117,7 @@ def test_a_write_that_fails_leaves_the_old_output(target):
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "bmp", "ppm", "tif", "png"])
+@pytest.mark.slow
 def test_a_disk_that_fills_with_a_pictures_last_byte_leaves_the_old_output(restride, suffix):
     np.save("x.npy", noise(60, 70, 3))
     target, line = Path(f"y.{suffix}"), f"convert x.npy y.{suffix} --from HWC"

@@ -62,6 +62,7 @@ def check(backend, given, wanted, **rules):
 
 
 @pytest.mark.parametrize("given", NUMBERS)
+@pytest.mark.slow("opencl")
 def test_to_nearest(backend, given):
     # A slow compiler gets each dtype once as the source and once as the result.
     sample = NUMBERS[(NUMBERS.index(given) * 5 + 3) % len(NUMBERS)]
@@ -70,6 +71,7 @@ def test_to_nearest(backend, given):
 
 
 @pytest.mark.parametrize("rules", RULES, ids=lambda rules: " and ".join(rules))
+@pytest.mark.slow("opencl")
 def test_truncating_and_saturating_to_a_float(backend, rules):
     sources = ["float32"] if len(rules) > 1 else ["float32", "float64", "float16", "int64"]
     pairs = list(itertools.product(sources, FLOATS))
@@ -87,6 +89,7 @@ def test_truncating_to_an_integer(backend):
     ("given", "wanted"),
     [("float32", "float16"), ("float16", "float32"), ("float32", "bfloat16")],
 )
+@pytest.mark.slow("opencl")
 def test_an_instruction_and_the_portable_rule_both_give_the_exact_answer(backend, given, wanted):
     check(backend, given, wanted)
     with portable_casts():

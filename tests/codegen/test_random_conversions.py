@@ -20,6 +20,7 @@ def check_seeds(count, kind, source, target):
 
 
 @each_kind
+@pytest.mark.slow("opencl")
 def test_on_one_device(backend, kind):
     check_seeds(4 if backend.compiles_slowly else 30, kind, backend, backend)
 
@@ -40,6 +41,7 @@ def test_between_host_and_device(cpu, gpu, uploads):
 
 
 @pytest.mark.parametrize("uploads", [True, False], ids=["upload", "download"])
+@pytest.mark.slow("opencl")
 def test_staged_in_many_chunks(cpu, gpu, uploads):
     with across_a_bus(gpu) as device, small_chunks(256):
         count = 4 if gpu.compiles_slowly else 20

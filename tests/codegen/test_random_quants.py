@@ -19,6 +19,7 @@ def check_seeds(count, kind, source, target):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow("opencl")
 def test_on_one_device(backend, kind):
     check_seeds(1 if backend.compiles_slowly else 25, kind, backend, backend)
 

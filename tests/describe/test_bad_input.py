@@ -149,6 +149,7 @@ def test_a_result_too_large_to_allocate_and_the_next_call(backend):
 
 
 @pytest.mark.parametrize("given", ["float32", "int8"])
+@pytest.mark.slow("opencl")
 def test_flat_bytes_as_out_do_not_say_which_dtype_is_meant(backend, given):
     x = np.array([[1, 2], [-3, 100]], given)
     source, out = backend.put(x), Placed(backend, poisoned(x.nbytes, dtype="uint8"))

@@ -14,6 +14,7 @@ def run_module(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_streams_runs_only_the_rows_asked_for(tmp_path):
     path = tmp_path / "run.json"
     run_module("benchmarks", "streams", "--inputs", 4, "--only", "tiny", "crop", "--json", path)
@@ -22,6 +23,7 @@ def test_streams_runs_only_the_rows_asked_for(tmp_path):
     assert "| from_frame, each crop new |" in run_module("benchmarks.report", path)
 
 
+@pytest.mark.slow
 def test_small_is_timed_beside_a_checkout_as_plans_and_as_calls(tmp_path):
     path = tmp_path / "run.json"
     printed = run_module("benchmarks", "small", "--only", "tiny", "--beside", ROOT / "src", "--json", path)

@@ -49,6 +49,7 @@ def check_random_frame(backend, cpu, seed, kind):
 
 
 @pytest.mark.parametrize("kind", ["default", "small tiles", "gather"])
+@pytest.mark.slow("opencl")
 def test_random_frames_match_the_reference_with_the_same_bits_everywhere(backend, cpu, kind):
     count = 3 if backend.compiles_slowly else 16
     for_seeds(
@@ -60,6 +61,7 @@ def test_random_frames_match_the_reference_with_the_same_bits_everywhere(backend
 @pytest.mark.parametrize("size", [None, (45, 20)])
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_every_pixel_format(backend, cpu, name, size):
     picture = Picture.random(0, name, 71, 13, matrix="bt709", slack=(3, 2, 1))
     result = backend.get(rs.from_frame(picture.on(backend), "CHW", size=size))
@@ -73,6 +75,7 @@ def test_every_pixel_format(backend, cpu, name, size):
     [("NCHW", "float16"), ("NHWC", "float16"), ("CNHW4c", "float32"), ("NH|CW8c", "uint8")],
 )
 @pytest.mark.parametrize("options", [{}, {"size": (32, 12), "fit": "letterbox"}, {"channels": "gray"}])
+@pytest.mark.slow("opencl")
 def test_rows_of_whole_words(gpu, cpu, layout, dtype, options):
     is_sampled = not options or layout == "NCHW"
     with schedules("default" if is_sampled or not gpu.compiles_slowly else "gather"):

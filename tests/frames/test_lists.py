@@ -104,6 +104,7 @@ def check_aligned_rows(gpu, name):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow("opencl")
 def test_aligned_rows_are_drawn_from_registers(gpu, name):
     check_aligned_rows(gpu, name)
 

@@ -56,6 +56,7 @@ def test_mirrored_rows_are_copied_from_even_and_odd_columns(cpu, width):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_every_back_end_reads_and_draws_the_same_bits(backend, cpu, kind):
     check_kind(backend, cpu, kind)
 

@@ -108,6 +108,7 @@ def test_reading_resizing_and_writing(cpu, name):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["rgbaf32le", "yuva420p10le"])
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_a_gpu_gives_the_same_bits(gpu, cpu, name):
     check_both_ways(gpu, cpu, name, [(45, 7)])
 

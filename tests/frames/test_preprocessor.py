@@ -62,6 +62,7 @@ def assert_like(ours, theirs, get=np.asarray):
 
 @current_pillow
 @pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.slow("opencl")
 def test_default_settings_on_a_photograph(backend, family):
     config, pixels = {"image_processor_type": f"{family}ImageProcessor"}, data.chelsea()
     if backend.compiles_slowly:
@@ -71,6 +72,7 @@ def test_default_settings_on_a_photograph(backend, family):
 
 @current_pillow
 @pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.slow
 def test_random_settings(family):
     compared = []
 
@@ -97,6 +99,7 @@ def test_random_settings(family):
 
 
 @current_pillow
+@pytest.mark.slow("opencl")
 def test_transparency_is_laid_over_white_by_processors_that_convert(backend):
     config = {"image_processor_type": "SiglipImageProcessor", "do_resize": False}
     levels, alphas = np.meshgrid(*[np.arange(256, dtype=np.uint8)] * 2)
@@ -128,6 +131,7 @@ def test_a_model_of_grey_pictures_gets_one_channel():
         {"image_processor_type": "Qwen2VLImageProcessor"},
     ],
 )
+@pytest.mark.slow("opencl")
 def test_all_outputs_go_to_the_device(backend, config):
     images = [noise(0, 50, 70, 3), noise(1, 90, 30, 3)]
     assert_like(

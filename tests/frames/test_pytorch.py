@@ -33,6 +33,7 @@ def test_a_tracer_refuses_a_frame_that_was_made_before_it_began():
         make_fx(lambda x: x + rs.from_frame(frame, "HW", channels="y"))(torch.zeros(2, 2))
 
 
+@pytest.mark.slow
 def test_frames_work_inside_torch_compile():
     need("torch")
     in_new_process(compile_a_round_trip)

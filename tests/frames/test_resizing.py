@@ -116,6 +116,7 @@ def test_grey_and_alpha_are_pillows(backend, mode, channels):
         ),
     ],
 )
+@pytest.mark.slow("opencl")
 def test_a_frame_is_resized_as_its_rounded_rgb(backend, cpu, name):
     def check(seed):
         draw = random.Random(seed)
@@ -194,6 +195,7 @@ def test_a_long_list_of_unlike_formats(cpu):
     ids=str,
 )
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_any_destination_gets_what_convert_makes_of_the_pixels(backend, dst):
     stack, options = noise(0, 2, 30, 41, 3), {"size": (19, 14), "interpolation": "bicubic", "antialias": True}
     expected = rs.convert(rs.from_frame(stack, "NCHW", **options), "NCHW", dst, mean=MEAN, std=STD)

@@ -61,6 +61,7 @@ def check_random_drawing(backend, cpu, seed, kind):
 
 
 @pytest.mark.parametrize("kind", ["default", "small tiles", "gather"])
+@pytest.mark.slow("opencl")
 def test_random_tensors_match_the_reference_with_the_same_bits_everywhere(backend, cpu, kind):
     # PoCL takes up to half a minute over one tiled kernel that draws, so those run under Oclgrind.
     count, used = (1, "gather") if backend.compiles_slowly else (10, kind)
@@ -72,6 +73,7 @@ def test_random_tensors_match_the_reference_with_the_same_bits_everywhere(backen
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_every_pixel_format(backend, name):
     picture = Picture.random(0, name, 71, 5, matrix="bt709", slack=(3, 2, 1))
     pixels = np.random.default_rng(0).uniform(-20, 280, (3, 5, 71)).astype(np.float32)
@@ -126,6 +128,7 @@ def test_tensor_and_frame_may_be_on_different_devices(gpu, cpu):
 
 
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_androids_interleaved_chroma_is_read_and_written(backend):
     picture = Picture.random(0, "nv21", 37, 7, slack=(3, 2))
     data, strides, (luma, chroma) = picture.lay_out()

@@ -113,6 +113,7 @@ def test_means_and_scales_are_cut_with_the_tensor(da):
 
 
 @pytest.mark.parametrize("make_case", [random_case, random_quantised_case])
+@pytest.mark.slow
 def test_random_conversions_in_random_chunks(da, make_case):
     def check(seed):
         case, draw = make_case(seed, most_elements=3000), random.Random(seed)
@@ -175,6 +176,7 @@ def test_what_dask_has_yet_to_compute_is_refused(da):
         rs.plan(x, "C", "C4c")
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_several_processes():
     distributed, da = need("distributed"), need("dask.array")
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "scheduler_port": 0}

@@ -181,6 +181,7 @@ def test_bad_input_gets_restrides_error_with_a_gradient_too(torch, options):
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.slow
 def test_a_call_that_needs_no_gradient_bypasses_the_operators():
     script = """
 import sys, torch, restride as rs

@@ -35,6 +35,7 @@ def sized(tiles):
 
 @pytest.mark.parametrize("tiles", [False, True], ids=["small", "tiled"])
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.slow
 def test_a_stream_of_random_calls(backend, kind, tiles):
     count, calls = (2, 5) if backend.compiles_slowly else (20, 12)
 
@@ -46,6 +47,7 @@ def test_a_stream_of_random_calls(backend, kind, tiles):
 
 
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.slow("opencl")
 def test_a_stream_across_the_bus(gpu, cpu, kind):
     with internals.across_a_bus(gpu) as device, internals.no_programs():
 
@@ -131,6 +133,7 @@ def test_a_fault_in_a_stream_is_reported_with_its_own_numbers():
         rs.convert(counting(3, 8), "HW", "WH", out=np.empty((9, 3), "float32"))
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_shapes_take_no_more_memory_and_no_more_kernels():
     memory = counting(20 * 50 * 100, dtype="uint8")
     shapes = [(c, h, w) for c in range(1, 21) for h in range(1, 51) for w in range(1, 101)]

@@ -85,6 +85,7 @@ def test_an_image_carries_its_event_to_a_call_on_another_queue(cl, opencl):
     oracle.assert_same(opencl.get(image).view("float32"), as_texture(X))
 
 
+@pytest.mark.slow
 def test_pooled_memory_is_held_until_the_work_on_it_is_done(cl, opencl):
     tools = need("pyopencl.tools", "opencl")
     x = cl.array.to_device(

@@ -11,5 +11,6 @@ def short_soak(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads /proc")
+@pytest.mark.slow("opencl")
 def test_threads_forks_and_interrupts_together(backend):
     in_new_process(short_soak, backend.name)
