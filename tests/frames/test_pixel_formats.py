@@ -129,7 +129,6 @@ def each_kind_under_the_simulator():
         check_aligned_rows(simulator, cpu, name)
 
 
-@pytest.mark.slow
 def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind_log):
     assert oclgrind_log(each_kind_under_the_simulator) == ""
 
