@@ -108,6 +108,7 @@ def test_reading_resizing_and_writing(cpu, name):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["rgbaf32le", "yuva420p10le"])
 @pytest.mark.usefixtures("_affordable_kernels")
+@pytest.mark.slow("opencl")
 def test_a_gpu_gives_the_same_bits(gpu, cpu, name):
     check_both_ways(gpu, cpu, name, [(45, 7)])
 
@@ -128,7 +129,6 @@ def each_kind_under_the_simulator():
         check_aligned_rows(simulator, cpu, name)
 
 
-@pytest.mark.slow
 def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind_log):
     assert oclgrind_log(each_kind_under_the_simulator) == ""
 
