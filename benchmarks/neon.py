@@ -2,6 +2,8 @@
 
     .ci/platforms/aarch64 FOLDER && python -m benchmarks.neon FOLDER/python
 
+With `--export COMPILER` it also models exported C, which is told only the number of channels.
+
 Emulated time says nothing. So qemu lists each block of instructions that it runs, and llvm-mca (Debian's llvm-19)
 gives a block's cycles as if it ran in a loop, with all data in the cache.
 """
@@ -11,8 +13,10 @@ import ctypes
 import mmap
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from functools import cache
 
@@ -66,17 +70,34 @@ def _rows():
     }  # fmt: skip
 
 
-def run_emulated():
+def build_exports(compiler, folder):
+    for index, (x, src, dst, expected, _) in enumerate(_rows().values()):
+        sizes = {"C": x.shape[src.index("C")]} if "C" in src else {}
+        _, source = rs.export(
+            folder, rs.Format(src, x.dtype), dst, name="f", dtype=expected.dtype, sizes=sizes
+        )
+        subprocess.run(
+            [*shlex.split(compiler), "-shared", "-fPIC", source, "-o", f"{folder}/{index}.so"], check=True
+        )
+
+
+def _exported(library, x, out):
+    function, addresses = ctypes.CDLL(library).f, [ctypes.c_void_p(each.ctypes.data) for each in (x, out)]
+    return lambda: function(*addresses, ctypes.c_int64(HEIGHT), ctypes.c_int64(WIDTH))
+
+
+def run_emulated(exports):
     """qemu maps upwards, so after one huge mapping only the kernels and the peers lie in the range that it logs."""
     rows = _rows()
     rs.convert(np.ones(2), "C", "C")
     probe = mmap.mmap(-1, 1 << 24)
     filler = mmap.mmap(-1, _TRACED.start - np.frombuffer(probe).ctypes.data, mmap.MAP_PRIVATE, prot=0)
-    for name, (x, src, dst, expected, peer) in rows.items():
+    for index, (name, (x, src, dst, expected, peer)) in enumerate(rows.items()):
         out = np.empty(expected.shape, expected.dtype)
         plan = rs.plan(x, src, dst, out=out)
         for who, call in {
             "restride": lambda p=plan, x=x, out=out: p(x, out=out),
+            **({"exported": _exported(f"{exports}/{index}.so", x, out)} if exports else {}),
             "peer": peer(x, out),
         }.items():
             call()
@@ -88,14 +109,14 @@ def run_emulated():
     filler.close()
 
 
-def executed_blocks(python):
+def executed_blocks(python, exports):
     """For each row, runner and size of result, how often each block of machine code ran."""
     settings = {
         "QEMU_LOG": "in_asm,exec,nochain",
         "QEMU_DFILTER": f"{_TRACED.start:#x}..{_TRACED.stop:#x}",
         "RESTRIDE_NUM_THREADS": "1",
     }
-    command = [python, "-c", "from benchmarks.neon import run_emulated; run_emulated()"]
+    command = [python, "-c", f"from benchmarks.neon import run_emulated; run_emulated({exports!r})"]
     done = subprocess.run(command, env=os.environ | settings, stderr=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         sys.exit(done.stderr[-2000:])
@@ -136,9 +157,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("python", help="the script that runs Python under qemu")
     parser.add_argument("--show", action="store_true", help="print the hottest block of each run")
+    parser.add_argument("--export", metavar="COMPILER", help='such as "aarch64-linux-gnu-gcc -O2"')
     arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.export:
+            build_exports(arguments.export, folder)
+        runs = executed_blocks(arguments.python, arguments.export and folder)
     print(f"{'for 16 bytes out':<32}instructions  cycles")
-    for (name, who, nbytes), counts in executed_blocks(arguments.python).items():
+    for (name, who, nbytes), counts in runs.items():
         per_16_bytes = [
             sum(cost(block) * count for block, count in counts.items()) * 16 / int(nbytes)
             for cost in (len, cycles)

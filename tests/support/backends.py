@@ -261,7 +261,7 @@ def unavailable(what, reason):
     """Skip, unless RESTRIDE_TEST_REQUIRE names what is missing.
 
     It is a list, with commas, of: cuda, opencl, nvrtc, oclgrind, peers, cuda-peers; and for exports, the compilers
-    cc, cross, clang, wasm and nvcc, and opencl-headers.
+    cc, cross, clang, wasm and nvcc, opencl-headers, and engine for the example's CMake and XNNPACK.
     """
     if what in os.environ.get("RESTRIDE_TEST_REQUIRE", "").split(","):
         pytest.fail(f"{what} is required here, but: {reason}")
