@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import random
 import re
 import subprocess
 import zlib
@@ -76,6 +77,33 @@ def test_the_padding_of_elements_that_move_in_halves(fill, tmp_path):
     dst = Side(Layout([("C", None, 4), ("C", 4, 1)]), "complex128", fill=fill)
     sample = sample_of(Side(Layout.plain("C"), "complex128"), dst, [{"C": 5}, {"C": 8}])
     check_samples([sample], TOOLCHAINS["plain"], tmp_path)
+
+
+def packed_sample(seed):
+    """With extents at which whole bytes move, and one at which they do not."""
+    draw = random.Random(seed)
+
+    def layout():
+        order, size = draw.sample("CW", 2), draw.choice([None, None, 2, 4, 6, 8, 32])
+        blocked = draw.choice(order) if size else None
+        pieces = [(axis, None, size if axis == blocked else 1) for axis in order]
+        return Layout(pieces + [(blocked, size, 1)] * bool(size))
+
+    block = draw.choice([{}, {"C": 1}, {"C": 1, "W": 32}])
+    quant = rs.Quant(np.ones([1] * len(block), "float32") if block else 0.5, 1, block)
+    codes = Side(layout(), draw.choice(list(oracle.PACKED)), quant, draw.choice(["little", "big"]))
+    plain = draw.choice([(codes._replace(quant=None), codes.dtype), (codes._replace(quant=None), "int8")])
+    codes, other = draw.choice([plain, (codes, "float32"), (codes, "float16")])
+    sizes = [{"C": c, "W": w} for c, w in [(96, 192), (192, 96), (24, 288), (72, 20), (7, 35)]]
+    return sample_of(*draw.sample([codes, Side(layout(), other)], 2), sizes)
+
+
+@slow
+@pytest.mark.parametrize("name", ["native", "sanitized", "aarch64"])
+def test_elements_that_share_bytes(name, tmp_path):
+    first = zlib.crc32(name.encode())
+    check_samples([packed_sample(first + each) for each in range(3 * effort())], TOOLCHAINS[name], tmp_path)
+    assert any("tiles of" in source.read_text() for source in tmp_path.glob("f*.c"))
 
 
 def converter(folder, src, dst, **options):

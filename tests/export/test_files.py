@@ -80,10 +80,15 @@ def test_bad_names(name, tmp_path):
     assert not contents(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["w", "src", "convert", "sizes"])
+@pytest.mark.parametrize("name", ["w", "src", "convert", "sizes", "test"])
 def test_names_of_the_codes_own_variables_are_free(name, tmp_path):
     _, *sources = rs.export(tmp_path, BYTES, "W", name=name, test=True)
     Toolchain("g++ -x c++ -fsyntax-only").build(sources, tmp_path / "unused")
+
+
+def test_the_name_of_a_kernel_is_taken(tmp_path):
+    with pytest.raises(rs.ArgumentError, match="uses itself"):
+        rs.export(tmp_path, BYTES, "W", name="gather", target="cuda")
 
 
 def test_only_an_earlier_export_is_replaced(restride):
@@ -105,6 +110,7 @@ def test_only_an_earlier_export_is_replaced(restride):
         (f"{PLAIN} --rotate 0", "--rotate is for frames"),
         (f"{PLAIN} --size Q=3", "Q"),
         (f"{PLAIN} --std 0", "std"),
+        (f"{PLAIN} --mean 0.485 --std 0.229", "0.485*255"),
         (f"{PLAIN} --dtype float17", "float17"),
         (f"{PLAIN} --quant float32", "cannot read --quant"),
         (f"{PLAIN} --quant 1,2", "one number"),

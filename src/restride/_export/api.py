@@ -60,7 +60,7 @@ def export(
         target: "c" for CPUs, "cuda" or "opencl".
         test: Whether to add a program that checks the code on the machine that runs it.
     """
-    options = Options(dtype, sizes, mean, std, rounding, saturate)
+    options = Options(dtype, sizes, mean, std, rounding, saturate, checks_units=True)
     return _write(folder, Tensors(as_format(src), as_format(dst), options), name, target, test)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from restride._base.symbols import hint, is_open
 from restride._codegen.ir import Kernel, Op, expressions_in, specialised, split
+from restride._codegen.lower.cpu.blocks import BlockKernel
+from restride._codegen.lower.cpu.packed import PackedView, packings_of
 from restride._codegen.render.c import byte_list
 from restride._codegen.render.host_c import Definitions, c_type, render_body
 from restride._export.cases import Case, cpu_cases, field_value
@@ -124,7 +126,10 @@ def _prepared(case: Case) -> Kernel:
             known |= {} if is_open(value.divisor) else {name: value.dividend / hint(value.divisor)}
         elif not is_open(value):
             known[name] = hint(value)
-    return split(specialised(case.kernel, known), case.vector_bytes)
+    key = case.schedule.key
+    packings = packings_of(key.rule) if isinstance(key, BlockKernel) else {}
+    views = {track: PackedView(packing) for track, packing in packings.items()}
+    return split(specialised(case.kernel, known, views), case.vector_bytes)
 
 
 def _tables(case: Case) -> Iterator[tuple[str, bytes]]:

@@ -11,7 +11,8 @@ from restride._export.text import snippet
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _RESERVED = re.compile(r"\w*__\w*|\w+_|\w+_t|(cl|cuda)[A-Z]\w*|(cl|CL|U?INT\d*|FLT|DBL|SIZE|PTRDIFF)_\w+")
 _DEFINED = re.compile(
-    r"^(?:# *define |static [^(=]*[ *]|HELPER [^(]* |__device__ [^(]* |typedef .* |\} )(\w+)(?=[ (;[])",
+    r"^(?:# *define |static __global__ void \S* ?|static [^(=]*[ *]"
+    r"|HELPER [^(]* |__device__ [^(]* |typedef .* |\} )(\w+)(?=[ (;[])",
     re.MULTILINE,
 )
 

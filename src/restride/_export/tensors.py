@@ -221,13 +221,21 @@ class Tensors(Subject):
         multiples = {}
         for axis in self._free:
             steps = (piece.step for side in sides for piece in side.layout.pieces if piece.axis == axis)
-            multiple = math.lcm(*steps, _GPU_MULTIPLE if on_gpu and axis in fastest else 1)
+            multiple = math.lcm(
+                *steps, *self._whole_bytes(axis), _GPU_MULTIPLE if on_gpu and axis in fastest else 1
+            )
             if multiple > 1 and all(axis not in side.pad for side in sides):
                 multiples[axis.lower()] = multiple
         if multiples and self._fit(self._least | {name.upper(): each for name, each in multiples.items()}):
             about = " and ".join(f"{name} a multiple of {each}" for name, each in multiples.items())
             samples.append(Sample("_whole", about, multiples=multiples))
         return [*samples, Sample()]
+
+    def _whole_bytes(self, axis: str) -> list[int]:
+        """What must divide an extent if elements that share bytes are to move as vectors."""
+        packed = [side for side in (self._src, self._dst) if side.packing.per_byte > 1]
+        runs = [side.packing.per_byte for side in packed if side.layout.pieces[-1].axis == axis]
+        return runs + [self._block(name).get(axis, 1) for name in self._arrays if packed]
 
     def _makes_short_loop(self, short: Sizes) -> bool:
         if not (short.keys() <= {*self._free} and self._fit(self._least | {**short})):

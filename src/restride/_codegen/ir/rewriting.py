@@ -7,6 +7,7 @@ import operator
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from restride._codegen.ir.expressions import BOOL, I64, Expr, Memory, Type, binary, const, select
 from restride._codegen.ir.operations import OPERATORS, Op
@@ -37,9 +38,19 @@ def expressions_in(statements: Sequence[Statement]) -> Iterator[Expr]:
     return within(statements)
 
 
-def specialised(kernel: Kernel, known: Mapping[str, float | bytes]) -> Kernel:
+class View(Protocol):
+    """Stands between a kernel and a memory that does not lie as the kernel thinks."""
+
+    def offset(self, offset: Expr) -> Expr: ...
+
+    def load(self, memory: Memory, offset: Expr, type_: Type) -> Expr: ...
+
+    def store(self, memory: Memory, offset: Expr, value: Expr) -> Store: ...
+
+
+def specialised(kernel: Kernel, known: Mapping[str, float | bytes], views: Mapping[str, View] = {}) -> Kernel:
     """With constants for some fields, and all that follows from those. Addresses become offsets into memories."""
-    return replace(kernel, body=_Specialiser(known).statements(kernel.body))
+    return replace(kernel, body=_Specialiser(known, views).statements(kernel.body))
 
 
 def streaming(kernel: Kernel) -> Kernel:
@@ -59,8 +70,8 @@ def streaming(kernel: Kernel) -> Kernel:
 
 
 class _Specialiser:
-    def __init__(self, known: Mapping[str, float | bytes]) -> None:
-        self._known, self._done = known, dict[Expr, Expr]()
+    def __init__(self, known: Mapping[str, float | bytes], views: Mapping[str, View]) -> None:
+        self._known, self._views, self._done = known, views, dict[Expr, Expr]()
         self._shared: dict[object, Expr] = {}
 
     def statements(self, statements: Sequence[Statement]) -> list[Statement]:
@@ -72,9 +83,12 @@ class _Specialiser:
             case Let(value) | Declare(_, value) | Assign(_, value):
                 return [statement._replace(value=new(value))]
             case Store(memory, offset, value, streams):
-                return [Store(*self._place(memory, offset), new(value), streams)]
+                memory, offset = self._place(memory, offset)
+                view, value = self._views.get(memory.name), new(value)
+                return [view.store(memory, offset, value) if view else Store(memory, offset, value, streams)]
             case Effect(Op.PREFETCH, (address,)):
                 memory, offset = self._place(Memory.at(address), const(0, I64))
+                offset = self._views[memory.name].offset(offset) if memory.name in self._views else offset
                 return [Effect(Op.PREFETCH, (Expr(Op.ADDRESS, I64, detail=memory), offset))]
             case Effect(_, ()):
                 return [statement]
@@ -111,7 +125,8 @@ class _Specialiser:
             return const(0, I64)
         if expr.op == Op.LOAD:
             memory, offset = self._place(expr.detail, expr.args[0])
-            return memory.load(offset, expr.type)
+            view = self._views.get(memory.name)
+            return view.load(memory, offset, expr.type) if view else memory.load(offset, expr.type)
         args = tuple(map(self._expression, expr.args))
         match expr.op:
             case Op.FIELD if expr.detail.name in self._known:

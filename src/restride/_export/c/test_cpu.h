@@ -6,7 +6,7 @@ static int test_convert(unsigned char **test_buffers, const int64_t *test_bytes,
   int test_status = 0;
   (void)test_bytes; (void)test_extents;
   if (!test_turn) return $name($arguments);
-  for (int test_part = 2; test_part >= 0 && !test_status; --test_part)
-    test_status = ${name}_part($arguments, test_part, 3);
+  for (int test_share = 2; test_share >= 0 && !test_status; --test_share)
+    test_status = ${name}_part($arguments, test_share, 3);
   return test_status;
 }

@@ -13,10 +13,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import UNPACKED
 from restride._base.symbols import is_known, is_open, larger, positive, smaller
 from restride._codegen.ir import (
     I64,
@@ -35,6 +36,7 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower import indexing
 from restride._codegen.lower.cpu.open_schedule import constant_step, is_plain, lanes_of, roles, variants_of
+from restride._codegen.lower.cpu.packed import packings_of, takes_whole_bytes
 from restride._codegen.lower.cpu.registers import Tile, TileLoop, TileWriter
 from restride._codegen.lower.cpu.streams import Destination, stores_lines, when_to_stream
 from restride._codegen.lower.indexing import Arguments, Position
@@ -88,7 +90,10 @@ def block_schedule(
 ) -> Schedule | None:
     """Narrow tiles have the fewest lanes. With no vectors a tile is one element, and there are no guards."""
     nest, rule = widened(work.nest, work.rule)
-    if not is_plain(nest, rule) or rule.fill_bounds is not None:
+    if (
+        not is_plain(nest, replace(rule, src_packing=UNPACKED, dst_packing=UNPACKED))
+        or rule.fill_bounds is not None
+    ):
         return None
     if target.vector_bytes:
         along, across, short, outer, depth = roles(nest, rule, is_small=True, max_rows=_MAX_ROWS)
@@ -101,8 +106,11 @@ def block_schedule(
         short, lanes, depth = [], 1, 1
     tile, walked = [Loop(lanes, along.steps), Loop(depth, across.steps), *short], [along, across, *outer]
     sides = (lanes, depth, *[1] * len(outer))
+    if not takes_whole_bytes(nest, rule, walked, tile):
+        return None
     streams, phase = 0, 0
-    if destination and stores_lines(tile, nest, rule, target.line_bytes):
+    # A phase could start a tile inside a byte.
+    if destination and not packings_of(rule) and stores_lines(tile, nest, rule, target.line_bytes):
         streams, phase = when_to_stream(work, nest, walked, tile, destination, target.line_bytes)
     cuts = _cuts(
         [along._replace(extent=positive(along.extent - phase)), *walked[1:]], sides, short, rule, streams
