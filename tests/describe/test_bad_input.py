@@ -171,3 +171,13 @@ def test_flat_bytes_that_can_only_mean_uint8_are_a_cast():
 def test_permute_does_not_cast_into_out():
     with pytest.raises(rs.ArgumentTypeError, match="out has dtype float16, but its format needs float32"):
         rs.permute(np.ones((2, 2), "float32"), (1, 0), out=np.empty((2, 2), "float16"))
+
+
+def test_an_aligned_out_whose_open_extent_turns_1_does_not_overlap():
+    """The strides of C and H are then equal. The fill keeps other tests' programs out of this one."""
+    packed = rs.Format("ncnn.pack4", "float16", fill=77)
+    for shape in [(5, 8, 1), (3, 2, 2), (70, 1, 70)]:
+        sizes, x = dict(zip("CHW", shape, strict=True)), np.ones(shape, np.float16)
+        out = np.zeros(packed.nbytes(sizes), np.uint8)
+        rs.convert(x.ravel().view(np.uint8), rs.Format("CHW", "float16"), packed, sizes=sizes, out=out)
+        assert (out.view(np.float16) == 1).sum() == x.size

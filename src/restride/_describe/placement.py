@@ -128,7 +128,8 @@ class Placement:
     def may_overlap_itself(self) -> bool:
         spanned = self.element_size
         for extent, stride in self.dimensions:
-            if abs(stride) < spanned:
+            # An open extent may be 1 in this call, and its stride then ties with the next.
+            if abs(stride) < spanned and extent != 1:
                 return bool(self.span)
             spanned += (extent - 1) * abs(stride)
         return False
