@@ -26,11 +26,12 @@ class Quantised(NamedTuple):
         return cls(rng.integers(0, 16, (n, k), np.uint8), scales, zeros, group)
 
     @classmethod
-    def nearest(cls, w, group, scale_dtype, *, symmetric):
+    def nearest(cls, w, group, scale_dtype, *, symmetric, is_positive=False):
         (n, k), w = w.shape, w.astype(np.float32)
         groups = np.pad(w, [(0, 0), (0, -k % group)]).reshape(n, -1, group)
         low, high = np.minimum(groups.min(-1), 0), np.maximum(groups.max(-1), 0)
-        scales = (_peaks(groups) / -8 if symmetric else abs(high - low) / 15).astype(scale_dtype)
+        centred = abs(groups).max(-1) / 7.5 if is_positive else _peaks(groups) / -8
+        scales = (centred if symmetric else abs(high - low) / 15).astype(scale_dtype)
         stored = scales.astype(np.float32)
         with np.errstate(all="ignore"):
             zeros = np.where(symmetric | (stored == 0), 8, np.clip(np.rint(-low / stored), 0, 15))
@@ -72,6 +73,12 @@ def gguf_blocks(w, scheme):
     return _records(
         scales, np.trunc(products.astype(np.float64) + np.copysign(0.5, products)).astype(np.int8)
     )
+
+
+def gptq_words(codes, bits):
+    """Rows of codes of any width, as a stream of bits."""
+    stream = (codes[..., None] >> np.arange(bits) & 1).reshape(len(codes), -1)
+    return np.ascontiguousarray(np.packbits(stream, -1, bitorder="little")).view(np.int32)
 
 
 def _peaks(groups):

@@ -26,7 +26,7 @@ def check_quantize(backend, w, scheme, group=32, *, symmetric=True, lead=0):
     else:
         own = w.dtype.name if w.dtype.itemsize == 2 else "float32"
         scale_dtype = oracle.numpy_dtype(own if scheme == "matmulnbits" else "float16")
-        expected = Quantised.nearest(w, group, scale_dtype, symmetric=symmetric).packed(scheme)
+        expected = Quantised.nearest(w, group, scale_dtype, symmetric=symmetric, is_positive=scheme != "matmulnbits").packed(scheme)
     assert_tensors(tensors, expected, backend.get)
     return tensors
 
@@ -92,7 +92,7 @@ def test_of_two_peaks_the_first_gives_the_sign_wherever_they_lie(cpu, dtype, ord
     w = np.zeros((40 * 39, 40), oracle.numpy_dtype(dtype), order)
     for row, places in zip(w, itertools.permutations(range(40), 2), strict=True):
         row[list(places)] = 4, -4
-    check_quantize(cpu, w, "gptq_v2", group=40)
+    check_quantize(cpu, w, "matmulnbits", group=64)
 
 
 def test_a_weight_large_enough_for_all_threads(backend):

@@ -25,6 +25,8 @@ class DType:
     kind: Literal["float", "int", "uint", "opaque"]
     mantissa_bits: int = 0
     has_infinity: bool = True
+    has_nan: bool = True
+    has_sign: bool = True
     numpy_dtype: np.dtype[Any] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -62,13 +64,13 @@ class DType:
 
     @property
     def exponent_bias(self) -> int:
-        return (1 << self.bits - self.mantissa_bits - 2) - 1
+        return (1 << self.bits - self.mantissa_bits - self.has_sign - 1) - 1
 
     @property
     def largest_code(self) -> int:
         """The bits of a float type's largest finite value. The next are infinity, or NaN in a type that has none."""
-        all_ones = (1 << self.bits - 1) - 1
-        return all_ones - (1 << self.mantissa_bits if self.has_infinity else 1)
+        all_ones = (1 << self.bits - self.has_sign) - 1
+        return all_ones - (1 << self.mantissa_bits if self.has_infinity else self.has_nan)
 
     @property
     def largest_float(self) -> float:
@@ -104,7 +106,8 @@ class DType:
                 stored = np.array(value if self.kind == "opaque" else float(value), self.to_numpy())  # type: ignore[arg-type]
         except (TypeError, ValueError, OverflowError):
             raise FormatError(f"fill {value} is no value of {self}") from None
-        if self.kind == "float" and math.isfinite(value.real) and not math.isfinite(stored):
+        is_clamped = not self.has_nan and not abs(value) <= self.largest_float
+        if self.kind == "float" and (is_clamped or (math.isfinite(value.real) and not math.isfinite(stored))):
             raise FormatError(f"fill {value} is beyond the range of {self}")
         return stored.tobytes()
 
@@ -136,7 +139,7 @@ def unsigned(bits: int) -> DType:
     return DTYPES[f"uint{bits}"]
 
 
-_UNCASTABLE_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
+_UNCASTABLE_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fnuz", "e5m2fnuz")
 
 DTYPES = {
     dtype.name: dtype
@@ -147,6 +150,8 @@ DTYPES = {
         DType("bfloat16", 16, "float", mantissa_bits=7),
         DType("float8_e4m3fn", 8, "float", mantissa_bits=3, has_infinity=False),
         DType("float8_e5m2", 8, "float", mantissa_bits=2),
+        DType("float8_e8m0fnu", 8, "float", has_infinity=False, has_sign=False),
+        DType("float4_e2m1fn", 4, "float", mantissa_bits=1, has_infinity=False, has_nan=False),
         *(DType(f"int{bits}", bits, "int") for bits in (2, 4, 8, 16, 32, 64)),
         *(DType(f"uint{bits}", bits, "uint") for bits in (2, 4, 8, 16, 32, 64)),
         DType("bool", 8, "opaque"),
@@ -156,6 +161,7 @@ DTYPES = {
     )
 }
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = (DTYPES[name] for name in ("float64", "float32", "float16", "bfloat16"))
+E4M3, E8M0, E2M1 = (DTYPES[name] for name in ("float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn"))
 UINT8 = DTYPES["uint8"]
 
 # "i8", "u8" and "f8" are left out on purpose: NumPy counts them in bytes, everyone else in bits.

@@ -22,6 +22,9 @@ class Fit(Enum):
     """How a scale follows from a group's extremes."""
 
     SYMMETRIC = auto()
+    """The first value of largest magnitude, over -8."""
+    POSITIVE = auto()
+    """The largest magnitude, over 7.5."""
     ASYMMETRIC = auto()
     Q4_0 = auto()
     Q8_0 = auto()

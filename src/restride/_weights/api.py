@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, NoReturn
 
 import numpy as np
 
 from restride._base.arguments import read_integer
-from restride._base.dtypes import DType, as_dtype
+from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._codegen.lower.records import FAULT
 from restride._format.groups import WEIGHTS
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import AlarmError, Task, find_program, host_values, run
 from restride._runtime.arrays import View
 from restride._runtime.cpu.float_mode import in_default_float_mode
-from restride._weights.examining import examine, on_host, view_of, views_of
-from restride._weights.layer import first_place
+from restride._weights.examining import Findings, Given, Stored15, examine, gather, on_host, view_of
+from restride._weights.layer import spell_place, with_rows_of
 from restride._weights.limits import check_zero_points
 from restride._weights.passes import result_key
 from restride._weights.quantising import QuantizeTask
-from restride._weights.reading import AMBIGUOUS, ZERO_POINTS, NeedsExaminingError, ReadTask
-from restride._weights.schemes import BLOCKS, QZEROS, SCALES, SCHEMES, Scheme, find_scheme
+from restride._weights.reading import NeedsExaminingError, ReadTask
+from restride._weights.schemes import SCHEMES, find_scheme
+from restride._weights.schemes.declaration import FLOAT, SCALE, ZERO, Layer, Scheme
 
 _quantize_task, _read_task = (lru_cache(maxsize=256)(task) for task in (QuantizeTask, ReadTask))
 
@@ -33,121 +35,143 @@ def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool =
     """Find a weight's scales, round it to the nearest codes, and pack it.
 
     Args:
-        w: A float array of [N outputs, K inputs], with any strides, on the host or on a device.
-        scheme: "gptq", "gptq_v2", "awq", "matmulnbits", "q4_0" or "q8_0".
-        group: How many inputs share a scale, or -1 for a whole row. By default 128 for gptq and awq, else 32.
+        w: A float array of [N outputs, K inputs] or [E experts, N, K], with any strides, on the host or on a device.
+        scheme: Its name, such as "gptq", "fp8_block" or "q4_0".
+        group: How many inputs share a scale, or -1 for a whole row, in the schemes that leave a choice.
         symmetric: Whether the zero point is the middle code, or each group has its own.
 
     Returns:
         The tensors, under the names and with the shapes that the scheme's loaders expect.
     """
     target, weight = find_scheme(scheme), view_of("w", w)
-    group = target.group if group is None else read_integer("group", group)
+    task = _quantize_task(target, target.groups[0] if group is None else read_integer("group", group), bool(symmetric))
     try:
-        return _run(_quantize_task(target, group, bool(symmetric)), {WEIGHTS: weight})
-    except AlarmError as alarm:
-        _check_scales({result_key(name): array for name, array in alarm.args[0].items()}, target)
-    # The scales are sound, so it was a zero point. In the scheme that can hold all, they can be read back.
-    roomy = SCHEMES["gptq_v2"]
-    found = examine(quantize(w, roomy.name, group=group, symmetric=symmetric), roomy, None, None, None)
-    check_zero_points("w", found.zero_points, roomy, target)
-    raise AssertionError("a kernel set the alarm for nothing")
+        return _run(task, {WEIGHTS: weight})
+    except AlarmError:
+        pass
+    layer = task.layer(weight.library.spec(weight))
+    if target.zero_offset and not symmetric:
+        # In the scheme that can hold all zero points, they can be read back.
+        roomy = SCHEMES["gptq_v2"]
+        found = examine(gather(quantize(w, roomy.name, group=task.group, symmetric=False), roomy), None, None)
+        assert found.zero_points is not None
+        check_zero_points("w", found.zero_points, layer, target)
+    _refuse_weights(on_host(weight).reshape(layer.experts, layer.n, layer.k), layer, target)
 
 
-def _check_scales(tensors: Mapping[str, Any], scheme: Scheme) -> None:
-    scales = on_host(view_of(SCALES, tensors[BLOCKS if scheme.records else SCALES]))
-    if scheme.records:
-        scales = scales.view(np.float16)[:, :: scheme.record_bytes // 2]
-    values = scales.astype(np.float32)
-    if (is_nan := np.isnan(values)).any():
+def _refuse_weights(w: Any, layer: Layer, scheme: Scheme) -> NoReturn:
+    with np.errstate(over="ignore"):
+        magnitudes = abs(w.astype(np.float32))
+    # A NaN counts as the largest.
+    expert, output, column = index = tuple(map(int, np.unravel_index(np.argmax(magnitudes), w.shape)))
+    place = spell_place(layer, expert, output, column // layer.group)
+    if not np.isfinite(magnitudes[index]):
         raise ArgumentError(
-            f"w has a NaN, or a value that is infinite as a float32, in {first_place(is_nan, scheme)}; "
-            "only finite weights have scales"
+            f"w has a NaN, or a value that is infinite as a float32, in {place}; only finite weights have scales"
         )
-    if (is_infinite := np.isinf(values)).any():
-        raise ArgumentError(
-            f"w is too large for {scheme.name}: the scale of {first_place(is_infinite, scheme)} "
-            f"overflows {scales.dtype.name}"
-        )
+    dtype = next(each.dtype for each in scheme.scales.fields if each.name == SCALE)
+    raise ArgumentError(
+        f"w is too large for {scheme.name}: the scale of {place} overflows {layer.scale_dtype if dtype is FLOAT else dtype}"
+    )
 
 
 @ends_graph
 @in_default_float_mode
 def dequantize(
-    tensors: Mapping[str, Any],
-    scheme: str,
-    *,
-    dtype: Any = "float32",
-    k: int | None = None,
-    stored_15: Literal[0, 16] | None = None,
+    tensors: Mapping[str, Any], scheme: str, *, dtype: Any = "float32", k: int | None = None, stored_15: Stored15 = None
 ) -> Any:
-    """The [N, K] weight that a scheme's tensors stand for.
+    """The [N, K] weight that a scheme's tensors stand for, or the [E, N, K] stack of them.
 
     Args:
         tensors: One layer's tensors, by the names that `quantize` gives them. Other keys are ignored.
         scheme: The scheme that they are in.
         dtype: The result's float type. Values are computed in float32.
         k: The number of inputs. matmulnbits needs it, as it pads them.
-        stored_15: The zero point that a stored 15 stands for in gptq. Loaders disagree, so it is refused unless
-            this says 0 or 16.
+        stored_15: What a stored 15 stands for in gptq. Loaders disagree, so it is refused unless this says 0, 16,
+            or "borrow" for a 0 that also took 1 from the next zero point.
     """
     wanted = as_dtype(dtype)
-    if wanted.kind != "float":
-        raise ArgumentTypeError(f"dtype is {wanted}, but must be a float type")
-    return _read(tensors, find_scheme(scheme), wanted, k, stored_15)[WEIGHTS]
+    if wanted.kind != "float" or wanted.bits < 8 or not wanted.has_sign:
+        raise ArgumentTypeError(f"dtype is {wanted}, but must be a signed float type of 8 bits or more")
+    return _read(_given(tensors, find_scheme(scheme), stored_15), wanted, k, stored_15)[WEIGHTS]
 
 
 @ends_graph
 @in_default_float_mode
 def repack(
-    tensors: Mapping[str, Any],
-    src: str,
-    dst: str,
-    *,
-    k: int | None = None,
-    stored_15: Literal[0, 16] | None = None,
+    tensors: Mapping[str, Any], src: str, dst: str, *, k: int | None = None, stored_15: Stored15 = None
 ) -> dict[str, Any]:
-    """The same codes, scales and zero points in another scheme, or an error that says what it cannot hold.
+    """The same values in another scheme, or an error that says what it cannot hold.
 
-    The scales keep their dtype, and keys that are not the scheme's pass through. Nothing is requantised.
-    `tensors`, `k` and `stored_15` are as for `dequantize`.
+    Nothing is requantised, and keys that are not the scheme's pass through. `tensors`, `k` and `stored_15` are as for
+    `dequantize`.
     """
-    source, target = find_scheme(src), find_scheme(dst)
-    results = _read(tensors, source, target, k, stored_15)
-    others = {key: value for key, value in tensors.items() if key not in source.keys}
+    given, target = _given(tensors, find_scheme(src), stored_15), find_scheme(dst)
+    results = _read(given, target, k, stored_15)
+    others = {key: value for key, value in tensors.items() if key not in given.scheme.keys}
     if taken := next((key for key in others if key in target.keys), None):
         raise ArgumentError(
-            f"{taken} is no tensor of {source.name}, but would become one of {target.name}; rename it"
+            f"{taken} is no tensor of {given.scheme.name}, but would become one of {target.name}; rename it"
         )
     return results | others
 
 
-def _read(tensors: object, src: Scheme, dst: Scheme | DType, k: Any, stored_15: int | None) -> dict[str, Any]:
+def _given(tensors: object, src: Scheme, stored_15: Stored15) -> Given:
     if not isinstance(tensors, (dict, Mapping)):
         raise ArgumentTypeError(
             f"tensors must map names such as {src.keys[0]!r} to arrays, not be a {type(tensors).__name__}"
         )
-    if stored_15 not in (None, 0, AMBIGUOUS):
-        raise ArgumentError(f"stored_15 is {stored_15!r}, but a stored 15 is read as 0 or as 16")
-    k, views = None if k is None else read_integer("k", k), views_of(tensors, src)
+    if stored_15 not in (None, 0, 16, "borrow"):
+        raise ArgumentError(f'stored_15 is {stored_15!r}, but a stored 15 is read as 0, as 16 or as "borrow"')
+    return gather(tensors, src)
+
+
+def _read(given: Given, dst: Scheme | DType, k: Any, stored_15: Stored15) -> dict[str, Any]:
+    k = None if k is None else read_integer("k", k)
     # Whatever the usual job cannot do or refuses, a look at the values settles, or explains better.
     try:
-        return _run(_read_task(tuple(views), src, dst, k, stored_15 == AMBIGUOUS), views)
+        return _run(_read_task(tuple(given.views), given.scheme, dst, k, given.stated, stored_15 == 16), given.views)
     except (AlarmError, NeedsExaminingError, ArgumentError):
         pass
-    layer, zero_points, order = examine(tensors, src, dst if isinstance(dst, Scheme) else None, k, stored_15)
-    is_spread = order is not None and isinstance(dst, DType)
-    if is_spread and order is not None:
-        scales = on_host(views[SCALES]).reshape(zero_points.shape)
-        scales, zero_points = (each.take(order, src.scales.index("G")) for each in (scales, zero_points))
-        views[SCALES] = host_values(scales)
-    views = {key: view for key, view in views.items() if key != QZEROS} | {
-        ZERO_POINTS: host_values(zero_points)
-    }
-    return _run(_read_task(tuple(views), src, dst, k, True, layer, is_spread), views)
+    found = examine(given, k, stored_15)
+    written = found.repacked(dst, is_symmetric=found.is_symmetric) if isinstance(dst, Scheme) else found.layer
+    return read_examined(given, found, dst, written)
+
+
+@in_default_float_mode
+def read_examined(given: Given, found: Findings, dst: Scheme | DType, written: Layer) -> dict[str, Any]:
+    scheme, layer, _, zero_points, order = found
+    views, per_group = dict(given.views), {} if zero_points is None else {ZERO: zero_points}
+    if order is not None and isinstance(dst, DType):
+        # Groups that are scattered get their scales and zero points repeated for each input.
+        for name in {SCALE, ZERO} - per_group.keys():
+            if (tensor := scheme.holders[name]).key in views:
+                values = on_host(views[tensor.key])
+                per_group[name] = values if tensor.lies_in_rows else values.swapaxes(-1, -2)
+        per_group = {
+            name: np.take_along_axis(values.reshape(layer.experts, layer.n, -1), order[:, None], 2)
+            for name, values in per_group.items()
+        }
+        layer = layer._replace(group=1, groups=layer.k)
+    for name, values in per_group.items():
+        scheme = with_rows_of(scheme, name, DTYPES[values.dtype.name])
+        views[scheme.holders[name].key] = host_values(values)
+    try:
+        return _run(_read_task(tuple(views), scheme, dst, None, given.stated, True, (layer, written)), views)
+    except AlarmError as alarm:
+        column, row = on_host(view_of(FAULT, alarm.args[0][FAULT])).tolist()
+    assert isinstance(dst, Scheme)
+    place = spell_place(layer, *divmod(row, layer.n), column // layer.group)
+    raise ArgumentError(f"{scheme.scales.key} gives values in {place} that {dst.name} cannot hold: {dst.keeps}")
 
 
 def _run(task: Task, views: dict[str, View]) -> dict[str, Any]:
     listed = list(views.values())
     program = find_program(task, listed, (), listed[0].library)
-    return {result_key(name): array for name, array in run(program, views, program.setting.job.about).items()}
+    try:
+        made = run(program, views, program.setting.job.about)
+    except AlarmError as alarm:
+        raise AlarmError({result_key(name): array for name, array in alarm.args[0].items()}) from None
+    results = {result_key(name): array for name, array in made.items()}
+    results.pop(FAULT, None)
+    return results

@@ -5,168 +5,179 @@ A message starts with a tensor's name.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import ceil_div, power_of_two_from
-from restride._base.dtypes import FLOAT16, DType
+from restride._base.dtypes import FLOAT32, DType
 from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._codegen.lower.records import GROUP
 from restride._describe.placement import ArraySpec
-from restride._weights.schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme
+from restride._weights.schemes.declaration import FLOAT, WHOLE, ZERO, Layer, Scheme, Tensor, plain
+from restride._weights.schemes.integers import G_IDX, NF4_STATE, SHAPE, gptq
 
 Specs = Mapping[str, ArraySpec]
+_MAX_EXTENT = (1 << 31) - (1 << 20)
 
 
-class Layer(NamedTuple):
-    n: int
-    k: int
-    group: int
-    """Where there is a g_idx, only what it is likely to say."""
-    groups: int
-    scale_dtype: DType
-    has_g_idx: bool = False
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"N": self.n, "K": self.k}
-
-    @property
-    def group_sizes(self) -> dict[str, int]:
-        return {"N": self.n, "G": self.groups}
-
-    def specs(self, scheme: Scheme) -> dict[str, ArraySpec]:
-        return scheme.specs(self.n, self.k, self.group, self.groups, self.scale_dtype)
-
-    def per_group(self, scheme: Scheme, dtype: DType) -> ArraySpec:
-        """An array with one value for each group, in the order of a scheme's scales."""
-        return ArraySpec.dense([self.group_sizes[axis] for axis in scheme.scales], dtype)
-
-    def usual_order(self) -> NDArray[np.int32]:
-        return (np.arange(self.k) // self.group).astype(np.int32)
+def specs_of(layer: Layer, scheme: Scheme) -> dict[str, ArraySpec]:
+    return {
+        tensor.key: ArraySpec.dense(scheme.shape(tensor, layer), tensor.dtype(layer))
+        for tensor in scheme.present(layer)
+        if tensor.key != NF4_STATE
+    }
 
 
-def block_of(scheme: Scheme, along_k: int) -> dict[str, int]:
-    return dict(("K", along_k) if axis == "G" else ("N", 1) for axis in scheme.scales)
+def usual_order(layer: Layer) -> NDArray[np.int32]:
+    """The g_idx of each expert."""
+    return np.tile((np.arange(layer.k) // layer.group).astype(np.int32), (*layer.stack, 1))
 
 
-def first_place(is_chosen: NDArray[Any], scheme: Scheme) -> str:
-    """Names a group in a message."""
-    index = dict(zip(scheme.scales, np.unravel_index(np.argmax(is_chosen), is_chosen.shape), strict=True))
-    return f"group {index['G']} of output {index['N']}"
+def spell_place(layer: Layer, expert: int, output: int, group: int) -> str:
+    return f"group {group} of output {output}" + f" of expert {expert}" * bool(layer.stack)
 
 
-def measure(specs: Specs, scheme: Scheme, k: int | None) -> Layer:
-    if scheme.records:
-        return _measure_records(_containers(specs, BLOCKS, scheme), scheme, k)
-    qweight, scales = _containers(specs, QWEIGHT, scheme), specs[SCALES]
-    if scales.dtype.kind != "float":
-        raise ArgumentTypeError(f"scales has dtype {scales.dtype}, but must hold floats")
-    qzeros = _containers(specs, QZEROS, scheme) if QZEROS in specs else None
-    layer = (
-        _measure_padded(qweight, scales, scheme, k)
-        if scheme.pads_k
-        else _measure(qweight, scales, qzeros, scheme, k)
-    )
-    if qzeros:
-        beside = f"scales of shape {layer.per_group(scheme, scales.dtype).shape}"
-        _check_shape(QZEROS, qzeros, layer.specs(scheme)[QZEROS].shape, scheme, beside)
-    return _with_g_idx(layer, specs.get(G_IDX), scheme)
+def first_place(is_chosen: NDArray[Any], layer: Layer) -> str:
+    """Names a group in a message, from an array of [experts, N, G]."""
+    return spell_place(layer, *map(int, np.unravel_index(np.argmax(is_chosen), is_chosen.shape)))
 
 
-def _measure_records(blocks: ArraySpec, scheme: Scheme, k: int | None) -> Layer:
-    _check_rank(BLOCKS, blocks, 2, scheme)
-    n, row = blocks.shape
-    if row % scheme.record_bytes:
+@cache
+def with_rows_of(scheme: Scheme, name: str, dtype: DType) -> Scheme:
+    """The scheme with a field of its groups as a plain [N, G] array, which holds zero points as they are meant."""
+    old = scheme.holders[name]
+    tensors = [plain(old.key, name, dtype, GROUP) if each is old else each for each in scheme.tensors]
+    return replace(scheme, tensors=tensors, zero_offset=0 if name == ZERO else scheme.zero_offset)
+
+
+def variant(specs: Specs, scheme: Scheme) -> Scheme:
+    """The zero points tell GPTQ's bit width, and whether those of MatMulNBits are floats."""
+    zeros = specs.get(scheme.holders[ZERO].key) if ZERO in scheme.holders else None
+    if zeros and scheme.pads_k and zeros.dtype.kind == "float" and zeros.dtype.bits >= 16:
+        return with_rows_of(scheme, ZERO, zeros.dtype)
+    if zeros and scheme.method == "gptq" and zeros.shape and (outputs := specs[scheme.scales.key].shape[-1:]):
+        width = zeros.shape[-1] * 32 / max(outputs[0], 1)
+        return gptq(scheme.name, int(width)) if width in (2, 3, 8) else scheme
+    return scheme
+
+
+def measure(specs: Specs, scheme: Scheme, k: int | None, stated: tuple[int, ...] | None = None) -> Layer:
+    """`stated` is the weight's shape, where one of its tensors says that."""
+    absent = frozenset(key for key in scheme.keys if key not in specs or (key == G_IDX and specs[key].shape == (0,)))
+    floats = [specs[tensor.key].dtype for tensor in scheme.tensors if tensor.fields and tensor.field.dtype is FLOAT]
+    scale_dtype = floats[0] if floats else scheme.own_scale_dtype
+    layer = Layer((), 1, 1, 1, 1, scale_dtype if scale_dtype.kind == "float" else FLOAT32, absent)
+    for tensor in scheme.present(layer):
+        _check_dtype(tensor, specs[tensor.key].dtype, layer, scheme)
+    if NF4_STATE in specs and stated:
+        _checked_k(NF4_STATE, stated[-1], k)
+        layer = layer._replace(k=math.prod(stated))
+    else:
+        layer = _with_extents(layer, specs[scheme.codes.key], scheme, k, stated)
+    layer = _with_groups(layer, specs, scheme)
+    check_extents(scheme.codes.key, layer)
+    for key, wanted in specs_of(layer, scheme).items():
+        _check_shape(key, specs, wanted.shape, layer, scheme)
+    if layer.k % layer.groups and scheme.any_group and not scheme.pads_k and G_IDX not in specs.keys() - absent:
         raise ArgumentError(
-            f"blocks has rows of {row} bytes, but {scheme.name} has records of {scheme.record_bytes}; "
+            f"{scheme.scales.key} has {layer.groups} groups, which do not divide K = {layer.k}, "
+            "and there is no g_idx to say where they end"
+        )
+    return layer
+
+
+def check_extents(name: str, layer: Layer) -> None:
+    if max(layer.experts * layer.n, layer.k) > _MAX_EXTENT:
+        raise ArgumentError(f"{name} has more than {_MAX_EXTENT:,} rows, or weights in a row; split it")
+
+
+def _with_extents(layer: Layer, codes: ArraySpec, scheme: Scheme, k: int | None, stated: Any) -> Layer:
+    tensor, rank = scheme.codes, 3 if scheme.codes.shape else 2
+    if len(codes.shape) - rank not in (0, 1) or 0 in codes.shape:
+        raise ArgumentError(
+            f"{tensor.key} has shape {codes.shape}, but in {scheme.name} it has {rank} dimensions, "
+            "or one more for a stack of experts, none of them 0"
+        )
+    down, *across = codes.shape[-rank:]
+    extents = dict(zip(tensor.layout[:2], (down, math.prod(across)), strict=True))
+    packed, (weights, nbytes) = "N" if "n" in tensor.layout else "K", tensor.field.record
+    if weights and extents["K"] % nbytes:
+        raise ArgumentError(
+            f"{tensor.key} has rows of {extents['K']} bytes, but {scheme.name} has records of {nbytes}; "
             "is it of another type or bit width?"
         )
-    groups = row // scheme.record_bytes
-    return Layer(n, _checked_k(BLOCKS, groups * scheme.group, k), scheme.group, groups, FLOAT16)
+    stored_bits = extents[packed] * codes.dtype.bits
+    extents[packed] = extents["K"] // nbytes * weights if weights else stored_bits // scheme.code_bits
+    layer = layer._replace(stack=codes.shape[:-rank], n=extents["N"])
+    if scheme.pads_k:
+        return _padded(layer, codes, scheme, k)
+    if stated and (stated[0], ceil_div(stated[1], 8) * 8) != (layer.n, extents["K"]):
+        raise ArgumentError(f"{SHAPE} is {stated}, which does not fit {tensor.key} of shape {codes.shape}")
+    return layer._replace(k=_checked_k(tensor.key, stated[1] if stated else extents["K"], k))
 
 
-def _measure(
-    qweight: ArraySpec, scales: ArraySpec, qzeros: ArraySpec | None, scheme: Scheme, k: int | None
-) -> Layer:
-    _check_rank(QWEIGHT, qweight, 2, scheme)
-    _check_rank(SCALES, scales, 2, scheme)
-    pieces = scheme.codes_storage(scheme.group).layout.pieces
-    sizes = {piece.axis: piece.step * extent for piece, extent in zip(pieces, qweight.shape, strict=False)}
-    groups, n = scales.shape
-    if (
-        qzeros
-        and len(qzeros.shape) == 2
-        and (bits := qzeros.shape[1] * scheme.container.bits / n) in (2, 3, 8)
-    ):
-        raise ArgumentError(
-            f"qzeros has shape {qzeros.shape} beside scales of shape {scales.shape}, as for {bits:g}-bit codes; "
-            f"restride reads {scheme.name} only with 4 bits"
-        )
-    if n != sizes["N"] or groups > sizes["K"]:
-        raise ArgumentError(
-            f"scales has shape {scales.shape}, but a 4-bit {scheme.name} qweight of shape {qweight.shape} "
-            f"needs (groups, {sizes['N']})"
-        )
-    k = _checked_k(QWEIGHT, sizes["K"], k)
-    group = ceil_div(k, groups)
-    if k % groups and ceil_div(k, power_of_two_from(group)) == groups:
-        group = power_of_two_from(group)
-    return Layer(n, k, group, groups, scales.dtype)
-
-
-def _measure_padded(qweight: ArraySpec, scales: ArraySpec, scheme: Scheme, k: int | None) -> Layer:
-    _check_rank(QWEIGHT, qweight, 3, scheme)
-    n, groups, group_bytes = qweight.shape
-    group = group_bytes * scheme.code_dtype.per_byte
+def _padded(layer: Layer, codes: ArraySpec, scheme: Scheme, k: int | None) -> Layer:
+    groups, group = codes.shape[-2], codes.shape[-1] * 2
     span = f"from {(groups - 1) * group + 1} to {groups * group}"
     if k is None:
         raise ArgumentError(f"qweight of {scheme.name} pads K to whole groups, so give k; it is {span}")
     if ceil_div(k, group) != groups:
         raise ArgumentError(
-            f"qweight has shape {qweight.shape}, so with 4 bits k is {span}, not {k}; is it of another bit width?"
+            f"qweight has shape {codes.shape}, so with 4 bits k is {span}, not {k}; is it of another bit width?"
         )
-    _check_shape(SCALES, scales, (n, groups), scheme, "this qweight")
-    return Layer(n, k, group, groups, scales.dtype)
+    return layer._replace(k=k, group=group)
 
 
-def _with_g_idx(layer: Layer, g_idx: ArraySpec | None, scheme: Scheme) -> Layer:
-    # Some loaders mark a weight that has no activation order with an empty g_idx.
-    if g_idx is None or g_idx.shape == (0,):
-        if layer.k % layer.groups and not scheme.pads_k:
+def _with_groups(layer: Layer, specs: Specs, scheme: Scheme) -> Layer:
+    k, group, scales = layer.k, layer.group if scheme.pads_k else scheme.groups[0], specs[scheme.scales.key]
+    if (scheme.any_group or scheme.groups[1:]) and not scheme.pads_k:
+        extents = dict(zip(scheme.scales.layout, scales.shape[len(layer.stack) :], strict=False))
+        if len(scales.shape) != len(layer.stack) + 2 or extents["N"] != layer.n or not 0 < extents["K"] <= k:
+            wanted = ", ".join({"N": str(layer.n), "K": "groups"}[axis] for axis in scheme.scales.layout)
             raise ArgumentError(
-                f"scales has {layer.groups} groups, which do not divide K = {layer.k}, "
-                "and there is no g_idx to say where they end"
+                f"{scheme.scales.key} has shape {scales.shape}, but a {scheme.code_bits}-bit {scheme.name} "
+                f"{scheme.codes.key} of shape {specs[scheme.codes.key].shape} needs ({wanted})"
             )
-        return layer
-    if not g_idx.dtype.is_integer:
-        raise ArgumentTypeError(f"g_idx has dtype {g_idx.dtype}, but must hold integers")
-    if g_idx.shape != (layer.k,):
-        raise ArgumentError(f"g_idx has shape {g_idx.shape}, but a 4-bit qweight has K = {layer.k}")
-    return layer._replace(has_g_idx=True)
+        groups, found = extents["K"], ceil_div(k, extents["K"])
+        if k % groups and ceil_div(k, power_of_two_from(found)) == groups:
+            found = power_of_two_from(found)
+        if scheme.any_group:
+            return layer._replace(group=found, groups=groups)
+        group = found if found in scheme.groups else group
+    group = k if group == WHOLE else group
+    return layer._replace(group=group, groups=ceil_div(k, group))
 
 
-def _containers(specs: Specs, key: str, scheme: Scheme) -> ArraySpec:
-    dtype = specs[key].dtype
-    if not dtype.is_integer or dtype.bits != scheme.container.bits:
-        raise ArgumentTypeError(f"{key} has dtype {dtype}, but {scheme.name} stores it as {scheme.container}")
-    return specs[key]
+def _check_dtype(tensor: Tensor, given: DType, layer: Layer, scheme: Scheme) -> None:
+    wanted = tensor.dtype(layer)
+    if not tensor.fields:
+        fits, kind = given.is_integer, "must hold integers"
+    elif tensor.field.dtype is FLOAT:
+        fits = given == wanted and (given.bits >= 16 or not given.has_sign)
+        kind = "must hold floats of 16 bits or more, like any others of the layer"
+    else:
+        # Codes and 8-bit floats may come as integers of their size, which is how some files hold them.
+        is_raw = given.is_integer and given.bits == wanted.bits and (wanted.is_integer or wanted.bits == 8)
+        fits, kind = is_raw or given in (wanted, tensor.field.dtype), f"{scheme.name} stores it as {wanted}"
+    if not fits or given.bits < 8:
+        raise ArgumentTypeError(f"{tensor.key} has dtype {given}, but {kind}")
 
 
-def _check_rank(key: str, spec: ArraySpec, rank: int, scheme: Scheme) -> None:
-    if len(spec.shape) != rank or 0 in spec.shape:
+def _check_shape(key: str, specs: Specs, wanted: tuple[int, ...], layer: Layer, scheme: Scheme) -> None:
+    given, count = specs[key].shape, math.prod(wanted)
+    # ONNX Runtime also writes its tensors flat, and libraries differ on the shape of a single number.
+    may_be_reshaped = count == layer.experts or (scheme.pads_k and len(given) == 1)
+    if given != wanted and not (may_be_reshaped and math.prod(given) == count):
+        other = scheme.codes.key if key in (scheme.scales.key, G_IDX) else scheme.scales.key
         raise ArgumentError(
-            f"{key} has shape {spec.shape}, but in {scheme.name} it has {rank} dimensions, none of them 0"
-        )
-
-
-def _check_shape(key: str, spec: ArraySpec, shape: tuple[int, ...], scheme: Scheme, beside: str) -> None:
-    # ONNX Runtime also writes these flat.
-    if spec.shape != shape and not (scheme.pads_k and spec.shape == (shape[0] * shape[1],)):
-        raise ArgumentError(
-            f"{key} has shape {spec.shape}, but 4-bit {scheme.name} with {beside} needs {shape}"
+            f"{key} has shape {given}, but {scheme.code_bits}-bit {scheme.name} "
+            f"with {other} of shape {specs[other].shape} needs {wanted}"
         )
 
 

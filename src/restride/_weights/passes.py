@@ -1,7 +1,8 @@
-"""Writing down the passes of a layer's job. Each is an ordinary conversion, of a part of one tensor into another."""
+"""Writing down the passes of a layer's job: ordinary conversions between layouts, and sweeps over a scheme's fields."""
 
 from __future__ import annotations
 
+import math
 import string
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,20 +10,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride._base.dtypes import FLOAT16, UINT8, as_dtype
+from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import FLOAT16, FLOAT32, UINT8, DType, as_dtype, unsigned
+from restride._codegen.lower import WORD_BYTES
+from restride._codegen.lower.records import EXPERT, GROUP, TABLE, Extents, Extremes, Reading, Slot, Sweep, SweepWork
 from restride._describe.conversion import OperandSpec, Request, describe
 from restride._describe.job import Job, NewArray, Pass, Within
 from restride._describe.nest import DST, SRC
-from restride._describe.placement import ArraySpec
-from restride._describe.rule import FILL, SRC_ZERO_POINT
+from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placement
+from restride._describe.rule import FILL, SRC_SCALE, SRC_ZERO_POINT, Operand, Rule
 from restride._describe.work import Work
+from restride._format.formats import Format, storage_of
 from restride._format.storage import Sizes, Storage
 from restride._plan import Types
-from restride._weights.layer import Layer
-from restride._weights.schemes import BLOCKS, G_IDX, INT32, QWEIGHT, SCALES, Scheme, storage
+from restride._weights.layer import specs_of, usual_order
+from restride._weights.schemes.declaration import FLOAT, INT32, ZERO, Layer, Scheme, Tensor
+from restride._weights.schemes.integers import G_IDX, SHAPE
 
 _NEW = "new "
 """Tells a result from the caller's tensor of the same key."""
+_ONE_ELEMENT = Placement({"N": AxisPlacement((Digit(1, 1, 1),))}, 1)
+_BLOCK_WEIGHTS = 1 << 15
+"""About so many are reduced together on the way to a tensor's extremes."""
+
+
+def storage(layout: str, dtype: DType) -> Storage:
+    return storage_of(Format(layout, dtype))
+
+
+def result_key(name: str) -> str:
+    return name[len(_NEW) :]
 
 
 class Part(NamedTuple):
@@ -35,6 +52,31 @@ class Part(NamedTuple):
     @property
     def start(self) -> list[Within]:
         return [Within(self.array, self.offset)]
+
+    def shaped(self, shape: tuple[int, ...], dtype: DType | None = None) -> Part:
+        return self._replace(spec=ArraySpec.dense(shape, dtype or self.spec.dtype))
+
+
+class Laid(NamedTuple):
+    """A field of a whole stack, with the axes E, N and K."""
+
+    part: Part
+    storage: Storage
+    zero_offset: int = 0
+
+    @classmethod
+    def of(cls, part: Part, tensor: Tensor, layer: Layer, scheme: Scheme) -> Laid:
+        layout = "E" + tensor.layout.format(group=layer.group)
+        offset = scheme.zero_offset if tensor.field.name == ZERO else 0
+        return cls(part.shaped((part.spec.nbytes,), UINT8), storage(layout, tensor.element(layer)), offset)
+
+    @classmethod
+    def array(cls, part: Part) -> Laid:
+        return cls(part, storage("ENK", part.spec.dtype))
+
+
+def sizes_of(tensor: Tensor, layer: Layer, scheme: Scheme) -> dict[str, int]:
+    return dict(zip("ENK", (layer.experts, *scheme.extents(tensor, layer)), strict=True))
 
 
 class Passes:
@@ -53,7 +95,8 @@ class Passes:
         self._new[name := _NEW + key] = NewArray(spec)
         return Part(name, spec)
 
-    def temporary(self, spec: ArraySpec) -> Part:
+    def temporary(self, shape: tuple[int, ...], dtype: DType) -> Part:
+        spec = ArraySpec.dense(shape, dtype)
         self._new[name := f"temporary {len(self._new)}"] = NewArray(spec, is_temporary=True)
         return Part(name, spec)
 
@@ -64,8 +107,8 @@ class Passes:
     def repeated(self, value: int, shape: tuple[int, ...]) -> Part:
         return self.constant(np.uint8(value))._replace(spec=ArraySpec(shape, (0,) * len(shape), UINT8))
 
-    def given(self, name: str, alignment: int = 1) -> Part:
-        """One of the caller's arrays; or a copy, if it is strided, misaligned or in the other byte order."""
+    def given(self, name: str, alignment: int = WORD_BYTES, dtype: DType | None = None) -> Part:
+        """One of the caller's arrays; or a copy, if it is strided, misaligned, byte-swapped or of another dtype."""
         type_, is_on_gpu = self._types[name], next(iter(self._types.values())).device is not None
         spec, dense = type_.spec, ArraySpec.dense(type_.spec.shape, type_.spec.dtype)
         if is_on_gpu and not type_.device:
@@ -74,13 +117,18 @@ class Passes:
         is_aligned = not type_.device or (
             type_.misalignment is not None and type_.misalignment % alignment == 0
         )
-        if spec.is_dense and is_aligned and not spec.byte_swapped:
+        if spec.is_dense and is_aligned and not spec.byte_swapped and dtype in (None, spec.dtype):
             return Part(name, dense)
-        plain, copy = storage(string.ascii_uppercase[: len(spec.shape)], spec.dtype), self.temporary(dense)
-        self.convert(Part(name, spec), plain, copy, plain, {})
-        return copy
+        return self.copy(Part(name, spec), self.temporary(spec.shape, dtype or spec.dtype))
 
-    def add(self, work: Work, parts: Mapping[str, Part | None], values: Mapping[str, Any]) -> None:
+    def copy(self, x: Part, out: Part) -> Part:
+        if not x.spec.shape:
+            x = x._replace(spec=x.spec._replace(shape=(1,), strides=(0,)))
+        axes = string.ascii_uppercase[: len(x.spec.shape)]
+        self.convert(x, storage(axes, x.spec.dtype), out.shaped(x.spec.shape), storage(axes, out.spec.dtype), {})
+        return out
+
+    def add(self, work: Work, parts: Mapping[str, Part | None], values: Mapping[str, Any] = {}) -> None:
         starts = {name: part.start if part else [] for name, part in parts.items()}
         self._passes.append(Pass(work, starts, len(self._values)))
         self._values.append({FILL: b"", **values})
@@ -111,35 +159,100 @@ class Passes:
             work = replace(work, rule=replace(work.rule, src=src.element, dst=dst.element))
         self.add(replace(work, rule=replace(work.rule, **rule)), {SRC: x, DST: out, **parts}, numbers)
 
+    def move(self, src: Laid, dst: Laid, sizes: Sizes, zero_points: tuple[int, int] | None = None) -> None:
+        """A field to another layout. A zero point outside the range that is given sets the alarm."""
+        shift = dst.zero_offset - src.zero_offset
+        accepts = zero_points and (zero_points[0] - dst.zero_offset, zero_points[1] - dst.zero_offset)
+        operands = {SRC_ZERO_POINT: shift} if shift or accepts else {}
+        self.convert(src.part, src.storage, dst.part, dst.storage, sizes, operands, accepts=accepts)
+
     def results_for(self, layer: Layer, scheme: Scheme) -> dict[str, Part]:
-        parts = {key: self.result(key, spec) for key, spec in layer.specs(scheme).items()}
-        return in_records(parts[BLOCKS], scheme) if scheme.records else parts
+        return {key: self.result(key, spec) for key, spec in specs_of(layer, scheme).items()}
 
-    def write_zero_points(self, meant: Part, layer: Layer, src: Scheme, dst: Scheme, qzeros: Part) -> None:
-        """From a byte for each, in the order of the scales of `src`. One that `dst` cannot hold sets the alarm."""
-        accepts = (0, dst.code_dtype.highest) if any(meant.spec.strides) and dst.zero_offset else None
-        self.convert(
-            meant, storage(src.scales, UINT8), qzeros, dst.zero_points_storage, layer.group_sizes,
-            {SRC_ZERO_POINT: dst.zero_offset}, accepts=accepts,
-        )  # fmt: skip
-
-    def write_g_idx(self, order: Part, results: Mapping[str, Part]) -> None:
+    def write_facts(self, layer: Layer, results: Mapping[str, Part], order: Part | None = None) -> None:
+        """The tensors that only tell of the layer."""
         if G_IDX in results:
-            self.convert(order, storage("K", order.spec.dtype), results[G_IDX], storage("K", INT32), {})
+            self.copy(order or self.constant(usual_order(layer)), results[G_IDX])
+        if SHAPE in results:
+            self.copy(self.constant(np.tile(np.array([layer.n, layer.k], np.int64), layer.experts)), results[SHAPE])
+
+    def rows_for(self, tensor: Tensor, layer: Layer, scheme: Scheme) -> Laid:
+        """Room for a tensor that does not lie in rows, so that a kernel can reach its field."""
+        experts, n, k = sizes_of(tensor, layer, scheme).values()
+        if tensor.field.per == GROUP:
+            element = tensor.element(layer)
+            return Laid.array(self.temporary((experts, n, k), element if element.kind == "float" else UINT8))
+        part = self.temporary((experts, n, ceil_div(k * tensor.field.dtype.bits, 8)), UINT8)
+        return Laid(part, storage("ENK", tensor.field.dtype))
+
+    def sweep(self, sweep: Sweep, bound: Memories, extents: Extents, dtype: DType = FLOAT32) -> None:
+        """`dtype` is that of the floats which it makes."""
+        scales = Operand(SRC_SCALE, FLOAT32 if bound.may_meet_subnormals else FLOAT16)
+        traffic = sum(part.spec.nbytes for part in bound.parts.values())
+        work = SweepWork(
+            {"N": 1}, Rule(UINT8, dtype, (scales,)), _ONE_ELEMENT, {SRC: _ONE_ELEMENT}, traffic,
+            sweep=sweep, extents=extents._replace(pitches=bound.pitches),
+        )  # fmt: skip
+        self.add(work, {SRC: None, DST: None, **bound.parts})
+
+    def ranges(self, x: Part, rows: int, group: int) -> Part:
+        """The lowest and the highest value, or 0, of each block of an [E, N, K] array, side by side."""
+        (experts, n, k), bound = x.spec.shape, Memories()
+        found = self.temporary((experts, ceil_div(n, rows), 2 * ceil_div(k, group)), FLOAT32)
+        bound.parts |= {SRC: x, DST: found}
+        self.sweep(Extremes(x.spec.dtype), bound, Extents(experts, n, k, group, rows))
+        return found
+
+    def overall_range(self, x: Part) -> Part:
+        """The same for each whole expert, in two steps so that all threads take part in the first."""
+        experts, n, k = x.spec.shape
+        if n * k > _BLOCK_WEIGHTS:
+            x = self.ranges(x.shaped((experts, 1, n * k)), 1, _BLOCK_WEIGHTS) if n * k < 1 << 31 else self.ranges(x, 1, k)
+        count = math.prod(x.spec.shape[1:])
+        return self.ranges(x.shaped((experts, 1, count)), 1, count)
 
 
-def result_key(name: str) -> str:
-    return name[len(_NEW) :]
+class Memories:
+    """Those of one sweep."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, Part] = {}
+        self.pitches: dict[str, int] = {}
+        self.may_meet_subnormals = False
+
+    def slot(self, field: Slot, part: Part, rows: int, memory: str = "") -> Slot:
+        """A field of an array that has so many rows."""
+        known = (name for name, each in self.parts.items() if each is part)
+        memory = memory or next(known, f"field{len(self.parts)}")
+        self.parts[memory], self.pitches[memory] = part, part.spec.nbytes // rows
+        alignment = math.gcd(WORD_BYTES, field.record[1] or self.pitches[memory], field.offset)
+        return field._replace(memory=memory, alignment=alignment if field.per == 1 else 0)
+
+    def range_slot(self, part: Part, per: int) -> Slot:
+        return self.slot(Slot("range", unsigned(64), per), part, math.prod(part.spec.shape[:2]))
+
+    def reading(self, passes: Passes, layer: Layer, scheme: Scheme, parts: Mapping[str, Part]) -> Reading:
+        """`parts` has each of the layer's tensors in rows."""
+        slots, defaults = [], []
+        for tensor in scheme.tensors:
+            for field in tensor.fields:
+                if tensor.key in layer.absent:
+                    assert tensor.default is not None
+                    defaults.append((field.name, tensor.default))
+                    continue
+                part, rows = parts[tensor.key], layer.experts * scheme.extents(tensor, layer)[0]
+                is_unpacked = field.per == GROUP and not tensor.lies_in_rows
+                dtype = part.spec.dtype if field.dtype is FLOAT or is_unpacked else field.dtype
+                self.may_meet_subnormals |= dtype.kind == "float" and dtype.exponent_bias >= FLOAT32.exponent_bias
+                slots.append(self.slot(field._replace(dtype=dtype), part, 1 if field.per == TABLE else rows))
+        if scheme.table:
+            slots.append(self.slot(Slot("levels", FLOAT32, TABLE), passes.constant(np.float32(scheme.table)), 1))
+        return Reading(tuple(slots), scheme.levels, scheme.terms, tuple(defaults), scheme.block_rows != 1)
 
 
-def in_records(blocks: Part, scheme: Scheme) -> dict[str, Part]:
-    """The scales and the codes within GGUF's records, and the whole."""
-    (n, row), record = blocks.spec.shape, scheme.record_bytes
-    scales = ArraySpec((n, row // record), (row, record), FLOAT16)
-    byte = scheme.code_dtype if scheme.code_dtype.bits == 8 else UINT8
-    codes = ArraySpec((*scales.shape, record - FLOAT16.size), (*scales.strides, 1), byte)
-    return {
-        BLOCKS: blocks,
-        SCALES: Part(blocks.array, scales),
-        QWEIGHT: Part(blocks.array, codes, FLOAT16.size),
-    }
+def extents_of(layer: Layer, scheme: Scheme) -> Extents:
+    return Extents(layer.experts, layer.n, layer.k, layer.group, scheme.rows_of_block(layer))
+
+
+def has_overall_field(scheme: Scheme) -> bool:
+    return any(tensor.field.per == EXPERT for tensor in scheme.holders.values())

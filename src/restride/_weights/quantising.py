@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div
-from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, unsigned
+from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._codegen.lower import GROUPS_PER_ROW, WORD_BYTES
+from restride._codegen.lower.records import EXPERT, GROUP, Encode, Rounding, Slot
 from restride._describe.job import Job
-from restride._describe.nest import DST, SRC
-from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placement, own_placement
-from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, Rule
-from restride._describe.work import Work
-from restride._format.groups import COMPANIONS, DIVIDE, FOUND_SCALES, WEIGHTS, Codes, Fit, Grouping, Reads
+from restride._describe.placement import ArraySpec
+from restride._format.groups import WEIGHTS, Fit
 from restride._plan import Task, Types
-from restride._runtime.arrays import ArrayType
-from restride._weights.layer import Layer, block_of
-from restride._weights.limits import check_sizes
-from restride._weights.passes import Part, Passes
-from restride._weights.schemes import BLOCKS, QWEIGHT, QZEROS, SCALES, Scheme, storage
+from restride._weights.limits import absent_when_written, check_sizes
+from restride._weights.passes import Laid, Memories, Part, Passes, extents_of, has_overall_field, sizes_of
+from restride._weights.schemes import SCHEMES
+from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
+from restride._weights.tiles import quantise_in_tiles
 
-WHOLE_ROW = -1
-"""The group size with which checkpoints ask for one scale for each output."""
-
-_GROUPS_IN_REGISTERS = (32, 64, 128)
-_PREFETCH_BYTES = 4 << 10
+_GROUPS_IN_REGISTERS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,155 +33,64 @@ class QuantizeTask(Task):
     is_exact = True
 
     def describe(self, types: Types, sizes: Sequence[int]) -> Job:
-        scheme, passes, w = self.scheme, Passes(types), Part(WEIGHTS, types[WEIGHTS].spec)
-        layer = self._layer(w.spec)
-        fit = scheme.records or (Fit.SYMMETRIC if self.is_symmetric else Fit.ASYMMETRIC)
-        key = Grouping(
-            w.spec.dtype, fit, layer.scale_dtype, None, _reads(types[WEIGHTS], layer), w.spec.byte_swapped
-        )
+        scheme, passes = self.scheme, Passes(types)
+        layer = self.layer(types[WEIGHTS].spec)
         results = passes.results_for(layer, scheme)
-        is_one_pass = _fits_in_registers(key, layer, w.spec)
-        has_companions = fit is Fit.ASYMMETRIC or (fit.quantiser != DIVIDE and not is_one_pass)
-        companions = layer.per_group(scheme, FLOAT32 if scheme.records else UINT8)
-        parts = {SRC: None, WEIGHTS: w, COMPANIONS: passes.temporary(companions) if has_companions else None}
-        zero_points = parts[COMPANIONS] if fit is Fit.ASYMMETRIC else None
-        values = _values(layer, scheme, w.spec)
-        if is_one_pass:
-            codes = results[BLOCKS if scheme.records else QWEIGHT]
-            passes.add(
-                _codes_work(key, layer, scheme), {**parts, DST: codes, FOUND_SCALES: results[SCALES]}, values
-            )
-        else:
-            passes.add(
-                _scales_work(key, layer, scheme, results[SCALES].spec),
-                {**parts, DST: results[SCALES]},
-                values,
-            )
-            operands: Mapping[str, Part | int] = {
-                DST_SCALE: (scheme.records and parts[COMPANIONS]) or results[SCALES],
-                DST_ZERO_POINT: zero_points or fit.zero_point,
-            }
-            passes.convert(
-                w, storage("NK", w.spec.dtype), results[QWEIGHT], replace(scheme.codes_storage(layer.group), fill=0),
-                layer.sizes, operands, block_of(scheme, layer.group), quantiser=fit.quantiser,
-            )  # fmt: skip
-        if not scheme.records:
-            zero_points = zero_points or passes.repeated(fit.zero_point, companions.shape)
-            passes.write_zero_points(zero_points, layer, scheme, scheme, results[QZEROS])
-        if scheme.has_g_idx:
-            passes.write_g_idx(passes.constant(layer.usual_order()), results)
+        rounding = scheme.rounding if self.is_symmetric or not scheme.asymmetric else scheme.asymmetric
+        if isinstance(rounding, Fit):
+            quantise_in_tiles(passes, types[WEIGHTS], layer, scheme, rounding, results)
+        elif rounding:
+            self._sweep(passes, types[WEIGHTS].spec, layer, rounding, results)
+        passes.write_facts(layer, results)
         return passes.job()
 
-    def _layer(self, w: ArraySpec) -> Layer:
+    def layer(self, w: ArraySpec) -> Layer:
+        """Every check is made here."""
         scheme = self.scheme
-        if w.dtype.kind != "float":
-            raise ArgumentTypeError(f"w has dtype {w.dtype}, but must hold floats")
-        if len(w.shape) != 2 or 0 in w.shape:
+        check_writes(scheme, is_symmetric=self.is_symmetric)
+        if w.dtype.kind != "float" or w.dtype.bits < 8 or not w.dtype.has_sign:
+            raise ArgumentTypeError(f"w has dtype {w.dtype}, but must hold signed floats of 8 bits or more")
+        if len(w.shape) not in (2, 3) or 0 in w.shape:
             raise ArgumentError(
-                f"w has shape {w.shape}, but must be [N outputs, K inputs], neither of them 0"
+                f"w has shape {w.shape}, but must be [N outputs, K inputs] or [E experts, N, K], none of them 0"
             )
-        if self.group < 1 and self.group != WHOLE_ROW:
-            raise ArgumentError(
-                f"group is {self.group}, but must be at least 1, or {WHOLE_ROW} for a whole row"
-            )
-        n, k = w.shape
-        group = k if self.group == WHOLE_ROW else self.group
-        check_sizes("w", n, k, group, scheme, may_be_ragged=False)
-        if scheme.records and not self.is_symmetric:
-            raise ArgumentError(
-                f"{scheme.name} has no zero points, so it is always symmetric; leave out symmetric"
-            )
+        if self.group < 1 and self.group != WHOLE:
+            raise ArgumentError(f"group is {self.group}, but must be at least 1, or {WHOLE} for a whole row")
+        *stack, n, k = w.shape
+        group = k if self.group == WHOLE else self.group
         scale_dtype = scheme.scale_dtype or (w.dtype if w.dtype in (FLOAT16, BFLOAT16) else FLOAT32)
-        return Layer(n, k, group, ceil_div(k, group), scale_dtype)
+        absent = absent_when_written(scheme, has_zero_points=not self.is_symmetric)
+        layer = Layer(tuple(stack), n, k, group, ceil_div(k, group), scale_dtype, absent)
+        check_sizes("w", layer, scheme)
+        if group % 8 and isinstance(scheme.rounding, Rounding) and scheme.code_bits < 8:
+            raise ArgumentError(f"w cannot have groups of {group} in {scheme.name}; give a multiple of 8")
+        return layer
+
+    def _sweep(self, passes: Passes, given: ArraySpec, layer: Layer, rounding: Rounding, results: Mapping[str, Part]) -> None:
+        scheme, bound = self.scheme, Memories()
+        dtype = given.dtype if given.dtype.bits == 16 else FLOAT32
+        w = passes.given(WEIGHTS, dtype=dtype).shaped((layer.experts, layer.n, layer.k))
+        ranges = overall = None
+        if scheme.block_rows == WHOLE:
+            ranges = bound.range_slot(passes.overall_range(w), GROUP)
+        elif scheme.block_rows > 1 or layer.group not in _GROUPS_IN_REGISTERS:
+            ranges = bound.range_slot(passes.ranges(w, scheme.block_rows, layer.group), GROUP)
+        if has_overall_field(scheme):
+            overall = bound.range_slot(passes.overall_range(w), EXPERT)
+
+        apart = [tensor for tensor in scheme.present(layer) if not tensor.lies_in_rows]
+        rooms = {tensor.key: passes.rows_for(tensor, layer, scheme) for tensor in apart}
+        dst = bound.reading(passes, layer, scheme, {**results, **{key: room.part for key, room in rooms.items()}})
+        src = bound.slot(Slot("w", dtype), w, layer.experts * layer.n)
+        span = math.gcd(layer.k, layer.group, _GROUPS_IN_REGISTERS[-1])
+        passes.sweep(Encode(src, dst, rounding, span, ranges, overall), bound, extents_of(layer, scheme))
+        for tensor in apart:
+            passes.move(rooms[tensor.key], Laid.of(results[tensor.key], tensor, layer, scheme), sizes_of(tensor, layer, scheme))
 
 
-def _reads(w: ArrayType, layer: Layer) -> Reads:
-    """On a GPU, every load must be aligned."""
-    (row_stride, stride), size = w.spec.strides, w.spec.dtype.size
-    if not w.device:
-        return Reads.RUNS if stride == size else Reads.ELEMENTS
-    if w.misalignment is None or any(offset % size for offset in (w.misalignment, row_stride, stride)):
-        return Reads.BYTES
-    starts_on_words = not any(each % WORD_BYTES for each in (w.misalignment, row_stride, layer.group * size))
-    return Reads.RUNS if stride == size and starts_on_words else Reads.ELEMENTS
-
-
-def _fits_in_registers(key: Grouping, layer: Layer, w: ArraySpec) -> bool:
-    """If not, one pass finds the scales and another quantises."""
-    is_plain = w.is_dense and key.reads is Reads.RUNS and not key.is_swapped and w.dtype.bits in (16, 32)
-    return (
-        is_plain
-        and layer.group in _GROUPS_IN_REGISTERS
-        and layer.k % layer.group == 0
-        and layer.n * layer.groups < 1 << 30
-    )
-
-
-def _values(layer: Layer, scheme: Scheme, w: ArraySpec) -> dict[str, int]:
-    is_transposed = scheme.scales == "GN"
-    return {
-        **GROUPS_PER_ROW.arguments(layer.groups),
-        "group": layer.group,
-        "columns": layer.k,
-        "row_stride": w.strides[0],
-        "stride": w.strides[1],
-        "slots_per_row": 1 if is_transposed else layer.groups,
-        "slots_per_group": layer.n if is_transposed else 1,
-        # A tile of a transpose goes on in the next row.
-        "ahead": w.strides[0] if is_transposed else _PREFETCH_BYTES,
-    }
-
-
-def _scales_work(key: Grouping, layer: Layer, scheme: Scheme, scales: ArraySpec) -> Work:
-    size, bits = key.patch_bytes, unsigned(key.scale_dtype.bits)
-    source = _placement({"N": (layer.n, layer.groups * size), "G": (layer.groups, size)}, size)
-    target = _placement(
-        dict(zip(scheme.scales, zip(scales.shape, scales.strides, strict=True), strict=True)), size
-    )
-    return Work(
-        layer.group_sizes,
-        Rule(bits, bits, loader=key),
-        target,
-        {SRC: source},
-        layer.n * layer.k * key.dtype.size,
-    )
-
-
-def _codes_work(key: Grouping, layer: Layer, scheme: Scheme) -> Work:
-    """The codes of a group leave the loader packed, and move on in the widest pieces that the scheme keeps together.
-
-    So gptq, whose int32 hold 8 inputs each, is a transpose of int32, and a GGUF record is 9 or 17 halves.
-    """
-    stored, (n, _, group, groups, *_) = scheme.codes_storage(layer.group), layer
-    fastest = stored.layout.pieces[-1]
-    are_apart = fastest.axis != "K"
-    key = key._replace(
-        codes=Codes(
-            group, scheme.code_dtype, 1 if are_apart else fastest.step, bool(scheme.records), are_apart
-        )
-    )
-    patch = key.patch_bytes
-    if are_apart:
-        rule = Rule(
-            scheme.code_dtype, scheme.code_dtype, src_packing=stored.packing, dst_packing=stored.packing
-        )
-        count, target = group, own_placement(stored, layer.sizes)
-    else:
-        rule = Rule(piece := unsigned(16 if scheme.records else 32), piece)
-        count = (scheme.record_bytes if scheme.records else group // scheme.code_dtype.per_byte) // piece.size
-        layout = "KN" if stored.axes[0] == "K" else "NK"
-        target = own_placement(storage(layout, piece), {"N": n, "K": groups * count})
-
-    def by_group(within: int, between: int) -> Placement:
-        along_k = AxisPlacement((Digit(1, count, within), Digit(count, groups, between)))
-        return replace(target, axes={"N": AxisPlacement((Digit(1, n, groups * between),)), "K": along_k})
-
-    # A track that only groups move keeps their loop apart from those within a group.
-    inputs = {SRC: by_group(rule.src.size, patch), "group": by_group(0, 1)}
-    return Work(
-        {"N": n, "K": groups * count}, replace(rule, loader=key), target, inputs, n * layer.k * key.dtype.size
-    )
-
-
-def _placement(axes: Mapping[str, tuple[int, int]], size: int) -> Placement:
-    return Placement({name: AxisPlacement((Digit(1, *pair),)) for name, pair in axes.items()}, size)
+def check_writes(scheme: Scheme, *, is_symmetric: bool) -> None:
+    if not scheme.rounding:
+        written = ", ".join(name for name, each in SCHEMES.items() if each.rounding)
+        raise ArgumentError(f"restride reads {scheme.name}, but does not quantise to it; choose from {written}")
+    if not (is_symmetric or scheme.asymmetric or "bias" in scheme.holders):
+        raise ArgumentError(f"{scheme.name} has no zero points, so it is always symmetric; leave out symmetric")

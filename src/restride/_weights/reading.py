@@ -6,24 +6,24 @@ result can hold. Kernels check that on the way, and set the alarm if it is not s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from restride._base.dtypes import FLOAT16, UINT8, DType
+from restride._base.dtypes import DTYPES, FLOAT32, UINT8, DType
+from restride._base.errors import ArgumentError
+from restride._codegen.lower.records import EXPERT, FAULT, GROUP, Decode, Slot, Transcode, Writing
 from restride._describe.job import Job
+from restride._describe.nest import DST
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import SRC_SCALE, SRC_ZERO_POINT
-from restride._format.groups import MIDDLE_CODE, WEIGHTS
+from restride._format.groups import WEIGHTS
 from restride._plan import Task, Types
-from restride._weights.layer import Layer, block_of, measure
-from restride._weights.limits import check_holds
-from restride._weights.passes import Part, Passes, in_records
-from restride._weights.schemes import BLOCKS, G_IDX, QWEIGHT, QZEROS, SCALES, Scheme, storage
-
-ZERO_POINTS = "zero points"
-"""In place of qzeros, once those have been examined: a byte for each, as they are meant."""
-AMBIGUOUS = 16
-"""The zero point that gptq's stored 15 stands for, unless it is a 0 that wrapped round."""
+from restride._weights.layer import measure, usual_order, variant
+from restride._weights.limits import repacked
+from restride._weights.passes import Laid, Memories, Part, Passes, extents_of, has_overall_field, sizes_of, storage
+from restride._weights.schemes.declaration import INT32, ZERO, Layer, Scheme, Tensor, affine
+from restride._weights.schemes.integers import G_IDX, NF4_OFFSET, NF4_STATE
 
 
 class NeedsExaminingError(Exception):
@@ -36,125 +36,192 @@ class ReadTask(Task):
     src: Scheme
     dst: Scheme | DType
     k: int | None
-    allows_16: bool
-    examined: Layer | None = None
-    """Once all has been checked on the host."""
-    is_spread: bool = False
-    """The scales and the zero points have been repeated for each input, as groups that are scattered need."""
+    stated: tuple[int, ...] | None
+    """The weight's shape, if a tensor says that."""
+    allows_overflow: bool
+    """A zero point of all ones that is stored less 1 stands for one more."""
+    examined: tuple[Layer, Layer] | None = None
+    """Once all has been checked on the host: the layer as it is read, and as it is written."""
 
     is_exact = True
 
     def describe(self, types: Types, sizes: Sequence[int]) -> Job:
-        src, passes = self.src, Passes(types)
-        layer = self.examined or measure({name: each.spec for name, each in types.items()}, src, self.k)
-        if isinstance(self.dst, Scheme):
-            check_holds(layer, src, self.dst)
-            results = passes.results_for(layer, self.dst)
+        specs, dst = {name: each.spec for name, each in types.items()}, self.dst
+        if self.examined:
+            src, (layer, written) = self.src, self.examined
         else:
-            results = {WEIGHTS: passes.result(WEIGHTS, ArraySpec.dense((layer.n, layer.k), self.dst))}
-        if layer.has_g_idx and not self.examined:
-            _check_usual_order(passes, layer, next(iter(results.values())))
-        if src.records:
-            parts = in_records(passes.given(BLOCKS, FLOAT16.size), src)
+            layer = written = measure(specs, src := variant(specs, self.src), self.k, self.stated)
+            if isinstance(dst, Scheme):
+                written = repacked(layer, src, dst, has_zero_points=False)
+            if src.code_bits == 3 or (isinstance(dst, Scheme) and depends_on_zero_points(layer, src, dst)):
+                raise NeedsExaminingError
+        source = _Source(Passes(types), layer, src, self)
+        if not isinstance(dst, Scheme):
+            source.dequantize(dst)
+        elif not dst.hold:
+            source.duplicate()
+        elif _has_same_fields(layer, src, written, dst):
+            source.rearrange(written, dst)
         else:
-            scales = passes.given(SCALES, layer.scale_dtype.size)
-            if not self.is_spread:
-                scales = scales._replace(spec=layer.per_group(src, layer.scale_dtype))
-            parts = {QWEIGHT: passes.given(QWEIGHT), SCALES: scales}
-        if isinstance(self.dst, Scheme):
-            self._repack(passes, layer, parts, self.dst, results)
-        else:
-            self._dequantize(passes, layer, parts, results[WEIGHTS])
-        return passes.job()
+            source.transcode(written, dst)
+        return source.passes.job()
 
-    @property
-    def _highest_zero_point(self) -> int:
-        return AMBIGUOUS if self.allows_16 else AMBIGUOUS - 1
 
-    @property
-    def _one_zero_point(self) -> int:
-        """That of a layer without qzeros."""
-        return self.src.records.zero_point if self.src.records else MIDDLE_CODE
+def depends_on_zero_points(layer: Layer, src: Scheme, dst: Scheme) -> bool:
+    """Whether the result has other tensors or dtypes if all are in the middle."""
+    if ZERO not in src.holders or src.holders[ZERO].key in layer.absent:
+        return False
+    with_them, without = (repacked(layer, src, dst, has_zero_points=each) for each in (True, False))
+    return with_them != without
 
-    def _dequantize(self, passes: Passes, layer: Layer, parts: dict[str, Part], result: Part) -> None:
-        src = self.src
-        zero_points: Part | int = self._one_zero_point
-        if ZERO_POINTS in self.arrays:
-            zero_points = passes.given(ZERO_POINTS)
-        elif QZEROS in self.arrays:
-            zero_points = self._unpacked(
-                passes, layer, (0, self._highest_zero_point) if src.zero_offset else None
-            )
-        block = block_of(src, 1 if self.is_spread else layer.group)
-        passes.convert(
-            parts[QWEIGHT], src.codes_storage(layer.group), result, storage("NK", result.spec.dtype), layer.sizes,
-            {SRC_SCALE: parts[SCALES], SRC_ZERO_POINT: zero_points}, block,
+
+def _has_same_fields(layer: Layer, src: Scheme, written: Layer, dst: Scheme) -> bool:
+    def meaning(layer: Layer, scheme: Scheme) -> object:
+        kinds = {name: tensor.element(layer).kind if name == ZERO else tensor.element(layer) for name, tensor in scheme.holders.items()}
+        return scheme.terms, scheme.levels, scheme.block_rows, layer.group, kinds, scheme.codes.field.record[0]
+
+    return meaning(layer, src) == meaning(written, dst) and not src.codes.field.record[0]
+
+
+class _Source:
+    def __init__(self, passes: Passes, layer: Layer, scheme: Scheme, task: ReadTask) -> None:
+        self.passes, self._layer, self._scheme, self._task = passes, layer, scheme, task
+        self._has_g_idx = G_IDX in scheme.keys and G_IDX not in layer.absent
+
+    def dequantize(self, dtype: DType) -> None:
+        passes, layer, scheme, stated = self.passes, self._layer, self._scheme, self._task.stated
+        shape = stated if stated and NF4_STATE in scheme.keys else (*layer.stack, layer.n, layer.k)
+        result = passes.result(WEIGHTS, ArraySpec.dense(shape, dtype))
+        self._check_usual_order(result)
+        if scheme.terms is affine and scheme.code_bits != 3:
+            self._dequantize_in_tiles(result.shaped((layer.experts, layer.n, layer.k)))
+            return
+        bound, extents = Memories(), extents_of(layer, scheme)
+        src = bound.reading(passes, layer, scheme, self._in_rows())
+        dst = bound.slot(Slot(WEIGHTS, dtype), result, layer.experts * layer.n, DST)
+        rounds_products = scheme.rounds_products and dtype == layer.scale_dtype and dtype.bits == 16
+        passes.sweep(Decode(src, dst, src.part(extents), rounds_products), bound, extents, dtype)
+
+    def _dequantize_in_tiles(self, result: Part) -> None:
+        """This is what `convert` does with a Quant, and it transposes on the way."""
+        layer, scheme, zeros = self._layer, self._scheme, self._scheme.holders[ZERO]
+        codes, scales = self._laid(scheme.codes), self._per_group(scheme.scales)
+        zero_points: Part | int = int(zeros.default or 0)
+        if zeros.key not in layer.absent and zeros.element(layer).bits >= 8 and not zeros.container:
+            zero_points = self._per_group(zeros)
+        elif zeros.key not in layer.absent:
+            # In the order of the scales, so that one offset finds both.
+            experts, n, groups = sizes_of(zeros, layer, scheme).values()
+            dtype = DTYPES["uint16"] if scheme.code_bits == 8 else UINT8
+            steps = tuple(stride // scales.spec.dtype.size * dtype.size for stride in scales.spec.strides)
+            zero_points = self.passes.temporary((experts, n, groups), dtype)
+            zero_points = zero_points._replace(spec=zero_points.spec._replace(strides=steps))
+            self._move(zeros, Laid.array(zero_points))
+        self.passes.convert(
+            codes.part, codes.storage, result, storage("ENK", result.spec.dtype), sizes_of(scheme.codes, layer, scheme),
+            {SRC_SCALE: scales, SRC_ZERO_POINT: zero_points}, {"E": 1, "N": 1, "K": layer.group},
         )  # fmt: skip
 
-    def _repack(
-        self, passes: Passes, layer: Layer, parts: dict[str, Part], dst: Scheme, results: dict[str, Part]
-    ) -> None:
-        src = self.src
-        if dst.records and layer.scale_dtype != FLOAT16 and not self.examined:
+    def duplicate(self) -> None:
+        for key in self._task.arrays:
+            if key != NF4_OFFSET:
+                part = self.passes.given(key, 1)
+                self.passes.copy(part, self.passes.result(key, part.spec))
+
+    def rearrange(self, written: Layer, dst: Scheme) -> None:
+        """Each field moves to its new layout."""
+        passes, layer, scheme = self.passes, self._layer, self._scheme
+        results = self._results(written, dst)
+        for tensor in sorted(filter(lambda each: each.fields, dst.present(written)), key=lambda each: each.field.name != ZERO):
+            own, target = scheme.holders[tensor.field.name], Laid.of(results[tensor.key], tensor, written, dst)
+            if own.key in layer.absent:
+                sizes = sizes_of(own, layer, scheme)
+                passes.move(Laid.array(passes.repeated(int(own.default or 0), tuple(sizes.values()))), target, sizes)
+            else:
+                self._move(own, target, dst)
+
+    def transcode(self, written: Layer, dst: Scheme) -> None:
+        passes, layer, scheme, bound = self.passes, self._layer, self._scheme, Memories()
+        results, rows, extents = self._results(written, dst), self._in_rows(), extents_of(layer, scheme)
+        src = bound.reading(passes, layer, scheme, rows)
+        span = math.gcd(src.part(extents), written.group, 32)
+        if dst.code_bits < 8 and (span % 8 or layer.k % written.group):
+            raise ArgumentError(f"{scheme.keys[0]} has groups of {layer.group} in K = {layer.k}, which {dst.name} cannot take from it")
+        largest = None
+        if has_overall_field(dst) and not has_overall_field(scheme):
+            largest = bound.range_slot(passes.overall_range(self._used_scales(rows)), EXPERT)
+        apart = [tensor for tensor in dst.present(written) if not tensor.lies_in_rows]
+        rooms = {tensor.key: passes.rows_for(tensor, written, dst) for tensor in apart}
+        reading = bound.reading(passes, written, dst, {**results, **{key: room.part for key, room in rooms.items()}})
+        bound.parts[FAULT] = passes.result(FAULT, ArraySpec.dense((2,), INT32))
+        assert dst.hold
+        extents = extents._replace(new_blocks=extents_of(written, dst))
+        passes.sweep(Transcode(src, span, Writing(reading, dst.hold), largest), bound, extents)
+        for tensor in apart:
+            passes.move(rooms[tensor.key], Laid.of(results[tensor.key], tensor, written, dst), sizes_of(tensor, written, dst))
+
+    def _used_scales(self, rows: Mapping[str, Part]) -> Part:
+        """Those of groups that are all zeros count as 0."""
+        layer, bound, extents = self._layer, Memories(), extents_of(self._layer, self._scheme)
+        src = bound.reading(self.passes, layer, self._scheme, rows)
+        found = self.passes.temporary((layer.experts, layer.n, layer.groups), FLOAT32)
+        scales = bound.slot(Slot("used", FLOAT32, GROUP), found, layer.experts * layer.n)
+        self.passes.sweep(Transcode(src, layer.group, None, scales), bound, extents)
+        return found
+
+    def _results(self, written: Layer, dst: Scheme) -> dict[str, Part]:
+        results = self.passes.results_for(written, dst)
+        self._check_usual_order(results[dst.codes.key])
+        is_kept = self._task.examined and self._has_g_idx and G_IDX in results
+        self.passes.write_facts(written, results, self.passes.given(G_IDX) if is_kept else None)
+        return results
+
+    def _laid(self, tensor: Tensor) -> Laid:
+        part = self.passes.given(tensor.key, tensor.element(self._layer).size)
+        return Laid.of(part, tensor, self._layer, self._scheme)
+
+    def _per_group(self, tensor: Tensor) -> Part:
+        """An array that is not packed, as [E, N, G]."""
+        dtype, sizes = tensor.element(self._layer), sizes_of(tensor, self._layer, self._scheme)
+        experts, n, groups = sizes.values()
+        steps = (n * groups, groups, 1) if tensor.lies_in_rows else (n * groups, 1, n)
+        spec = ArraySpec((experts, n, groups), tuple(dtype.size * step for step in steps), dtype)
+        return self.passes.given(tensor.key, dtype.size)._replace(spec=spec)
+
+    def _move(self, tensor: Tensor, target: Laid, dst: Scheme | None = None) -> None:
+        """A zero point that is in doubt, or that `dst` cannot hold, sets the alarm."""
+        scheme, accepts = self._scheme, None
+        if tensor.field.name == ZERO and not self._task.examined and (scheme.zero_offset or target.zero_offset):
+            lowest, highest = (dst or scheme).zero_point_range
+            accepts = lowest, min(highest, (1 << scheme.code_bits) - (not self._task.allows_overflow))
+        self.passes.move(self._laid(tensor), target, sizes_of(tensor, self._layer, scheme), accepts)
+
+    def _in_rows(self) -> dict[str, Part]:
+        passes, layer, parts = self.passes, self._layer, {}
+        for tensor in filter(lambda each: each.fields, self._scheme.present(layer)):
+            if tensor.lies_in_rows:
+                parts[tensor.key] = passes.given(tensor.key)
+            elif tensor.field.dtype.bits == 3:
+                experts, n, words = layer.experts, layer.n, layer.k * 3 // 32
+                words_in_rows = parts[tensor.key] = passes.temporary((experts, n, words), INT32)
+                given = passes.given(tensor.key).shaped((experts, words, n), INT32)
+                passes.convert(given, storage("EKN", INT32), words_in_rows, storage("ENK", INT32), {})
+            else:
+                room = passes.rows_for(tensor, layer, self._scheme)
+                self._move(tensor, room)
+                parts[tensor.key] = room.part
+        return parts
+
+    def _check_usual_order(self, scrap: Part) -> None:
+        """Only the alarm matters, so the differences go into a result that a later pass overwrites."""
+        passes, usual = self.passes, usual_order(self._layer).reshape(-1)
+        if not self._has_g_idx or self._task.examined:
+            return
+        if usual[-1] != self._layer.groups - 1:
             raise NeedsExaminingError
-        lowest, highest = dst.zero_point_range
-        highest = min(highest, self._highest_zero_point)
-        if QZEROS in self.arrays and dst.records:
-            self._unpacked(passes, layer, (lowest, highest))
-        elif QZEROS in self.arrays:
-            is_shifted = src.zero_offset or dst.zero_offset
-            accepts = (lowest - dst.zero_offset, highest - dst.zero_offset) if is_shifted else None
-            passes.convert(
-                passes.given(QZEROS), src.zero_points_storage, results[QZEROS], dst.zero_points_storage,
-                layer.group_sizes, {SRC_ZERO_POINT: dst.zero_offset - src.zero_offset}, accepts=accepts,
-            )  # fmt: skip
-        elif not dst.records:
-            shape = layer.per_group(src, UINT8).shape
-            meant = (
-                passes.given(ZERO_POINTS)
-                if ZERO_POINTS in self.arrays
-                else passes.repeated(self._one_zero_point, shape)
-            )
-            passes.write_zero_points(meant, layer, src, dst, results[QZEROS])
+        g_idx = passes.given(G_IDX, 1).shaped(usual.shape)
+        unused = scrap.shaped(usual.shape, UINT8) if scrap.spec.nbytes >= usual.size else passes.temporary(usual.shape, UINT8)
         passes.convert(
-            parts[QWEIGHT],
-            src.codes_storage(layer.group),
-            results[QWEIGHT],
-            dst.codes_storage(layer.group),
-            layer.sizes,
-        )
-        scales = storage(src.scales, layer.scale_dtype), storage(dst.scales, results[SCALES].spec.dtype)
-        passes.convert(parts[SCALES], scales[0], results[SCALES], scales[1], {})
-        if dst.has_g_idx:
-            is_given = self.examined and layer.has_g_idx
-            passes.write_g_idx(
-                passes.given(G_IDX) if is_given else passes.constant(layer.usual_order()), results
-            )
-
-    def _unpacked(self, passes: Passes, layer: Layer, accepts: tuple[int, int] | None) -> Part:
-        src, meant = self.src, passes.temporary(layer.per_group(self.src, UINT8))
-        passes.convert(
-            passes.given(QZEROS), src.zero_points_storage, meant, storage(src.scales, UINT8), layer.group_sizes,
-            {SRC_ZERO_POINT: -src.zero_offset}, accepts=accepts,
+            g_idx, storage("K", g_idx.spec.dtype), unused, storage("K", UINT8), {},
+            {SRC_ZERO_POINT: passes.constant(usual)}, {"K": 1}, accepts=(0, 0),
         )  # fmt: skip
-        return meant
-
-
-def _check_usual_order(passes: Passes, layer: Layer, scrap: Part) -> None:
-    """Only the alarm matters, so the differences go into a result that a later pass overwrites."""
-    usual = layer.usual_order()
-    if usual[-1] != layer.groups - 1:
-        raise NeedsExaminingError
-    g_idx, spec = passes.given(G_IDX), ArraySpec.dense((layer.k,), UINT8)
-    unused = scrap._replace(spec=spec) if scrap.spec.nbytes >= spec.nbytes else passes.temporary(spec)
-    operands = {SRC_ZERO_POINT: passes.constant(usual)}
-    passes.convert(
-        g_idx,
-        storage("K", g_idx.spec.dtype),
-        unused,
-        storage("K", UINT8),
-        {},
-        operands,
-        {"K": 1},
-        accepts=(0, 0),
-    )

@@ -12,6 +12,7 @@ from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
 from restride._codegen.lower.groups.scales import GROUPS_PER_ROW
+from restride._codegen.lower.records import SweepWork
 from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
 from restride._codegen.target import CpuTarget, Target
@@ -33,6 +34,8 @@ def lower(
     work: Work, target: Target, surfaces: Surfaces = Surfaces(), knobs: Mapping[str, float] = {}
 ) -> Schedule:
     """`knobs` are those that the tuner would have otherwise than their defaults."""
+    if isinstance(work, SweepWork):
+        return work.sweep.schedule(work.extents, target, surfaces.dst_alignment)
     if _is_painted(work, target):
         return canvas_schedule(work, surfaces, target)
     if work.rule.fill_bounds is not None:

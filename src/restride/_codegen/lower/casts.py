@@ -35,7 +35,9 @@ _MANTISSA = {32: 23, 64: 52}
 ROUNDS_TO_WHOLE = {bits: 1.5 * 2.0**mantissa for bits, mantissa in _MANTISSA.items()}
 """Next to these, floats are one apart: adding one rounds a small number, and leaves it in the low bits."""
 _F32_BIAS = 127
-_F32_INFINITY = 0x7F800000
+_F32_INFINITY, _F32_NAN = 0x7F800000, 0x7FC00000
+_SMALLEST_POWER = 1 << 22
+"""The bits of 2**-127, where float8_e8m0fnu starts."""
 
 
 class Rounding(Enum):
@@ -49,6 +51,9 @@ def decode(stored: Expr, dtype: DType, native: Native) -> Expr:
         return ((stored ^ -dtype.lowest) + dtype.lowest).view(_number_type(dtype))
     if dtype.is_integer or dtype.bits >= 32:
         return stored.view(_number_type(dtype))
+    if not dtype.has_sign:
+        bits = stored.to(U32) << 23
+        return select(bits.equals(_F32_INFINITY), _F32_NAN, maximum(bits, _SMALLEST_POWER)).view(F32)
     if dtype == BFLOAT16:
         return (stored.to(U32) << 16).view(F32)
     if dtype.exponent_bias == FLOAT16.exponent_bias and Op.HALF_TO_FLOAT in native:
@@ -66,11 +71,13 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
         )
     else:
         number = to_float(number, F32, Rounding.TO_ODD)
+    if not dtype.has_sign:
+        return _encode_power_of_two(number, toward_zero=toward_zero, saturate=saturate).to(uint(8))
     instruction = {FLOAT16: Op.FLOAT_TO_HALF, BFLOAT16: Op.FLOAT_TO_BFLOAT}.get(dtype)
     has_instruction = instruction in native and not toward_zero
     if dtype.bits < 32 and dtype != BFLOAT16 and not has_instruction:
         return _encode_small_float(number, dtype, toward_zero=toward_zero, saturate=saturate).to(
-            uint(dtype.bits)
+            uint(8 * dtype.size)
         )
     if saturate:
         largest = dtype.largest_float
@@ -213,6 +220,17 @@ def _encode_bfloat16(number: Expr, *, toward_zero: bool) -> Expr:
     return select(number.differs(number), 0x7FC0, _drop_bits(number.view(U32), 16, toward_zero=toward_zero))
 
 
+def _encode_power_of_two(number: Expr, *, toward_zero: bool, saturate: bool) -> Expr:
+    """Ties go up. Its NaN also stands for 0 and for what is negative, unless those saturate."""
+    bits, nan = number.view(I32), 0xFF
+    code = bits >> 23
+    if not toward_zero:
+        code = select(bits < 3 * _SMALLEST_POWER // 2, 0, bits + _SMALLEST_POWER >> 23)
+    if saturate:
+        return select(number.differs(number), nan, minimum(maximum(code, 0), nan - 1))
+    return select((bits > 0) & (bits < _F32_INFINITY), code, nan)
+
+
 def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool, saturate: bool) -> Expr:
     bits = number.view(U32)
     magnitude = bits & 0x7FFFFFFF
@@ -227,6 +245,9 @@ def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool, satura
     code = select(magnitude.view(F32) < smallest_normal, subnormal, normal)
 
     largest, sign_bit = dtype.largest_code, 1 << dtype.bits - 1
+    if not dtype.has_nan:
+        signed = minimum(code, largest).view(U32) | bits >> 32 - dtype.bits & sign_bit
+        return select(number.differs(number), 0, signed)
     # Saturating the code and not the float also avoids a clamp, after which NVIDIA mangles the neighbours of NaNs.
     code = minimum(code, largest if toward_zero or saturate else largest + 1)
     if toward_zero and not saturate:

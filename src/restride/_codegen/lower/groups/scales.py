@@ -175,8 +175,8 @@ class ScaleFinder:
         )
         if key.fit is Fit.ASYMMETRIC:
             scale = divide(highest + lowest, const(15, F32), native)
-        elif key.fit is Fit.Q8_0:
-            scale = divide(peak, const(127, F32), native)
+        elif key.fit in (Fit.POSITIVE, Fit.Q8_0):
+            scale = divide(peak, const(127 if key.fit is Fit.Q8_0 else 7.5, F32), native)
         else:
             scale = peak * select(is_negative, const(1 / 8, F32), -1 / 8)
         scale = select(peak <= FLOAT32.largest_float, scale, _NAN)

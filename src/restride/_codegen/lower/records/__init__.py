@@ -1,0 +1,19 @@
+"""Kernels that read and write quantised weights, made from the declaration of a scheme.
+
+A weight is rows of inputs. Each field of a scheme is a `Slot`: so many bits for each weight, each group or each
+expert, in a tensor of its own or within records. A kernel walks the rows a *span* at a time, which is some
+neighbours that a CPU holds in vectors and a GPU's thread in its registers.
+"""
+
+from restride._codegen.lower.records.decoding import CODE_FIELDS, FAULT, Decode, Reading, Transcode, Writing
+from restride._codegen.lower.records.encoding import Encode
+from restride._codegen.lower.records.extremes import Extremes
+from restride._codegen.lower.records.maths import Fields, Fitted, Group, Levels, Maths, Rounding, Statistic, Terms
+from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
+from restride._codegen.lower.records.sweep import Extents, Sweep, SweepWork
+
+__all__ = [
+    "CODE_FIELDS", "EXPERT", "FAULT", "GROUP", "TABLE",
+    "Decode", "Encode", "Extents", "Extremes", "Fields", "Fitted", "Group", "Levels", "Maths", "Reading", "Rounding",
+    "Slot", "Statistic", "Sweep", "SweepWork", "Terms", "Transcode", "Writing",
+]  # fmt: skip

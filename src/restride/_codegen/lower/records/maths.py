@@ -1,0 +1,148 @@
+"""What a scheme's declaration computes with. Each expression may be one number, or a vector of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from restride._base.dtypes import BFLOAT16, E4M3, FLOAT32, DType
+from restride._codegen.ir import F32, I32, U16, U32, Expr, Op, Type, const, intrinsic, maximum, minimum, select
+from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, decode, encode, round_to_even
+from restride._codegen.lower.quantise import BITS_OF_ZERO, divide
+from restride._codegen.target import Native
+
+_MAGNITUDE, _EXPONENT = 0x7FFFFFFF, 0x7F800000
+
+
+class Maths(NamedTuple):
+    native: Native
+    dtype: DType = FLOAT32
+    """The model's float type, to which some libraries round every step."""
+
+    def divide(self, value: Expr | float, divisor: Expr | float) -> Expr:
+        value, divisor = (each if isinstance(each, Expr) else const(each, F32) for each in (value, divisor))
+        lanes = max(value.type.lanes, divisor.type.lanes)
+        return divide(value.spread(lanes), divisor.spread(lanes), self.native)
+
+    def rounded(self, value: Expr, dtype: DType | None = None) -> Expr:
+        """To the nearest of a float type, by default the model's. It must not be NaN."""
+        dtype = dtype or self.dtype
+        if dtype == BFLOAT16 and Op.FLOAT_TO_BFLOAT not in self.native:
+            bits = value.view(U32)
+            return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).view(F32)
+        return self.number(self.stored(value, dtype), dtype)
+
+    def cast(self, number: Expr, dtype: DType) -> Expr:
+        return encode(number, dtype, self.native, toward_zero=False, saturate=False)
+
+    def stored(self, number: Expr, dtype: DType) -> Expr:
+        """Its bits in a field. Floats of a byte saturate."""
+        return encode(number, dtype, self.native, toward_zero=False, saturate=dtype.bits <= 8)
+
+    def number(self, stored: Expr, dtype: DType) -> Expr:
+        """What a field's bits stand for, as a float32 or an int32."""
+        if dtype == E4M3 and Op.HALF_TO_FLOAT in self.native:
+            # Moved into a float16, the same bits stand for a 256th of it, subnormals too.
+            half = (stored.view(Type("int", 8)).to(Type("int", 16)) << 7).view(U16) & 0xBFFF
+            half = select((half & 0x3F80).equals(0x3F80), 0x7E00, half)
+            return intrinsic(Op.HALF_TO_FLOAT, F32.times(stored.type.lanes), half) * 256.0
+        return decode(stored, dtype, self.native).to(I32 if dtype.is_integer else F32)
+
+    @staticmethod
+    def magnitude(value: Expr) -> Expr:
+        return (value.view(U32) & _MAGNITUDE).view(F32)
+
+    @staticmethod
+    def is_finite(value: Expr) -> Expr:
+        return (value.view(U32) & _MAGNITUDE) < _EXPONENT
+
+    @staticmethod
+    def exponent(value: Expr) -> Expr:
+        """Of a number that is not negative, with float32's bias."""
+        return value.view(I32) >> 23
+
+    @staticmethod
+    def power_of_two(exponent: Expr) -> Expr:
+        """The reverse of `exponent`, from 0 to 254."""
+        return maximum(exponent << 23, 1 << 22).view(F32)
+
+    whole = staticmethod(round_to_even)
+
+    @staticmethod
+    def nearest(value: Expr, lowest: int, highest: int) -> Expr:
+        """An int32, with ties to even."""
+        return (minimum(maximum(value, lowest), highest) + ROUNDS_TO_WHOLE[32]).view(I32) - BITS_OF_ZERO
+
+    @staticmethod
+    def float_code(value: Expr, dtype: DType, *, ties_toward_zero: bool = False) -> Expr:
+        """The code of a small float, saturated. It is quicker than a cast, since there is no NaN to keep."""
+        dropped, smallest_normal = 23 - dtype.mantissa_bits, 128 - dtype.exponent_bias << 23
+        magnitude = minimum(Maths.magnitude(value), dtype.largest_float)
+        binade = maximum(magnitude.view(I32) & _EXPONENT, smallest_normal)
+        # Next to this float, float32 are as far apart as the codes, so that adding it rounds and counts the steps.
+        ruler = (binade + (dropped << 23)).view(F32)
+        total = magnitude + ruler
+        code = total.view(I32) + (binade >> dropped) - (smallest_normal >> dropped) & (1 << dtype.bits - 1) - 1
+        sign = (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
+        if not ties_toward_zero:
+            return code | sign
+        half_step = (binade - (dtype.mantissa_bits + 1 << 23)).view(F32)
+        code = select((total - ruler - magnitude).equals(half_step), code - 1, code)
+        return select(code.equals(0), code, code | sign)
+
+
+class Terms(NamedTuple):
+    """A weight is (level - zero) x scale + bias, in float32."""
+
+    scale: Expr
+    zero: Expr | int = 0
+    bias: Expr | None = None
+    factors: tuple[Expr, Expr] | None = None
+    """Of a scale that has two: the group's own, and the tensor's."""
+
+    def value(self, level: Expr, step: Callable[[Expr], Expr] = lambda product: product) -> Expr:
+        zero = self.zero.to(F32) if isinstance(self.zero, Expr) else self.zero
+        product = (level - zero if isinstance(zero, Expr) or zero else level) * self.scale
+        return product if self.bias is None else step(product) + self.bias
+
+
+Fields = Any
+"""Has an attribute for each field of a group: a float32, an int32, or for a table a function of an index. It also has
+`column`, that of one of the group's weights, and `maths`."""
+
+Levels = DType | tuple[float, ...]
+"""What a code stands for: itself in a dtype, or one of 16 numbers. An empty table is the layer's field `levels`."""
+
+
+class Statistic(Enum):
+    PEAK = auto()
+    RANGE = auto()
+    FIRST_PEAK = auto()
+    """The peak has the sign of the first weight that reaches it."""
+
+
+class Group(NamedTuple):
+    """What is known of some weights when their scale is chosen."""
+
+    maths: Maths
+    peak: Expr
+    """The largest magnitude."""
+    low: Expr
+    high: Expr
+    """Only with `Statistic.RANGE`."""
+    overall: Expr
+    """The tensor's largest magnitude, if the scheme has a field for each expert."""
+
+
+class Fitted(NamedTuple):
+    fields: Mapping[str, Expr]
+    terms: Sequence[Expr]
+    """What it takes to find the group's codes."""
+
+
+class Rounding(NamedTuple):
+    fit: Callable[[Group], Fitted]
+    code: Callable[..., Expr]
+    """From `Maths`, a weight and the fitted terms to an int32."""
+    statistic: Statistic = Statistic.PEAK

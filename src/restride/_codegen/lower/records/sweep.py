@@ -1,0 +1,139 @@
+"""Sharing out the spans of a weight among a CPU's threads or a GPU's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from restride._base.arithmetic import ceil_div
+from restride._codegen.ir import I32, Builder, Expr, Kernel, Op, Type, intrinsic, minimum, parameter
+from restride._codegen.lower.indexing import Divisor, index_type_up_to
+from restride._codegen.lower.schedule import Schedule
+from restride._codegen.target import CpuTarget, Native, Target
+from restride._describe.work import Work
+
+UNITS_PER_ROW, OUTPUTS = Divisor("row_units"), Divisor("outputs")
+NEW = "new_"
+"""Starts the names of the arguments that tell of `new_blocks`."""
+_SEGMENT = 8192
+"""The most weights in a CPU's unit of work. A row may be a whole tensor."""
+_THREADS = 256
+
+
+class Extents(NamedTuple):
+    experts: int
+    n: int
+    k: int
+    group: int
+    block_rows: int
+    """A scale is for so many rows of so many inputs."""
+    pitches: Mapping[str, int] = {}
+    """The bytes in a row of each memory."""
+    new_blocks: Extents | None = None
+    """Those of a second scheme, which is written."""
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        return {
+            "inputs": self.k,
+            **({NEW + name: value for name, value in self.new_blocks.arguments.items()} if self.new_blocks else {}),
+            "blocks_down": ceil_div(self.n, self.block_rows),
+            "blocks_across": ceil_div(self.k, self.group),
+            **OUTPUTS.arguments(self.n),
+            **Divisor("group").arguments(self.group),
+            **Divisor("block_rows").arguments(self.block_rows),
+            **{f"{memory}_pitch": pitch for memory, pitch in self.pitches.items()},
+        }
+
+
+class Machine(NamedTuple):
+    native: Native
+    vector_bytes: int
+    """0 on a GPU."""
+    threads: int
+    """0 on a CPU."""
+    streams: bool = False
+    """Stores to the destination should go past the cache."""
+
+    @classmethod
+    def of(cls, target: Target, threads: int = _THREADS, *, streams: bool = False) -> Machine:
+        if isinstance(target, CpuTarget):
+            return cls(target.native, target.vector_bytes, 0, streams and target.streams_quickly)
+        return cls(target.native, 0, min(threads, 1 << target.max_threads.bit_length() - 1))
+
+
+class Sweep(Protocol):
+    """What a pass does, on any device."""
+
+    def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SweepWork(Work):
+    """A pass that is no nest of loops. Its placements are of one element, and its rule only names its dtypes."""
+
+    sweep: Sweep
+    extents: Extents
+
+
+class SpanWriter(Protocol):
+    def __hash__(self) -> int: ...
+
+    def write(self, code: Builder, key: SpanKernel, row: Expr, first: Expr, stop: Expr) -> None:
+        """Some spans of a row, by their numbers in it. A GPU's thread has one."""
+
+
+class SpanKernel(NamedTuple):
+    writer: SpanWriter
+    machine: Machine
+    span: int
+    index_type: Type
+
+    def build(self) -> Kernel:
+        code = Builder()
+        with self._units(code) as unit:
+            row, first = UNITS_PER_ROW.divmod(code, unit)
+            row, first = row.to(I32), first.to(I32)
+            if self.machine.threads:
+                self.writer.write(code, self, row, first, first + 1)
+            else:
+                count = _SEGMENT // self.span
+                stop = minimum(first * count + count, code.field("row_spans", I32))
+                self.writer.write(code, self, code.let(row), code.let(first * count), code.let(stop))
+        if self.machine.streams:
+            code.effect(Op.STORE_FENCE)
+        return code.finish(type(self.writer).__name__.lower(), self.machine.threads or 1)
+
+    @contextmanager
+    def _units(self, code: Builder) -> Iterator[Expr]:
+        if not self.machine.threads:
+            with code.loop(*(parameter(name).to(self.index_type) for name in ("first", "last"))) as unit:
+                yield unit
+            return
+        group, thread = (intrinsic(op, I32).to(self.index_type) for op in (Op.GROUP, Op.THREAD))
+        unit = group * self.machine.threads + thread
+        with code.when(unit < code.field("units", self.index_type)):
+            yield unit
+
+    @contextmanager
+    def each(self, code: Builder, first: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
+        if self.machine.threads:
+            yield first
+        else:
+            with code.loop(first, stop, step) as number:
+                yield number
+
+
+def span_schedule(writer: SpanWriter, extents: Extents, machine: Machine, span: int) -> Schedule:
+    spans = extents.k // span
+    per_row = spans if machine.threads else ceil_div(extents.k, _SEGMENT)
+    units = extents.experts * extents.n * per_row
+    arguments = {**extents.arguments, **UNITS_PER_ROW.arguments(per_row), "units": units, "row_spans": spans}
+    return Schedule(
+        SpanKernel(writer, machine, span, index_type_up_to(units)),
+        arguments,
+        ceil_div(units, machine.threads or 1),
+        f"spans of {span} weights",
+    )

@@ -1,0 +1,13 @@
+"""How other engines store quantised weights. Each scheme is a declaration that the one engine runs."""
+
+from restride._base.errors import ArgumentError
+from restride._weights.schemes import floats, gguf, integers
+from restride._weights.schemes.declaration import Scheme
+
+SCHEMES = {scheme.name: scheme for family in (integers, floats, gguf) for scheme in family.SCHEMES}
+
+
+def find_scheme(name: object) -> Scheme:
+    if scheme := SCHEMES.get(str(name).strip().lower()):
+        return scheme
+    raise ArgumentError(f"unknown scheme {name!r}; choose from {', '.join(SCHEMES)}")

@@ -1,0 +1,55 @@
+"""The formats' own libraries, run on weights of each float type."""
+
+import numpy as np
+import pytest
+
+import restride as rs
+from tests.support.backends import need
+from tests.weights.oracles import QUANTISERS, as_numpy, as_torch, bitsandbytes
+from tests.weights.reference import assert_tensors, weight
+
+pytestmark = pytest.mark.slow
+each_dtype = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+
+
+def awkward(dtype, scale):
+    """Rows of many sizes, some of one sign. A lowest value that is 0 of both signs has no one right answer."""
+    w = weight(256, 512)
+    w[1] = -0.0
+    w[8], w[9] = abs(w[8]) + 1, -abs(w[9]) - 1
+    w[128:] *= 2.0 ** np.linspace(-24, 3, 128)[:, None]
+    return as_torch((w * scale + np.float32(-0.0)).astype(weight(dtype=dtype).dtype))
+
+
+def check_values(tensors, scheme, expected):
+    result = rs.weights.dequantize(tensors, scheme, dtype=expected.dtype)
+    np.testing.assert_array_equal(result.float().numpy(), expected.float().numpy())
+
+
+@each_dtype
+@pytest.mark.parametrize("scale", [1, 0.013])
+@pytest.mark.parametrize("name", QUANTISERS)
+def test_the_same_bytes_and_values(name, scale, dtype):
+    w, scheme = awkward(dtype, scale), name.split()[0]
+    expected, values = QUANTISERS[name](w.clone())
+    tensors = rs.weights.quantize(w, scheme, symmetric=name == scheme)
+    assert_tensors(tensors, {key: as_numpy(each) for key, each in expected.items()}, as_numpy)
+    check_values(expected, scheme, values())
+
+
+@each_dtype
+@pytest.mark.parametrize("is_double", [False, True])
+@pytest.mark.parametrize("shape", [(256, 512), (33, 70), (3, 16, 64)])
+def test_bitsandbytes(shape, is_double, dtype):
+    w = awkward(dtype, 1).flatten()[-np.prod(shape) :].reshape(shape)
+    tensors, values = bitsandbytes(w, is_double=is_double)
+    check_values(tensors, "nf4", values())
+
+
+@pytest.mark.parametrize("scheme", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "nvfp4_gguf"])
+def test_gguf_reads_random_bytes_alike(scheme):
+    gguf = need("gguf")
+    kind = gguf.GGMLQuantizationType[scheme.removesuffix("_gguf").upper()]
+    blocks = np.random.default_rng(0).integers(0, 256, (64, 8 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(rs.weights.dequantize({"blocks": blocks}, scheme), gguf.dequantize(blocks, kind))
