@@ -34,6 +34,8 @@ class Pixels(NamedTuple):
     """A sample is the low bits of its bytes, and not the high ones."""
     is_yuv: bool = False
     """It stays so when only the luma is taken."""
+    is_on_white: bool = False
+    """Colours are those of the picture laid over white, rounded."""
 
     @property
     def sample_bytes(self) -> int:
@@ -127,6 +129,11 @@ class Orientation(NamedTuple):
     @property
     def reverses_y(self) -> bool:
         return self.rotate in (180, 270)
+
+    def then(self, other: Orientation) -> Orientation:
+        """Seen in a mirror, a turn goes the other way."""
+        turn = -other.rotate if self.mirror else other.rotate
+        return Orientation((self.rotate + turn) % 360, self.mirror != other.mirror)
 
 
 UPRIGHT = Orientation()
