@@ -49,7 +49,9 @@ def compressed_tensors(format_, w, **settings):
 
 def transformers_fp8(w):
     fp8 = need("transformers.integrations.finegrained_fp8")
-    quantizer = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=(128, 128), scale_fmt="float"))
+    quantizer = SimpleNamespace(
+        quantization_config=SimpleNamespace(weight_block_size=(128, 128), scale_fmt="float")
+    )
     codes, scales = fp8.Fp8Quantize(quantizer).convert({"layer.weight": w}).values()
     tensors = {"weight": codes, "weight_scale_inv": scales}
     return tensors, lambda: fp8.Fp8Dequantize(quantizer)._dequantize_one(codes, scales, w.dtype)
@@ -72,7 +74,9 @@ def modelopt(w):
     quantised = library("modelopt.torch.quantization.qtensor").NVFP4QTensor
     packed, scales, overall = quantised.quantize(w, 16)
     tensors = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": overall}
-    return tensors, lambda: packed.dequantize(w.dtype, scale=scales, double_scale=overall, block_sizes={-1: 16})
+    return tensors, lambda: packed.dequantize(
+        w.dtype, scale=scales, double_scale=overall, block_sizes={-1: 16}
+    )
 
 
 def mlx(bits, w):
@@ -82,7 +86,9 @@ def mlx(bits, w):
         raw = np.array(array.view(mx.int32 if array.itemsize == 4 else mx.int16))
         return torch.from_numpy(raw).view(getattr(torch, str(array.dtype).rpartition(".")[2]))
 
-    parts = mx.quantize(mx.array(as_numpy(w).view(f"i{w.element_size()}")).view(getattr(mx, str(w.dtype)[6:])), 64, bits)
+    parts = mx.quantize(
+        mx.array(as_numpy(w).view(f"i{w.element_size()}")).view(getattr(mx, str(w.dtype)[6:])), 64, bits
+    )
     tensors = dict(zip(("weight", "scales", "biases"), map(returned, parts), strict=True))
     return tensors, lambda: returned(mx.dequantize(*parts, 64, bits))
 
@@ -95,7 +101,9 @@ def gguf(name, w):
 
 
 _FP8 = partial(compressed_tensors, "float-quantized", num_bits=8, type="float")
-_INT4 = partial(compressed_tensors, "pack-quantized", num_bits=4, type="int", strategy="group", group_size=128)
+_INT4 = partial(
+    compressed_tensors, "pack-quantized", num_bits=4, type="int", strategy="group", group_size=128
+)
 _FP4 = {"num_bits": 4, "type": "float"}
 QUANTISERS = {
     "fp8_tensor": partial(_FP8, strategy="tensor"),
@@ -124,5 +132,7 @@ QUANTISERS = {
 def bitsandbytes(w, *, is_double):
     functional = library("bitsandbytes.functional")
     codes, state = functional.quantize_4bit(w, blocksize=64, quant_type="nf4", compress_statistics=is_double)
-    tensors = {"weight": codes} | {f"weight.{key}": values for key, values in state.as_dict(packed=True).items()}
+    tensors = {"weight": codes} | {
+        f"weight.{key}": values for key, values in state.as_dict(packed=True).items()
+    }
     return tensors, lambda: functional.dequantize_4bit(codes, state)

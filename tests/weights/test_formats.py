@@ -70,7 +70,9 @@ def test_a_gpu_gives_the_cpus_bits_for_a_large_stack(gpu, case, dtype):
     expected = quantize(w, scheme, **options_of(case))
     tensors = quantize(gpu.put(w), scheme, **options_of(case))
     assert_tensors(tensors, expected, gpu.get)
-    oracle.assert_same(gpu.get(dequantize(tensors, scheme, dtype=dtype)), dequantize(expected, scheme, dtype=dtype))
+    oracle.assert_same(
+        gpu.get(dequantize(tensors, scheme, dtype=dtype)), dequantize(expected, scheme, dtype=dtype)
+    )
 
 
 def stacked(layers):
@@ -116,7 +118,9 @@ def test_stacks_that_are_only_read(case):
 def test_each_expert_may_have_an_activation_order_of_its_own():
     layers = [Quantised.random(seed=seed) for seed in range(2)]
     orders = [np.random.default_rng(seed).permutation(layers[0].g_idx) for seed in range(2)]
-    tensors = stacked([layer.packed("gptq") | {"g_idx": order} for layer, order in zip(layers, orders, strict=True)])
+    tensors = stacked(
+        [layer.packed("gptq") | {"g_idx": order} for layer, order in zip(layers, orders, strict=True)]
+    )
     oracle.assert_same(dequantize(tensors, "gptq"), np.stack([*map(Quantised.dense, layers, orders)]))
 
 
@@ -147,7 +151,9 @@ def test_fp8_of_any_size():
     w = weight(9, 37)
     tensors = quantize(w, "fp8_channel")
     scales = np.where(w.any(1), abs(w).max(1) / 448, np.finfo("f4").eps)[:, None]
-    assert_tensors(tensors, {"weight": (w / scales + 0).astype(tensors["weight"].dtype), "weight_scale": scales})
+    assert_tensors(
+        tensors, {"weight": (w / scales + 0).astype(tensors["weight"].dtype), "weight_scale": scales}
+    )
     oracle.assert_same(dequantize(tensors, "fp8_channel"), tensors["weight"].astype("f4") * scales)
 
 
@@ -158,7 +164,8 @@ def test_gptq_of_other_bit_widths(backend, scheme, bits):
         pytest.skip("this device compiles slowly, so it takes a sample of the formats")
     rng, layer = np.random.default_rng(0), Quantised.random(n=32)
     layer = layer._replace(
-        codes=rng.integers(0, 1 << bits, layer.codes.shape), zero_points=rng.integers(1, 1 << bits, layer.scales.shape)
+        codes=rng.integers(0, 1 << bits, layer.codes.shape),
+        zero_points=rng.integers(1, 1 << bits, layer.scales.shape),
     )
     tensors = {
         "qweight": gptq_words(layer.codes, bits).T.copy(),
@@ -183,7 +190,9 @@ def test_a_zero_point_of_0_that_borrowed_from_its_neighbour(backend):
 def test_matmulnbits_with_float_zero_points(shape):
     layer = Quantised.random(k=75)
     zero_points = np.random.default_rng(0).uniform(0, 15, (16, 3)).astype(np.float16)
-    result = dequantize(layer.packed("matmulnbits") | {"qzeros": zero_points.reshape(shape)}, "matmulnbits", k=75)
+    result = dequantize(
+        layer.packed("matmulnbits") | {"qzeros": zero_points.reshape(shape)}, "matmulnbits", k=75
+    )
     oracle.assert_same(result, layer._replace(zero_points=zero_points).dense())
 
 
@@ -230,11 +239,18 @@ def test_a_missing_or_misshapen_tensor_is_named(case):
             with pytest.raises(rs.ArgumentError, match=f"^{key} is missing"):
                 dequantize(tensors | {key: None}, scheme)
         longer = np.concatenate([np.atleast_1d(values), np.atleast_1d(values)[..., :1]], -1)
-        for wrong in (longer, values.astype(np.complex64)):
+        # FP8's codes may have any K.
+        for wrong in (
+            values[0] if case.startswith("fp8") and key == "weight" else longer,
+            values.astype(np.complex64),
+        ):
             with pytest.raises(rs.Error, match=key):
                 dequantize(tensors | {key: wrong}, scheme)
 
 
 def test_edge_blocks_are_short_whatever_the_shapes_suggest():
-    tensors = {"weight": np.ones((192, 128), oracle.numpy_dtype("float8_e4m3fn")), "weight_scale_inv": np.float32([[1], [2]])}
+    tensors = {
+        "weight": np.ones((192, 128), oracle.numpy_dtype("float8_e4m3fn")),
+        "weight_scale_inv": np.float32([[1], [2]]),
+    }
     assert dequantize(tensors, "fp8_block")[:, 0].tolist() == [1] * 128 + [2] * 64

@@ -52,4 +52,6 @@ def test_gguf_reads_random_bytes_alike(scheme):
     kind = gguf.GGMLQuantizationType[scheme.removesuffix("_gguf").upper()]
     blocks = np.random.default_rng(0).integers(0, 256, (64, 8 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(rs.weights.dequantize({"blocks": blocks}, scheme), gguf.dequantize(blocks, kind))
+        np.testing.assert_array_equal(
+            rs.weights.dequantize({"blocks": blocks}, scheme), gguf.dequantize(blocks, kind)
+        )

@@ -52,7 +52,7 @@ def test_a_scale_that_overflows(backend, scheme):
 @pytest.mark.parametrize(
     ("w", "scheme", "options", "message"),
     [
-        (weight(), "q5_k", {}, "unknown scheme 'q5_k'; choose from gptq, "),
+        (weight(), "q7_k", {}, "unknown scheme 'q7_k'; choose from gptq, "),
         (weight()[0], "awq", {}, r"w has shape \(256,\)"),
         (weight()[:0], "awq", {}, r"w has shape \(0, 256\)"),
         (weight(dtype="int8"), "awq", {}, "w has dtype int8"),
@@ -101,8 +101,8 @@ def zeros(*shape, dtype="int32"):
         ("awq", {"qweight": zeros(96, 2, dtype="f4")}, {}, "^qweight has dtype float32"),
         ("awq", {"qweight": zeros(192)}, {}, r"^qweight has shape \(192,\)"),
         ("awq", {"qweight": "text"}, {}, "^qweight cannot be read"),
-        ("awq", {"qweight": zeros(96, 4), "qzeros": zeros(3, 4)}, {}, "^qzeros .* 8-bit codes"),
-        ("gptq", {"qweight": zeros(6, 16), "qzeros": zeros(3, 1)}, {}, "^qzeros .* 2-bit codes"),
+        ("awq", {"qweight": zeros(96, 4), "qzeros": zeros(3, 4)}, {}, "^scales .* a 4-bit awq qweight"),
+        ("gptq", {"qweight": zeros(18, 16), "qzeros": zeros(3, 3)}, {}, r"^qzeros has shape \(3, 3\)"),
         ("gptq", {"g_idx": zeros(95)}, {}, r"^g_idx has shape \(95,\)"),
         ("gptq", {"g_idx": zeros(96) + 3}, {}, "^g_idx runs from 3 to 3"),
         ("gptq", {"g_idx": zeros(96) - 1}, {}, "^g_idx runs from -1"),
@@ -120,7 +120,7 @@ def zeros(*shape, dtype="int32"):
         ),
         ("matmulnbits", {"scales": zeros(3, 16, dtype="f2")}, {"k": 96}, r"^scales .* needs \(16, 3\)"),
         ("matmulnbits", {"qzeros": zeros(16, 3, dtype="u1")}, {"k": 96}, r"^qzeros .* needs \(16, 2\)"),
-        ("matmulnbits", {"qzeros": zeros(16, 3, dtype="f2")}, {"k": 96}, "^qzeros has dtype float16"),
+        ("matmulnbits", {"qzeros": zeros(16, 2, dtype="i4")}, {"k": 96}, "^qzeros has dtype int32"),
         ("q4_0", {"blocks": zeros(16, 34, dtype="u1")}, {}, "^blocks has rows of 34 bytes"),
     ],
 )
@@ -162,12 +162,18 @@ SHUFFLED = np.arange(96, dtype=np.int32) % 3
             "q4_0",
             Quantised.random(group=48, **SYMMETRIC),
             {},
-            "^qweight .* groups of 48.* group size is 32",
+            "^scales .* 1 x 48 weights, but q4_0 has one for each 1 x 32",
         ),
         ("awq", "matmulnbits", Quantised.random(group=48), {}, "^qweight .* power of two"),
         ("gptq", "awq", Quantised.random(group=64), {}, "^qweight has K = 96, which awq cannot divide"),
         ("matmulnbits", "gptq", Quantised.random(n=5), {}, "^qweight has N = 5"),
-        ("awq", "q4_0", Quantised.random(dtype="float32", **SYMMETRIC), {}, "^scales has a float32 value"),
+        (
+            "awq",
+            "q4_0",
+            Quantised.random(dtype="float32", **SYMMETRIC),
+            {},
+            "^scales gives values .* float16",
+        ),
         ("q4_0", "q8_0", None, {}, "^blocks has 4-bit codes"),
         ("q4_0", "awq", None, {"scales": zeros(1)}, "^scales is no tensor of q4_0"),
     ],
@@ -187,4 +193,4 @@ def test_a_group_that_does_not_divide_k_names_one_that_does(k, fitting):
     w = np.ones((8, k), np.float32)
     with pytest.raises(rs.ArgumentError, match=f"give group={fitting},"):
         rs.weights.quantize(w, "awq", group=128)
-    assert (rs.weights.dequantize(rs.weights.quantize(w, "awq", group=fitting), "awq") == 1).all()
+    np.testing.assert_allclose(dequantize(quantize(w, "awq", group=fitting), "awq"), w, atol=0.07)

@@ -29,7 +29,11 @@ LOSSLESS = [
     ("q4_0", {}, ["mlx4", "ct_int4", "q4_1"]),
     ("mlx4", {}, ["q4_1"]),
     ("q4_1", {}, ["mlx4"]),
-    ("mxfp4", {}, ["mxfp4_ct", "mxfp4_mlx", "mxfp4_gguf", "mxfp8", "nvfp4_modelopt", "nvfp4_ct", "nvfp4_gguf"]),
+    (
+        "mxfp4",
+        {},
+        ["mxfp4_ct", "mxfp4_mlx", "mxfp4_gguf", "mxfp8", "nvfp4_modelopt", "nvfp4_ct", "nvfp4_gguf"],
+    ),
     ("mxfp4_gguf", {}, ["mxfp4"]),
     ("nvfp4_modelopt", {}, ["nvfp4_gguf"]),
     ("nvfp4_gguf", {}, ["nvfp4_modelopt"]),

@@ -26,7 +26,9 @@ def check_quantize(backend, w, scheme, group=32, *, symmetric=True, lead=0):
     else:
         own = w.dtype.name if w.dtype.itemsize == 2 else "float32"
         scale_dtype = oracle.numpy_dtype(own if scheme == "matmulnbits" else "float16")
-        expected = Quantised.nearest(w, group, scale_dtype, symmetric=symmetric, is_positive=scheme != "matmulnbits").packed(scheme)
+        expected = Quantised.nearest(
+            w, group, scale_dtype, symmetric=symmetric, is_positive=scheme != "matmulnbits"
+        ).packed(scheme)
     assert_tensors(tensors, expected, backend.get)
     return tensors
 

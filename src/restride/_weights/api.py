@@ -44,7 +44,9 @@ def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool =
         The tensors, under the names and with the shapes that the scheme's loaders expect.
     """
     target, weight = find_scheme(scheme), view_of("w", w)
-    task = _quantize_task(target, target.groups[0] if group is None else read_integer("group", group), bool(symmetric))
+    task = _quantize_task(
+        target, target.groups[0] if group is None else read_integer("group", group), bool(symmetric)
+    )
     try:
         return _run(task, {WEIGHTS: weight})
     except AlarmError:
@@ -78,7 +80,12 @@ def _refuse_weights(w: Any, layer: Layer, scheme: Scheme) -> NoReturn:
 @ends_graph
 @in_default_float_mode
 def dequantize(
-    tensors: Mapping[str, Any], scheme: str, *, dtype: Any = "float32", k: int | None = None, stored_15: Stored15 = None
+    tensors: Mapping[str, Any],
+    scheme: str,
+    *,
+    dtype: Any = "float32",
+    k: int | None = None,
+    stored_15: Stored15 = None,
 ) -> Any:
     """The [N, K] weight that a scheme's tensors stand for, or the [E, N, K] stack of them.
 
@@ -130,7 +137,9 @@ def _read(given: Given, dst: Scheme | DType, k: Any, stored_15: Stored15) -> dic
     k = None if k is None else read_integer("k", k)
     # Whatever the usual job cannot do or refuses, a look at the values settles, or explains better.
     try:
-        return _run(_read_task(tuple(given.views), given.scheme, dst, k, given.stated, stored_15 == 16), given.views)
+        return _run(
+            _read_task(tuple(given.views), given.scheme, dst, k, given.stated, stored_15 == 16), given.views
+        )
     except (AlarmError, NeedsExaminingError, ArgumentError):
         pass
     found = examine(given, k, stored_15)
@@ -162,7 +171,9 @@ def read_examined(given: Given, found: Findings, dst: Scheme | DType, written: L
         column, row = on_host(view_of(FAULT, alarm.args[0][FAULT])).tolist()
     assert isinstance(dst, Scheme)
     place = spell_place(layer, *divmod(row, layer.n), column // layer.group)
-    raise ArgumentError(f"{scheme.scales.key} gives values in {place} that {dst.name} cannot hold: {dst.keeps}")
+    raise ArgumentError(
+        f"{scheme.scales.key} gives values in {place} that {dst.name} cannot hold: {dst.keeps}"
+    )
 
 
 def _run(task: Task, views: dict[str, View]) -> dict[str, Any]:

@@ -99,7 +99,9 @@ def _stated_shape(shape: View, scales: View) -> tuple[int, ...] | None:
     """With 8 groups or more, one K alone fits the other tensors, which spares a wait for the device."""
     spec = shape.library.spec(shape)
     if not spec.dtype.is_integer or spec.shape[-1:] != (2,) or 0 in spec.shape:
-        raise ArgumentError(f"{SHAPE} has dtype {spec.dtype} and shape {spec.shape}, but must hold two integers")
+        raise ArgumentError(
+            f"{SHAPE} has dtype {spec.dtype} and shape {spec.shape}, but must hold two integers"
+        )
     if shape.library.device(shape, None) is None:
         values = host_array(shape)
     elif scales.signature[0][-1:] >= (8,):
@@ -116,14 +118,18 @@ def _nf4_state(view: View) -> tuple[Scheme, tuple[int, ...], dict[str, View]]:
         state = None
     match state:
         case {"quant_type": "nf4", "blocksize": int(group), "shape": [*shape]} if (
-            group in _NF4_GROUPS and len(shape) in (2, 3) and all(type(each) is int and each > 0 for each in shape)
+            group in _NF4_GROUPS
+            and len(shape) in (2, 3)
+            and all(type(each) is int and each > 0 for each in shape)
         ):
             match state.get("nested_blocksize"), state.get(NF4_OFFSET):
                 case None, None:
                     return nf4(group, 0), tuple(shape), {}
                 case int(nested), int(offset) | float(offset) if nested in _NF4_GROUPS:
                     return nf4(group, nested), tuple(shape), {NF4_OFFSET: host_values(np.float32(offset))}
-    raise ArgumentError(f"{NF4_STATE} must be JSON with nf4's quant_type, blocksize and shape, as bitsandbytes writes it")
+    raise ArgumentError(
+        f"{NF4_STATE} must be JSON with nf4's quant_type, blocksize and shape, as bitsandbytes writes it"
+    )
 
 
 def examine(given: Given, k: int | None, stored_15: Stored15) -> Findings:

@@ -69,8 +69,12 @@ def variant(specs: Specs, scheme: Scheme) -> Scheme:
 
 def measure(specs: Specs, scheme: Scheme, k: int | None, stated: tuple[int, ...] | None = None) -> Layer:
     """`stated` is the weight's shape, where one of its tensors says that."""
-    absent = frozenset(key for key in scheme.keys if key not in specs or (key == G_IDX and specs[key].shape == (0,)))
-    floats = [specs[tensor.key].dtype for tensor in scheme.tensors if tensor.fields and tensor.field.dtype is FLOAT]
+    absent = frozenset(
+        key for key in scheme.keys if key not in specs or (key == G_IDX and specs[key].shape == (0,))
+    )
+    floats = [
+        specs[tensor.key].dtype for tensor in scheme.tensors if tensor.fields and tensor.field.dtype is FLOAT
+    ]
     scale_dtype = floats[0] if floats else scheme.own_scale_dtype
     layer = Layer((), 1, 1, 1, 1, scale_dtype if scale_dtype.kind == "float" else FLOAT32, absent)
     for tensor in scheme.present(layer):
@@ -84,7 +88,12 @@ def measure(specs: Specs, scheme: Scheme, k: int | None, stated: tuple[int, ...]
     check_extents(scheme.codes.key, layer)
     for key, wanted in specs_of(layer, scheme).items():
         _check_shape(key, specs, wanted.shape, layer, scheme)
-    if layer.k % layer.groups and scheme.any_group and not scheme.pads_k and G_IDX not in specs.keys() - absent:
+    if (
+        layer.k % layer.groups
+        and scheme.any_group
+        and not scheme.pads_k
+        and G_IDX not in specs.keys() - absent
+    ):
         raise ArgumentError(
             f"{scheme.scales.key} has {layer.groups} groups, which do not divide K = {layer.k}, "
             "and there is no g_idx to say where they end"

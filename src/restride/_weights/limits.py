@@ -25,7 +25,9 @@ def check_sizes(name: str, layer: Layer, scheme: Scheme, *, is_repacked: bool = 
     check_extents(name, layer)
     if not scheme.any_group and group not in scheme.groups and (group, WHOLE) != (k, scheme.groups[0]):
         sizes = " or ".join("a whole row" if each == WHOLE else str(each) for each in sorted(scheme.groups))
-        raise ArgumentError(f"{name} cannot have groups of {group} in {scheme.name}, whose group size is {sizes}")
+        raise ArgumentError(
+            f"{name} cannot have groups of {group} in {scheme.name}, whose group size is {sizes}"
+        )
     if scheme.pads_k and (group < _SMALLEST_PADDED_GROUP or group.bit_count() > 1):
         raise ArgumentError(
             f"{name} cannot have groups of {group} in {scheme.name}, "
@@ -38,8 +40,14 @@ def check_sizes(name: str, layer: Layer, scheme: Scheme, *, is_repacked: bool = 
     }
     for axis, extent in (("N", n), ("K", k)):
         if extent % multiples[axis]:
-            raise ArgumentError(f"{name} has {axis} = {extent}, but {scheme.name} needs a multiple of {multiples[axis]}")
-    has_short_ends = scheme.pads_k or scheme.block_rows != 1 or (is_repacked and G_IDX not in layer.absent and G_IDX in scheme.keys)
+            raise ArgumentError(
+                f"{name} has {axis} = {extent}, but {scheme.name} needs a multiple of {multiples[axis]}"
+            )
+    has_short_ends = (
+        scheme.pads_k
+        or scheme.block_rows != 1
+        or (is_repacked and G_IDX not in layer.absent and G_IDX in scheme.keys)
+    )
     if k % group and not has_short_ends:
         fitting = _group_that_fits(k, group, scheme)
         advice = f"give group={fitting}, or " * bool(fitting and not is_repacked)
@@ -65,7 +73,9 @@ def absent_when_written(scheme: Scheme, *, has_zero_points: bool) -> frozenset[s
     return frozenset([zeros.key] if zeros and zeros.default and not has_zero_points else [])
 
 
-def repacked(layer: Layer, src: Scheme, dst: Scheme, *, has_zero_points: bool, has_order: bool = False) -> Layer:
+def repacked(
+    layer: Layer, src: Scheme, dst: Scheme, *, has_zero_points: bool, has_order: bool = False
+) -> Layer:
     """The layer as `dst` would hold it. Raises unless that can hold one of this shape."""
     name = src.keys[0]
     if src.name == dst.name and not dst.hold:
@@ -79,7 +89,9 @@ def repacked(layer: Layer, src: Scheme, dst: Scheme, *, has_zero_points: bool, h
             f"multiples of the scales; {_REQUANTISE}"
         )
     if has_order and dst.method != "gptq":
-        raise ArgumentError(f"g_idx has an activation order, which {dst.name} cannot hold; gptq and gptq_v2 can")
+        raise ArgumentError(
+            f"g_idx has an activation order, which {dst.name} cannot hold; gptq and gptq_v2 can"
+        )
     group = _regrouped(layer, src, dst)
     # A zero point times a scale has more bits than the scale.
     scale_dtype = FLOAT32 if has_zero_points and "bias" in dst.holders else layer.scale_dtype

@@ -13,7 +13,17 @@ import numpy as np
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import FLOAT16, FLOAT32, UINT8, DType, as_dtype, unsigned
 from restride._codegen.lower import WORD_BYTES
-from restride._codegen.lower.records import EXPERT, GROUP, TABLE, Extents, Extremes, Reading, Slot, Sweep, SweepWork
+from restride._codegen.lower.records import (
+    EXPERT,
+    GROUP,
+    TABLE,
+    Extents,
+    Extremes,
+    Reading,
+    Slot,
+    Sweep,
+    SweepWork,
+)
 from restride._describe.conversion import OperandSpec, Request, describe
 from restride._describe.job import Job, NewArray, Pass, Within
 from restride._describe.nest import DST, SRC
@@ -125,7 +135,9 @@ class Passes:
         if not x.spec.shape:
             x = x._replace(spec=x.spec._replace(shape=(1,), strides=(0,)))
         axes = string.ascii_uppercase[: len(x.spec.shape)]
-        self.convert(x, storage(axes, x.spec.dtype), out.shaped(x.spec.shape), storage(axes, out.spec.dtype), {})
+        self.convert(
+            x, storage(axes, x.spec.dtype), out.shaped(x.spec.shape), storage(axes, out.spec.dtype), {}
+        )
         return out
 
     def add(self, work: Work, parts: Mapping[str, Part | None], values: Mapping[str, Any] = {}) -> None:
@@ -174,7 +186,9 @@ class Passes:
         if G_IDX in results:
             self.copy(order or self.constant(usual_order(layer)), results[G_IDX])
         if SHAPE in results:
-            self.copy(self.constant(np.tile(np.array([layer.n, layer.k], np.int64), layer.experts)), results[SHAPE])
+            self.copy(
+                self.constant(np.tile(np.array([layer.n, layer.k], np.int64), layer.experts)), results[SHAPE]
+            )
 
     def rows_for(self, tensor: Tensor, layer: Layer, scheme: Scheme) -> Laid:
         """Room for a tensor that does not lie in rows, so that a kernel can reach its field."""
@@ -207,7 +221,11 @@ class Passes:
         """The same for each whole expert, in two steps so that all threads take part in the first."""
         experts, n, k = x.spec.shape
         if n * k > _BLOCK_WEIGHTS:
-            x = self.ranges(x.shaped((experts, 1, n * k)), 1, _BLOCK_WEIGHTS) if n * k < 1 << 31 else self.ranges(x, 1, k)
+            x = (
+                self.ranges(x.shaped((experts, 1, n * k)), 1, _BLOCK_WEIGHTS)
+                if n * k < 1 << 31
+                else self.ranges(x, 1, k)
+            )
         count = math.prod(x.spec.shape[1:])
         return self.ranges(x.shaped((experts, 1, count)), 1, count)
 
@@ -243,10 +261,14 @@ class Memories:
                 part, rows = parts[tensor.key], layer.experts * scheme.extents(tensor, layer)[0]
                 is_unpacked = field.per == GROUP and not tensor.lies_in_rows
                 dtype = part.spec.dtype if field.dtype is FLOAT or is_unpacked else field.dtype
-                self.may_meet_subnormals |= dtype.kind == "float" and dtype.exponent_bias >= FLOAT32.exponent_bias
+                self.may_meet_subnormals |= (
+                    dtype.kind == "float" and dtype.exponent_bias >= FLOAT32.exponent_bias
+                )
                 slots.append(self.slot(field._replace(dtype=dtype), part, 1 if field.per == TABLE else rows))
         if scheme.table:
-            slots.append(self.slot(Slot("levels", FLOAT32, TABLE), passes.constant(np.float32(scheme.table)), 1))
+            slots.append(
+                self.slot(Slot("levels", FLOAT32, TABLE), passes.constant(np.float32(scheme.table)), 1)
+            )
         return Reading(tuple(slots), scheme.levels, scheme.terms, tuple(defaults), scheme.block_rows != 1)
 
 

@@ -66,7 +66,9 @@ class QuantizeTask(Task):
             raise ArgumentError(f"w cannot have groups of {group} in {scheme.name}; give a multiple of 8")
         return layer
 
-    def _sweep(self, passes: Passes, given: ArraySpec, layer: Layer, rounding: Rounding, results: Mapping[str, Part]) -> None:
+    def _sweep(
+        self, passes: Passes, given: ArraySpec, layer: Layer, rounding: Rounding, results: Mapping[str, Part]
+    ) -> None:
         scheme, bound = self.scheme, Memories()
         dtype = given.dtype if given.dtype.bits == 16 else FLOAT32
         w = passes.given(WEIGHTS, dtype=dtype).shaped((layer.experts, layer.n, layer.k))
@@ -80,17 +82,27 @@ class QuantizeTask(Task):
 
         apart = [tensor for tensor in scheme.present(layer) if not tensor.lies_in_rows]
         rooms = {tensor.key: passes.rows_for(tensor, layer, scheme) for tensor in apart}
-        dst = bound.reading(passes, layer, scheme, {**results, **{key: room.part for key, room in rooms.items()}})
+        dst = bound.reading(
+            passes, layer, scheme, {**results, **{key: room.part for key, room in rooms.items()}}
+        )
         src = bound.slot(Slot("w", dtype), w, layer.experts * layer.n)
         span = math.gcd(layer.k, layer.group, _GROUPS_IN_REGISTERS[-1])
         passes.sweep(Encode(src, dst, rounding, span, ranges, overall), bound, extents_of(layer, scheme))
         for tensor in apart:
-            passes.move(rooms[tensor.key], Laid.of(results[tensor.key], tensor, layer, scheme), sizes_of(tensor, layer, scheme))
+            passes.move(
+                rooms[tensor.key],
+                Laid.of(results[tensor.key], tensor, layer, scheme),
+                sizes_of(tensor, layer, scheme),
+            )
 
 
 def check_writes(scheme: Scheme, *, is_symmetric: bool) -> None:
     if not scheme.rounding:
         written = ", ".join(name for name, each in SCHEMES.items() if each.rounding)
-        raise ArgumentError(f"restride reads {scheme.name}, but does not quantise to it; choose from {written}")
+        raise ArgumentError(
+            f"restride reads {scheme.name}, but does not quantise to it; choose from {written}"
+        )
     if not (is_symmetric or scheme.asymmetric or "bias" in scheme.holders):
-        raise ArgumentError(f"{scheme.name} has no zero points, so it is always symmetric; leave out symmetric")
+        raise ArgumentError(
+            f"{scheme.name} has no zero points, so it is always symmetric; leave out symmetric"
+        )

@@ -21,7 +21,16 @@ from restride._format.groups import WEIGHTS
 from restride._plan import Task, Types
 from restride._weights.layer import measure, usual_order, variant
 from restride._weights.limits import repacked
-from restride._weights.passes import Laid, Memories, Part, Passes, extents_of, has_overall_field, sizes_of, storage
+from restride._weights.passes import (
+    Laid,
+    Memories,
+    Part,
+    Passes,
+    extents_of,
+    has_overall_field,
+    sizes_of,
+    storage,
+)
 from restride._weights.schemes.declaration import INT32, ZERO, Layer, Scheme, Tensor, affine
 from restride._weights.schemes.integers import G_IDX, NF4_OFFSET, NF4_STATE
 
@@ -77,8 +86,18 @@ def depends_on_zero_points(layer: Layer, src: Scheme, dst: Scheme) -> bool:
 
 def _has_same_fields(layer: Layer, src: Scheme, written: Layer, dst: Scheme) -> bool:
     def meaning(layer: Layer, scheme: Scheme) -> object:
-        kinds = {name: tensor.element(layer).kind if name == ZERO else tensor.element(layer) for name, tensor in scheme.holders.items()}
-        return scheme.terms, scheme.levels, scheme.block_rows, layer.group, kinds, scheme.codes.field.record[0]
+        kinds = {
+            name: tensor.element(layer).kind if name == ZERO else tensor.element(layer)
+            for name, tensor in scheme.holders.items()
+        }
+        return (
+            scheme.terms,
+            scheme.levels,
+            scheme.block_rows,
+            layer.group,
+            kinds,
+            scheme.codes.field.record[0],
+        )
 
     return meaning(layer, src) == meaning(written, dst) and not src.codes.field.record[0]
 
@@ -132,11 +151,18 @@ class _Source:
         """Each field moves to its new layout."""
         passes, layer, scheme = self.passes, self._layer, self._scheme
         results = self._results(written, dst)
-        for tensor in sorted(filter(lambda each: each.fields, dst.present(written)), key=lambda each: each.field.name != ZERO):
-            own, target = scheme.holders[tensor.field.name], Laid.of(results[tensor.key], tensor, written, dst)
+        for tensor in sorted(
+            filter(lambda each: each.fields, dst.present(written)), key=lambda each: each.field.name != ZERO
+        ):
+            own, target = (
+                scheme.holders[tensor.field.name],
+                Laid.of(results[tensor.key], tensor, written, dst),
+            )
             if own.key in layer.absent:
                 sizes = sizes_of(own, layer, scheme)
-                passes.move(Laid.array(passes.repeated(int(own.default or 0), tuple(sizes.values()))), target, sizes)
+                passes.move(
+                    Laid.array(passes.repeated(int(own.default or 0), tuple(sizes.values()))), target, sizes
+                )
             else:
                 self._move(own, target, dst)
 
@@ -146,19 +172,27 @@ class _Source:
         src = bound.reading(passes, layer, scheme, rows)
         span = math.gcd(src.part(extents), written.group, 32)
         if dst.code_bits < 8 and (span % 8 or layer.k % written.group):
-            raise ArgumentError(f"{scheme.keys[0]} has groups of {layer.group} in K = {layer.k}, which {dst.name} cannot take from it")
+            raise ArgumentError(
+                f"{scheme.keys[0]} has groups of {layer.group} in K = {layer.k}, which {dst.name} cannot take from it"
+            )
         largest = None
         if has_overall_field(dst) and not has_overall_field(scheme):
             largest = bound.range_slot(passes.overall_range(self._used_scales(rows)), EXPERT)
         apart = [tensor for tensor in dst.present(written) if not tensor.lies_in_rows]
         rooms = {tensor.key: passes.rows_for(tensor, written, dst) for tensor in apart}
-        reading = bound.reading(passes, written, dst, {**results, **{key: room.part for key, room in rooms.items()}})
+        reading = bound.reading(
+            passes, written, dst, {**results, **{key: room.part for key, room in rooms.items()}}
+        )
         bound.parts[FAULT] = passes.result(FAULT, ArraySpec.dense((2,), INT32))
         assert dst.hold
         extents = extents._replace(new_blocks=extents_of(written, dst))
         passes.sweep(Transcode(src, span, Writing(reading, dst.hold), largest), bound, extents)
         for tensor in apart:
-            passes.move(rooms[tensor.key], Laid.of(results[tensor.key], tensor, written, dst), sizes_of(tensor, written, dst))
+            passes.move(
+                rooms[tensor.key],
+                Laid.of(results[tensor.key], tensor, written, dst),
+                sizes_of(tensor, written, dst),
+            )
 
     def _used_scales(self, rows: Mapping[str, Part]) -> Part:
         """Those of groups that are all zeros count as 0."""
@@ -191,7 +225,11 @@ class _Source:
     def _move(self, tensor: Tensor, target: Laid, dst: Scheme | None = None) -> None:
         """A zero point that is in doubt, or that `dst` cannot hold, sets the alarm."""
         scheme, accepts = self._scheme, None
-        if tensor.field.name == ZERO and not self._task.examined and (scheme.zero_offset or target.zero_offset):
+        if (
+            tensor.field.name == ZERO
+            and not self._task.examined
+            and (scheme.zero_offset or target.zero_offset)
+        ):
             lowest, highest = (dst or scheme).zero_point_range
             accepts = lowest, min(highest, (1 << scheme.code_bits) - (not self._task.allows_overflow))
         self.passes.move(self._laid(tensor), target, sizes_of(tensor, self._layer, scheme), accepts)
@@ -220,7 +258,11 @@ class _Source:
         if usual[-1] != self._layer.groups - 1:
             raise NeedsExaminingError
         g_idx = passes.given(G_IDX, 1).shaped(usual.shape)
-        unused = scrap.shaped(usual.shape, UINT8) if scrap.spec.nbytes >= usual.size else passes.temporary(usual.shape, UINT8)
+        unused = (
+            scrap.shaped(usual.shape, UINT8)
+            if scrap.spec.nbytes >= usual.size
+            else passes.temporary(usual.shape, UINT8)
+        )
         passes.convert(
             g_idx, storage("K", g_idx.spec.dtype), unused, storage("K", UINT8), {},
             {SRC_ZERO_POINT: passes.constant(usual)}, {"K": 1}, accepts=(0, 0),

@@ -39,7 +39,11 @@ def quantise_in_tiles(
     def per_group(dtype: DType, part: Part | None = None, step: int = 0) -> Part:
         """As [E, N, G], in the order in which the loader stores them."""
         shape, size = (layer.experts, layer.n, layer.groups), step or dtype.size
-        steps = (layer.n, 1, layer.experts * layer.n) if is_transposed else (layer.n * layer.groups, layer.groups, 1)
+        steps = (
+            (layer.n, 1, layer.experts * layer.n)
+            if is_transposed
+            else (layer.n * layer.groups, layer.groups, 1)
+        )
         spec = ArraySpec(shape, tuple(size * each for each in steps), dtype)
         return (part or passes.temporary(shape, dtype))._replace(spec=spec)
 
@@ -48,7 +52,10 @@ def quantise_in_tiles(
     has_companions = fit is Fit.ASYMMETRIC or (fit.quantiser != DIVIDE and not is_one_pass)
     companions = per_group(FLOAT32 if record else UINT8) if has_companions else None
     zero_points = companions if fit is Fit.ASYMMETRIC else None
-    codes, values = _codes(results[scheme.codes.key], layer, scheme), _values(layer, w.spec, is_transposed=is_transposed)
+    codes, values = (
+        _codes(results[scheme.codes.key], layer, scheme),
+        _values(layer, w.spec, is_transposed=is_transposed),
+    )
     parts = {SRC: None, WEIGHTS: w, COMPANIONS: companions}
     if is_one_pass:
         work = _codes_work(key, layer, codes.storage, record)
@@ -63,7 +70,7 @@ def quantise_in_tiles(
         stack = w._replace(spec=w.spec._replace(shape=(layer.experts, layer.n, layer.k), strides=strides))
         passes.convert(
             stack, storage("ENK", w.spec.dtype), codes.part, replace(codes.storage, fill=0),
-            sizes_of(scheme.codes, layer, scheme), operands, {"E": 1, "N": 1, "K": layer.group}, quantiser=fit.quantiser,
+            {"E": layer.experts, "N": layer.n, "K": layer.k}, operands, {"E": 1, "N": 1, "K": layer.group}, quantiser=fit.quantiser,
         )  # fmt: skip
     if record:
         return
@@ -75,7 +82,9 @@ def quantise_in_tiles(
         scheme.zero_point_range if zero_points and scheme.zero_offset else None,
     )
     if are_moved:
-        passes.move(Laid.array(scales), Laid.of(results[scheme.scales.key], scheme.scales, layer, scheme), sizes)
+        passes.move(
+            Laid.array(scales), Laid.of(results[scheme.scales.key], scheme.scales, layer, scheme), sizes
+        )
 
 
 def _codes(part: Part, layer: Layer, scheme: Scheme) -> Laid:
@@ -169,4 +178,6 @@ def _codes_work(key: Grouping, layer: Layer, stored: Storage, record: int) -> Wo
 
     # A track that only groups move keeps their loop apart from those within a group.
     inputs = {SRC: by_group(rule.src.size, key.patch_bytes), "group": by_group(0, 1)}
-    return Work(sizes, replace(rule, loader=key), target, inputs, layer.experts * n * layer.k * key.dtype.size)
+    return Work(
+        sizes, replace(rule, loader=key), target, inputs, layer.experts * n * layer.k * key.dtype.size
+    )

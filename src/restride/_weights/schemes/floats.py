@@ -106,7 +106,9 @@ def _hold_nvfp4_ct(terms: Terms, f: Fields) -> Mapping[str, Expr]:
 
 
 def _nvfp4_ct_terms(f: Fields) -> Terms:
-    return Terms(f.maths.divide(f.scale, f.inverse), factors=(f.scale, f.maths.divide(const(1, F32), f.inverse)))
+    return Terms(
+        f.maths.divide(f.scale, f.inverse), factors=(f.scale, f.maths.divide(const(1, F32), f.inverse))
+    )
 
 
 def _ct_floats(format_: str, num_bits: int, strategy: str, **more: Any) -> dict[str, Any]:

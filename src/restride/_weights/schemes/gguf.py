@@ -11,7 +11,12 @@ from restride._codegen.lower.records import EXPERT, Fields, Fitted, Group, Maths
 from restride._format.groups import Fit
 from restride._weights.schemes.declaration import UINT4, Field, Scheme, bits, hold_scale, plain, records
 from restride._weights.schemes.floats import (
-    E2M1_VALUES, NVFP4_SCALES, POWERS_OF_TWO, fit_mx, multiplied, nvfp4_factors,
+    E2M1_VALUES,
+    NVFP4_SCALES,
+    POWERS_OF_TWO,
+    fit_mx,
+    multiplied,
+    nvfp4_factors,
 )  # fmt: skip
 from restride._weights.schemes.integers import biased, hold_bias
 

@@ -11,10 +11,29 @@ from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DTYPES, FLOAT16, FLOAT32, UINT8
 from restride._codegen.ir import F32, Expr, const, maximum, minimum, select
 from restride._codegen.lower.records import (
-    EXPERT, GROUP, TABLE, Fields, Fitted, Group, Maths, Rounding, Statistic, Terms,
+    EXPERT,
+    GROUP,
+    TABLE,
+    Fields,
+    Fitted,
+    Group,
+    Maths,
+    Rounding,
+    Statistic,
+    Terms,
 )  # fmt: skip
 from restride._format.groups import MIDDLE_CODE, Fit
-from restride._weights.schemes.declaration import FLOAT, INT32, UINT4, Field, Scheme, Tensor, affine, bits, plain
+from restride._weights.schemes.declaration import (
+    FLOAT,
+    INT32,
+    UINT4,
+    Field,
+    Scheme,
+    Tensor,
+    affine,
+    bits,
+    plain,
+)
 from restride._weights.schemes.floats import COMPRESSED, or_epsilon
 
 G_IDX, SHAPE = "g_idx", "weight_shape"
@@ -31,7 +50,10 @@ def _zero_of(terms: Terms) -> Expr:
 
 
 def hold_bias(terms: Terms, f: Fields) -> Mapping[str, Expr]:
-    return {"scale": terms.scale, "bias": _zero_of(terms) * terms.scale * -1.0 if terms.bias is None else terms.bias}
+    return {
+        "scale": terms.scale,
+        "bias": _zero_of(terms) * terms.scale * -1.0 if terms.bias is None else terms.bias,
+    }
 
 
 def _with_zero_points(lowest: int = 0) -> dict[str, Any]:
@@ -88,7 +110,10 @@ def _mlx(width: int) -> Scheme:
         edge, step = select(starts_low, g.low, g.high), maximum(maths.divide(g.high - g.low, highest), 1e-7)
         step = select(starts_low, step, step * -1.0)
         steps = maths.whole(maths.divide(edge, step))
-        scale, bias = select(steps.equals(0.0), step, maths.divide(edge, steps)), select(steps.equals(0.0), 0.0, edge)
+        scale, bias = (
+            select(steps.equals(0.0), step, maths.divide(edge, steps)),
+            select(steps.equals(0.0), 0.0, edge),
+        )
         return Fitted({"scale": scale, "bias": bias}, [scale, bias])
 
     def code(maths: Maths, w: Expr, scale: Expr, bias: Expr) -> Expr:
@@ -128,7 +153,9 @@ def nf4(group: int = 64, nested_group: int = 0) -> Scheme:
         plain("weight.nested_quant_map", "inner", FLOAT32, TABLE, shape=lambda layer: (256,)),
         plain(NF4_OFFSET, "offset", FLOAT32, EXPERT, shape=lambda layer: ()),
     ]
-    return replace(scheme, tensors=tensors + nested, terms=lambda f: Terms(f.inner(f.scale) * f.outer + f.offset))
+    return replace(
+        scheme, tensors=tensors + nested, terms=lambda f: Terms(f.inner(f.scale) * f.outer + f.offset)
+    )
 
 
 _AWQ = Scheme(

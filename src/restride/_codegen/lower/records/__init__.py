@@ -8,7 +8,16 @@ neighbours that a CPU holds in vectors and a GPU's thread in its registers.
 from restride._codegen.lower.records.decoding import CODE_FIELDS, FAULT, Decode, Reading, Transcode, Writing
 from restride._codegen.lower.records.encoding import Encode
 from restride._codegen.lower.records.extremes import Extremes
-from restride._codegen.lower.records.maths import Fields, Fitted, Group, Levels, Maths, Rounding, Statistic, Terms
+from restride._codegen.lower.records.maths import (
+    Fields,
+    Fitted,
+    Group,
+    Levels,
+    Maths,
+    Rounding,
+    Statistic,
+    Terms,
+)
 from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
 from restride._codegen.lower.records.sweep import Extents, Sweep, SweepWork
 

@@ -11,7 +11,20 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from restride._base.dtypes import DType
-from restride._codegen.ir import F32, I32, I64, U8, U32, Builder, Expr, any_lane, const, select, shuffle, vector
+from restride._codegen.ir import (
+    F32,
+    I32,
+    I64,
+    U8,
+    U32,
+    Builder,
+    Expr,
+    any_lane,
+    const,
+    select,
+    shuffle,
+    vector,
+)
 from restride._codegen.lower.records.maths import Fields, Levels, Maths, Terms
 from restride._codegen.lower.records.slots import TABLE, Row, Slot
 from restride._codegen.lower.records.sweep import NEW, Extents, Machine, SpanKernel, span_schedule
@@ -53,18 +66,24 @@ class Reading(NamedTuple):
 class Reader:
     def __init__(self, reading: Reading, row: Row, maths: Maths) -> None:
         self._reading, self._row, self._maths = reading, row, maths
-        self._tables = {slot.name: row.code.memory(slot.memory, "input") for slot in reading.slots if slot.per == TABLE}
+        self._tables = {
+            slot.name: row.code.memory(slot.memory, "input") for slot in reading.slots if slot.per == TABLE
+        }
         self._registers: list[Expr] = []
         if not isinstance(reading.levels, DType) and (lanes := row.machine.vector_bytes // 4):
             table = self._tables["levels"]
-            self._registers = [row.code.let(table.load(4 * at, F32.times(lanes))) for at in range(0, 16, lanes)]
+            self._registers = [
+                row.code.let(table.load(4 * at, F32.times(lanes))) for at in range(0, 16, lanes)
+            ]
 
     def stored(self, column: Expr) -> dict[str, Expr]:
         return {slot.name: self._row.load(slot, column) for slot in self._reading.shared}
 
     def terms(self, stored: Mapping[str, Expr], column: Expr) -> Terms:
         reading = self._reading
-        fields = {name: const(value, F32 if type(value) is float else I32) for name, value in reading.defaults}
+        fields = {
+            name: const(value, F32 if type(value) is float else I32) for name, value in reading.defaults
+        }
         fields |= {slot.name: self._maths.number(stored[slot.name], slot.dtype) for slot in reading.shared}
         tables = {name: partial(self._entry, name) for name in self._tables}
         return reading.terms(SimpleNamespace(**fields, **tables, column=column, maths=self._maths))
@@ -118,7 +137,9 @@ class Decode(NamedTuple):
 
     def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
         nbytes = extents.experts * extents.n * extents.k * self.dst.dtype.size
-        streams = nbytes >= _STREAMED_BYTES and dst_alignment >= 64 and self.part >= 16 and self.dst.dtype.bits < 64
+        streams = (
+            nbytes >= _STREAMED_BYTES and dst_alignment >= 64 and self.part >= 16 and self.dst.dtype.bits < 64
+        )
         machine = Machine.of(target, streams=streams)
         # A thread stores one word, beside its neighbour's. A CPU unrolls a record, so that its offsets are constants.
         span = min(self.part, 8) if machine.threads else max(self.src.codes[0].record[0], min(self.part, 64))
@@ -126,7 +147,10 @@ class Decode(NamedTuple):
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
         machine, dtype = key.machine, self.dst.dtype
-        row, maths = Row(code, machine, number, has_tall_blocks=self.src.has_tall_blocks), Maths(machine.native, dtype)
+        row, maths = (
+            Row(code, machine, number, has_tall_blocks=self.src.has_tall_blocks),
+            Maths(machine.native, dtype),
+        )
         row.enter([*self.src.slots, self.dst])
         reader, count = Reader(self.src, row, maths), min(key.span, self.part, 16)
         with key.each(code, first, stop) as span:
@@ -184,7 +208,13 @@ class Transcode(NamedTuple):
                 row.store(self.scales, column, select(is_used, terms.scale, 0.0).view(U32))
 
     def _write_span(
-        self, out: Row, column: Expr, terms: Terms, held: Mapping[str, Expr], codes: list[Expr], levels: list[Expr]
+        self,
+        out: Row,
+        column: Expr,
+        terms: Terms,
+        held: Mapping[str, Expr],
+        codes: list[Expr],
+        levels: list[Expr],
     ) -> None:
         assert self.dst
         dst, maths = self.dst.reading, Maths(out.machine.native)
@@ -199,10 +229,14 @@ class Transcode(NamedTuple):
             # One scheme divides by the tensor's factor where another multiplies, which is all that may differ.
             terms, read_back = Terms(terms.factors[0]), Terms(read_back.factors[0])
         pairs = [(terms.value(level), read_back.value(level)) for level in levels]
-        _raise_alarm(out, column, [old.differs(new) & (old.equals(old) | new.equals(new)) for old, new in pairs])
+        _raise_alarm(
+            out, column, [old.differs(new) & (old.equals(old) | new.equals(new)) for old, new in pairs]
+        )
 
 
-def store_shared(row: Row, slots: Sequence[Slot], column: Expr, span: int, stored: Mapping[str, Expr]) -> None:
+def store_shared(
+    row: Row, slots: Sequence[Slot], column: Expr, span: int, stored: Mapping[str, Expr]
+) -> None:
     for slot in slots:
         if slot.per == span:
             row.store(slot, column, stored[slot.name])

@@ -12,7 +12,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride._codegen.ir import (
-    F32, I32, I64, U8, Builder, Expr, Op, Type, address_of, any_lane, const, maximum, minimum, uint, vector,
+    F32,
+    I32,
+    I64,
+    U8,
+    Builder,
+    Expr,
+    Op,
+    Type,
+    address_of,
+    any_lane,
+    const,
+    maximum,
+    minimum,
+    uint,
+    vector,
 )  # fmt: skip
 from restride._codegen.lower.groups.scales import largest_of_each, reduce_in_pairs
 from restride._codegen.lower.records.decoding import Reading, store_codes, store_shared
@@ -38,19 +52,36 @@ class Encode(NamedTuple):
 
     def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
         machine = Machine.of(target, 128)
-        return span_schedule(self, extents, machine, min(self.span, 32) if machine.threads and self.ranges else self.span)
+        return span_schedule(
+            self, extents, machine, min(self.span, 32) if machine.threads and self.ranges else self.span
+        )
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
         row = Row(code, key.machine, number, has_tall_blocks=self.dst.has_tall_blocks)
         row.enter([self.src, *self.dst.slots, *filter(None, (self.ranges, self.overall))])
-        maths, lanes = Maths(key.machine.native, self.src.dtype), 1 if self.ranges else key.machine.vector_bytes // 4 or 1
-        overall = code.let(_read_range(row, self.overall, first, maths).peak if self.overall else const(0, F32))
+        maths, lanes = (
+            Maths(key.machine.native, self.src.dtype),
+            1 if self.ranges else key.machine.vector_bytes // 4 or 1,
+        )
+        overall = code.let(
+            _read_range(row, self.overall, first, maths).peak if self.overall else const(0, F32)
+        )
         with key.each(code, first, stop, lanes) as batch:
             columns = [code.let(minimum(batch + lane, stop - 1) * key.span) for lane in range(lanes)]
-            group = _read_range(row, self.ranges, columns[0], maths) if self.ranges else self._measure(row, columns, maths)
+            group = (
+                _read_range(row, self.ranges, columns[0], maths)
+                if self.ranges
+                else self._measure(row, columns, maths)
+            )
             fields, terms = self.rounding.fit(group._replace(overall=overall))
-            stored = {slot.name: code.let(maths.stored(fields[slot.name], slot.dtype)) for slot in self.dst.shared}
-            floats = [maths.number(stored[slot.name], slot.dtype) for slot in self.dst.shared if not slot.dtype.is_integer]
+            stored = {
+                slot.name: code.let(maths.stored(fields[slot.name], slot.dtype)) for slot in self.dst.shared
+            }
+            floats = [
+                maths.number(stored[slot.name], slot.dtype)
+                for slot in self.dst.shared
+                if not slot.dtype.is_integer
+            ]
             is_sound = functools.reduce(operator.and_, map(maths.is_finite, (group.peak, overall, *floats)))
             with code.when(any_lane(~is_sound)):
                 code.store(code.memory(ALARM, "output"), 0, const(1, U8))
@@ -103,11 +134,17 @@ class Encode(NamedTuple):
                 return [key := ordered(bits.view(signed)), ~key]
             # The magnitude decides, then being earlier; the sign only comes along.
             wide = bits.to(uint(2 * dtype.bits))
-            places = [const(2 * (self.span - index - lane), wide.type.times(1)) for lane in range(bits.type.lanes)]
+            places = [
+                const(2 * (self.span - index - lane), wide.type.times(1)) for lane in range(bits.type.lanes)
+            ]
             return [wide << top + 2 | vector(places) | wide >> top]
 
         def largest(column: Expr) -> list[Expr]:
-            loaded = [each for at in range(0, self.span, count) for each in row.load_each(self.src, column + at, count)]
+            loaded = [
+                each
+                for at in range(0, self.span, count)
+                for each in row.load_each(self.src, column + at, count)
+            ]
             listed = [keys(each, index * each.type.lanes) for index, each in enumerate(loaded)]
             return [row.code.let(reduce_in_pairs(maximum, each)) for each in zip(*listed, strict=True)]
 

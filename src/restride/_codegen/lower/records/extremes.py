@@ -12,7 +12,20 @@ from typing import NamedTuple
 from restride._base.arithmetic import ceil_div, power_of_two_from
 from restride._base.dtypes import DType
 from restride._codegen.ir import (
-    I32, I64, U32, Builder, Expr, Kernel, Op, Type, const, intrinsic, maximum, minimum, parameter, uint,
+    I32,
+    I64,
+    U32,
+    Builder,
+    Expr,
+    Kernel,
+    Op,
+    Type,
+    const,
+    intrinsic,
+    maximum,
+    minimum,
+    parameter,
+    uint,
 )  # fmt: skip
 from restride._codegen.lower.bits import split_bits, word_type
 from restride._codegen.lower.groups.scales import largest_of_each, reduce_in_pairs
@@ -66,7 +79,9 @@ class _ExtremesKernel(NamedTuple):
         top, left = (band - expert * down) * rows, (block - band * across) * group
         start = code.let(((expert * n + top) * k + left) * size)
         height, width = code.let(minimum(n - top, rows)), code.let(minimum(k - left, group) * size)
-        found = (self._by_threads if self.machine.threads else self._by_vectors)(code, start, k * size, height, width)
+        found = (self._by_threads if self.machine.threads else self._by_vectors)(
+            code, start, k * size, height, width
+        )
         is_writer = intrinsic(Op.THREAD, I32).equals(0) if self.machine.threads else const(0, I32).equals(0)
         with code.when(is_writer):
             ends = maximum(found[1], _SIGN), maximum(found[0], 0).view(U32)
@@ -83,7 +98,9 @@ class _ExtremesKernel(NamedTuple):
             loaded = code.memory(SRC, "input").load(start + row * pitch + at, kinds[1])
             for so_far in maxima:
                 code.set(so_far, maximum(code.get(so_far), loaded.view(so_far.type.times(1))))
-        above, below = (largest_of_each([code.get(each)]).view(uint(bits)).to(U32) << 32 - bits for each in maxima)
+        above, below = (
+            largest_of_each([code.get(each)]).view(uint(bits)).to(U32) << 32 - bits for each in maxima
+        )
         return [above.view(I32), below]
 
     def _by_threads(self, code: Builder, start: Expr, pitch: Expr, height: Expr, width: Expr) -> list[Expr]:
@@ -103,12 +120,18 @@ class _ExtremesKernel(NamedTuple):
             code.loop((thread & self.across - 1).to(I64) * self.load_bytes, width, step * turns_along) as at,
         ):
             offsets = (
-                start + minimum(row + rows * down, height - 1) * pitch + minimum(at + step * along, width - self.load_bytes)
+                start
+                + minimum(row + rows * down, height - 1) * pitch
+                + minimum(at + step * along, width - self.load_bytes)
                 for down in range(turns_down)
                 for along in range(turns_along)
             )
-            loads = [code.let(code.memory(SRC, "input").load(each, word_type(self.load_bytes))) for each in offsets]
-            words = [word.to(U32) for each in loads for word in split_bits(each, min(8 * self.load_bytes, 32))]
+            loads = [
+                code.let(code.memory(SRC, "input").load(each, word_type(self.load_bytes))) for each in offsets
+            ]
+            words = [
+                word.to(U32) for each in loads for word in split_bits(each, min(8 * self.load_bytes, 32))
+            ]
             # The bits below a weight in its word do not change which is the largest.
             include([word << shift for word in words for shift in range(0, 32, bits)])
 

@@ -7,7 +7,20 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from restride._base.dtypes import BFLOAT16, E4M3, FLOAT32, DType
-from restride._codegen.ir import F32, I32, U16, U32, Expr, Op, Type, const, intrinsic, maximum, minimum, select
+from restride._codegen.ir import (
+    F32,
+    I32,
+    U16,
+    U32,
+    Expr,
+    Op,
+    Type,
+    const,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+)
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, decode, encode, round_to_even
 from restride._codegen.lower.quantise import BITS_OF_ZERO, divide
 from restride._codegen.target import Native
@@ -83,7 +96,9 @@ class Maths(NamedTuple):
         # Next to this float, float32 are as far apart as the codes, so that adding it rounds and counts the steps.
         ruler = (binade + (dropped << 23)).view(F32)
         total = magnitude + ruler
-        code = total.view(I32) + (binade >> dropped) - (smallest_normal >> dropped) & (1 << dtype.bits - 1) - 1
+        code = (
+            total.view(I32) + (binade >> dropped) - (smallest_normal >> dropped) & (1 << dtype.bits - 1) - 1
+        )
         sign = (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
         if not ties_toward_zero:
             return code | sign

@@ -61,7 +61,9 @@ def _log2(power: int) -> int:
 class Row:
     """The fields of one row. A list of expressions is one vector on a CPU, and a number for each weight on a GPU."""
 
-    def __init__(self, code: Builder, machine: Machine, row: Expr, *, has_tall_blocks: bool, prefix: str = "") -> None:
+    def __init__(
+        self, code: Builder, machine: Machine, row: Expr, *, has_tall_blocks: bool, prefix: str = ""
+    ) -> None:
         self.code, self.machine, self.number = code, machine, row
         self.expert, self.output = OUTPUTS.divmod(code, row)
         self._has_tall_blocks, self._prefix, self._group = has_tall_blocks, prefix, Divisor(prefix + "group")
@@ -72,7 +74,9 @@ class Row:
         for slot in slots:
             if slot.per != TABLE and slot.memory not in self._starts:
                 row = {GROUP: self.block, EXPERT: self.expert}.get(slot.per, self.number)
-                self._starts[slot.memory] = self.code.let(row.to(I64) * self.code.field(f"{slot.memory}_pitch", I64))
+                self._starts[slot.memory] = self.code.let(
+                    row.to(I64) * self.code.field(f"{slot.memory}_pitch", I64)
+                )
 
     @lazy
     def _block_and_row(self) -> tuple[Expr, Expr]:
@@ -118,6 +122,11 @@ class Row:
         """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as uint32."""
         memory, bits = self.code.memory(slot.memory, "input"), slot.dtype.bits
         offset, first_bit = self.locate(slot, column)
+        if bits == 3 and count < 8:
+            # They may cross into the next byte, but not out of the three that 8 of them fill.
+            [word] = _load_words(memory, self.locate(slot, column >> 3 << 3)[0], 3, 1)
+            found = [word >> ((column & 7) + index).to(U32) * 3 & 7 for index in range(count)]
+            return found if self.machine.threads else [vector(found)]
         if bits >= 8 and not self.machine.threads:
             return [memory.load(offset, uint(bits).times(count))]
         places = [slot.place(index) for index in range(count)]
@@ -139,7 +148,9 @@ class Row:
         shifts = vector([const(bit ^ flip, U32) for _, bit in places])
         return [holders.to(U32) >> shifts + first_bit & mask]
 
-    def store_each(self, slot: Slot, column: Expr, fields: Sequence[Expr], *, streaming: bool = False) -> None:
+    def store_each(
+        self, slot: Slot, column: Expr, fields: Sequence[Expr], *, streaming: bool = False
+    ) -> None:
         """They are in range, and fill whole runs."""
         memory, bits = self.code.memory(slot.memory, "output"), slot.dtype.bits
         offset, first = self.locate(slot, column)[0], fields[0]
@@ -160,7 +171,9 @@ class Row:
             low, high = (shuffle(first, first, range(at, at + slot.run)) for at in (0, slot.run))
             self.code.store(memory, offset, (low | high << 4).to(U8))
 
-    def _store_words(self, memory: Memory, offset: Expr, words: list[Expr], nbytes: int, alignment: int) -> None:
+    def _store_words(
+        self, memory: Memory, offset: Expr, words: list[Expr], nbytes: int, alignment: int
+    ) -> None:
         size = math.gcd(nbytes, alignment, WORD_BYTES)
         if size >= 8:
             pieces = [vector(words[at : at + size // 4]) for at in range(0, len(words), size // 4)]
@@ -177,4 +190,6 @@ def _load_words(memory: Memory, offset: Expr, nbytes: int, alignment: int) -> li
     if size >= 4:
         return [word for piece in pieces for word in split_bits(piece, 32)]
     moved = [piece.to(U32) << 8 * (index * size % 4) for index, piece in enumerate(pieces)]
-    return [functools.reduce(operator.or_, moved[at : at + 4 // size]) for at in range(0, len(moved), 4 // size)]
+    return [
+        functools.reduce(operator.or_, moved[at : at + 4 // size]) for at in range(0, len(moved), 4 // size)
+    ]

@@ -38,7 +38,11 @@ class Extents(NamedTuple):
     def arguments(self) -> dict[str, int]:
         return {
             "inputs": self.k,
-            **({NEW + name: value for name, value in self.new_blocks.arguments.items()} if self.new_blocks else {}),
+            **(
+                {NEW + name: value for name, value in self.new_blocks.arguments.items()}
+                if self.new_blocks
+                else {}
+            ),
             "blocks_down": ceil_div(self.n, self.block_rows),
             "blocks_across": ceil_div(self.k, self.group),
             **OUTPUTS.arguments(self.n),
