@@ -4,8 +4,8 @@
     tensors = rs.weights.repack(tensors, "gptq", "awq")
     w = rs.weights.dequantize(tensors, "awq")
 
-The schemes are gptq, gptq_v2, awq, matmulnbits, q4_0 and q8_0. Results are new arrays of the weight's library,
-on its device.
+The schemes are those of GPTQ, AWQ, ONNX Runtime, compressed-tensors, FP8, MX, NVFP4, bitsandbytes, MLX and GGUF;
+the error for an unknown one lists their names. Results are new arrays of the weight's library, on its device.
 """
 
 from restride._weights import dequantize, quantize, repack

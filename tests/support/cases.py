@@ -12,6 +12,7 @@ import restride as rs
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
+from restride._codegen.lower.records import SweepWork
 from restride._codegen.target import CpuTarget
 from tests.support import oracle
 from tests.support.backends import POISON, Placed
@@ -288,7 +289,11 @@ def schedules(kind, seed=0):
     def lower(real, work, target, surfaces, knobs):
         is_cpu = isinstance(target, CpuTarget)
         frames = getattr(work.rule.loader, "frames", None)
-        if work.rule.fill_bounds is not None or (frames and frames.has_records):
+        if (
+            isinstance(work, SweepWork)
+            or work.rule.fill_bounds is not None
+            or (frames and frames.has_records)
+        ):
             return real(work, target, surfaces, knobs)
         if kind == "gather":
             return gather_schedule(work, target.native, *() if is_cpu else (surfaces, 32))

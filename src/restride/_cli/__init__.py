@@ -19,7 +19,21 @@ import typer
 
 import restride
 from restride._base.errors import Error, FormatError
-from restride._cli import cache, convert, devices, explain, formats, identify, preprocess, repack, show, tune
+from restride._cli import (
+    cache,
+    convert,
+    dequantize,
+    devices,
+    explain,
+    formats,
+    identify,
+    info,
+    preprocess,
+    quantize,
+    repack,
+    show,
+    tune,
+)
 from restride._cli.parsing import with_lists_joined
 from restride._cli.text import printable
 
@@ -33,7 +47,10 @@ app = typer.Typer(
 for command in (
     convert.convert,
     preprocess.preprocess,
+    quantize.quantize,
+    dequantize.dequantize,
     repack.repack,
+    info.info,
     explain.explain,
     show.show,
     identify.identify,

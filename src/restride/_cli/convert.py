@@ -15,12 +15,16 @@ from restride._cli.parsing import read_integers, read_numbers, read_sizes
 
 if TYPE_CHECKING:
     from restride._cli.files.convert import FileJob
+    from restride._cli.files.request import FileRequest
 
 
 def convert(
     source: Annotated[
         Path,
-        Argument(metavar="IN", help="A .npy, .npz, .safetensors, raw .bin or picture file, or raw frames."),
+        Argument(
+            metavar="IN",
+            help="A .npy, .npz, .safetensors, raw .bin or picture file, raw frames, or a model's folder.",
+        ),
     ],
     target: Annotated[
         Path, Argument(metavar="OUT", help="The file to write, of any of those kinds. It may be IN.")
@@ -37,6 +41,7 @@ def convert(
     dtype: options.DType = None,
     sizes: options.Sizes = None,
     patterns: options.Patterns = None,
+    excluded: options.Excluded = None,
     mean: options.Mean = None,
     std: options.Std = None,
     rounding: Annotated[
@@ -69,11 +74,13 @@ def convert(
 
     Of many tensors, those whose rank fits --from are converted and the others are copied. A .safetensors
     output records each tensor's format, so converting it back needs only --to. A cast that would clamp values,
-    or round them away, is refused unless --saturate or --rounding asks for that.
+    or round them away, is refused unless --saturate or --rounding asks for that. With --dtype and no layouts,
+    every float tensor of a file or of a model's folder is cast, and nothing else.
 
     \b
       restride convert photo.jpg input.bin --to NCHW4c --dtype float16 --std 255
       restride convert model.safetensors packed.safetensors --from OIHW --to mnn.conv
+      restride convert llama llama-half --dtype float16 --exclude "*norm*"
       restride convert dump.bin x.npy --from NCHW4c --from-dtype float16 --size N=1,C=3,H=8,W=8 --to NCHW
       restride convert a.yuv a.png --pixel-format nv12 --width 1920 --height 1080 --matrix bt709 --range limited
     """
@@ -105,7 +112,10 @@ def convert(
     else:
         refuse_given(describing | picking, "is for raw frames; give --pixel-format too")
 
-    if dst is None and not writes_frames and not kind_to_write(target)[0].encoding:
+    needs_layout = (
+        dst is None and not writes_frames and (source.is_dir() or not kind_to_write(target)[0].encoding)
+    )
+    if needs_layout and (dtype is None or any((src, src_dtype, sizes, mean, std, reads_frames))):
         raise ArgumentError(
             "give the layout to convert to, as in --to NCHW4c; `restride formats` lists presets"
         )
@@ -125,7 +135,11 @@ def convert(
         patterns=tuple(patterns or ()),
         device="cpu" if read_device(device).kind == "cpu" else device,
         may_round=rounding is not None,
+        excluded=tuple(excluded or ()),
     )
+    if needs_layout:
+        _cast(source, target, request, quiet=quiet)
+        return
     with progress_bar(is_wanted=not quiet) as progress:
         if pixel_format is None:
             jobs = convert_file(source, target, request, progress)
@@ -143,6 +157,35 @@ def convert(
         _summarise(
             jobs, target, pixel_format if reads_frames else None, pixel_format if writes_frames else None
         )
+
+
+def _cast(source: Path, target: Path, request: FileRequest, *, quiet: bool) -> None:
+    from restride._cli.checkpoints.casting import cast_checkpoint
+    from restride._cli.checkpoints.summary import say_what_else
+    from restride._cli.files.casts import Cast
+    from restride._cli.files.convert import convert_file
+    from restride._cli.output import counted, progress_bar, say
+
+    dtype, written = request.options.dtype, None
+    if not dtype or dtype.kind != "float" or dtype.bits < 8:
+        raise ArgumentError(
+            f"without layouts, floats are cast to floats of 8 bits or more; for {dtype}, give --from and --to"
+        )
+    cast = Cast(dtype, request.patterns, request.excluded, request.options, request.device, request.may_round)
+    with progress_bar(is_wanted=not quiet) as progress:
+        if source.is_dir():
+            jobs, written = cast_checkpoint(source, target, cast, progress)
+        else:
+            jobs = convert_file(source, target, cast, progress)
+    if quiet:
+        return
+    count, nbytes = sum(1 for job in jobs if job.change), sum(job.result.nbytes for job in jobs)
+    say(
+        f"Cast {counted(count, 'tensor')} to {dtype} and copied {len(jobs) - count:,}; "
+        f"wrote {nbytes:,} bytes of tensors to {target}"
+    )
+    if written:
+        say_what_else(written)
 
 
 def _geometry(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 
 class RoundingName(StrEnum):
@@ -13,6 +14,28 @@ class RoundingName(StrEnum):
     toward_zero = "toward_zero"
 
 
+class Stored15Name(StrEnum):
+    zero = "0"
+    sixteen = "16"
+    borrow = "borrow"
+
+    @property
+    def meaning(self) -> Literal[0, 16, "borrow"]:
+        return 0 if self == "0" else 16 if self == "16" else "borrow"
+
+
+ModelFolder = Annotated[
+    Path, Argument(metavar="MODEL_DIR", help="A folder with config.json and .safetensors shards.")
+]
+NewFolder = Annotated[Path, Argument(metavar="OUT_DIR", help="The folder to write: a new or an empty one.")]
+SchemeName = Annotated[
+    str,
+    Option("--to", metavar="SCHEME", help="The scheme to write, such as fp8_channel, ct_int4, awq or mlx4."),
+]
+Stored15 = Annotated[
+    Stored15Name | None,
+    Option("--stored-15", help="The zero point that a stored 15 stands for in gptq, where loaders disagree."),
+]
 SourceDType = Annotated[
     str | None,
     Option("--from-dtype", metavar="DTYPE", help="The source's dtype, where no file or format says it."),
@@ -27,6 +50,14 @@ Sizes = Annotated[
 Patterns = Annotated[
     list[str] | None,
     Option("--match", metavar="GLOB", help="Only tensors with such a name. May be given several times."),
+]
+Excluded = Annotated[
+    list[str] | None,
+    Option(
+        "--exclude",
+        metavar="GLOB",
+        help="Leave tensors with such a name as they are. May be given several times.",
+    ),
 ]
 Mean = Annotated[
     str | None,

@@ -9,7 +9,9 @@ from restride._format.formats import Format
 from restride._format.pixel_formats import pixel_format_name
 
 _CHECKPOINTS = ("gptq", "gptq_v2", "awq")
-_BLOCK_SCHEME = re.compile(r"gg(uf|ml)(\..*)?|i?q[1-8]_\w+|matmulnbits")
+_BLOCK_SCHEME = re.compile(
+    r"gg(uf|ml)(\..*)?|i?q[1-8]_\w+|matmulnbits|(fp8|ct)_\w+|(mx|nv)fp[48]\w*|mlx[48]|nf4"
+)
 
 
 def read_format(text: str) -> Format:
@@ -28,12 +30,12 @@ def refuse_other_name(text: str) -> None:
     if name in _CHECKPOINTS:
         raise ArgumentError(
             f"{name} is a scheme of quantised weights, not a layout; `restride repack MODEL_DIR OUT_DIR --to {name}` "
-            "converts a 4-bit checkpoint, and restride.weights.quantize packs floats in Python"
+            "converts a quantised checkpoint, and `restride quantize` or restride.weights.quantize packs floats"
         )
     if _BLOCK_SCHEME.fullmatch(name):
         raise ArgumentError(
-            f"{name} stands for quantised weights with their scales, not for a layout; in Python, "
-            "restride.weights.quantize packs matmulnbits and GGUF's q4_0 and q8_0"
+            f"{name} stands for quantised weights with their scales, not for a layout; see `restride quantize` "
+            "and `restride dequantize`, or in Python restride.weights.quantize"
         )
     try:
         pixel_format_name(name)

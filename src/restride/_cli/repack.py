@@ -2,60 +2,40 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
-
-from typer import Argument, Option
-
 from restride._cli import options
 
 
-class SchemeName(StrEnum):
-    gptq = "gptq"
-    gptq_v2 = "gptq_v2"
-    awq = "awq"
-
-
-class Stored15(StrEnum):
-    zero = "0"
-    sixteen = "16"
-
-
 def repack(
-    source: Annotated[
-        Path, Argument(metavar="MODEL_DIR", help="A folder with config.json and .safetensors shards.")
-    ],
-    target: Annotated[Path, Argument(metavar="OUT_DIR", help="The folder to write: a new or an empty one.")],
-    dst: Annotated[SchemeName, Option("--to", case_sensitive=False, help="The scheme to write.")],
-    stored_15: Annotated[
-        Stored15 | None,
-        Option(
-            "--stored-15", help="The zero point that a stored 15 stands for in gptq, where loaders disagree."
-        ),
-    ] = None,
+    source: options.ModelFolder,
+    target: options.NewFolder,
+    dst: options.SchemeName,
+    stored_15: options.Stored15 = None,
+    device: options.Device = "cpu",
     quiet: options.Quiet = False,
 ) -> None:
-    """Repack a 4-bit checkpoint between gptq, gptq_v2 and awq, without loss.
+    """Repack a quantised checkpoint to another scheme, without loss.
 
-    The source's scheme is read from its quantization_config. What the target cannot hold is refused before
-    anything is written.
+    The source's scheme is read from its configuration. What the target cannot hold is refused, and nothing
+    is ever requantised.
 
     \b
       restride repack llama-gptq llama-awq --to awq
+      restride repack llama-int4 llama-mlx --to mlx4
     """
-    from restride._cli.files.checkpoint import repack_checkpoint
+    from restride._cli.checkpoints.repacking import repack_checkpoint
+    from restride._cli.checkpoints.summary import checked_device, say_what_else, spell_schemes
     from restride._cli.output import counted, progress_bar, say
+    from restride._weights import find_scheme
 
+    scheme, device = find_scheme(dst), checked_device(device)
     with progress_bar(is_wanted=not quiet) as progress:
         outcome = repack_checkpoint(
-            source, target, dst.value, None if stored_15 is None else int(stored_15), progress
+            source, target, scheme, stored_15.meaning if stored_15 else None, device, progress
         )
     if quiet:
         return
     say(
-        f"Repacked {counted(outcome.layers, 'layer')} from {outcome.src} to {dst.value} and copied "
-        f"{counted(outcome.copied_tensors, 'tensor')}; wrote {outcome.nbytes:,} bytes of tensors to {target}"
+        f"Repacked {counted(outcome.layers, 'layer')} from {spell_schemes(outcome.sources)} to {scheme.name} and "
+        f"copied {counted(outcome.copied, 'tensor')}; wrote {outcome.written.nbytes:,} bytes of tensors to {target}"
     )
-    if outcome.left_out:
-        say(f"Left out, as other weights or links out of the folder: {', '.join(outcome.left_out)}")
+    say_what_else(outcome.written, outcome.settings)

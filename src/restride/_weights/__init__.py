@@ -1,13 +1,16 @@
 """Linear layers as other engines store them. `restride.weights` has the public names."""
 
-from restride._weights.api import dequantize, quantize, read_examined, repack
+from restride._weights.api import dequantize, quantize, quantize_under, read_examined, repack
 from restride._weights.examining import Findings, Stored15, examine, gather
 from restride._weights.layer import specs_of
-from restride._weights.quantising import QuantizeTask, check_writes
+from restride._weights.passes import has_overall_field
+from restride._weights.quantising import QuantizeTask
 from restride._weights.schemes import SCHEMES, find_scheme
 from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
+from restride._weights.schemes.floats import COMPRESSED
 
 __all__ = [
-    "SCHEMES", "WHOLE", "Findings", "Layer", "QuantizeTask", "Scheme", "Stored15",
-    "check_writes", "dequantize", "examine", "find_scheme", "gather", "quantize", "read_examined", "repack", "specs_of",
+    "COMPRESSED", "SCHEMES", "WHOLE", "Findings", "Layer", "QuantizeTask", "Scheme", "Stored15",
+    "dequantize", "examine", "find_scheme", "gather", "has_overall_field", "quantize", "quantize_under",
+    "read_examined", "repack", "specs_of",
 ]  # fmt: skip

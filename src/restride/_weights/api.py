@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +21,12 @@ from restride._weights.examining import Findings, Given, Stored15, examine, gath
 from restride._weights.layer import spell_place, with_rows_of
 from restride._weights.limits import check_zero_points
 from restride._weights.passes import result_key
-from restride._weights.quantising import QuantizeTask
+from restride._weights.quantising import RANGE, QuantizeTask
 from restride._weights.reading import NeedsExaminingError, ReadTask
 from restride._weights.schemes import SCHEMES, find_scheme
 from restride._weights.schemes.declaration import FLOAT, SCALE, ZERO, Layer, Scheme
 
-_quantize_task, _read_task = (lru_cache(maxsize=256)(task) for task in (QuantizeTask, ReadTask))
+_quantize_task, _read_task = lru_cache(maxsize=256)(QuantizeTask), lru_cache(maxsize=256)(ReadTask)
 
 
 @ends_graph
@@ -43,38 +43,51 @@ def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool =
     Returns:
         The tensors, under the names and with the shapes that the scheme's loaders expect.
     """
-    target, weight = find_scheme(scheme), view_of("w", w)
-    task = _quantize_task(
-        target, target.groups[0] if group is None else read_integer("group", group), bool(symmetric)
-    )
+    target = find_scheme(scheme)
+    size = target.groups[0] if group is None else read_integer("group", group)
+    return _quantize(_quantize_task(target, size, bool(symmetric)), {WEIGHTS: view_of("w", w)})
+
+
+@in_default_float_mode
+def quantize_under(w: Any, task: QuantizeTask, peak: float | None) -> dict[str, Any]:
+    """`peak` stands in for the weight's largest magnitude, so that several layers get one global scale."""
+    views = {WEIGHTS: view_of("w", w)}
+    if peak is not None:
+        with np.errstate(over="ignore"):
+            views[RANGE] = host_values(np.array([[[-peak, peak]]], np.float32))
+    return _quantize(_quantize_task(task.scheme, task.group, task.is_symmetric, tuple(views)), views)
+
+
+def _quantize(task: QuantizeTask, views: dict[str, View]) -> dict[str, Any]:
     try:
-        return _run(task, {WEIGHTS: weight})
+        return _run(task, views)
     except AlarmError:
         pass
+    target, weight = task.scheme, views[WEIGHTS]
     layer = task.layer(weight.library.spec(weight))
-    if target.zero_offset and not symmetric:
+    if target.zero_offset and not task.is_symmetric:
         # In the scheme that can hold all zero points, they can be read back.
         roomy = SCHEMES["gptq_v2"]
-        found = examine(gather(quantize(w, roomy.name, group=task.group, symmetric=False), roomy), None, None)
+        tensors = _quantize(_quantize_task(roomy, task.group, False), views)
+        found = examine(gather(tensors, roomy), None, None)
         assert found.zero_points is not None
         check_zero_points("w", found.zero_points, layer, target)
-    _refuse_weights(on_host(weight).reshape(layer.experts, layer.n, layer.k), layer, target)
+    raise _fault_of_weights(on_host(weight).reshape(layer.experts, layer.n, layer.k), layer, target)
 
 
-def _refuse_weights(w: Any, layer: Layer, scheme: Scheme) -> NoReturn:
+def _fault_of_weights(w: Any, layer: Layer, scheme: Scheme) -> ArgumentError:
     with np.errstate(over="ignore"):
         magnitudes = abs(w.astype(np.float32))
     # A NaN counts as the largest.
     expert, output, column = index = tuple(map(int, np.unravel_index(np.argmax(magnitudes), w.shape)))
     place = spell_place(layer, expert, output, column // layer.group)
     if not np.isfinite(magnitudes[index]):
-        raise ArgumentError(
+        return ArgumentError(
             f"w has a NaN, or a value that is infinite as a float32, in {place}; only finite weights have scales"
         )
     dtype = next(each.dtype for each in scheme.scales.fields if each.name == SCALE)
-    raise ArgumentError(
-        f"w is too large for {scheme.name}: the scale of {place} overflows {layer.scale_dtype if dtype is FLOAT else dtype}"
-    )
+    dtype = layer.scale_dtype if dtype is FLOAT else dtype
+    return ArgumentError(f"w is too large for {scheme.name}: the scale of {place} overflows {dtype}")
 
 
 @ends_graph
@@ -170,7 +183,7 @@ def read_examined(given: Given, found: Findings, dst: Scheme | DType, written: L
     except AlarmError as alarm:
         column, row = on_host(view_of(FAULT, alarm.args[0][FAULT])).tolist()
     assert isinstance(dst, Scheme)
-    place = spell_place(layer, *divmod(row, layer.n), column // layer.group)
+    place = spell_place(layer, row // layer.n, row % layer.n, column // layer.group)
     raise ArgumentError(
         f"{scheme.scales.key} gives values in {place} that {dst.name} cannot hold: {dst.keeps}"
     )

@@ -76,7 +76,8 @@ def on_host(view: View) -> NDArray[Any]:
 
 
 def gather(tensors: Mapping[str, Any], scheme: Scheme) -> Given:
-    stated, offset = None, {}
+    stated = None
+    offset: dict[str, View] = {}
     if NF4_STATE in scheme.keys and tensors.get(NF4_STATE) is not None:
         scheme, stated, offset = _nf4_state(view_of(NF4_STATE, tensors[NF4_STATE]))
     views = {}

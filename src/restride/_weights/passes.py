@@ -267,7 +267,9 @@ class Memories:
                 slots.append(self.slot(field._replace(dtype=dtype), part, 1 if field.per == TABLE else rows))
         if scheme.table:
             slots.append(
-                self.slot(Slot("levels", FLOAT32, TABLE), passes.constant(np.float32(scheme.table)), 1)
+                self.slot(
+                    Slot("levels", FLOAT32, TABLE), passes.constant(np.array(scheme.table, np.float32)), 1
+                )
             )
         return Reading(tuple(slots), scheme.levels, scheme.terms, tuple(defaults), scheme.block_rows != 1)
 

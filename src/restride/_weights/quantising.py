@@ -20,6 +20,8 @@ from restride._weights.schemes import SCHEMES
 from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
 from restride._weights.tiles import quantise_in_tiles
 
+RANGE = "overall range"
+"""An array of the caller's that stands in for the lowest and the highest weight of the tensor."""
 _GROUPS_IN_REGISTERS = (16, 32, 64, 128)
 
 
@@ -28,8 +30,8 @@ class QuantizeTask(Task):
     scheme: Scheme
     group: int
     is_symmetric: bool
+    arrays: tuple[str, ...] = (WEIGHTS,)
 
-    arrays = (WEIGHTS,)
     is_exact = True
 
     def describe(self, types: Types, sizes: Sequence[int]) -> Job:
@@ -44,18 +46,28 @@ class QuantizeTask(Task):
         passes.write_facts(layer, results)
         return passes.job()
 
+    def check_options(self) -> None:
+        scheme = self.scheme
+        if not scheme.rounding:
+            written = ", ".join(name for name, each in SCHEMES.items() if each.rounding)
+            raise ArgumentError(
+                f"restride reads {scheme.name}, but does not quantise to it; choose from {written}"
+            )
+        if not (self.is_symmetric or scheme.asymmetric or "bias" in scheme.holders):
+            raise ArgumentError(f"{scheme.name} has no zero points, so it is always symmetric")
+        if self.group < 1 and self.group != WHOLE:
+            raise ArgumentError(f"group is {self.group}, but must be at least 1, or {WHOLE} for a whole row")
+
     def layer(self, w: ArraySpec) -> Layer:
         """Every check is made here."""
         scheme = self.scheme
-        check_writes(scheme, is_symmetric=self.is_symmetric)
+        self.check_options()
         if w.dtype.kind != "float" or w.dtype.bits < 8 or not w.dtype.has_sign:
             raise ArgumentTypeError(f"w has dtype {w.dtype}, but must hold signed floats of 8 bits or more")
         if len(w.shape) not in (2, 3) or 0 in w.shape:
             raise ArgumentError(
                 f"w has shape {w.shape}, but must be [N outputs, K inputs] or [E experts, N, K], none of them 0"
             )
-        if self.group < 1 and self.group != WHOLE:
-            raise ArgumentError(f"group is {self.group}, but must be at least 1, or {WHOLE} for a whole row")
         *stack, n, k = w.shape
         group = k if self.group == WHOLE else self.group
         scale_dtype = scheme.scale_dtype or (w.dtype if w.dtype in (FLOAT16, BFLOAT16) else FLOAT32)
@@ -78,7 +90,8 @@ class QuantizeTask(Task):
         elif scheme.block_rows > 1 or layer.group not in _GROUPS_IN_REGISTERS:
             ranges = bound.range_slot(passes.ranges(w, scheme.block_rows, layer.group), GROUP)
         if has_overall_field(scheme):
-            overall = bound.range_slot(passes.overall_range(w), EXPERT)
+            extremes = passes.given(RANGE, 1) if RANGE in self.arrays else passes.overall_range(w)
+            overall = bound.range_slot(extremes, EXPERT)
 
         apart = [tensor for tensor in scheme.present(layer) if not tensor.lies_in_rows]
         rooms = {tensor.key: passes.rows_for(tensor, layer, scheme) for tensor in apart}
@@ -94,15 +107,3 @@ class QuantizeTask(Task):
                 Laid.of(results[tensor.key], tensor, layer, scheme),
                 sizes_of(tensor, layer, scheme),
             )
-
-
-def check_writes(scheme: Scheme, *, is_symmetric: bool) -> None:
-    if not scheme.rounding:
-        written = ", ".join(name for name, each in SCHEMES.items() if each.rounding)
-        raise ArgumentError(
-            f"restride reads {scheme.name}, but does not quantise to it; choose from {written}"
-        )
-    if not (is_symmetric or scheme.asymmetric or "bias" in scheme.holders):
-        raise ArgumentError(
-            f"{scheme.name} has no zero points, so it is always symmetric; leave out symmetric"
-        )

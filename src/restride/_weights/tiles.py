@@ -70,7 +70,8 @@ def quantise_in_tiles(
         stack = w._replace(spec=w.spec._replace(shape=(layer.experts, layer.n, layer.k), strides=strides))
         passes.convert(
             stack, storage("ENK", w.spec.dtype), codes.part, replace(codes.storage, fill=0),
-            {"E": layer.experts, "N": layer.n, "K": layer.k}, operands, {"E": 1, "N": 1, "K": layer.group}, quantiser=fit.quantiser,
+            {"E": layer.experts, "N": layer.n, "K": layer.k}, operands, {"E": 1, "N": 1, "K": layer.group},
+            quantiser=fit.quantiser,
         )  # fmt: skip
     if record:
         return

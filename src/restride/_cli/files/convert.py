@@ -13,6 +13,7 @@ from restride._base.dtypes import DType
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._cli.files import pictures
 from restride._cli.files.boxes import with_layout
+from restride._cli.files.casts import Cast
 from restride._cli.files.kinds import RAW, Kind, kind_to_read, kind_to_write, opened
 from restride._cli.files.losses import Inspection
 from restride._cli.files.region import Region
@@ -45,7 +46,7 @@ Progress = Callable[[str, int, int], None]
 def convert_file(
     source: Path,
     target: Path,
-    request: FileRequest,
+    request: FileRequest | Cast,
     progress: Progress,
     *,
     read: Reader | None = None,
@@ -56,11 +57,14 @@ def convert_file(
 
     `read` and `write` are those of raw frames, and `frame_levels` is the dtype whose range written frames hold.
     """
-    read = read or reader_for(kind_to_read(source), request.sizes)
+    read = read or reader_for(kind_to_read(source), {} if isinstance(request, Cast) else request.sizes)
     kind, write = (RAW, write) if write else kind_to_write(target)
     with replacing(target) as file, opened(source, read) as (tensors, metadata):
         with concerning(quoted_path(source)):
-            jobs = {job.result.name: job for job in _jobs(tensors, request, kind)}
+            planned = (
+                _casts(tensors, request, kind) if isinstance(request, Cast) else _jobs(tensors, request, kind)
+            )
+        jobs = {job.result.name: job for job in planned}
         done, total = 0, sum(job.result.nbytes for job in jobs.values())
         check_room(target, total)
         for name, (tensor, result, change) in jobs.items():
@@ -92,6 +96,26 @@ def concerning(subject: str) -> Iterator[None]:
 
 def _concerning_one_of(tensors: Sequence[FileTensor], tensor: FileTensor) -> AbstractContextManager[None]:
     return concerning(f"tensor {quoted(tensor.name)}") if len(tensors) > 1 else nullcontext()
+
+
+def cast_jobs(tensors: Sequence[FileTensor], cast: Cast, output: Kind) -> list[FileJob]:
+    chosen = {tensor.name for tensor in cast.floats_among(tensors) if tensor.dtype != cast.dtype}
+    jobs = []
+    for tensor in tensors:
+        with _concerning_one_of(tensors, tensor):
+            job = _copy(tensor, output)
+            jobs.append(FileJob(tensor, *cast.of(tensor)) if tensor.name in chosen else job)
+    return jobs
+
+
+def _casts(tensors: Sequence[FileTensor], cast: Cast, output: Kind) -> list[FileJob]:
+    if not cast.floats_among(tensors):
+        raise ArgumentError(
+            "it has no floats to cast; to cast other tensors, give their layouts with --from and --to"
+        )
+    if not output.holds_many:
+        tensors, cast = [only(tensors, cast.patterns)], cast._replace(patterns=(), excluded=())
+    return cast_jobs(tensors, cast, output)
 
 
 def _jobs(tensors: Sequence[FileTensor], request: FileRequest, output: Kind) -> list[FileJob]:

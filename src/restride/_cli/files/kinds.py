@@ -60,7 +60,11 @@ def kind_to_read(path: Path) -> Kind:
     if suffix in _PICKLES:
         problem = "pickles are never loaded; save the tensors as .safetensors"
     elif (path / "config.json").is_file():
-        problem = "it is a model's folder; name one of its .safetensors files, or use `restride repack`"
+        problem = (
+            "it is a model's folder; name one of its shards, give only --dtype, or use `restride repack`"
+        )
+    elif suffix == ".gguf":
+        problem = "`restride dequantize` turns its tensors into a .safetensors file"
     elif suffix in (".yuv", ".nv12", ".nv21", ".rgb", ".rgba"):
         problem = "raw frames need --pixel-format, --width and --height"
     raise unreadable(path, problem)

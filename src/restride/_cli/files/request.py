@@ -30,6 +30,7 @@ class FileRequest:
     device: str = "cpu"
     may_round: bool = False
     """Whether the user named a rounding, and so accepts what it loses."""
+    excluded: tuple[str, ...] = ()
 
     @property
     def sizes(self) -> Sizes:

@@ -16,7 +16,8 @@ from restride._format.storage import Storage
 
 def select(tensors: Sequence[FileTensor], request: FileRequest) -> Sequence[FileTensor]:
     """Those that match and fit. If the user singled out only such as do not fit, converting will say why."""
-    candidates = matching(tensors, request.patterns)
+    kept = {tensor.name for tensor in excluding(tensors, request.excluded)}
+    candidates = [tensor for tensor in matching(tensors, request.patterns) if tensor.name in kept]
     chosen = {tensor.name for tensor in candidates if _fits(tensor, request)}
     for pattern in request.patterns:
         named = {tensor.name for tensor in candidates if _matches(tensor.name, pattern)}
@@ -42,6 +43,12 @@ def matching(tensors: Sequence[FileTensor], patterns: Sequence[str]) -> Sequence
         if not any(_matches(tensor.name, pattern) for tensor in tensors):
             raise ArgumentError(f"no tensor matches {quoted(pattern)}; they are {_examples(tensors)}")
     return [tensor for tensor in tensors if any(_matches(tensor.name, each) for each in patterns or ["*"])]
+
+
+def excluding(tensors: Sequence[FileTensor], patterns: Sequence[str]) -> Sequence[FileTensor]:
+    """A pattern that matches nothing is refused: it was meant to spare something."""
+    spared = {tensor.name for tensor in matching(tensors, patterns)} if patterns else set()
+    return [tensor for tensor in tensors if tensor.name not in spared]
 
 
 def only(tensors: Sequence[FileTensor], patterns: Sequence[str]) -> FileTensor:

@@ -4,7 +4,7 @@ from restride._base.errors import ArgumentError
 from restride._weights.schemes import floats, gguf, integers
 from restride._weights.schemes.declaration import Scheme
 
-SCHEMES = {scheme.name: scheme for family in (integers, floats, gguf) for scheme in family.SCHEMES}
+SCHEMES = {scheme.name: scheme for scheme in (*integers.SCHEMES, *floats.SCHEMES, *gguf.SCHEMES)}
 
 
 def find_scheme(name: object) -> Scheme:

@@ -19,10 +19,20 @@ from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DTYPES, FLOAT16, FLOAT32, UINT8, DType
 from restride._base.lazy import lazy
 from restride._codegen.ir import Expr
-from restride._codegen.lower.records import CODE_FIELDS, EXPERT, GROUP, TABLE, Fields, Levels, Rounding, Terms
-from restride._codegen.lower.records import Slot as Field
+from restride._codegen.lower.records import (
+    CODE_FIELDS,
+    EXPERT,
+    GROUP,
+    TABLE,
+    Fields,
+    Levels,
+    Rounding,
+    Slot,
+    Terms,
+)
 from restride._format.groups import MIDDLE_CODE, Fit
 
+Field = Slot
 WHOLE = -1
 """As a group's size, a whole row; as a block's height, all rows."""
 FLOAT = DType("float", 0, "float")
@@ -92,7 +102,7 @@ def records(weights: int, *fields: Field) -> Tensor:
     placed, offset = [], 0
     for each in fields:
         placed.append(each._replace(offset=offset))
-        offset += (each.count or weights // each.per) * each.dtype.bits // 8
+        offset += (each.distinct or weights // each.per) * each.dtype.bits // 8
     return Tensor("blocks", [each._replace(record=(weights, offset)) for each in placed], UINT8)
 
 
@@ -138,6 +148,8 @@ class Scheme:
     """The quant_method of its checkpoints. Where no library has one, the configuration just names the scheme."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What tells it from that method's other schemes."""
+    ggml_type: int | None = None
+    """Its number in a GGUF file."""
 
     @lazy
     def keys(self) -> tuple[str, ...]:

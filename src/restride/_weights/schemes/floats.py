@@ -174,7 +174,11 @@ SCHEMES = (
     ),
     Scheme(
         "nvfp4_ct",
-        [_CT_FP4_CODES, _NVFP4_SCALES, plain("weight_global_scale", "inverse", FLOAT32, EXPERT, shape=lambda layer: (1,))],
+        [
+            _CT_FP4_CODES,
+            _NVFP4_SCALES,
+            plain("weight_global_scale", "inverse", FLOAT32, EXPERT, shape=lambda layer: (1,)),
+        ],
         terms=_nvfp4_ct_terms, rounding=Rounding(_fit_nvfp4_ct, _nvfp4_code), hold=_hold_nvfp4_ct,
         **_NVFP4, **_ct_floats("nvfp4-pack-quantized", 4, "tensor_group", scale_dtype="torch.float8_e4m3fn"),
     ),

@@ -83,26 +83,28 @@ def _hold_nvfp4(terms: Terms, f: Fields) -> Mapping[str, Expr]:
 _D, _M = Field("scale", FLOAT16, 32), Field("bias", FLOAT16, 32)
 _NIBBLES, _FIFTH_BITS = Field("q", UINT4, run=16), Field("h", bits(1))
 _K_D, _K_M = _D._replace(per=256), _M._replace(per=256)
-_SIX_BITS = [Field(name, UINT8, 32, count=4) for name in "abc"]
+_SIX_BITS = [Field(name, UINT8, 32, distinct=4) for name in "abc"]
 
 SCHEMES = (
     Scheme(
         "q4_0", [records(32, _D, _NIBBLES)], lambda f: Terms(f.scale, 8),
-        rounding=Fit.Q4_0, hold=hold_scale, keeps=f"{_HALVES}, and its zero point is always 8",
+        rounding=Fit.Q4_0, hold=hold_scale, keeps=f"{_HALVES}, and its zero point is always 8", ggml_type=2,
     ),
     Scheme(
         "q4_1", [records(32, _D, _M, _NIBBLES)], biased,
-        rounding=_from_minimum(15), hold=hold_bias, keeps=f"{_HALVES}, and its biases too",
+        rounding=_from_minimum(15), hold=hold_bias, keeps=f"{_HALVES}, and its biases too", ggml_type=3,
     ),
     Scheme(
         "q5_0", [records(32, _D, _FIFTH_BITS, _NIBBLES)], lambda f: Terms(f.scale, 16),
-        rounding=Rounding(_fit_q5_0, _q5_0_code, Statistic.FIRST_PEAK),
+        rounding=Rounding(_fit_q5_0, _q5_0_code, Statistic.FIRST_PEAK), ggml_type=6,
     ),
-    Scheme("q5_1", [records(32, _D, _M, _FIFTH_BITS, _NIBBLES)], biased, rounding=_from_minimum(31)),
-    Scheme("q8_0", [records(32, _D, Field("q", _INT8))], rounding=Fit.Q8_0, hold=hold_scale, keeps=_HALVES),
+    Scheme("q5_1", [records(32, _D, _M, _FIFTH_BITS, _NIBBLES)], biased, rounding=_from_minimum(31), ggml_type=7),
+    Scheme(
+        "q8_0", [records(32, _D, Field("q", _INT8))], rounding=Fit.Q8_0, hold=hold_scale, keeps=_HALVES, ggml_type=8,
+    ),
     Scheme(
         "q2_k", [records(256, Field("s", UINT8, 16), Field("q", bits(2), run=32), _K_D, _K_M)],
-        lambda f: _two_level(f, f.s & 15, f.s >> 4), groups=(16,),
+        lambda f: _two_level(f, f.s & 15, f.s >> 4), groups=(16,), ggml_type=10,
     ),
     Scheme(
         "q3_k",
@@ -112,26 +114,26 @@ SCHEMES = (
                 Field("s", UINT4, 16, run=8), Field("t", bits(2), 16, run=4), _K_D,
             )
         ],
-        lambda f: Terms(_split_scale(f), 4), groups=(16,),
+        lambda f: Terms(_split_scale(f), 4), groups=(16,), ggml_type=11,
     ),
-    Scheme("q4_k", [records(256, _K_D, _K_M, *_SIX_BITS, Field("q", UINT4, run=32))], _six_bit_terms),
+    Scheme("q4_k", [records(256, _K_D, _K_M, *_SIX_BITS, Field("q", UINT4, run=32))], _six_bit_terms, ggml_type=12),
     Scheme(
         "q5_k", [records(256, _K_D, _K_M, *_SIX_BITS, Field("h", bits(1), run=32), Field("q", UINT4, run=32))],
-        _six_bit_terms,
+        _six_bit_terms, ggml_type=13,
     ),
     Scheme(
         "q6_k", [records(256, Field("q", UINT4, run=64), Field("h", bits(2), run=32), Field("s", _INT8, 16), _K_D)],
-        lambda f: Terms(f.scale * f.s.to(F32), 32), groups=(16,),
+        lambda f: Terms(f.scale * f.s.to(F32), 32), groups=(16,), ggml_type=14,
     ),
-    Scheme("iq4_nl", [records(32, _D, _NIBBLES)], table=_NON_LINEAR),
+    Scheme("iq4_nl", [records(32, _D, _NIBBLES)], table=_NON_LINEAR, ggml_type=20),
     Scheme(
         "iq4_xs", [records(256, _K_D, Field("t", bits(2), 32), Field("s", UINT4, 32), _NIBBLES)],
-        lambda f: Terms(_split_scale(f)), table=_NON_LINEAR,
+        lambda f: Terms(_split_scale(f)), table=_NON_LINEAR, ggml_type=23,
     ),
     Scheme(
         "mxfp4_gguf", [records(32, Field("scale", E8M0, 32), _NIBBLES)], table=E2M1_VALUES,
         rounding=Rounding(partial(fit_mx, 2, least=0), partial(multiplied, E2M1, ties_toward_zero=True)),
-        hold=hold_scale, keeps=POWERS_OF_TWO,
+        hold=hold_scale, keeps=POWERS_OF_TWO, ggml_type=39,
     ),
     Scheme(
         "nvfp4_gguf",
@@ -139,6 +141,6 @@ SCHEMES = (
             records(64, Field("scale", UINT8, 16), Field("q", UINT4, run=8)),
             plain("scale", "overall", FLOAT32, EXPERT, shape=lambda layer: (1,), default=1.0),
         ],
-        _nvfp4_terms, table=E2M1_VALUES, groups=(16,), hold=_hold_nvfp4, keeps=NVFP4_SCALES,
+        _nvfp4_terms, table=E2M1_VALUES, groups=(16,), hold=_hold_nvfp4, keeps=NVFP4_SCALES, ggml_type=40,
     ),
 )  # fmt: skip

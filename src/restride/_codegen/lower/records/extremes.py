@@ -92,7 +92,7 @@ class _ExtremesKernel(NamedTuple):
 
     def _by_vectors(self, code: Builder, start: Expr, pitch: Expr, height: Expr, width: Expr) -> list[Expr]:
         bits = self.dtype.bits
-        kinds = [Type(kind, bits, self.load_bytes // self.dtype.size) for kind in ("int", "uint")]  # type: ignore[arg-type]
+        kinds = [Type(kind, bits, self.load_bytes // self.dtype.size) for kind in ("int", "uint")]
         maxima = [code.variable(const(0, kind)) for kind in kinds]
         with code.loop(0, height) as row, code.loop(0, width, self.load_bytes) as at:
             loaded = code.memory(SRC, "input").load(start + row * pitch + at, kinds[1])

@@ -80,7 +80,9 @@ class Maths(NamedTuple):
         """The reverse of `exponent`, from 0 to 254."""
         return maximum(exponent << 23, 1 << 22).view(F32)
 
-    whole = staticmethod(round_to_even)
+    @staticmethod
+    def whole(value: Expr) -> Expr:
+        return round_to_even(value)
 
     @staticmethod
     def nearest(value: Expr, lowest: int, highest: int) -> Expr:

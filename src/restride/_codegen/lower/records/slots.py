@@ -31,7 +31,7 @@ class Slot(NamedTuple):
     dtype: DType
     per: int = 1
     run: int = 1
-    count: int = 0
+    distinct: int = 0
     """How many a record has, if they are fewer than its parts and so repeat."""
     is_big: bool = False
     """A byte's first field is in its high bits."""
@@ -105,7 +105,7 @@ class Row:
             start = start + (column >> _log2(weights)).to(I64) * nbytes + slot.offset
             column = column & weights - 1
         index = self._group.divmod(self.code, column)[0] if slot.per == GROUP else column >> _log2(slot.per)
-        index = index & slot.count - 1 if slot.count else index
+        index = index & slot.distinct - 1 if slot.distinct else index
         byte, bit = slot.place(index if weights else index.to(I64))
         return start + byte.to(I64), bit.to(U32) if isinstance(bit, Expr) else const(0, U32)
 

@@ -36,14 +36,20 @@ class Index(NamedTuple):
 
 
 class ModelFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, action: str) -> None:
+        """`action` is the verb of its refusals."""
         if not path.is_dir():
             raise unreadable(path, "it is not a folder; name the one that holds config.json and the shards")
-        self.path, self._real = path, path.resolve()
-        self.index = self._read_index()
-        self.shards = (
-            sorted(set(self.index.shard_of.values())) if self.index else [self._choose("model", _SHARD)]
-        )
+        self.path, self._real, self._action = path, path.resolve(), action
+        self.config = self.read_json(CONFIG)
+        name = self._weights_file()
+        self.index = self._read_index(name) if name.endswith(_INDEX) else None
+        self.shards = sorted(set(self.index.shard_of.values())) if self.index else [name]
+
+    def required_config(self) -> dict[str, Any]:
+        if self.config is None:
+            raise self.refusal(f"it has no {CONFIG}")
+        return self.config
 
     def file(self, name: str) -> Path:
         path = self.path / name
@@ -55,7 +61,7 @@ class ModelFolder:
         return Path(os.path.realpath(path)).is_relative_to(self._real)
 
     def refusal(self, problem: str) -> FileError:
-        return FileError(f"cannot repack {quoted_path(self.path)}: {problem}")
+        return FileError(f"cannot {self._action} {quoted_path(self.path)}: {problem}")
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """None if there is no such file."""
@@ -68,6 +74,8 @@ class ModelFolder:
             raise unreadable(path, reason(error)) from None
         except json.JSONDecodeError as error:
             raise unreadable(path, f"it is not JSON: {error}") from None
+        except UnicodeDecodeError as error:
+            raise unreadable(path, f"it is not UTF-8, at byte {error.start:,}; save it as UTF-8") from None
         except (ValueError, RecursionError):
             contents = None
         if not isinstance(contents, dict):
@@ -99,10 +107,18 @@ class ModelFolder:
             return False
         return (path.parent / path.readlink()).parent.resolve() == snapshots.with_name("blobs").resolve()
 
-    def _read_index(self) -> Index | None:
-        if not any(self.path.glob(f"*{_SHARD}{_INDEX}")):
-            return None
-        name = self._choose("model", _SHARD + _INDEX)
+    def _weights_file(self) -> str:
+        """The one shard or the index, in transformers' order of preference."""
+        if (named := (self.config or {}).get("transformers_weights")) is not None:
+            if not _is_shard_name(str(named).removesuffix(_INDEX)):
+                raise self.refusal(f"its transformers_weights is {quoted(named)}, no {_SHARD} file beside it")
+            return str(named)
+        has_index = any(self.path.glob(f"*{_SHARD}{_INDEX}"))
+        if has_index and not (self.path / f"model{_SHARD}").is_file():
+            return self._choose("model", _SHARD + _INDEX)
+        return self._choose("model", _SHARD)
+
+    def _read_index(self, name: str) -> Index:
         contents = self.read_json(name) or {}
         if not isinstance(contents.get("weight_map"), dict):
             raise unreadable(self.path / name, "it has no weight_map")
@@ -146,13 +162,13 @@ def check_vacant(path: Path) -> None:
 
 
 @contextmanager
-def staging(path: Path) -> Iterator[Path]:
+def staging(path: Path, mode: int) -> Iterator[Path]:
     """A hidden folder whose files become those of `path` if the block ends well, and vanish if it does not."""
     # An existing folder may be a mount point, or someone's working directory, and so cannot be replaced.
     exists = path.is_dir()
     staged = (path if exists else path.parent) / _STAGING.format(secrets.token_hex(8))
     try:
-        staged.mkdir()
+        staged.mkdir(mode)
         yield staged
         if exists:
             _move_contents(staged, path)
