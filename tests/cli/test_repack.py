@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import restride as rs
 from restride._cli import output
@@ -32,34 +33,18 @@ from tests.weights.reference import Quantised, assert_tensors
 
 SHARD = "model-00001-of-00003.safetensors"
 LAST = NAMES[-1]
-
-
-@pytest.fixture
-def run(restride):
-    return restride
-
-
-@pytest.fixture
-def refusal(run):
-    """Returns the complaint, having checked that no file has changed."""
-
-    def refuse(line="repack in out --to awq"):
-        before = snapshot()
-        complaint = run.refuses(line)
-        assert snapshot() == before
-        return complaint
-
-    return refuse
+SYMMETRIC = {name: Quantised.random(seed=seed, zero_points=(8, 8)) for seed, name in enumerate(NAMES)}
 
 
 @pytest.mark.parametrize("dst", SETTINGS)
 @pytest.mark.parametrize("src", SETTINGS)
 def test_between_any_two_schemes(run, src, dst):
-    write_model(src)
+    layers = SYMMETRIC if dst == "gptq" != src else LAYERS
+    write_model(src, tensors_of(src, layers), **{"sym": True} if layers is SYMMETRIC and src != "awq" else {})
     before = snapshot()
     assert f"4 layers from {src} to {dst} and copied 2 tensors" in run(f"repack in out --to {dst}")
-    assert_tensors(read_tensors(), tensors_of(dst))
-    assert read_settings() == SETTINGS[dst]
+    assert_tensors(read_tensors(), tensors_of(dst, layers))
+    assert read_settings() == SETTINGS[dst] | ({"sym": True} if layers is SYMMETRIC else {})
     assert sorted(os.listdir("out")) == sorted(os.listdir("in"))  # noqa: PTH208
     assert Path("out/tokenizer.json").read_text() == "tokens"
     with safe_open(f"out/{SHARD}", "numpy") as shard:
@@ -131,7 +116,11 @@ def test_zero_points_of_0(run, refusal):
     ("scheme", "settings", "message"),
     [
         ("gptq", {"bits": 8}, "has bits 8"),
-        ("gptq", {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
+        ("gptq", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        ("gptq", {"rotation": "hadamard"}, "the setting rotation"),
+        ("gptq", {"dynamic": {"-:.*down_proj": {}}}, "the setting dynamic"),
+        ("gptq", {"novelty": 1}, "the setting 'novelty', which restride does not understand"),
+        ("gptq", {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
         ("gptq", {"checkpoint_format": "marlin"}, "format is 'marlin'"),
         ("gptq", {"is_marlin_format": True}, "format is 'marlin'"),
         ("gptq", {"format": "gptq_v2"}, "both gptq and gptq_v2"),
@@ -152,7 +141,8 @@ def test_configurations_that_cannot_be_repacked(refusal, scheme, settings, messa
         ({f"{LAST}.qweight": None}, f"{LAST}.qweight is missing"),
         ({f"{LAST}.scales": np.ones((16, 3), np.float16)}, f"{LAST}.scales has shape (16, 3)"),
         ({f"{LAST}.scales": np.ones((3, 16), bool)}, f"{LAST}.scales has dtype bool"),
-        ({f"{LAST}.qzeros": np.ones((3, 4), np.int32)}, "8-bit codes"),
+        ({f"{LAST}.qzeros": np.ones((3, 4), np.int32)}, f"{LAST}.qzeros has shape (3, 4)"),
+        ({f"{LAST}.pre_quant_scale": np.ones(96, np.float16)}, f"{LAST}.pre_quant_scale is no tensor of awq"),
         ({"model.layers.0.mlp.act.scales": np.ones(16, np.float16)}, "only awq's loaders would apply it"),
     ],
 )
@@ -169,6 +159,7 @@ def test_tensors_that_cannot_be_repacked(refusal, changes, message):
         ("config.json", None, "no config.json"),
         ("config.json", b"{}", "no quantization_config"),
         ("config.json", b"[]", "JSON object"),
+        ("config.json", '{"name": "caf\xe9"}'.encode("cp1252"), "it is not UTF-8"),
         ("config.json", b'{\n"a": 1,}', "line 2 column"),
         (INDEX, b"{}", "no weight_map"),
         (INDEX, b'{"weight_map": {"lost": "%s"}}' % SHARD.encode(), "'lost' is missing"),
@@ -181,6 +172,100 @@ def test_damaged_folders(refusal, name, data, message):
     write_model("gptq")
     Path("in", name).write_bytes(data) if data else Path("in", name).unlink()
     assert message in refusal()
+
+
+def test_settings_that_only_gptq_has_stay_within_it(run, refusal):
+    settings = {"rotation": "hadamard", "dynamic": {"-:.*o_proj": {}}}
+    write_model("gptq", **settings)
+    run("repack in out --to gptq_v2")
+    assert read_settings() == SETTINGS["gptq_v2"] | settings
+    assert "the setting rotation" in refusal("dequantize in plain")
+
+
+def test_awq_is_told_of_plain_layers_outside_the_blocks(run):
+    write_model("gptq", tensors_of("gptq") | {"model.project_in.weight": np.ones((8, 8), np.float16)})
+    run("repack in out --to awq")
+    assert read_settings()["modules_to_not_convert"] == ["model.project_in"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (
+            {"model.layers.2.mlp.up_proj.weight": np.ones((16, 96), "f2")},
+            "model.layers.2.mlp.up_proj is not quantised",
+        ),
+        (tensors_of("awq", {"model.project_in": SYMMETRIC[LAST]}), "model.project_in would be quantised"),
+        (tensors_of("awq", {LAST: LAYERS[LAST]}), "use gptq_v2"),
+    ],
+)
+def test_what_gptqs_loaders_would_not_take(refusal, more, message):
+    write_model("awq", tensors_of("awq", SYMMETRIC) | more)
+    assert message in refusal("repack in out --to gptq")
+
+
+@pytest.mark.parametrize(("label", "truth"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_a_symmetric_checkpoint_with_the_wrong_label(refusal, label, truth):
+    write_model(label, tensors_of(truth, SYMMETRIC), sym=True)
+    assert f"it looks like {truth}," in refusal()
+
+
+def test_zero_points_that_borrowed(run):
+    layer = Quantised.random()
+    layer.zero_points[:4, 0] = 9, 6, 0, 9
+    tensors = tensors_of("gptq_v2", {LAST: layer})
+    borrowed = (tensors[f"{LAST}.qzeros"].view("u4") - 0x11111111).view("i4")
+    write_model("gptq", tensors | {f"{LAST}.qzeros": borrowed}, shards=1)
+    run("repack in out --to gptq_v2 --stored-15 borrow")
+    assert_tensors(read_tensors(), tensors)
+
+
+@pytest.mark.parametrize("places", [["text"], ["file"], ["top", "text", "file"]])
+def test_every_copy_of_the_settings_is_found_and_rewritten(run, places):
+    write_model("gptq")
+    section = {"quantization_config": SETTINGS["gptq"]}
+    config = {"model_type": "llama", "text_config": section if "text" in places else {}}
+    write_json("in/config.json", config | (section if "top" in places else {}))
+    if "file" in places:
+        write_json("in/quantization_config.json", SETTINGS["gptq"])
+    run("repack in out --to awq")
+    assert read_settings() == SETTINGS["awq"]
+    assert not [path for path in Path("out").glob("*.json") if "gptq" in path.read_text()]
+    assert ("text" in places) == ("quantization_config" in read_json("out/config.json")["text_config"])
+    run("dequantize in plain")
+    assert not [path for path in Path("plain").glob("*.json") if "quant" in path.read_text()]
+
+
+def test_the_files_that_transformers_would_load_are_the_model(run):
+    write_model("gptq")
+    save_file(tensors_of("gptq", SYMMETRIC), "in/model.safetensors")
+    assert SHARD in run("repack in out --to awq")
+    assert_tensors(read_tensors(), tensors_of("awq", SYMMETRIC))
+    write_json("in/config.json", read_json("in/config.json") | {"transformers_weights": INDEX})
+    run("repack in named --to awq")
+    assert_tensors(read_tensors("named"), tensors_of("awq"))
+
+
+def test_the_index_decides_which_tensors_count(run):
+    write_model("gptq")
+    stale = {"leftover": np.ones(3), f"{NAMES[0]}.bias": np.zeros(16, np.float16)}
+    save_file(load_file(f"in/{SHARD}") | stale, "stale.safetensors")
+    Path("stale.safetensors").replace(f"in/{SHARD}")
+    assert "the index does not list them: leftover" in run("repack in out --to awq")
+    assert_tensors(read_tensors(), tensors_of("awq"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_no_copy_is_more_open_than_its_original(run):
+    write_model("gptq")
+    Path("in/private").mkdir(0o700)
+    Path("in/private/notes.txt").write_text("mine")
+    for name in ("tokenizer.json", "config.json", SHARD, INDEX):
+        Path("in", name).chmod(0o600)
+    Path("in").chmod(0o750)
+    run("repack in out --to awq")
+    for copy in [Path("out"), *Path("out").rglob("*")]:
+        assert not copy.stat().st_mode & ~Path("in", *copy.parts[1:]).stat().st_mode, copy
 
 
 def test_where_the_output_may_not_go(refusal):

@@ -14,10 +14,16 @@ from restride._cli import main
 from tests.docs.pages import PAGES, fences_in
 from tests.support.backends import need, open_backend, unavailable
 from tests.support.processes import ROOT
-from tests.weights.checkpoints import write_model
+from tests.weights.checkpoints import float_model, write_folder, write_model
+
+
+def _write_models():
+    write_model("gptq", folder="llama-gptq")
+    write_folder(float_model(), folder="llama", dtype="bfloat16")
+
 
 # The files that a page expects its reader to have.
-GIVEN = {"docs/weights.md": lambda: write_model("gptq", folder="llama-gptq")}
+GIVEN = {"docs/weights.md": _write_models}
 
 # Commands that are shown, but that are long runs of their own in the checkout.
 _NOT_AN_EXAMPLE = re.compile(r"-m benchmarks|pip install|\./run-|examples/")

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import deserialize
+from safetensors.numpy import save_file
 
+from tests.support.oracle import numpy_dtype
 from tests.weights.reference import Quantised
 
 INDEX = "model.safetensors.index.json"
@@ -38,9 +40,40 @@ def tensors_of(scheme, layers=LAYERS):
     }
 
 
+_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "BOOL": "bool"}
+
+
+def float_model(dtype="bfloat16", k=128):
+    """A tensor of each kind that a mixture of experts has."""
+    rng = np.random.default_rng(0)
+    shapes = {
+        "model.embed_tokens": (10, k), "lm_head": (10, k), "model.layers.0.mlp.gate": (2, k),
+        "model.layers.0.input_layernorm": (k,), **dict.fromkeys(NAMES, (16, k)),
+    }  # fmt: skip
+    tensors = {f"{name}.weight": rng.standard_normal(shape) for name, shape in shapes.items()}
+    tensors[f"{NAMES[0]}.bias"] = np.arange(16)
+    floats = {name: values.astype(numpy_dtype(dtype)) for name, values in tensors.items()}
+    return floats | {"model.position_ids": np.arange(5)}
+
+
+def load_file(path):
+    """The safetensors package knows no bfloat16 or float8 for NumPy."""
+    tensors = {}
+    for name, each in deserialize(Path(path).read_bytes()):
+        code = each["dtype"]
+        dtype = numpy_dtype(_DTYPES[code]) if code in _DTYPES else f"{code[0].lower()}{int(code[1:]) // 8}"
+        tensors[name] = np.frombuffer(each["data"], dtype).reshape(each["shape"])
+    return tensors
+
+
 def write_model(scheme, tensors=None, *, folder="in", shards=3, **settings):
+    config = {"quantization_config": SETTINGS[scheme] | settings}
+    write_folder(tensors or tensors_of(scheme), folder=folder, shards=shards, **config)
+
+
+def write_folder(tensors, *, folder="in", shards=3, **config):
     """Tensors are dealt out to the shards in turn, so every layer is spread over several."""
-    tensors, folder = tensors or tensors_of(scheme), Path(folder)
+    folder = Path(folder)
     folder.mkdir(parents=True)
     files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
     files = files if shards > 1 else ["model.safetensors"]
@@ -53,9 +86,7 @@ def write_model(scheme, tensors=None, *, folder="in", shards=3, **settings):
         )
     if shards > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": 1, "note": "kept"}, "weight_map": shard_of})
-    write_json(
-        folder / "config.json", {"model_type": "llama", "quantization_config": SETTINGS[scheme] | settings}
-    )
+    write_json(folder / "config.json", {"model_type": "llama"} | config)
     (folder / "tokenizer.json").write_text("tokens")
 
 
@@ -63,7 +94,7 @@ def read_tensors(folder="out"):
     """Having checked the index against the shards."""
     shards = {path.name: load_file(path) for path in Path(folder).glob("*.safetensors")}
     tensors = {name: values for shard in shards.values() for name, values in shard.items()}
-    if len(shards) > 1:
+    if Path(folder, INDEX).exists():
         index = read_json(Path(folder, INDEX))
         assert index["weight_map"] == {name: file for file, shard in shards.items() for name in shard}
         assert index["metadata"] == {

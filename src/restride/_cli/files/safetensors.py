@@ -71,7 +71,11 @@ def _read(file: IO[bytes]) -> Contents:
         end += header.nbytes
     if start + end != length:
         fault = "truncated" if start + end > length else "damaged"
-        raise FileError(f"it is {fault}: its header describes {start + end:,} bytes, but it has {length:,}")
+        cut = [header.name for offset, header in placed if offset <= length - start < offset + header.nbytes]
+        raise FileError(
+            f"it is {fault}: its header describes {start + end:,} bytes, but it has {length:,}"
+            + (f" and ends within {quoted(cut[0])}" if cut else "")
+        )
     tensors = [
         FileTensor(
             header.name,
