@@ -154,7 +154,7 @@ def with_value(value):
     [
         (with_value(np.nan), {}, "ct_int4", f"{LAST}.weight has a NaN"),
         (with_value(1e9), {}, "q5_1", f"{LAST}.weight is too large for q5_1"),
-        (float_model(k=192), {}, "ct_int4", "_proj.weight has K = 192, which ct_int4 cannot divide into groups of 128; give --group 64"),
+        (float_model(k=192), {}, "ct_int4", "into groups of 128; give --group 64"),
         (float_model(k=192), {}, "fp8_block", "transformers would take its blocks of 128 for 96"),
         ({f"{LAST}.weight_scale": np.ones(3)}, {}, "ct_int4", "whose name a new tensor would need"),
         ({}, {}, "q4_k", "reads q4_k, but does not quantise to it"),

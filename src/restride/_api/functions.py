@@ -21,7 +21,8 @@ from restride._runtime.arrays import library_of
 from restride._runtime.arrays.tracking import is_compiling, is_lazy, is_tracked
 
 Rounding = Literal["nearest", "toward_zero"]
-_SMALL_INTEGERS = ("int4", "uint4", "int2", "uint2")
+_SMALL_TYPES = {"int4": "int8", "uint4": "int8", "int2": "int8", "uint2": "int8", "float4_e2m1fn": "float16"}
+"""Each with a type that DLPack has, and that holds all its values."""
 
 
 def convert(
@@ -111,8 +112,8 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
     if out is None and _has_small_values_in_bytes(x):
         moved = permute(x.view(np.uint8), order, device=device, stream=stream)
         return moved.view(x.dtype) if isinstance(moved, np.ndarray) or is_lazy(moved) else moved
-    if out is None and _is_jax_array(x) and x.dtype.name in _SMALL_INTEGERS:
-        moved = permute(x.astype(np.int8), order, device=device, stream=stream)
+    if out is None and _is_jax_array(x) and x.dtype.name in _SMALL_TYPES:
+        moved = permute(x.astype(_SMALL_TYPES[x.dtype.name]), order, device=device, stream=stream)
         return moved.astype(x.dtype) if _is_jax_array(moved) else moved
     if type(x) is np.ndarray or is_lazy(x) or (out is None and isinstance(getattr(x, "ndim", None), int)):
         rank, dtype = x.ndim, None if out is None else x.dtype

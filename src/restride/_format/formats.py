@@ -241,8 +241,10 @@ def format_of(storage: Storage, quant: Quant | None = None) -> Format:
 
 
 def check_holds_codes(dtype: DType) -> None:
-    if not (dtype.is_integer or (dtype.kind, dtype.bits) == ("float", 8)):
-        raise ArgumentTypeError(f"quant needs an integer or float8 dtype, not {dtype}; give the codes' dtype")
+    if not (dtype.is_integer or (dtype.kind == "float" and dtype.bits <= 8)):
+        raise ArgumentTypeError(
+            f"quant needs an integer or float8 dtype, or float4, not {dtype}; give the codes' dtype"
+        )
 
 
 def read_sizes(given: object, what: str = "sizes") -> dict[str, int]:

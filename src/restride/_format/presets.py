@@ -49,6 +49,7 @@ class Preset(NamedTuple):
 
 _INT8_CODES: dict[str, Any] = {"dtype": "int8", "holds_codes": True}
 _INT4_CODES: dict[str, Any] = {"dtype": "uint4", "bitorder": "big", "zero_point": 8, "holds_codes": True}
+_UINT4_CODES: dict[str, Any] = {"dtype": "uint4", "holds_codes": True}
 _CUDNN_CODES: dict[str, Any] = {**_INT8_CODES, "dtypes": ("int8", "uint8")}
 # TensorRT's versions differ in what they allow, so each of its presets takes what any of them does.
 _HALVES, _HALF_OR_INT8 = ("float16", "bfloat16"), ("float16", "int8")
@@ -112,6 +113,21 @@ _TABLE = (
     Preset("ascend.NC1HWC0", "NCHW16c", "activations", "float16", byte_layout="NCHW32c"),
     Preset("ascend.FRACTAL_Z", "IHWO16o16i", "filters", "float16", byte_layout="IHWO16o32i"),
     Preset("ascend.FRACTAL_NZ", "KM16m16k", "matrices", "float16", byte_layout="KM16m32k"),
+    Preset("marlin.int4", "KN 8n@1 4k@2 4n@16 2k@1 2n@8 2k@8", "4-bit weights", **_UINT4_CODES),
+    Preset("marlin.int8", "KN 8n@1 4k@2 4n@16 2n@8 2k@1 2k@8", "8-bit weights", "uint8", holds_codes=True),
+    Preset("marlin.scales", "GN 8n@1 8n@8", "the scales of G groups"),
+    Preset("marlin.channel_scales", "GN 4n@2 4n@8 2n@1", "scales, if a row is one group", unit_axes="G"),
+    Preset("marlin.zero_points", "GN 8n@1 2n@8 4n@16", "4-bit zero points", **_UINT4_CODES),
+    *(
+        Preset(
+            f"ggml.q4_0_{rows}x{run}",
+            f"NK {16 // run}k@{run} {rows}n {run}k@1 2k@16",
+            f"the codes of {rows} rows of q4_0, interleaved in runs of {run} bytes",
+            "int4",
+            holds_codes=True,
+        )
+        for rows, run in ((4, 4), (4, 8), (8, 8))
+    ),
 )
 PRESETS = {preset.name.lower(): preset for preset in _TABLE}
 

@@ -25,6 +25,8 @@ _ENGINES = {
     "cublas": Engine("cuBLAS"),
     "tflite": Engine("TensorFlow Lite"),
     "ascend": Engine("Ascend"),
+    "marlin": Engine("Marlin, in vLLM", was_run=True),
+    "ggml": Engine("llama.cpp", was_run=True),
 }
 
 

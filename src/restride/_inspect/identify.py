@@ -226,7 +226,7 @@ def _rounded(reference: Reference, dtype: DType, rounding: Rounding) -> NDArray[
 
 
 def _unpacked(dtype: DType) -> DType:
-    return dtype if dtype.bits >= 8 else DTYPES["int8"]
+    return dtype if dtype.bits >= 8 else DTYPES["int8" if dtype.is_integer else "float16"]
 
 
 def _chunks(values: NDArray[Any]) -> Iterator[NDArray[np.float64]]:

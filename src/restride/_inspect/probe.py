@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._base.dtypes import DTYPES, DType
+from restride._base.dtypes import DTYPES, E2M1, E8M0, DType
 from restride._format.drawing.digits import Digits, simplified
 from restride._format.formats import Format, storage_of
 from restride._format.quant import Quant
@@ -64,11 +64,11 @@ class Elements:
 
 
 def every_reading() -> Iterator[Elements]:
-    """The widest first: they leave the least to guess."""
+    """The widest first: they leave the least to guess. MX's two types tell nothing without each other."""
     for dtype in sorted(DTYPES.values(), key=lambda dtype: -dtype.bits):
         bitorders = ("little", "big") if dtype.bits < 8 else ("little",)
         zero_points = (0, 1 << dtype.bits - 1) if dtype.kind == "uint" and dtype.bits <= 8 else (0,)
-        if dtype.kind != "opaque":
+        if dtype.kind != "opaque" and dtype not in (E2M1, E8M0):
             yield from (Elements(dtype, *choice) for choice in itertools.product(bitorders, zero_points))
 
 

@@ -82,10 +82,14 @@ class Inspection:
             )
 
     def _check_special_values(self, span: _Span) -> None:
-        if span.has_nan and self._dst.is_integer:
+        if span.has_nan and (self._dst.is_integer or not self._dst.has_nan):
             raise ArgumentError(f"it holds NaN, which {self._dst} lacks; give --saturate to write 0 for it")
         if span.has_infinity and (self._dst.is_integer or not self._dst.has_infinity):
             raise ArgumentError(f"it holds infinity, which {self._dst} lacks; give --saturate to clamp it")
+        if not self._dst.has_sign and any((chunk <= 0).any() for chunk in self._values()):
+            raise ArgumentError(
+                f"it holds 0 or a negative value, which {self._dst} lacks; give --saturate to clamp it"
+            )
 
     def _check_range(self, span: _Span) -> None:
         dst, quant = self._dst, self._change.dst.quant
@@ -168,6 +172,8 @@ def _holds_range(dst: DType, src: DType) -> bool:
     """Whether no value of `src` is too large or too small for `dst`."""
     if src == dst or "opaque" in (src.kind, dst.kind):
         return True
+    if not dst.has_sign:
+        return False
     if dst.is_integer:
         return src.is_integer and dst.lowest <= src.lowest and src.highest <= dst.highest
     return (src.highest if src.is_integer else src.largest_float) <= dst.largest_float and (

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.dlpack
-import ml_dtypes
 import numpy as np
 
+from restride._base.dtypes import DTYPES
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec
 from restride._runtime.arrays import cuda_arrays, dlpack, numpy_arrays
@@ -32,7 +32,7 @@ class _HostResult(NamedTuple):
         )
 
 
-_SMALL_INTEGERS = frozenset(np.dtype(getattr(ml_dtypes, name)) for name in ("int4", "uint4", "int2", "uint2"))
+_SMALL_TYPES = frozenset(dtype.to_numpy() for dtype in DTYPES.values() if dtype.bits < 8)
 """DLPack has no types for these."""
 
 
@@ -54,10 +54,11 @@ class Jax(Library):
             raise ArgumentError("this JAX array has been deleted or donated")
         if len(array.devices()) > 1:
             raise ArgumentError("this JAX array is spread over several devices; convert each of its shards")
-        if array.dtype not in _SMALL_INTEGERS:
+        if array.dtype not in _SMALL_TYPES:
             return view_through_dlpack(array, stream)
         if array.device.platform != "cpu":
-            raise ArgumentTypeError(f"JAX cannot lend {array.dtype} on a GPU; pass its astype('int8')")
+            wider = "int8" if "int" in array.dtype.name else "float16"
+            raise ArgumentTypeError(f"JAX cannot lend {array.dtype} on a GPU; pass its astype({wider!r})")
         return numpy_arrays.LIBRARY.view(np.asarray(array), stream)
 
     def check_writable(self, array: Any) -> None:
