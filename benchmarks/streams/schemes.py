@@ -62,7 +62,7 @@ def rounded(w, scheme, symmetric):
         scales = largest / -8
         steps = np.trunc(np.float32(np.float64(groups * (1 / scales)) + 8.5)).clip(0, 15) - 8
     elif symmetric:
-        scales = _stored(largest / -8)
+        scales = _stored(largest / -8 if scheme == "matmulnbits" else abs(largest) / 7.5)
         steps = np.rint(groups / scales).clip(-8, 7)
     else:
         low, high = groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)

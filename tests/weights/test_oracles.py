@@ -13,7 +13,7 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"]
 
 
 def awkward(dtype, scale):
-    """Rows of many sizes, some of one sign. A lowest value that is 0 of both signs has no one right answer."""
+    """Rows of many sizes, some of one sign."""
     w = weight(256, 512)
     w[1] = -0.0
     w[8], w[9] = abs(w[8]) + 1, -abs(w[9]) - 1
@@ -31,6 +31,9 @@ def check_values(tensors, scheme, expected):
 @pytest.mark.parametrize("name", QUANTISERS)
 def test_the_same_bytes_and_values(name, scale, dtype):
     w, scheme = awkward(dtype, scale), name.split()[0]
+    if scheme in ("q4_1", "q5_1"):
+        # They store a group's minimum, and ggml and NumPy differ on which of two zeros that is.
+        w[2:] += 0
     expected, values = QUANTISERS[name](w.clone())
     tensors = rs.weights.quantize(w, scheme, symmetric=name == scheme)
     assert_tensors(tensors, {key: as_numpy(each) for key, each in expected.items()}, as_numpy)

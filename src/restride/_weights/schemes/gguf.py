@@ -69,9 +69,10 @@ def _split_scale(f: Fields) -> Expr:
 
 
 def _nvfp4_terms(f: Fields) -> Terms:
-    """Its scales have no sign, and ggml reads their NaN as 0."""
+    """ggml ignores a scale's sign bit, and has no NaN: 0x7F is 0, and 0xFF the step after 448."""
     stored = f.scale & 0x7F
-    scale = f.maths.number(select(stored.equals(0x7F), 0, stored).to(U8), E4M3)
+    scale = f.maths.number(stored.to(U8), E4M3)
+    scale = select(stored.equals(0x7F), (f.scale >> 7).to(F32) * 480.0, scale)
     return Terms(scale * f.overall, factors=(scale, f.overall))
 
 
