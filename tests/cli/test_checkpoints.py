@@ -97,6 +97,23 @@ def test_the_configuration_tells_of_the_options_and_of_what_stays(run):
     assert_same(read_tensors()[f"{LAST}.weight"], MODEL[f"{LAST}.weight"])
 
 
+def test_plain_layers_of_a_model_with_parts_are_also_listed_by_their_endings(run):
+    write_folder(MODEL | {"projector.linear_1.weight": MODEL[f"{LAST}.weight"]}, vision_config={})
+    run(f"quantize in out --to ct_int4 --exclude '{LAST}.*' -q")
+    patterns = [each.removeprefix("re:") for each in read_settings()["ignore"] if each.startswith("re:")]
+    renamed = [f"model.{name.removeprefix('model.')}" for name in ("projector.linear_1", *NAMES)]
+    matches = [name for name in renamed if any(re.match(pattern, name) for pattern in patterns)]
+    assert matches == ["model.projector.linear_1", LAST]
+
+
+def test_gptqmodel_is_told_of_the_layers_that_stay(run):
+    write_folder(MODEL)
+    run(f"quantize in out --to gptq --exclude '*.{LAST.rpartition('.')[2]}.*' -q")
+    run("repack out awq --to awq")
+    for folder in ("out", "awq"):
+        assert f"-:^{re.escape(LAST)}$" in read_settings(folder)["dynamic"]
+
+
 @pytest.mark.parametrize("scheme", ["nvfp4_modelopt", pytest.param("ct_int4", marks=pytest.mark.slow)])
 def test_a_gpu_writes_the_same_files(run, gpu, scheme):
     write_folder(MODEL, dtype="bfloat16")

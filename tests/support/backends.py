@@ -260,7 +260,7 @@ def _problem(name):
 def unavailable(what, reason):
     """Skip, unless RESTRIDE_TEST_REQUIRE names what is missing.
 
-    It is a list, with commas, of: cuda, opencl, nvrtc, oclgrind, peers, cuda-peers, oracles.
+    It is a list, with commas, of: cuda, opencl, nvrtc, oclgrind, peers, cuda-peers, oracles, gptqmodel.
     """
     if what in os.environ.get("RESTRIDE_TEST_REQUIRE", "").split(","):
         pytest.fail(f"{what} is required here, but: {reason}")

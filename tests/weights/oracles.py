@@ -1,16 +1,22 @@
 """Each format's own library. A function takes a PyTorch weight, and gives its tensors and a function for its values."""
 
+import sys
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tests.support import oracle
 from tests.support.backends import need
 
 
 def library(module):
-    return need(module, "oracles")
+    with pytest.MonkeyPatch.context() as patch:
+        if module.startswith("bitsandbytes"):
+            # With that package in reach, importing it asks the model hub for a kernel.
+            patch.setitem(sys.modules, "kernels", None)
+        return need(module, "oracles")
 
 
 def as_torch(values):

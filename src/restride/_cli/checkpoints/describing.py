@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import restride
 from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
-from restride._cli.checkpoints.methods import FORMAT_KEYS
+from restride._cli.checkpoints.methods import FORMAT_KEYS, skipping
 from restride._cli.checkpoints.names import HEAD, in_block, is_embedding, is_gpt_oss_stack
 from restride._cli.checkpoints.settings import Settings
 from restride._weights import COMPRESSED, WHOLE, Layer, Scheme
@@ -27,6 +28,8 @@ class Survey(NamedTuple):
     group: int | None
     """The size that was asked for, or that the input's settings gave."""
     activations: Settings | None = None
+    is_composite: bool = False
+    """The model has parts, such as a vision tower."""
 
     @property
     def skipped(self) -> list[str]:
@@ -82,18 +85,16 @@ def _gptq(survey: Survey) -> Settings:
             raise ArgumentError(
                 f"{name} would be quantised, but gptq's loaders look only in {blocks or 'numbered blocks'}"
             )
-    quantised, has_others = set(filter(None, places.values())), False
+    quantised, others = set(filter(None, places.values())), []
     for name in survey.plain:
         if (place := in_block(name)) in quantised:
             raise ArgumentError(
                 f"{name} is not quantised, though it is in other blocks, and gptq's loaders take all blocks alike"
             )
-        has_others |= bool(place and place[0] == blocks)
+        others += [name] * bool(place and place[0] == blocks)
     settings = {"bits": 4, "group_size": survey.group_size(), "desc_act": False, "sym": survey.is_symmetric}
-    listed = (
-        {"modules_in_block_to_quantize": [sorted(within for _, within in quantised)]} if has_others else {}
-    )
-    return with_gptq_format(settings | listed | _head(survey), survey.scheme)
+    listed = {"modules_in_block_to_quantize": [sorted(within for _, within in quantised)]} if others else {}
+    return with_gptq_format(settings | listed | skipping(others) | _head(survey), survey.scheme)
 
 
 def _awq(survey: Survey) -> Settings:
@@ -101,7 +102,7 @@ def _awq(survey: Survey) -> Settings:
     skipped = [name for name in survey.plain if name != HEAD and not is_embedding(name)]
     return {
         "bits": 4, "group_size": survey.group_size(), "version": "gemm", "zero_point": True,
-        "modules_to_not_convert": skipped or None, **_head(survey),
+        "modules_to_not_convert": skipped or None, **skipping(filter(in_block, skipped)), **_head(survey),
     }  # fmt: skip
 
 
@@ -139,8 +140,20 @@ def _compressed_tensors(survey: Survey) -> Settings:
     }
     return {
         "format": format_, "quantization_status": "compressed", "config_groups": {"group_0": group},
-        "ignore": survey.skipped,
+        "ignore": survey.skipped + _endings(survey),
     }  # fmt: skip
+
+
+def _endings(survey: Survey) -> list[str]:
+    """transformers renames the parts of a model as it loads them, so only the end of a name is sure to match."""
+    patterns = []
+    for name in survey.plain if survey.is_composite else ():
+        parts = name.split(".")
+        endings = (".".join(parts[at:]) for at in reversed(range(len(parts))))
+        unique = (each for each in endings if not any(layer.endswith(each) for layer in survey.layers))
+        if not is_embedding(name) and (ending := next(unique, None)):
+            patterns.append(f"re:.*{re.escape(ending)}$")
+    return list(dict.fromkeys(patterns))
 
 
 def _mxfp4(survey: Survey) -> Settings:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from restride._base.errors import FileError
@@ -19,6 +20,7 @@ NVFP4_ACTIVATIONS = {
     "scale_dtype": "torch.float8_e4m3fn",
 }  # fmt: skip
 
+_SKIPS_ONE_LAYER = re.compile(r"-:\^(\w|\\\.)+\$")
 _OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 _OF_CALIBRATION = """act_group_aware autoround_version batch_size cache_block_outputs damp_auto_increment damp_percent
     dataset meta model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block mse
@@ -78,6 +80,17 @@ def read_quantization(folder: ModelFolder) -> Quantization:
         raise folder.refusal(str(error)) from None
 
 
+def skipping(layers: Iterable[str]) -> Settings:
+    """GPTQModel's own loader reads no list of the layers that stay floats, but only this."""
+    rules: Settings = {f"-:^{re.escape(name)}$": {} for name in layers}
+    return {"dynamic": rules} if rules else {}
+
+
+def _only_skips(rules: object) -> bool:
+    """Such rules say no more than the tensors do."""
+    return isinstance(rules, dict) and all(map(_SKIPS_ONE_LAYER.fullmatch, rules))
+
+
 def _check(settings: Mapping[str, Any], free: Collection[str], **allowed: Sequence[Any]) -> None:
     """The `free` keys may have any value, and any key may be empty."""
     for key, value in settings.items():
@@ -131,10 +144,9 @@ def _gptq_or_awq(settings: Settings, copies: Sequence[Settings]) -> Quantization
         )
     if len(formats) > 1:
         raise FileError("its configuration says both gptq and gptq_v2, whose zero points differ by 1")
-    bound = [key for key in ("rotation", "adapter", "dynamic") if settings.get(key)]
-    _check(
-        settings, (*_OF_CALIBRATION, *_OF_KERNELS, *_OF_LAYERS, *FORMAT_KEYS, *bound), pack_dtype=["int32"]
-    )
+    own = [key for key in ("rotation", "adapter", "dynamic") if settings.get(key)]
+    _check(settings, (*_OF_CALIBRATION, *_OF_KERNELS, *_OF_LAYERS, *FORMAT_KEYS, *own), pack_dtype=["int32"])
+    bound = [key for key in own if key != "dynamic" or not _only_skips(settings[key])]
     bits = settings.get("bits")
     if type(bits) is not int:
         raise FileError(f"its {SECTION} has bits {quoted(bits)}; expected a number such as 4")

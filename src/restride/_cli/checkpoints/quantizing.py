@@ -29,7 +29,7 @@ from restride._cli.checkpoints.names import (
     plain_layers,
     prefix_of,
 )
-from restride._cli.checkpoints.settings import SECTION, Settings, copies_of_settings, files_with
+from restride._cli.checkpoints.settings import SECTION, Settings, copies_of_settings, files_with, is_composite
 from restride._cli.checkpoints.values import largest_magnitude, relative_error
 from restride._cli.checkpoints.writing import Written, check_target, computing, copying, write_checkpoint
 from restride._cli.files.convert import Progress
@@ -86,7 +86,8 @@ def quantize_checkpoint(
 
         taken = {weight.name for weight in weights.values()}
         others = [tensor for tensor in checkpoint.tensors.values() if tensor.name not in taken]
-        settings = describe(Survey(scheme, layers, plain_layers(others), task.is_symmetric, task.group))
+        survey = Survey(scheme, layers, plain_layers(others), task.is_symmetric, task.group)
+        settings = describe(survey._replace(is_composite=is_composite(checkpoint.folder)))
         steps += map(copying, others)
         written = write_checkpoint(
             checkpoint, target, steps, files_with(checkpoint.folder, settings), progress

@@ -22,7 +22,7 @@ from restride._cli.checkpoints.methods import (
     read_quantization,
 )
 from restride._cli.checkpoints.names import plain_layers, prefix_of
-from restride._cli.checkpoints.settings import Settings, files_with
+from restride._cli.checkpoints.settings import Settings, files_with, is_composite
 from restride._cli.checkpoints.writing import (
     Step,
     Written,
@@ -79,7 +79,8 @@ def repack_checkpoint(
             steps.append(computing(layer.codes.name, headers, compute))
 
         group = quantization.claims[0].group
-        survey = Survey(dst, results, plain_layers(layers.others), is_symmetric, group, activations)
+        plain = plain_layers(layers.others)
+        survey = Survey(dst, results, plain, is_symmetric, group, activations, is_composite(folder))
         settings = _settings(quantization, survey)
         steps += map(copying, layers.others)
         written = write_checkpoint(checkpoint, target, steps, files_with(folder, settings), progress)

@@ -83,6 +83,10 @@ def files_with(folder: ModelFolder, settings: Settings | None, dtype: DType | No
     return {**files, CONFIG: config}
 
 
+def is_composite(folder: ModelFolder) -> bool:
+    return len(list(_parts(folder.required_config()))) > 1
+
+
 def model_dtype(config: Mapping[str, Any]) -> DType | None:
     names = (str(part.get(key)) for part in reversed(list(_parts(config))) for key in _DTYPE_KEYS)
     dtypes = (DTYPES[name] for name in names if name in DTYPES)
