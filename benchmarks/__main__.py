@@ -26,7 +26,9 @@ MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="+", choices=[*LISTED, "random", "growth", "streams", *OTHERS])
+    parser.add_argument(
+        "groups", nargs="+", choices=[*LISTED, "random", "growth", "streams", "formats", *OTHERS]
+    )
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
         "--peers",
@@ -93,6 +95,11 @@ def measure(group, arguments):
         return OTHERS[group](arguments.device)
     if group == "streams":
         return streams.streams(arguments.device, partial(is_wanted, arguments), arguments.inputs)
+    if group == "formats":
+        # It needs the extra `test`.
+        from benchmarks import formats
+
+        return formats.rows(arguments.device, partial(is_wanted, arguments))
     if group == "growth":
         return each_case("large", arguments, growth)
     on_device = partial(MEASURE[arguments.device], chosen=arguments.peers, options={"tune": arguments.tune})
@@ -114,14 +121,14 @@ def tables(arguments):
 
 def print_row(name, microseconds, values):
     print(
-        f"{name:<24}{microseconds:>12}  "
+        f"{name:<40}{microseconds:>12}  "
         + "  ".join(f"{peer} {value:.2f}" for peer, value in values.items()),
         flush=True,
     )
 
 
 def print_fractions(title, measured):
-    print(f"\n{title:<24}{'restride':>12}  speed, as a fraction of a copy's, or else of restride's")
+    print(f"\n{title:<40}{'restride':>12}  speed, as a fraction of a copy's, or else of restride's")
     rows = {}
     for name, seconds in measured:
         rows[name] = seconds

@@ -106,6 +106,11 @@ def gguf(name, w):
     return {"blocks": torch.from_numpy(blocks)}, lambda: torch.from_numpy(package.dequantize(blocks, kind))
 
 
+def gguf_values(scheme, blocks):
+    package = need("gguf")
+    return package.dequantize(blocks, package.GGMLQuantizationType[scheme.removesuffix("_gguf").upper()])
+
+
 _FP8 = partial(compressed_tensors, "float-quantized", num_bits=8, type="float")
 _INT4 = partial(
     compressed_tensors, "pack-quantized", num_bits=4, type="int", strategy="group", group_size=128
@@ -142,3 +147,10 @@ def bitsandbytes(w, *, is_double):
         f"weight.{key}": values for key, values in state.as_dict(packed=True).items()
     }
     return tensors, lambda: functional.dequantize_4bit(codes, state)
+
+
+def bitsandbytes_reader(tensors, device):
+    functional = library("bitsandbytes.functional")
+    state = {key: as_torch(each) for key, each in tensors.items()}
+    codes = state.pop("weight").to(device)
+    return partial(functional.dequantize_4bit, codes, functional.QuantState.from_dict(state, device))

@@ -5,7 +5,7 @@ import pytest
 
 import restride as rs
 from tests.support.backends import need
-from tests.weights.oracles import QUANTISERS, as_numpy, as_torch, bitsandbytes
+from tests.weights.oracles import QUANTISERS, as_numpy, as_torch, bitsandbytes, gguf_values
 from tests.weights.reference import assert_tensors, weight
 
 pytestmark = pytest.mark.slow
@@ -56,5 +56,5 @@ def test_gguf_reads_random_bytes_alike(scheme):
     blocks = np.random.default_rng(0).integers(0, 256, (64, 8 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(
-            rs.weights.dequantize({"blocks": blocks}, scheme), gguf.dequantize(blocks, kind)
+            rs.weights.dequantize({"blocks": blocks}, scheme), gguf_values(scheme, blocks)
         )
