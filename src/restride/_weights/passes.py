@@ -37,6 +37,8 @@ from restride._weights.layer import specs_of, usual_order
 from restride._weights.schemes.declaration import FLOAT, INT32, ZERO, Layer, Scheme, Tensor
 from restride._weights.schemes.integers import G_IDX, SHAPE
 
+USUAL_GROUPS = (16, 32, 64, 128)
+"""Such a group fits in registers."""
 _NEW = "new "
 """Tells a result from the caller's tensor of the same key."""
 _ONE_ELEMENT = Placement({"N": AxisPlacement((Digit(1, 1, 1),))}, 1)
@@ -252,6 +254,8 @@ class Memories:
     def reading(self, passes: Passes, layer: Layer, scheme: Scheme, parts: Mapping[str, Part]) -> Reading:
         """`parts` has each of the layer's tensors in rows."""
         slots, defaults = [], []
+        # A kernel for one usual size finds a group by a shift, where others divide.
+        has_fixed_groups = scheme.block_rows == 1 and layer.group in USUAL_GROUPS
         for tensor in scheme.tensors:
             for field in tensor.fields:
                 if tensor.key in layer.absent:
@@ -264,7 +268,10 @@ class Memories:
                 self.may_meet_subnormals |= (
                     dtype.kind == "float" and dtype.exponent_bias >= FLOAT32.exponent_bias
                 )
-                slots.append(self.slot(field._replace(dtype=dtype), part, 1 if field.per == TABLE else rows))
+                per = layer.group if field.per == GROUP and has_fixed_groups else field.per
+                slots.append(
+                    self.slot(field._replace(dtype=dtype, per=per), part, 1 if per == TABLE else rows)
+                )
         if scheme.table:
             slots.append(
                 self.slot(

@@ -15,14 +15,22 @@ from restride._describe.placement import ArraySpec
 from restride._format.groups import WEIGHTS, Fit
 from restride._plan import Task, Types
 from restride._weights.limits import absent_when_written, check_sizes
-from restride._weights.passes import Laid, Memories, Part, Passes, extents_of, has_overall_field, sizes_of
+from restride._weights.passes import (
+    USUAL_GROUPS,
+    Laid,
+    Memories,
+    Part,
+    Passes,
+    extents_of,
+    has_overall_field,
+    sizes_of,
+)
 from restride._weights.schemes import SCHEMES
 from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
 from restride._weights.tiles import quantise_in_tiles
 
 RANGE = "overall range"
 """An array of the caller's that stands in for the lowest and the highest weight of the tensor."""
-_GROUPS_IN_REGISTERS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +95,7 @@ class QuantizeTask(Task):
         ranges = overall = None
         if scheme.block_rows == WHOLE:
             ranges = bound.range_slot(passes.overall_range(w), GROUP)
-        elif scheme.block_rows > 1 or layer.group not in _GROUPS_IN_REGISTERS:
+        elif scheme.block_rows > 1 or layer.group not in USUAL_GROUPS:
             ranges = bound.range_slot(passes.ranges(w, scheme.block_rows, layer.group), GROUP)
         if has_overall_field(scheme):
             extremes = passes.given(RANGE, 1) if RANGE in self.arrays else passes.overall_range(w)
@@ -99,7 +107,7 @@ class QuantizeTask(Task):
             passes, layer, scheme, {**results, **{key: room.part for key, room in rooms.items()}}
         )
         src = bound.slot(Slot("w", dtype), w, layer.experts * layer.n)
-        span = math.gcd(layer.k, layer.group, _GROUPS_IN_REGISTERS[-1])
+        span = math.gcd(layer.k, layer.group, USUAL_GROUPS[-1])
         passes.sweep(Encode(src, dst, rounding, span, ranges, overall), bound, extents_of(layer, scheme))
         for tensor in apart:
             passes.move(

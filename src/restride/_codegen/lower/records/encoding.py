@@ -25,6 +25,7 @@ from restride._codegen.ir import (
     const,
     maximum,
     minimum,
+    shuffle,
     uint,
     vector,
 )  # fmt: skip
@@ -49,73 +50,88 @@ class Encode(NamedTuple):
     """Two float32 for each block: its lowest and its highest weight, or 0. Without them, a span is a group."""
     overall: Slot | None
     """The same for each expert."""
+    has_whole_batches: bool = False
+    """On a CPU, no row ends within a vector of groups."""
 
     def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
         machine = Machine.of(target, 128)
-        return span_schedule(
-            self, extents, machine, min(self.span, 32) if machine.threads and self.ranges else self.span
-        )
+        span = min(self.span, _AT_ONCE) if machine.threads and self.ranges else self.span
+        lanes = self._lanes(machine)
+        writer = self._replace(has_whole_batches=lanes > 1 and extents.k % (lanes * span) == 0)
+        return span_schedule(writer, extents, machine, span)
+
+    def _lanes(self, machine: Machine) -> int:
+        return 1 if self.ranges else machine.vector_bytes // 4 or 1
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
         row = Row(code, key.machine, number, has_tall_blocks=self.dst.has_tall_blocks)
         row.enter([self.src, *self.dst.slots, *filter(None, (self.ranges, self.overall))])
-        maths, lanes = (
-            Maths(key.machine.native, self.src.dtype),
-            1 if self.ranges else key.machine.vector_bytes // 4 or 1,
-        )
+        maths, lanes, span = Maths(key.machine.native, self.src.dtype), self._lanes(key.machine), key.span
         overall = code.let(
             _read_range(row, self.overall, first, maths).peak if self.overall else const(0, F32)
         )
         with key.each(code, first, stop, lanes) as batch:
-            columns = [code.let(minimum(batch + lane, stop - 1) * key.span) for lane in range(lanes)]
-            group = (
-                _read_range(row, self.ranges, columns[0], maths)
-                if self.ranges
-                else self._measure(row, columns, maths)
-            )
-            fields, terms = self.rounding.fit(group._replace(overall=overall))
-            stored = {
-                slot.name: code.let(maths.stored(fields[slot.name], slot.dtype)) for slot in self.dst.shared
-            }
-            floats = [
-                maths.number(stored[slot.name], slot.dtype)
-                for slot in self.dst.shared
-                if not slot.dtype.is_integer
-            ]
-            is_sound = functools.reduce(operator.and_, map(maths.is_finite, (group.peak, overall, *floats)))
-            with code.when(any_lane(~is_sound)):
-                code.store(code.memory(ALARM, "output"), 0, const(1, U8))
-            terms = [code.let(term) for term in terms]
+            start = batch * span
+            if self.ranges:
+                group = _read_range(row, self.ranges, start, maths)
+            elif self.has_whole_batches or lanes == 1:
+                group = self._measure(row, [start + lane * span for lane in range(lanes)], maths)
+            else:
+                columns = [code.let(minimum(batch + lane, stop - 1) * span) for lane in range(lanes)]
+                group = self._measure(row, columns, maths)
+            stored, terms = self._fit(code, group._replace(overall=overall))
             if lanes == 1:
-                self._write_span(row, key.span, columns[0], stored, terms, maths)
-                return
-            with code.loop(batch, minimum(batch + lanes, stop)) as span:
+                self._write_span(row, span, start, stored, terms, maths)
+            elif self.has_whole_batches and span <= _AT_ONCE and not self.dst.codes[0].record[0]:
+                self._write_batch(row, span, start, stored, terms, maths)
+            else:
+                with code.loop(batch, minimum(batch + lanes, stop)) as index:
 
-                def own(values: Expr) -> Expr:
-                    return values if values.type.lanes == 1 else code.let(values.lane(span - batch))
+                    def own(values: Expr) -> Expr:
+                        return values if values.type.lanes == 1 else code.let(values.lane(index - batch))
 
-                fields = {name: own(bits) for name, bits in stored.items()}
-                self._write_span(row, key.span, span * key.span, fields, [*map(own, terms)], maths)
+                    fields = {name: own(bits) for name, bits in stored.items()}
+                    self._write_span(row, span, index * span, fields, [*map(own, terms)], maths)
+
+    def _fit(self, code: Builder, group: Group) -> tuple[dict[str, Expr], list[Expr]]:
+        """The bits of the fields, and the terms for the codes. What is not finite sets the alarm."""
+        maths, shared = group.maths, self.dst.shared
+        fields, terms = self.rounding.fit(group)
+        stored = {slot.name: code.let(maths.stored(fields[slot.name], slot.dtype)) for slot in shared}
+        # The floats of a byte saturate.
+        floats = [maths.number(stored[slot.name], slot.dtype) for slot in shared if slot.dtype.bits > 8]
+        is_sound = functools.reduce(operator.and_, map(maths.is_finite, (group.peak, group.overall, *floats)))
+        with code.when(any_lane(~is_sound)):
+            code.store(code.memory(ALARM, "output"), 0, const(1, U8))
+        return stored, [code.let(term) for term in terms]
+
+    def _write_batch(
+        self, row: Row, span: int, start: Expr, stored: dict[str, Expr], terms: Sequence[Expr], maths: Maths
+    ) -> None:
+        """A loop over such short groups would cost as much as their codes."""
+        store_shared(row, self.dst.shared, start, span, stored)
+        for at in range(0, span * self._lanes(row.machine), _AT_ONCE):
+            owners = [(at + index) // span for index in range(_AT_ONCE)]
+            own = [term if term.type.lanes == 1 else shuffle(term, term, owners) for term in terms]
+            self._write_codes(row, start + at, _AT_ONCE, own, maths)
 
     def _write_span(
         self, row: Row, span: int, start: Expr, stored: dict[str, Expr], terms: Sequence[Expr], maths: Maths
     ) -> None:
-        code, count = row.code, min(span, _AT_ONCE)
-
-        def write(column: Expr) -> None:
-            weights = (maths.number(each, self.src.dtype) for each in row.load_each(self.src, column, count))
-            store_codes(row, self.dst.codes, column, [self.rounding.code(maths, w, *terms) for w in weights])
-            if not row.machine.threads:
-                ahead = address_of(code.memory(self.src.memory, "input")) + row.locate(self.src, column)[0]
-                for line in range(0, count * self.src.dtype.size, 64):
-                    code.effect(Op.PREFETCH, ahead + _PREFETCH_BYTES + line)
-
         store_shared(row, self.dst.shared, start, span, stored)
-        if span == count:
-            write(start)
+        if span <= _AT_ONCE:
+            self._write_codes(row, start, span, terms, maths)
         else:
-            with code.loop(start, start + span, count) as column:
-                write(column)
+            with row.code.loop(start, start + span, _AT_ONCE) as column:
+                self._write_codes(row, column, _AT_ONCE, terms, maths)
+
+    def _write_codes(self, row: Row, column: Expr, count: int, terms: Sequence[Expr], maths: Maths) -> None:
+        weights = (maths.number(each, self.src.dtype) for each in row.load_each(self.src, column, count))
+        store_codes(row, self.dst.codes, column, [self.rounding.code(maths, w, *terms) for w in weights])
+        if not row.machine.threads:
+            ahead = address_of(row.code.memory(self.src.memory, "input")) + row.locate(self.src, column)[0]
+            for line in range(0, count * self.src.dtype.size, 64):
+                row.code.effect(Op.PREFETCH, ahead + _PREFETCH_BYTES + line)
 
     def _measure(self, row: Row, columns: Sequence[Expr], maths: Maths) -> Group:
         """Floats are compared as integers, so that an infinity or a NaN is always among the extremes."""

@@ -20,11 +20,13 @@ from restride._codegen.ir import (
     Kernel,
     Op,
     Type,
+    address_of,
     const,
     intrinsic,
     maximum,
     minimum,
     parameter,
+    select,
     uint,
 )  # fmt: skip
 from restride._codegen.lower.bits import split_bits, word_type
@@ -38,6 +40,7 @@ from restride._describe.nest import DST, SRC
 
 _TURNS = 4
 """The loads that a GPU's thread has under way at once."""
+_PREFETCH_BYTES = 4 << 10
 _SIGN = 1 << 31
 
 
@@ -79,9 +82,13 @@ class _ExtremesKernel(NamedTuple):
         top, left = (band - expert * down) * rows, (block - band * across) * group
         start = code.let(((expert * n + top) * k + left) * size)
         height, width = code.let(minimum(n - top, rows)), code.let(minimum(k - left, group) * size)
-        found = (self._by_threads if self.machine.threads else self._by_vectors)(
-            code, start, k * size, height, width
-        )
+        if self.machine.threads:
+            found = self._by_threads(code, start, k * size, height, width)
+        else:
+            # Memory is slow to give a tall block's short rows, so each fetches its share of the next band in order.
+            next_band = ((expert * n + top + rows) * k + left * rows) * size
+            ahead = code.let(select(rows > 1, next_band, start + _PREFETCH_BYTES))
+            found = self._by_vectors(code, start, k * size, height, width, ahead)
         is_writer = intrinsic(Op.THREAD, I32).equals(0) if self.machine.threads else const(0, I32).equals(0)
         with code.when(is_writer):
             ends = maximum(found[1], _SIGN), maximum(found[0], 0).view(U32)
@@ -90,12 +97,15 @@ class _ExtremesKernel(NamedTuple):
                 number = Maths(self.machine.native).number(stored, self.dtype)
                 code.store(code.memory(DST, "output"), block * 8 + 4 * index, number.view(U32))
 
-    def _by_vectors(self, code: Builder, start: Expr, pitch: Expr, height: Expr, width: Expr) -> list[Expr]:
+    def _by_vectors(
+        self, code: Builder, start: Expr, pitch: Expr, height: Expr, width: Expr, ahead: Expr
+    ) -> list[Expr]:
         bits = self.dtype.bits
         kinds = [Type(kind, bits, self.load_bytes // self.dtype.size) for kind in ("int", "uint")]
         maxima = [code.variable(const(0, kind)) for kind in kinds]
         with code.loop(0, height) as row, code.loop(0, width, self.load_bytes) as at:
             loaded = code.memory(SRC, "input").load(start + row * pitch + at, kinds[1])
+            code.effect(Op.PREFETCH, address_of(code.memory(SRC, "input")) + ahead + row * width + at)
             for so_far in maxima:
                 code.set(so_far, maximum(code.get(so_far), loaded.view(so_far.type.times(1))))
         above, below = (

@@ -96,11 +96,10 @@ class Maths(NamedTuple):
         magnitude = minimum(Maths.magnitude(value), dtype.largest_float)
         binade = maximum(magnitude.view(I32) & _EXPONENT, smallest_normal)
         # Next to this float, float32 are as far apart as the codes, so that adding it rounds and counts the steps.
-        ruler = (binade + (dropped << 23)).view(F32)
+        # Its low byte takes the bias from the exponent that is added next.
+        ruler = (binade + ((dropped << 23) + -(smallest_normal >> dropped) % 256)).view(F32)
         total = magnitude + ruler
-        code = (
-            total.view(I32) + (binade >> dropped) - (smallest_normal >> dropped) & (1 << dtype.bits - 1) - 1
-        )
+        code = total.view(I32) + (binade >> dropped) & 0xFF
         sign = (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
         if not ties_toward_zero:
             return code | sign
