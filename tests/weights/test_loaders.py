@@ -55,8 +55,11 @@ def test_transformers(run, model_type, steps):
 
 @pytest.mark.parametrize(
     ("model_type", "steps"),
-    [("llama", "mlx4"), ("llama", "mlx8"), ("llama", "mxfp4_ct > mxfp4_mlx"), ("llama", "q4_0 > mlx4"), ("mixtral", "mlx4")],
-)  # fmt: skip
+    [
+        *(("llama", steps) for steps in ("mlx4", "mlx8", "mxfp4_ct > mxfp4_mlx", "q4_0 > mlx4")),
+        ("mixtral", "mlx4"),
+    ],
+)
 def test_mlx(run, model_type, steps):
     write_random_model(model_type, "float32")
     np.testing.assert_allclose(in_mlx(quantised(run, steps)), in_transformers("plain"), atol=1e-3)

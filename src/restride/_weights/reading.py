@@ -12,7 +12,20 @@ from dataclasses import dataclass
 
 from restride._base.dtypes import DTYPES, FLOAT32, UINT8, DType
 from restride._base.errors import ArgumentError
-from restride._codegen.lower.records import EXPERT, FAULT, GROUP, Decode, Slot, Transcode, Writing
+from restride._codegen.ir import F32, const
+from restride._codegen.lower.records import (
+    EXPERT,
+    FAULT,
+    GROUP,
+    Decode,
+    Extents,
+    Fields,
+    Reading,
+    Slot,
+    Terms,
+    Transcode,
+    Writing,
+)
 from restride._describe.job import Job
 from restride._describe.nest import DST
 from restride._describe.placement import ArraySpec
@@ -62,7 +75,7 @@ class ReadTask(Task):
             layer = written = measure(specs, src := variant(specs, self.src), self.k, self.stated)
             if isinstance(dst, Scheme):
                 written = repacked(layer, src, dst, has_zero_points=False)
-            if src.code_bits == 3 or (isinstance(dst, Scheme) and depends_on_zero_points(layer, src, dst)):
+            if isinstance(dst, Scheme) and depends_on_zero_points(layer, src, dst):
                 raise NeedsExaminingError
         source = _Source(Passes(types), layer, src, self)
         if not isinstance(dst, Scheme):
@@ -100,6 +113,10 @@ def _has_same_fields(layer: Layer, src: Scheme, written: Layer, dst: Scheme) -> 
         )
 
     return meaning(layer, src) == meaning(written, dst) and not src.codes.field.record[0]
+
+
+def _unscaled(fields: Fields) -> Terms:
+    return Terms(const(1, F32))
 
 
 class _Source:
@@ -211,8 +228,22 @@ class _Source:
         return results
 
     def _laid(self, tensor: Tensor) -> Laid:
+        if tensor.field.dtype.bits == 3:
+            return self._3_bit_zero_points(tensor)
         part = self.passes.given(tensor.key, tensor.element(self._layer).size)
         return Laid.of(part, tensor, self._layer, self._scheme)
+
+    def _3_bit_zero_points(self, tensor: Tensor) -> Laid:
+        """No layout says where they are, but a sweep reads them as it would the codes of G rows of N weights."""
+        passes, layer, bound = self.passes, self._layer, Memories()
+        rows = layer.experts * layer.groups
+        codes = bound.slot(Slot("q", tensor.field.dtype), passes.given(tensor.key), rows)
+        unpacked = passes.temporary((layer.experts, layer.groups, layer.n), UINT8)
+        src, extents = Reading((codes,), codes.dtype, _unscaled), Extents(1, rows, layer.n, layer.n, 1)
+        passes.sweep(
+            Decode(src, bound.slot(Slot(ZERO, UINT8), unpacked, rows, DST), src.part(extents)), bound, extents
+        )
+        return Laid(unpacked, storage("EKN", UINT8), self._scheme.zero_offset)
 
     def _per_group(self, tensor: Tensor) -> Part:
         """An array that is not packed, as [E, N, G]."""
@@ -239,7 +270,7 @@ class _Source:
         for tensor in filter(lambda each: each.fields, self._scheme.present(layer)):
             if tensor.lies_in_rows:
                 parts[tensor.key] = passes.given(tensor.key)
-            elif tensor.field.dtype.bits == 3:
+            elif tensor is self._scheme.codes and tensor.field.dtype.bits == 3:
                 experts, n, words = layer.experts, layer.n, layer.k * 3 // 32
                 words_in_rows = parts[tensor.key] = passes.temporary((experts, n, words), INT32)
                 given = passes.given(tensor.key).shaped((experts, words, n), INT32)

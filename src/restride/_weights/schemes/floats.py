@@ -32,7 +32,7 @@ def _fit_fp8(g: Group) -> Fitted:
 
 def _fp8_code(maths: Maths, w: Expr, scale: Expr) -> Expr:
     # Adding 0 takes the sign from a zero.
-    return maths.float_code(maths.rounded(maths.divide(w, scale)) + 0.0, E4M3)
+    return maths.float_code(maths.quotient(w, scale) + 0.0, E4M3)
 
 
 def _fit_deepseek(g: Group) -> Fitted:

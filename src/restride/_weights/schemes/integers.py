@@ -96,7 +96,7 @@ def _fit_ct(g: Group, *, is_symmetric: bool) -> Fitted:
 
 
 def _ct_code(maths: Maths, w: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
-    steps = maths.rounded(maths.divide(w, scale))
+    steps = maths.quotient(w, scale)
     return maths.nearest(steps if zero is None else maths.rounded(steps + zero), -8, 7) + 8
 
 

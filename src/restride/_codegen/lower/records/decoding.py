@@ -65,7 +65,7 @@ class Reading(NamedTuple):
 
 class Reader:
     def __init__(self, reading: Reading, row: Row, maths: Maths) -> None:
-        self._reading, self._row, self._maths = reading, row, maths
+        self._reading, self.row, self._maths = reading, row, maths
         self._tables = {
             slot.name: row.code.memory(slot.memory, "input") for slot in reading.slots if slot.per == TABLE
         }
@@ -77,7 +77,7 @@ class Reader:
             ]
 
     def stored(self, column: Expr) -> dict[str, Expr]:
-        return {slot.name: self._row.load(slot, column) for slot in self._reading.shared}
+        return {slot.name: self.row.load(slot, column) for slot in self._reading.shared}
 
     def terms(self, stored: Mapping[str, Expr], column: Expr) -> Terms:
         reading = self._reading
@@ -90,9 +90,9 @@ class Reader:
 
     def codes(self, column: Expr, count: int) -> list[Expr]:
         first, *others = self._reading.codes
-        codes = self._row.load_each(first, column, count)
+        codes = self.row.load_each(first, column, count)
         for slot in others:
-            highs = self._row.load_each(slot, column, count)
+            highs = self.row.load_each(slot, column, count)
             codes = [low | high << first.dtype.bits for low, high in zip(codes, highs, strict=True)]
         return codes
 
@@ -152,16 +152,24 @@ class Decode(NamedTuple):
             Maths(machine.native, dtype),
         )
         row.enter([*self.src.slots, self.dst])
-        reader, count = Reader(self.src, row, maths), min(key.span, self.part, 16)
+        reader, count, at_once = Reader(self.src, row, maths), min(key.span, self.part, 16), min(key.span, 32)
         with key.each(code, first, stop) as span:
+            start, values = span * key.span, []
+            if key.span > count:
+                row, start = row.rest([*self.src.slots, self.dst], start, key.span), const(0, I32)
+                reader.row = row
             for offset in range(0, key.span, count):
-                column = span * key.span + offset
+                column = start + offset
                 if offset % self.part == 0:
                     terms = reader.terms(reader.stored(column), column)
                 levels = map(reader.level, reader.codes(column, count))
-                values = [terms.value(each, *[maths.rounded] * self.rounds_products) for each in levels]
-                stored = [maths.cast(value, dtype) for value in values]
-                row.store_each(self.dst, column, stored, streaming=machine.streams)
+                values += [terms.value(each, *[maths.rounded] * self.rounds_products) for each in levels]
+                if (offset + count) % at_once == 0:
+                    stored = [
+                        maths.cast(each, dtype) for each in (values if machine.threads else [vector(values)])
+                    ]
+                    row.store_each(self.dst, column + (count - at_once), stored, streaming=machine.streams)
+                    values = []
 
 
 class Writing(NamedTuple):

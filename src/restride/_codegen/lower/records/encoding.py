@@ -70,28 +70,56 @@ class Encode(NamedTuple):
         overall = code.let(
             _read_range(row, self.overall, first, maths).peak if self.overall else const(0, F32)
         )
-        with key.each(code, first, stop, lanes) as batch:
-            start = batch * span
+
+        def fitted(batch: Expr) -> tuple[dict[str, Expr], list[Expr]]:
             if self.ranges:
-                group = _read_range(row, self.ranges, start, maths)
+                group = _read_range(row, self.ranges, batch * span, maths)
             elif self.has_whole_batches or lanes == 1:
-                group = self._measure(row, [start + lane * span for lane in range(lanes)], maths)
+                group = self._measure(row, [batch * span + lane * span for lane in range(lanes)], maths)
             else:
                 columns = [code.let(minimum(batch + lane, stop - 1) * span) for lane in range(lanes)]
                 group = self._measure(row, columns, maths)
-            stored, terms = self._fit(code, group._replace(overall=overall))
-            if lanes == 1:
-                self._write_span(row, span, start, stored, terms, maths)
-            elif self.has_whole_batches and span <= _AT_ONCE and not self.dst.codes[0].record[0]:
-                self._write_batch(row, span, start, stored, terms, maths)
-            else:
-                with code.loop(batch, minimum(batch + lanes, stop)) as index:
+            return self._fit(code, group._replace(overall=overall))
 
-                    def own(values: Expr) -> Expr:
-                        return values if values.type.lanes == 1 else code.let(values.lane(index - batch))
+        if self.has_whole_batches and span <= _AT_ONCE:
+            # Each batch is fitted a turn ahead, so that the last one's codes fill the waits of that long chain.
+            stored, terms = fitted(first)
+            pending = [code.variable(each) for each in (*stored.values(), *terms)]
+            with code.loop(first, stop, lanes) as batch:
+                due = [code.let(code.get(each)) for each in pending]
+                with code.when(batch + lanes < stop):
+                    stored, terms = fitted(batch + lanes)
+                    for variable, value in zip(pending, (*stored.values(), *terms), strict=True):
+                        code.set(variable, value)
+                fields = dict(zip(stored, due, strict=False))
+                self._write_spans(row, span, batch, batch + lanes, fields, due[len(stored) :], maths)
+        else:
+            with key.each(code, first, stop, lanes) as batch:
+                self._write_spans(row, span, batch, minimum(batch + lanes, stop), *fitted(batch), maths)
 
-                    fields = {name: own(bits) for name, bits in stored.items()}
-                    self._write_span(row, span, index * span, fields, [*map(own, terms)], maths)
+    def _write_spans(
+        self,
+        row: Row,
+        span: int,
+        first: Expr,
+        stop: Expr,
+        stored: dict[str, Expr],
+        terms: Sequence[Expr],
+        maths: Maths,
+    ) -> None:
+        """The fields and the terms have a lane for each."""
+        if self._lanes(row.machine) == 1:
+            self._write_span(row, span, first * span, stored, terms, maths)
+        elif self.has_whole_batches and span <= _AT_ONCE and not self.dst.codes[0].record[0]:
+            self._write_batch(row, span, first * span, stored, terms, maths)
+        else:
+            with row.code.loop(first, stop) as index:
+
+                def own(values: Expr) -> Expr:
+                    return values if values.type.lanes == 1 else row.code.let(values.lane(index - first))
+
+                fields = {name: own(bits) for name, bits in stored.items()}
+                self._write_span(row, span, index * span, fields, [*map(own, terms)], maths)
 
     def _fit(self, code: Builder, group: Group) -> tuple[dict[str, Expr], list[Expr]]:
         """The bits of the fields, and the terms for the codes. What is not finite sets the alarm."""

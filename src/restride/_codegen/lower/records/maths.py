@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from restride._base.dtypes import BFLOAT16, E4M3, FLOAT32, DType
+from restride._base.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, DType
 from restride._codegen.ir import (
     F32,
     I32,
@@ -22,10 +22,10 @@ from restride._codegen.ir import (
     select,
 )
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, decode, encode, round_to_even
-from restride._codegen.lower.quantise import BITS_OF_ZERO, divide
+from restride._codegen.lower.quantise import BITS_OF_ZERO, corrected_product, divide
 from restride._codegen.target import Native
 
-_MAGNITUDE, _EXPONENT = 0x7FFFFFFF, 0x7F800000
+_SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000
 
 
 class Maths(NamedTuple):
@@ -44,7 +44,22 @@ class Maths(NamedTuple):
         if dtype == BFLOAT16 and Op.FLOAT_TO_BFLOAT not in self.native:
             bits = value.view(U32)
             return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).view(F32)
+        if dtype.bits <= 8:
+            magnitude, _, ruler = _measured(value, dtype)
+            return ((magnitude + ruler - ruler).view(U32) | value.view(U32) & _SIGN).view(F32)
         return self.number(self.stored(value, dtype), dtype)
+
+    def quotient(self, value: Expr, scale: Expr) -> Expr:
+        """Of two numbers of the model's type, rounded to it. Where it can, it multiplies by the scale's inverse."""
+        if self.dtype == BFLOAT16:
+            # No quotient of 8 bits by 8 bits comes near a tie, so the product's last bits do not matter.
+            boost = select(scale < 2.0**-64, const(2.0**64, F32), 1.0)
+            product = value * boost * self.divide(1, scale * boost)
+            return (product.view(U32) + 0x7FFF & 0xFFFF0000).view(F32)
+        is_scalar_half = self.dtype == FLOAT16 and value.type.lanes == 1
+        if is_scalar_half and {Op.MULTIPLY_ADD, Op.DIVIDE} <= self.native:
+            return self.rounded(corrected_product(value, self.divide(1, scale), 0.0 - scale))
+        return self.rounded(self.divide(value, scale))
 
     def cast(self, number: Expr, dtype: DType) -> Expr:
         return encode(number, dtype, self.native, toward_zero=False, saturate=False)
@@ -92,20 +107,27 @@ class Maths(NamedTuple):
     @staticmethod
     def float_code(value: Expr, dtype: DType, *, ties_toward_zero: bool = False) -> Expr:
         """The code of a small float, saturated. It is quicker than a cast, since there is no NaN to keep."""
-        dropped, smallest_normal = 23 - dtype.mantissa_bits, 128 - dtype.exponent_bias << 23
-        magnitude = minimum(Maths.magnitude(value), dtype.largest_float)
-        binade = maximum(magnitude.view(I32) & _EXPONENT, smallest_normal)
-        # Next to this float, float32 are as far apart as the codes, so that adding it rounds and counts the steps.
-        # Its low byte takes the bias from the exponent that is added next.
-        ruler = (binade + ((dropped << 23) + -(smallest_normal >> dropped) % 256)).view(F32)
+        magnitude, binade, ruler = _measured(value, dtype)
         total = magnitude + ruler
-        code = total.view(I32) + (binade >> dropped) & 0xFF
+        code = total.view(I32) + (binade >> 23 - dtype.mantissa_bits) & 0xFF
         sign = (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
         if not ties_toward_zero:
             return code | sign
         half_step = (binade - (dtype.mantissa_bits + 1 << 23)).view(F32)
         code = select((total - ruler - magnitude).equals(half_step), code - 1, code)
         return select(code.equals(0), code, code | sign)
+
+
+def _measured(value: Expr, dtype: DType) -> tuple[Expr, Expr, Expr]:
+    """For a small float: the saturated magnitude, the bits of its exponent, and a ruler.
+
+    Next to the ruler, float32 are as far apart as the codes, so that adding it rounds and counts the steps. Its low
+    byte cancels the exponent's bias.
+    """
+    dropped, smallest_normal = 23 - dtype.mantissa_bits, 128 - dtype.exponent_bias << 23
+    magnitude = minimum(Maths.magnitude(value), dtype.largest_float)
+    binade = maximum(magnitude.view(I32) & _EXPONENT, smallest_normal)
+    return magnitude, binade, (binade + ((dropped << 23) + -(smallest_normal >> dropped) % 256)).view(F32)
 
 
 class Terms(NamedTuple):
@@ -125,7 +147,7 @@ class Terms(NamedTuple):
 
 Fields = Any
 """Has an attribute for each field of a group: a float32, an int32, or for a table a function of an index. It also has
-`column`, that of one of the group's weights, and `maths`."""
+`column`, whose low bits are the place of one of the group's weights in its record, and `maths`."""
 
 Levels = DType | tuple[float, ...]
 """What a code stands for: itself in a dtype, or one of 16 numbers. An empty table is the layer's field `levels`."""

@@ -7,6 +7,7 @@ of one byte, that is the usual packing.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -68,6 +69,8 @@ class Row:
         self.expert, self.output = OUTPUTS.divmod(code, row)
         self._has_tall_blocks, self._prefix, self._group = has_tall_blocks, prefix, Divisor(prefix + "group")
         self._starts: dict[str, Expr] = {}
+        self._origins: dict[str, Expr] = {}
+        """What to add to a column, for the memories that `rest` could not move on."""
 
     def enter(self, slots: Sequence[Slot]) -> None:
         """Find where the row starts in each memory, ahead of the loop over its spans."""
@@ -77,6 +80,27 @@ class Row:
                 self._starts[slot.memory] = self.code.let(
                     row.to(I64) * self.code.field(f"{slot.memory}_pitch", I64)
                 )
+
+    def rest(self, slots: Sequence[Slot], column: Expr, span: int) -> Row:
+        """The row from a multiple of `span` on. Constant columns in it give constant offsets."""
+        rest = copy.copy(self)
+        rest._starts, rest._origins = dict(self._starts), {}
+        for slot in filter(lambda slot: slot.per != TABLE, slots):
+            weights, nbytes = slot.record
+            if weights and span % weights == 0:
+                rest._starts[slot.memory] = (
+                    self._starts[slot.memory] + (column >> _log2(weights)).to(I64) * nbytes
+                )
+            elif (
+                not weights
+                and slot.per > 0
+                and span // slot.per * slot.dtype.bits % 8 == 0
+                and span >= slot.per
+            ):
+                rest._starts[slot.memory] = self.locate(slot, column)[0]
+            else:
+                rest._origins[slot.memory] = column
+        return rest
 
     @lazy
     def _block_and_row(self) -> tuple[Expr, Expr]:
@@ -101,6 +125,7 @@ class Row:
         start, (weights, nbytes) = self._starts[slot.memory], slot.record
         if slot.per == EXPERT:
             return start, const(0, U32)
+        column = self._origins[slot.memory] + column if slot.memory in self._origins else column
         if weights:
             start = start + (column >> _log2(weights)).to(I64) * nbytes + slot.offset
             column = column & weights - 1
