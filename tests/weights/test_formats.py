@@ -75,6 +75,21 @@ def test_a_gpu_gives_the_cpus_bits_for_a_large_stack(gpu, case, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        case if case in SAMPLE else pytest.param(case, marks=pytest.mark.slow)
+        for case in WRITTEN
+        if "block" not in case
+    ],
+)
+def test_long_rows_give_what_their_pieces_do(case):
+    """A CPU has another kernel for rows that are whole vectors of groups, and cuts those that are very long."""
+    w, scheme = np.tile(input_of(case), 80), scheme_of(case)
+    values = dequantize(quantize(w, scheme, **options_of(case)), scheme)
+    np.testing.assert_array_equal(values, np.tile(values_of(case), 80))
+
+
 def stacked(layers):
     return {key: np.stack([layer[key] for layer in layers]) for key in layers[0]}
 

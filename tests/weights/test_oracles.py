@@ -5,6 +5,7 @@ import pytest
 
 import restride as rs
 from tests.support.backends import need
+from tests.support.oracle import numpy_dtype
 from tests.weights.oracles import QUANTISERS, as_numpy, as_torch, bitsandbytes, gguf_values
 from tests.weights.reference import assert_tensors, weight
 
@@ -38,6 +39,20 @@ def test_the_same_bytes_and_values(name, scale, dtype):
     tensors = rs.weights.quantize(w, scheme, symmetric=name == scheme)
     assert_tensors(tensors, {key: as_numpy(each) for key, each in expected.items()}, as_numpy)
     check_values(expected, scheme, values())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["fp8_channel", "ct_int4", "ct_int4 asymmetric"])
+def test_quotients_of_random_bits_round_alike(backend, name, dtype):
+    """Those are found without dividing. Each row has magnitudes up to its own limit, from the subnormals on."""
+    rng, infinity = np.random.default_rng(0), 0x7C00 if dtype == "float16" else 0x7F80
+    limits = np.linspace(2, infinity - 0x400, 1024).astype(int)[:, None]
+    below = np.where(rng.random((1024, 512)) < 0.1, limits, np.minimum(limits, infinity // 10))
+    bits = limits - rng.integers(0, below) | rng.integers(0, 2, below.shape) << 15
+    w = bits.astype(np.uint16).view(numpy_dtype(dtype))
+    expected, _ = QUANTISERS[name](as_torch(w.copy()))
+    tensors = rs.weights.quantize(backend.put(w), name.split()[0], symmetric=" " not in name)
+    assert_tensors(tensors, {key: as_numpy(each) for key, each in expected.items()}, backend.get)
 
 
 @each_dtype

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import restride as rs
+from restride._codegen.lower.records import SweepWork
 from tests.codegen.test_gpu_schedules import KINDS, simulator
 from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, check_other_platforms, machine  # noqa: F401
 from tests.support.cases import random_quantised_case, schedules
-from tests.support.internals import cubin, work_of
+from tests.support.internals import cubin, lowering_with, work_of
 from tests.support.seeds import for_seeds
-from tests.weights.reference import weight
+from tests.weights import formats, test_formats
+from tests.weights.reference import assert_tensors, on, weight
 from tests.weights.test_schemes import check_quantize
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -92,3 +94,54 @@ def test_schedules_compile_for_other_platforms():
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_search_for_scales_compiles_for_other_platforms(name):
     check_other_platforms(first_work(name))
+
+
+def sweeps_of(case):
+    """Those that read the format, write it from bfloat16, and repack it to one that holds its values."""
+    works, scheme, tensors = [], formats.scheme_of(case), formats.tensors_of(case)
+
+    def note(real, work, *rest):
+        works.append(work)
+        return real(work, *rest)
+
+    with lowering_with(note):
+        rs.weights.dequantize(tensors, scheme, dtype="float16")
+        if case in formats.WRITTEN:
+            rs.weights.quantize(weight(8, 2048, "bfloat16"), scheme, **formats.options_of(case))
+        if case in REPACKED:
+            rs.weights.repack(tensors, scheme, REPACKED[case])
+    return [work for work in works if isinstance(work, SweepWork)]
+
+
+REPACKED = {"mxfp4": "nvfp4_gguf", "q4_k": "mlx4", "iq4_nl": "q8_0", "nvfp4_ct": "nvfp4_modelopt"}
+each_format = pytest.mark.parametrize(
+    "case",
+    [case if case == "nvfp4_ct" else pytest.param(case, marks=pytest.mark.slow) for case in formats.CASES],
+)
+
+
+@pytest.mark.usefixtures("_nvrtc")
+@each_format
+def test_sweeps_compile_for_cuda_and_other_platforms(case):
+    works = sweeps_of(case)
+    assert works
+    for work in works:
+        assert machine(cubin(work, 90)) == ELF_CUDA
+        check_other_platforms(work)
+
+
+def sweep_on_the_simulator():
+    backend = simulator()
+    for case in formats.CASES:
+        test_formats.check_reads(backend, case)
+    for case in formats.WRITTEN:
+        test_formats.check_writes(backend, case)
+    for case, dst in REPACKED.items():
+        tensors = formats.tensors_of(case)
+        result = rs.weights.repack(on(backend, tensors), case, dst)
+        assert_tensors(result, rs.weights.repack(tensors, case, dst), backend.get)
+
+
+@pytest.mark.slow
+def test_oclgrind_finds_nothing_in_the_sweeps(oclgrind_log):
+    assert oclgrind_log(sweep_on_the_simulator) == ""

@@ -103,18 +103,19 @@ def _stated_shape(shape: View, scales: View) -> tuple[int, ...] | None:
         raise ArgumentError(
             f"{SHAPE} has dtype {spec.dtype} and shape {spec.shape}, but must hold two integers"
         )
-    if shape.library.device(shape, None) is None:
-        values = host_array(shape)
-    elif scales.signature[0][-1:] >= (8,):
+    if shape.library.device(shape, None) is not None and scales.signature[0][-1:] >= (8,):
         return None
-    else:
-        values = on_host(shape)
-    return tuple(values.reshape(-1, 2)[0].tolist())
+    return tuple(_looked_at(shape).reshape(-1, 2)[0].tolist())
+
+
+def _looked_at(view: View) -> NDArray[Any]:
+    """Copied only if it is on a device."""
+    return host_array(view) if view.library.device(view, None) is None else on_host(view)
 
 
 def _nf4_state(view: View) -> tuple[Scheme, tuple[int, ...], dict[str, View]]:
     try:
-        state = json.loads(on_host(view).tobytes())
+        state = json.loads(_looked_at(view).tobytes())
     except (ValueError, RecursionError):
         state = None
     match state:

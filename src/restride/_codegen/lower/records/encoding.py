@@ -181,7 +181,7 @@ class Encode(NamedTuple):
             places = [
                 const(2 * (self.span - index - lane), wide.type.times(1)) for lane in range(bits.type.lanes)
             ]
-            return [wide << top + 2 | vector(places) | wide >> top]
+            return [(wide & magnitude) << dtype.bits | vector(places) | wide >> top]
 
         def largest(column: Expr) -> list[Expr]:
             loaded = [
@@ -198,7 +198,7 @@ class Encode(NamedTuple):
         found = [largest_of_each(each) for each in zip(*map(largest, columns), strict=True)]
         if statistic is Statistic.RANGE:
             return _between(maths, number(ordered(~found[1])), number(ordered(found[0])))
-        peak = number(found[0] if statistic is Statistic.PEAK else found[0] >> top + 2 | found[0] << top)
+        peak = number(found[0] if statistic is Statistic.PEAK else found[0] >> dtype.bits | found[0] << top)
         return Group(maths, peak, peak, peak, peak)
 
 
