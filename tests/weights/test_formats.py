@@ -192,6 +192,21 @@ def test_gptq_of_other_bit_widths(backend, scheme, bits):
         oracle.assert_same(backend.get(result), layer.dense(order).astype("f4"))
 
 
+def test_3_bit_zero_points_in_a_stack_and_in_doubt():
+    rng = np.random.default_rng(0)
+    codes, zeros = rng.integers(0, 8, (2, 32, 64)), rng.integers(1, 8, (2, 32, 8))
+    zeros[1, 21, 3] = 8
+    tensors = {
+        "qweight": np.stack([gptq_words(each, 3).T for each in codes]),
+        "qzeros": np.stack([gptq_words(each.T - 1, 3) for each in zeros]),
+        "scales": np.ones((2, 8, 32), np.float16),
+    }
+    with pytest.raises(rs.ArgumentError, match="stores 7 for group 3 of output 21 of expert 1"):
+        dequantize(tensors, "gptq")
+    np.testing.assert_array_equal(dequantize(tensors, "gptq", stored_15=16), codes - zeros.repeat(8, 2))
+    np.testing.assert_array_equal(dequantize(tensors, "gptq", stored_15=0), codes - zeros.repeat(8, 2) % 8)
+
+
 def test_a_zero_point_of_0_that_borrowed_from_its_neighbour(backend):
     layer = Quantised.random()
     layer.zero_points[:12, 0] = 9, 6, 0, 9, 0, 1, 0, 0, 0, 1, 1, 15

@@ -16,6 +16,8 @@ from restride._codegen.ir import (
     I32,
     I64,
     U8,
+    U16,
+    U32,
     Builder,
     Expr,
     Op,
@@ -154,8 +156,18 @@ class Encode(NamedTuple):
                 self._write_codes(row, column, _AT_ONCE, terms, maths)
 
     def _write_codes(self, row: Row, column: Expr, count: int, terms: Sequence[Expr], maths: Maths) -> None:
-        weights = (maths.number(each, self.src.dtype) for each in row.load_each(self.src, column, count))
-        store_codes(row, self.dst.codes, column, [self.rounding.code(maths, w, *terms) for w in weights])
+        def codes_of(stored: Expr, terms: Sequence[Expr]) -> Expr:
+            return self.rounding.code(maths, maths.number(stored, self.src.dtype), *terms)
+
+        loaded, [slot, *others] = row.load_each(self.src, column, count), self.dst.codes
+        if loaded[0].type == U16.times(_AT_ONCE) and (slot.dtype.bits, slot.run) == (4, 1) and not others:
+            # The two weights of a byte stay in one lane, which spares the shuffles of widening and of packing.
+            pairs, evens = loaded[0].view(U32), range(0, count, 2)
+            shared = [term if term.type.lanes == 1 else shuffle(term, term, evens) for term in terms]
+            low, high = (codes_of(half.to(U16), shared) for half in (pairs, pairs >> 16))
+            row.store(slot, column, (low | high << 4).to(U8))
+        else:
+            store_codes(row, self.dst.codes, column, [codes_of(each, terms) for each in loaded])
         if not row.machine.threads:
             ahead = address_of(row.code.memory(self.src.memory, "input")) + row.locate(self.src, column)[0]
             for line in range(0, count * self.src.dtype.size, 64):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DType, Packing
 from restride._base.lazy import lazy
-from restride._codegen.ir import I32, I64, U8, U16, U32, Builder, Expr, Memory, const, shuffle, uint, vector
+from restride._codegen.ir import I32, I64, U8, U32, Builder, Expr, Memory, const, shuffle, uint, vector
 from restride._codegen.lower.bits import pack_lanes, split_bits, word_type
 from restride._codegen.lower.indexing import Divisor
 from restride._codegen.lower.records.sweep import OUTPUTS, Machine
@@ -147,11 +147,8 @@ class Row:
         """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as uint32."""
         memory, bits = self.code.memory(slot.memory, "input"), slot.dtype.bits
         offset, first_bit = self.locate(slot, column)
-        if bits == 3 and count < 8:
-            # They may cross into the next byte, but not out of the three that 8 of them fill.
-            [word] = _load_words(memory, self.locate(slot, column >> 3 << 3)[0], 3, 1)
-            found = [word >> ((column & 7) + index).to(U32) * 3 & 7 for index in range(count)]
-            return found if self.machine.threads else [vector(found)]
+        if bits == 3:
+            return self._load_3_bits(slot, column, count)
         if bits >= 8 and not self.machine.threads:
             return [memory.load(offset, uint(bits).times(count))]
         places = [slot.place(index) for index in range(count)]
@@ -165,13 +162,20 @@ class Row:
             found = [words[byte // 4] >> 8 * (byte % 4) + (bit ^ flip) & mask for byte, bit in places]
             return [each.to(uint(bits)) for each in found] if bits >= 8 else found
         loaded = memory.load(offset, U8.times(nbytes)).spread(max(nbytes, 2))
-        if 8 % bits:
-            pairs = (min(byte + half, nbytes - 1) for byte, _ in places for half in (0, 1))
-            holders = shuffle(loaded, loaded, pairs).view(U16)
-        else:
-            holders = shuffle(loaded, loaded, (byte for byte, _ in places))
+        holders = shuffle(loaded, loaded, (byte for byte, _ in places))
         shifts = vector([const(bit ^ flip, U32) for _, bit in places])
         return [holders.to(U32) >> shifts + first_bit & mask]
+
+    def _load_3_bits(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
+        """Up to 16. They may cross into the next byte, but not out of the three that 8 of them fill."""
+        memory, offset = self.code.memory(slot.memory, "input"), self.locate(slot, column >> 3 << 3)[0]
+        if count == 16:
+            # Two words that overlap stay within the six bytes.
+            words = vector([memory.load(offset + at, U32).spread(8) for at in (0, 2)])
+            return [words >> vector([const(3 * lane - 16 * (lane // 8), U32) for lane in range(16)]) & 7]
+        [word] = _load_words(memory, offset, 3, 1)
+        found = [word >> ((column & 7) + index).to(U32) * 3 & 7 for index in range(count)]
+        return found if self.machine.threads else [vector(found)]
 
     def store_each(
         self, slot: Slot, column: Expr, fields: Sequence[Expr], *, streaming: bool = False
