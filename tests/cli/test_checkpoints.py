@@ -114,7 +114,8 @@ def test_gptqmodel_is_told_of_the_layers_that_stay(run):
         assert f"-:^{re.escape(LAST)}$" in read_settings(folder)["dynamic"]
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4_modelopt", pytest.param("ct_int4", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["nvfp4_modelopt", "ct_int4"])
 def test_a_gpu_writes_the_same_files(run, gpu, scheme):
     write_folder(MODEL, dtype="bfloat16")
     other = {"nvfp4_modelopt": "nvfp4_gguf", "ct_int4": "q4_0"}[scheme]

@@ -13,7 +13,7 @@ from tests.weights.reference import GROUPED, Quantised, assert_tensors, gptq_wor
 pytestmark = pytest.mark.usefixtures("_affordable_kernels")
 
 quantize, dequantize = rs.weights.quantize, rs.weights.dequantize
-SAMPLE = ("fp8_block_ct", "ct_int4_asym", "nvfp4_ct", "q5_0", "q4_k", "nf4_double")
+SAMPLE = ("nvfp4_ct", "q5_0", "q4_k", "nf4_double")
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_as_built_for_older_x86(cpu, processor):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("case", WRITTEN)
 def test_a_gpu_gives_the_cpus_bits_for_a_large_stack(gpu, case, dtype):
-    if gpu.compiles_slowly and (case not in SAMPLE or dtype == "float16"):
+    if gpu.compiles_slowly and (case not in (*SAMPLE, "fp8_block_ct", "ct_int4_asym") or dtype == "float16"):
         pytest.skip("this device compiles slowly, so it takes a sample of the formats")
     w, scheme = np.stack([weight(136, 1280, dtype, seed) for seed in range(2)]), scheme_of(case)
     expected = quantize(w, scheme, **options_of(case))

@@ -12,7 +12,7 @@ import restride as rs
 from restride._cli import main
 from tests.support.backends import need, unavailable
 from tests.support.processes import in_new_process
-from tests.weights.models import in_transformers, logits_of, write_random_model
+from tests.weights.models import in_transformers, loaded, logits_of, write_random_model
 from tests.weights.test_loaders import quantised
 
 FOLDERS = [
@@ -38,7 +38,10 @@ def check_loads(model_type, steps):
     model = need("gptqmodel").GPTQModel.load(
         folder, device="cpu", backend=backend, dtype=need("torch").float16
     )
-    for logits in (logits_of(model), in_transformers(folder)):
+    # Left to choose, it would compile a kernel in C++.
+    config = need("transformers").AutoConfig.from_pretrained(folder)
+    config.quantization_config["backend"] = "torch_awq" if backend == "awq_torch" else backend
+    for logits in (logits_of(model), logits_of(loaded(folder, config=config))):
         np.testing.assert_allclose(logits, in_transformers("plain"), atol=2e-3, err_msg=steps)
 
 
@@ -69,4 +72,5 @@ def test_gptqmodel(tmp_path):
     for module in ("gptqmodel", "optimum", "bitsandbytes"):
         if not importlib.util.find_spec(module):
             unavailable("gptqmodel", f"{module} is not installed")
-    assert "checked" in in_new_process(check_all, str(tmp_path), env={"HF_HUB_OFFLINE": "1"})
+    environment = {"HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+    assert "checked" in in_new_process(check_all, str(tmp_path), env=environment)
