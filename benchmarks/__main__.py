@@ -99,7 +99,7 @@ def measure(group, arguments):
         # It needs the extra `test`.
         from benchmarks import formats
 
-        return formats.rows(arguments.device, partial(is_wanted, arguments))
+        return formats.rows(arguments.device, partial(is_wanted, arguments), bool(arguments.peers))
     if group == "growth":
         return each_case("large", arguments, growth)
     on_device = partial(MEASURE[arguments.device], chosen=arguments.peers, options={"tune": arguments.tune})

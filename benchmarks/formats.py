@@ -1,6 +1,7 @@
 """Whole calls of `quantize` and `dequantize` in each scheme, beside a copy and the format's own library.
 
-The libraries are called as the tests call them. Every result is checked.
+The libraries are called as the tests call them. Results are compared with theirs only on the CPU: on a GPU they round
+some steps differently.
 """
 
 import json
@@ -19,130 +20,124 @@ from tests.weights.reference import gptq_words
 
 SHAPE = (11008, 4096)
 DTYPES = ("bfloat16", "float16")
-_ON_THE_CPU_ONLY = ("mlx", "q4", "q5", "q8", "mxfp4_gguf")
+_ON_THE_CPU_ONLY = ("mlx", "q", "iq", "mxfp4_gguf", "nvfp4_gguf")
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
-def _put(bench, values):
-    if bench.device == "cuda":
-        return oracles.as_torch(values.copy()).cuda()
-    return bench.put(values) if values.ndim else values
-
-
-def _get(bench, array):
-    return oracles.as_numpy(array) if bench.device == "cuda" else bench.get(array)
-
-
 @lru_cache(maxsize=1)
-def _weight(shape, dtype):
-    return np.resize(np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(numpy_dtype(dtype)), shape)
+def _weight(dtype):
+    return np.resize(np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(numpy_dtype(dtype)), SHAPE)
 
 
-def _library(bench, name, w):
-    """Its call, if it is installed and runs on this device."""
-    if bench.device == "opencl" or (bench.device != "cpu" and name.startswith(_ON_THE_CPU_ONLY)):
-        return None
-    call = partial(oracles.QUANTISERS[name], oracles.as_torch(w).to(bench.device))
-    try:
-        return call, *call()
-    except pytest.skip.Exception:
-        return None
+def _check_values(result, expected):
+    assert np.array_equal(result, expected), "restride gave a wrong result"
 
 
-def _timed(bench, call, arrays, library):
-    seconds = beside_copy(bench, call, sum(each.nbytes for each in arrays))
-    return seconds | ({"library": bench.whole_call(library)} if library else {})
+class _Rows:
+    def __init__(self, device, with_libraries):
+        self._bench, self._device = BENCHES[device](), device
+        self._with_libraries = with_libraries and device != "opencl"
+
+    def _put(self, values):
+        if self._device == "cuda":
+            return oracles.as_torch(values.copy()).cuda()
+        return self._bench.put(values) if values.ndim else values
+
+    def _get(self, array):
+        return oracles.as_numpy(array) if self._device == "cuda" else self._bench.get(array)
+
+    def _library(self, name, make_call):
+        """Its call and that call's result, if it is installed and runs on this device."""
+        if self._with_libraries and (self._device == "cpu" or not name.startswith(_ON_THE_CPU_ONLY)):
+            try:
+                return (call := make_call()), call()
+            except pytest.skip.Exception:
+                pass
+        return None, None
+
+    def _quantiser(self, name, w):
+        return self._library(
+            name, lambda: partial(oracles.QUANTISERS[name], oracles.as_torch(w).to(self._device))
+        )
+
+    def _timed(self, call, arrays, library):
+        seconds = beside_copy(self._bench, call, sum(each.nbytes for each in arrays))
+        return seconds | ({"library": self._bench.whole_call(library)} if library else {})
+
+    def _reading(self, scheme, tensors, expected, library=None):
+        on_device = {key: each if key == _STATE else self._put(each) for key, each in tensors.items()}
+        call = partial(rs.weights.dequantize, on_device, scheme, dtype=expected.dtype)
+        _check_values(self._get(call()), expected)
+        return self._timed(call, [expected, *tensors.values()], library)
+
+    def quantize(self, name, w):
+        scheme = name.split()[0]
+        call = partial(rs.weights.quantize, self._put(w), scheme, symmetric=name == scheme)
+        tensors = {key: self._get(each) for key, each in call().items()}
+        sample = np.float32(w[-64:])
+        error = np.linalg.norm(rs.weights.dequantize(tensors, scheme)[-64:] - sample)
+        assert error < 0.15 * np.linalg.norm(sample), "restride gave a wrong result"
+        library, theirs = self._quantiser(name, w)
+        for key, values in theirs[0].items() if theirs and self._device == "cpu" else ():
+            check("restride", tensors[key], oracles.as_numpy(values))
+        return self._timed(call, [w, *tensors.values()], library)
+
+    def dequantize(self, name, w):
+        scheme = name.split()[0]
+        tensors = rs.weights.quantize(w, scheme, symmetric=name == scheme)
+        expected = rs.weights.dequantize(tensors, scheme, dtype=w.dtype)
+        _, library = self._quantiser(name, w)[1] or (None, None)
+        if library and self._device == "cpu":
+            _check_values(expected, library().float().numpy().astype(w.dtype))
+        return self._reading(scheme, tensors, expected, library)
+
+    def records(self, scheme, w):
+        """Those that ggml wrote, over and over."""
+        blocks, values = formats.tensors_of(scheme)["blocks"], formats.values_of(scheme).astype(w.dtype)
+        blocks = np.resize(blocks, (len(w), w.shape[1] * blocks.shape[1] // values.shape[1]))
+        library, _ = self._library(scheme, lambda: partial(oracles.gguf_values, scheme, blocks))
+        return self._reading(scheme, {"blocks": blocks}, np.resize(values, w.shape), library)
+
+    def nf4(self, case, w):
+        tensors = formats.tensors_of(case)
+        state = json.loads(tensors[_STATE].tobytes()) | {"shape": w.shape, "dtype": w.dtype.name}
+        tensors[_STATE] = np.frombuffer(json.dumps(state).encode(), np.uint8).copy()
+        tensors["weight"] = np.random.default_rng(0).integers(0, 256, (w.size // 2, 1), np.uint8)
+        for key, per in (("weight.absmax", 64), ("weight.nested_absmax", 64 * 256)):
+            if key in tensors:
+                tensors[key] = np.resize(tensors[key], w.size // per)
+        expected = rs.weights.dequantize(tensors, "nf4", dtype=w.dtype)
+        library, theirs = self._library(case, partial(oracles.bitsandbytes_reader, tensors, self._device))
+        if library and self._device == "cpu":
+            _check_values(expected, oracles.as_numpy(theirs))
+        return self._reading("nf4", tensors, expected, library)
+
+    def gptq(self, bits, w):
+        rng, (n, k) = np.random.default_rng(0), w.shape
+        codes, zeros = rng.integers(0, 1 << bits, (32, k)), rng.integers(0, 1 << bits, (32, k // 128))
+        tensors = {
+            "qweight": np.tile(gptq_words(codes, bits).T, n // 32).copy(),
+            "qzeros": np.tile(gptq_words(zeros.T, bits), n // 32),
+            "scales": np.full((k // 128, n), 1 / 64, np.float16),
+        }
+        values = ((codes - zeros.repeat(128, 1)) / 64).astype(w.dtype)
+        return self._reading("gptq_v2", tensors, np.resize(values, w.shape))
 
 
-def _quantize(bench, name, w):
-    scheme = name.split()[0]
-    call = partial(rs.weights.quantize, _put(bench, w), scheme, symmetric=name == scheme)
-    tensors = {key: _get(bench, each) for key, each in call().items()}
-    sample = np.float32(w[-64:])
-    error = np.linalg.norm(rs.weights.dequantize(tensors, scheme)[-64:] - sample)
-    assert error < 0.15 * np.linalg.norm(sample), "restride gave a wrong result"
-    library, theirs, _ = _library(bench, name, w) or (None, {}, None)
-    # On a GPU, PyTorch multiplies by the inverse of a constant that it divides by on a CPU.
-    for key in theirs if bench.device == "cpu" else ():
-        check("restride", tensors[key], oracles.as_numpy(theirs[key]))
-    return _timed(bench, call, [w, *tensors.values()], library)
-
-
-def _dequantize(bench, scheme, tensors, expected, library=None):
-    on_device = {key: each if key == _STATE else _put(bench, each) for key, each in tensors.items()}
-    call = partial(rs.weights.dequantize, on_device, scheme, dtype=expected.dtype)
-    assert np.array_equal(_get(bench, call()), expected), "restride gave a wrong result"
-    return _timed(bench, call, [expected, *tensors.values()], library)
-
-
-def _dequantize_written(bench, name, w):
-    scheme = name.split()[0]
-    tensors = rs.weights.quantize(w, scheme, symmetric=name == scheme)
-    expected = rs.weights.dequantize(tensors, scheme, dtype=w.dtype)
-    *_, library = _library(bench, name, w) or [None]
-    if library and bench.device == "cpu":
-        theirs = library().float().numpy().astype(w.dtype)
-        assert np.array_equal(expected, theirs), "restride gave a wrong result"
-    return _dequantize(bench, scheme, tensors, expected, library)
-
-
-def _dequantize_records(bench, scheme, w):
-    """The library's own records, over and over."""
-    blocks, values = formats.tensors_of(scheme)["blocks"], formats.values_of(scheme).astype(w.dtype)
-    blocks = np.resize(blocks, (len(w), w.shape[1] * blocks.shape[1] // values.shape[1]))
-    try:
-        library = partial(oracles.gguf_values, scheme, blocks) if bench.device == "cpu" else None
-        library and library()
-    except pytest.skip.Exception:
-        library = None
-    return _dequantize(bench, scheme, {"blocks": blocks}, np.resize(values, w.shape), library)
-
-
-def _dequantize_nf4(bench, w, *, is_double):
-    rng, tensors = np.random.default_rng(0), formats.tensors_of("nf4_double" if is_double else "nf4")
-    state = json.loads(tensors[_STATE].tobytes()) | {"shape": w.shape, "dtype": w.dtype.name}
-    tensors[_STATE] = np.frombuffer(json.dumps(state).encode(), np.uint8).copy()
-    tensors["weight"] = rng.integers(0, 256, (w.size // 2, 1), np.uint8)
-    tensors["weight.absmax"] = np.resize(tensors["weight.absmax"], w.size // 64)
-    if is_double:
-        tensors["weight.nested_absmax"] = np.resize(tensors["weight.nested_absmax"], w.size // 64 // 256)
-    expected = rs.weights.dequantize(tensors, "nf4", dtype=w.dtype)
-    try:
-        library = oracles.bitsandbytes_reader(tensors, bench.device) if bench.device != "opencl" else None
-    except pytest.skip.Exception:
-        library = None
-    if library:
-        assert np.array_equal(expected, oracles.as_numpy(library())), "restride gave a wrong result"
-    return _dequantize(bench, "nf4", tensors, expected, library)
-
-
-def _dequantize_gptq(bench, bits, w):
-    rng, (n, k) = np.random.default_rng(0), w.shape
-    codes, zeros = rng.integers(0, 1 << bits, (32, k)), rng.integers(0, 1 << bits, (32, k // 128))
-    tensors = {
-        "qweight": np.tile(gptq_words(codes, bits).T, n // 32).copy(),
-        "qzeros": np.tile(gptq_words(zeros.T, bits), n // 32),
-        "scales": np.full((k // 128, n), 1 / 64, np.float16),
-    }
-    values = ((codes - zeros.repeat(128, 1)) / 64).astype(w.dtype)
-    return _dequantize(bench, "gptq_v2", tensors, np.resize(values, w.shape))
-
-
-def rows(device, is_wanted, shape=SHAPE):
-    bench = BENCHES[device]()
+def rows(device, is_wanted, with_libraries):
+    measures = _Rows(device, with_libraries)
     jobs = {
-        **{f"quantize {name}": partial(_quantize, bench, name) for name in oracles.QUANTISERS},
-        **{f"dequantize {name}": partial(_dequantize_written, bench, name) for name in oracles.QUANTISERS},
+        **{f"quantize {name}": partial(measures.quantize, name) for name in oracles.QUANTISERS},
+        **{f"dequantize {name}": partial(measures.dequantize, name) for name in oracles.QUANTISERS},
         **{
-            f"dequantize {name}": partial(_dequantize_records, bench, name)
-            for name in formats.READ_ONLY
-            if "blocks" in formats.META[name]["dtypes"]
+            f"dequantize {case.replace('_double', ' double')}": partial(
+                measures.nf4 if case.startswith("nf4") else measures.records, case
+            )
+            for case in formats.READ_ONLY
         },
-        "dequantize nf4": partial(_dequantize_nf4, bench, is_double=False),
-        "dequantize nf4 double": partial(_dequantize_nf4, bench, is_double=True),
-        **{f"dequantize gptq {bits}-bit": partial(_dequantize_gptq, bench, bits) for bits in (2, 3, 8)},
+        **{f"dequantize gptq {bits}-bit": partial(measures.gptq, bits) for bits in (2, 3, 8)},
     }
     for dtype in DTYPES:
         for job, measure in jobs.items():
             if is_wanted(name := f"{job}, {dtype}"):
-                yield name, measure(_weight(shape, dtype))
+                yield name, measure(_weight(dtype))

@@ -336,3 +336,4 @@ def test_info_lists_tensors(run):
         assert re.search(rf"{LAST}.weight +bfloat16 +\(16, 128\) +4,096", report := run(f"info {path}"))
         assert f"{len(MODEL)} tensors, {sum(each.nbytes for each in MODEL.values()):,} bytes" in report
     assert "Scheme: none" in run("info in")
+    assert "no such file or folder" in run.refuses("info elsewhere")

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.processes import ROOT
 
 
@@ -29,3 +31,10 @@ def test_small_is_timed_beside_a_checkout_as_plans_and_as_calls(tmp_path):
     assert list(tables) == ["small beside", "small convert beside"]
     assert all(list(rows["tiny"]) == ["restride", "other"] for rows in tables.values())
     assert printed.count("geometric mean") == 2
+
+
+@pytest.mark.slow
+def test_formats_runs_only_the_rows_asked_for(tmp_path):
+    path, rows = tmp_path / "run.json", ["quantize q4_1, float16", "dequantize nf4 double, float16"]
+    run_module("benchmarks", "formats", "--peers", "--match", *rows, "--json", path)
+    assert list(json.loads(path.read_text())["seconds"]["formats"]) == rows

@@ -99,6 +99,15 @@ def test_onnx_runtime_reads_back_the_dequantised_weight(k, group, symmetric):
     )
 
 
+def test_onnx_runtime_reads_float_zero_points_alike():
+    tensors = rs.weights.quantize(weight(11, 75), "matmulnbits")
+    tensors["qzeros"] = np.random.default_rng(0).uniform(0, 15, tensors["scales"].shape).astype(np.float32)
+    expected = matmul_n_bits(np.eye(75, dtype="f4"), tensors).T
+    np.testing.assert_allclose(
+        rs.weights.dequantize(tensors, "matmulnbits", k=75), expected, rtol=1e-6, atol=1e-6
+    )
+
+
 def test_the_linear_layers_of_distilgpt2_run_in_onnx_runtime():
     hub = need("huggingface_hub")
     try:
