@@ -67,12 +67,9 @@ class Frames(Subject):
         """The names of those that are read."""
 
         self.result_dtype = tensors.result_dtype
-        self.aliases = {
-            **tensors.aliases,
-            # A GPU's kernel has a parameter for the source, which it does not read if it has a loader.
-            SRC: DST,
-            **{f"frames{plane}": f"{name}_plane" for plane, name in self._planes.items()},
-        }
+        planes = {f"frames{plane}": f"{name}_plane" for plane, name in self._planes.items()}
+        # A GPU's kernel has a parameter for the source. With a loader it is not read, but must still be a buffer.
+        self.aliases = {**tensors.aliases, **planes, SRC: next(iter(planes.values()))}
         self.pointers = [
             *(
                 Parameter("const void *", f"{name}_plane", f"the first row of plane {plane}")
