@@ -19,6 +19,7 @@ _TENSORS = {
         {"dtype": "float16", "sizes": {"C": 3}, "std": [2, 3, 4]},
     ),
     "from an image": (rs.Format("H|W4w", "int8"), "WH", {"dtype": "bfloat16", "mean": 0.5}),
+    "tiles that hang over": (rs.Format("NCW", "float16"), "NWC", {"dtype": "float32", "std": 3}),
     "4 bits": (rs.Format("OI", "float32"), rs.Format("OI", "uint4", quant=_SCALES), {}),
     "many means": (rs.Format("CW", "float64"), "WC", {"dtype": "float32", "mean": list(range(40))}),
 }

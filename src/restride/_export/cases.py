@@ -31,8 +31,8 @@ _VECTOR_BYTES = (64, 32, 16)
 _LONG_LOOPS, _SHORT_INDICES = 1 << 44, 1 << 25
 """The elements of a sample: so many that no loop seems short, or so few that 32 bits count them."""
 _GPU_THREADS = 256
-_LONGEST_SIDES = (1024, 32, 16)
-"""A GPU's tile needs loops that are longer than its sides, so smaller tiles stand behind the best."""
+_LONGEST_SIDES = (1024, 64, 32, 16)
+"""A GPU's tile needs loops of over half its sides, so smaller tiles stand behind the best."""
 
 
 class Case(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.lazy import lazy
-from restride._base.symbols import is_known, known_divisor
+from restride._base.symbols import hint, is_known, known_divisor
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import MAX_PERIOD
 from restride._codegen.lower.surfaces import WORD_BYTES
@@ -75,7 +75,7 @@ class Geometry:
             return None
         level = [level for level, extent in enumerate(self.extents) if extent > 1][len(self.run) - 1]
         steps = ceil_div(self.dst_sector - self.rule.dst.size, self.run[-1].steps[DST])
-        if self.extents[level] == self.nest.loops[level].extent or 3 * steps > self.extents[level]:
+        if is_known(self.extents[level], self.nest.loops[level].extent) or 3 * steps > self.extents[level]:
             return None
         return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
 
@@ -96,7 +96,11 @@ class Geometry:
         strides: dict[int, int] = {}
         self.run_bytes = self.rule.src.size
         skipped = max(SECTOR_BYTES * self.rule.src_packing.per_byte, self.src_word)
-        while moving and abs(tile[moving[0]].steps[SRC]) < self.run_bytes + skipped:
+        while moving:
+            gap = abs(tile[moving[0]].steps[SRC]) - self.run_bytes
+            # Rows are right however near they lie, so only joining them needs a guard.
+            if hint(gap) >= skipped or gap >= skipped:
+                break
             level = moving.pop(0)
             strides[level] = tile[level].steps[SRC]
             self.run_bytes += (fetched[level].extent - 1) * abs(strides[level])
@@ -121,7 +125,9 @@ class Geometry:
         for bound in self.nest.valid:
             if bound.track in loop.steps:
                 reachable = ceil_div(bound.limit - self.nest.origin[bound.track], loop.steps[bound.track])
-                return Loop(max(1, min(loop.extent, reachable)), loop.steps)
+                # Room for padding does no harm, so only leaving it out needs a guard.
+                is_shorter = hint(reachable) < loop.extent and reachable < loop.extent
+                return Loop(max(1, reachable), loop.steps) if is_shorter else loop
         return loop
 
     @property

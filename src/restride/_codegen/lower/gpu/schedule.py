@@ -43,6 +43,8 @@ _GATHERED_BYTES = 16 << 20
 """Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
 _ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
 """Runs that start inside sectors pay at each end, so their tiles are larger."""
+_SHORT_SIDE = 4
+"""A tile of which only one row in so many exists, as for a batch of one, still beats a gather."""
 
 
 def gpu_schedule(work: Work, surfaces: Surfaces, target: GpuTarget, knobs: GpuKnobs = GpuKnobs()) -> Schedule:
@@ -95,7 +97,7 @@ def _tile_schedule(
         )
     ranked = ranked[min(knobs.choice, len(ranked) - 1) :]
     tile = (
-        next(filter(None, (_over(whole, each, limits) for each in ranked)), None)
+        next(filter(None, (_over(whole, each, limits, is_lasting=bool(longest)) for each in ranked)), None)
         if whole.is_open
         else ranked[0]
     )
@@ -122,17 +124,21 @@ def _with_slack(limits: GroupLimits, whole: Nest) -> GroupLimits:
     return limits if is_aligned else limits._replace(stage_bytes=limits.stage_bytes * 7 // 8)
 
 
-def _over(nest: Nest, found: Geometry, limits: GroupLimits) -> Geometry | None:
+def _over(nest: Nest, found: Geometry, limits: GroupLimits, *, is_lasting: bool) -> Geometry | None:
     """A tile that was found for sample extents, over a nest of open ones. A loop that it covers gets pinned."""
-    extents = tuple(
-        extent if extent == 1 or loop.extent > extent else int(loop.extent)
-        for loop, extent in zip(nest.loops, found.extents, strict=True)
-    )
-    loops = (
-        Loop(extent, loop.steps) if extent > 1 and loop.extent == extent else loop
-        for loop, extent in zip(nest.loops, extents, strict=True)
-    )
-    tile = Geometry(replace(nest, loops=tuple(loops)), found.rule, extents, limits.words)
+
+    def covers(loop: Loop, side: int) -> bool:
+        if is_lasting and is_open(loop.extent):
+            # With no other tile to turn to, it may hang over: a loop just longer than it wastes half, too.
+            return side > _SHORT_SIDE and loop.extent <= side // 2
+        return side > 1 and loop.extent <= side
+
+    loops, extents = list(nest.loops), list(found.extents)
+    for level, loop in enumerate(nest.loops):
+        if covers(loop, extents[level]):
+            extents[level] = int(loop.extent)
+            loops[level] = Loop(extents[level], loop.steps)
+    tile = Geometry(replace(nest, loops=tuple(loops)), found.rule, tuple(extents), limits.words)
     tile = (found.overlap and tile.overlapping()) or tile
     return tile if limits.holds(tile) and tile.is_usable else None
 
