@@ -32,6 +32,13 @@ EXPORTS = {name: Sample(*each) for name, each in _TENSORS.items()}
 EXPORTS |= {name: FrameSample(*each) for name, each in _FRAMES.items()}
 
 
+_FINDS_A_PLATFORM = """
+#define CL_TARGET_OPENCL_VERSION 120
+#include <CL/cl.h>
+int main(void) { cl_uint count = 0; clGetPlatformIDs(0, NULL, &count); return !count; }
+"""
+
+
 def exported(which, folder, target):
     """The sources, with the self-test's."""
     sample = EXPORTS[which] if which in EXPORTS else random_sample(which)
@@ -44,12 +51,13 @@ def check_passes(program):
 
 
 @pytest.fixture
-def opencl_compiler(opencl):
-    OPENCL.check_installed()
+def opencl_compiler(opencl, tmp_path):
+    """A C program sees only the system's drivers, and not the one that pip brings for pyopencl."""
+    (probe := tmp_path / "probe.c").write_text(_FINDS_A_PLATFORM)
     try:
-        run("gcc", "-E", "-x", "c", "-", input=b"#include <CL/cl.h>")
+        run(*OPENCL.build([probe], tmp_path / "probe"))
     except AssertionError:
-        unavailable(OPENCL.needs, "CL/cl.h is not installed")
+        unavailable(OPENCL.needs, "the system lacks CL/cl.h, libOpenCL or a driver")
     return OPENCL
 
 

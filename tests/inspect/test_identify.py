@@ -73,7 +73,7 @@ def test_finds_the_gap_after_each_row(pitch, option):
 )
 def test_finds_nibbles_with_their_order_and_zero_point(added, first_is_high, options):
     x = np.random.default_rng(0).integers(-8, 8, (7, 9), "int8")
-    codes = np.append(x.T + added & 15, 3).astype("uint8")
+    codes = np.append(x.T + added & 15, np.uint8(3)).astype("uint8")
     high, low = (codes[::2], codes[1::2]) if first_is_high else (codes[1::2], codes[::2])
     assert texts(rs.identify(high << 4 | low, x, "NK")) == [f"KN; {options}"]
 
