@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,7 @@ def test_the_header_says_what_the_function_does(tmp_path):
         assert words in text
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no star in a name")
 def test_the_folder_is_not_in_the_files(restride):
     for folder in ("plain", "a*/#error b/*"):
         restride(f"export {shlex.quote(folder)} --name f {PLAIN}")
