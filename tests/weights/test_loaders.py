@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.backends import need, unavailable
+from tests.support.backends import need
 from tests.weights.models import in_mlx, in_transformers, loaded, logits_of, write_random_model
 from tests.weights.oracles import library
 
@@ -109,7 +109,7 @@ def test_a_pretrained_model_still_knows_a_capital(run):
             name, allow_patterns=["*.json", "model.safetensors"]
         )
     except OSError as error:
-        unavailable("network", f"{name} cannot be downloaded: {error}")
+        pytest.skip(f"{name} cannot be downloaded, and not every mirror has it: {error}")
     folder = quantised(run, "ct_int4 --group 32", folder)
     np.testing.assert_array_equal(logits_of(model := loaded(folder)), in_transformers("plain"))
     tokenizer = need("transformers").AutoTokenizer.from_pretrained(folder)
