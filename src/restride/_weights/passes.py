@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import string
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -200,6 +201,18 @@ class Passes:
             return Laid.array(self.temporary((experts, n, k), element if element.kind == "float" else UINT8))
         part = self.temporary((experts, n, ceil_div(k * tensor.field.dtype.bits, 8)), UINT8)
         return Laid(part, storage("ENK", tensor.field.dtype))
+
+    @contextmanager
+    def written_in_rows(
+        self, layer: Layer, scheme: Scheme, results: Mapping[str, Part]
+    ) -> Iterator[dict[str, Part]]:
+        """The results as a sweep can write them. Those that do not lie in rows are moved into place afterwards."""
+        apart = [tensor for tensor in scheme.present(layer) if not tensor.lies_in_rows]
+        rooms = {tensor.key: self.rows_for(tensor, layer, scheme) for tensor in apart}
+        yield {**results, **{key: room.part for key, room in rooms.items()}}
+        for tensor in apart:
+            result = Laid.of(results[tensor.key], tensor, layer, scheme)
+            self.move(rooms[tensor.key], result, sizes_of(tensor, layer, scheme))
 
     def sweep(self, sweep: Sweep, bound: Memories, extents: Extents, dtype: DType = FLOAT32) -> None:
         """`dtype` is that of the floats which it makes."""

@@ -15,16 +15,7 @@ from restride._describe.placement import ArraySpec
 from restride._format.groups import WEIGHTS, Fit
 from restride._plan import Task, Types
 from restride._weights.limits import absent_when_written, check_sizes
-from restride._weights.passes import (
-    USUAL_GROUPS,
-    Laid,
-    Memories,
-    Part,
-    Passes,
-    extents_of,
-    has_overall_field,
-    sizes_of,
-)
+from restride._weights.passes import USUAL_GROUPS, Memories, Part, Passes, extents_of, has_overall_field
 from restride._weights.schemes import SCHEMES
 from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
 from restride._weights.tiles import quantise_in_tiles
@@ -101,17 +92,8 @@ class QuantizeTask(Task):
             extremes = passes.given(RANGE, 1) if RANGE in self.arrays else passes.overall_range(w)
             overall = bound.range_slot(extremes, EXPERT)
 
-        apart = [tensor for tensor in scheme.present(layer) if not tensor.lies_in_rows]
-        rooms = {tensor.key: passes.rows_for(tensor, layer, scheme) for tensor in apart}
-        dst = bound.reading(
-            passes, layer, scheme, {**results, **{key: room.part for key, room in rooms.items()}}
-        )
-        src = bound.slot(Slot("w", dtype), w, layer.experts * layer.n)
-        span = math.gcd(layer.k, layer.group, USUAL_GROUPS[-1])
-        passes.sweep(Encode(src, dst, rounding, span, ranges, overall), bound, extents_of(layer, scheme))
-        for tensor in apart:
-            passes.move(
-                rooms[tensor.key],
-                Laid.of(results[tensor.key], tensor, layer, scheme),
-                sizes_of(tensor, layer, scheme),
-            )
+        with passes.written_in_rows(layer, scheme, results) as parts:
+            dst = bound.reading(passes, layer, scheme, parts)
+            src = bound.slot(Slot("w", dtype), w, layer.experts * layer.n)
+            span = math.gcd(layer.k, layer.group, USUAL_GROUPS[-1])
+            passes.sweep(Encode(src, dst, rounding, span, ranges, overall), bound, extents_of(layer, scheme))

@@ -195,21 +195,12 @@ class _Source:
         largest = None
         if has_overall_field(dst) and not has_overall_field(scheme):
             largest = bound.range_slot(passes.overall_range(self._used_scales(rows)), EXPERT)
-        apart = [tensor for tensor in dst.present(written) if not tensor.lies_in_rows]
-        rooms = {tensor.key: passes.rows_for(tensor, written, dst) for tensor in apart}
-        reading = bound.reading(
-            passes, written, dst, {**results, **{key: room.part for key, room in rooms.items()}}
-        )
-        bound.parts[FAULT] = passes.result(FAULT, ArraySpec.dense((2,), INT32))
         assert dst.hold
         extents = extents._replace(new_blocks=extents_of(written, dst))
-        passes.sweep(Transcode(src, span, Writing(reading, dst.hold), largest), bound, extents)
-        for tensor in apart:
-            passes.move(
-                rooms[tensor.key],
-                Laid.of(results[tensor.key], tensor, written, dst),
-                sizes_of(tensor, written, dst),
-            )
+        with passes.written_in_rows(written, dst, results) as parts:
+            writing = Writing(bound.reading(passes, written, dst, parts), dst.hold)
+            bound.parts[FAULT] = passes.result(FAULT, ArraySpec.dense((2,), INT32))
+            passes.sweep(Transcode(src, span, writing, largest), bound, extents)
 
     def _used_scales(self, rows: Mapping[str, Part]) -> Part:
         """Those of groups that are all zeros count as 0."""

@@ -10,14 +10,14 @@ from restride._cli.checkpoints.checkpoint import Checkpoint, is_model_float, map
 from restride._cli.checkpoints.methods import Claim, Quantization
 from restride._cli.checkpoints.names import prefix_of
 from restride._cli.files.tensors import FileTensor, quoted
-from restride._weights import WHOLE, Findings, Scheme, Stored15, examine, gather
+from restride._weights import COMPRESSED, WHOLE, Findings, Scheme, Stored15, examine, gather
 
 _OF_ACTIVATIONS = {
     f"{place}_{kind}"
     for place in ("input", "output", "q", "k", "v", "kv")
     for kind in ("scale", "global_scale", "zero_point")
 }
-_METHODS_WITH_ACTIVATIONS = ("compressed-tensors", "fp8", "modelopt")
+_METHODS_WITH_ACTIVATIONS = (COMPRESSED, "fp8", "modelopt")
 
 
 class StoredLayer(NamedTuple):
@@ -45,7 +45,7 @@ class StoredLayer(NamedTuple):
 
 class Layers:
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization, stored_15: Stored15) -> None:
-        self._checkpoint, self._quantization, self._stored_15 = checkpoint, quantization, stored_15
+        self._quantization, self._stored_15 = quantization, stored_15
         found = (
             _layer_of(tensor, scheme)
             for tensor in checkpoint.tensors.values()

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 
 from restride._cli.checkpoints.checkpoint import is_model_float
-from restride._cli.files.tensors import FileTensor
-from restride._weights import Scheme
+from restride._cli.files.tensors import FileTensor, Header
+from restride._weights import Layer, Scheme, specs_of
 
 HEAD = "lm_head"
 
@@ -64,6 +64,14 @@ def plain_layers(tensors: Iterable[FileTensor]) -> list[str]:
 def prefix_of(layer: str, scheme: Scheme) -> str:
     """What comes before the keys of its tensors."""
     return layer + ("_" if scheme.method == "mxfp4" else ".")
+
+
+def headers_of(name: str, layer: Layer, scheme: Scheme) -> dict[str, Header]:
+    """Those of a layer's tensors in a file, by key."""
+    return {
+        key: Header(prefix_of(name, scheme) + key, spec.dtype, spec.shape)
+        for key, spec in specs_of(layer, scheme).items()
+    }
 
 
 def fused_with(layer: str) -> list[str]:

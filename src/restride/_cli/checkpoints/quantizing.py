@@ -23,28 +23,20 @@ from restride._cli.checkpoints.checkpoint import (
 from restride._cli.checkpoints.describing import UNLOADED, Survey, describe
 from restride._cli.checkpoints.names import (
     fused_with,
+    headers_of,
     is_gpt_oss_stack,
     is_linear,
     is_stack,
     plain_layers,
-    prefix_of,
 )
 from restride._cli.checkpoints.settings import SECTION, Settings, copies_of_settings, files_with, is_composite
 from restride._cli.checkpoints.values import largest_magnitude, relative_error
 from restride._cli.checkpoints.writing import Written, check_target, computing, copying, write_checkpoint
 from restride._cli.files.convert import Progress
 from restride._cli.files.selection import excluding
-from restride._cli.files.tensors import FileTensor, Header, quoted
+from restride._cli.files.tensors import FileTensor, quoted
 from restride._describe.placement import ArraySpec
-from restride._weights import (
-    Layer,
-    QuantizeTask,
-    Scheme,
-    dequantize,
-    has_overall_field,
-    quantize_under,
-    specs_of,
-)
+from restride._weights import Layer, QuantizeTask, Scheme, dequantize, has_overall_field, quantize_under
 
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 """Their layers are Conv1D, which is [K, N]."""
@@ -78,10 +70,7 @@ def quantize_checkpoint(
             shape = weight.shape if weight.name != name else (weight.shape[0], *weight.shape[:0:-1])
             with naming(weight.name, "w"):
                 layer = layers[name] = task.layer(ArraySpec.dense(shape, weight.dtype))
-            headers = {
-                key: Header(prefix_of(name, scheme) + key, spec.dtype, spec.shape)
-                for key, spec in specs_of(layer, scheme).items()
-            }
+            headers = headers_of(name, layer, scheme)
             steps.append(computing(weight.name, headers, partial(rounder.quantized, name, layer)))
 
         taken = {weight.name for weight in weights.values()}

@@ -21,7 +21,7 @@ from restride._cli.checkpoints.methods import (
     Quantization,
     read_quantization,
 )
-from restride._cli.checkpoints.names import plain_layers, prefix_of
+from restride._cli.checkpoints.names import headers_of, plain_layers
 from restride._cli.checkpoints.settings import Settings, files_with, is_composite
 from restride._cli.checkpoints.writing import (
     Step,
@@ -33,7 +33,7 @@ from restride._cli.checkpoints.writing import (
 )
 from restride._cli.files.convert import Progress
 from restride._cli.files.tensors import FileTensor, Header, quoted
-from restride._weights import COMPRESSED, Layer, Scheme, Stored15, examine, gather, read_examined, specs_of
+from restride._weights import COMPRESSED, Layer, Scheme, Stored15, examine, gather, read_examined
 
 _NVFP4_INPUTS = {"nvfp4_modelopt": "input_scale", "nvfp4_ct": "input_global_scale"}
 """One is the inverse of the other."""
@@ -71,12 +71,8 @@ def repack_checkpoint(
         for layer, found in layers.examined():
             with naming(layer.prefix):
                 result = results[layer.name] = found.repacked(dst, is_symmetric=is_symmetric)
-            headers = {
-                key: Header(prefix_of(layer.name, dst) + key, spec.dtype, spec.shape)
-                for key, spec in specs_of(result, dst).items()
-            }
             compute = partial(_repacked, layer, dst, result, stored_15, device)
-            steps.append(computing(layer.codes.name, headers, compute))
+            steps.append(computing(layer.codes.name, headers_of(layer.name, result, dst), compute))
 
         group = quantization.claims[0].group
         plain = plain_layers(layers.others)
