@@ -144,6 +144,15 @@ def test_records_a_scale_and_a_presets_zero_point(restride):
     assert_equal(np.load("z.npy"), weights)
 
 
+def test_records_an_engines_rounding_and_limits(restride):
+    np.save("x.npy", np.float32([-99, 0.25, 1.25]))
+    restride("convert x.npy y.safetensors --from C --to 'C; dtype=int8; quant=0.5 half_away within -127:127'")
+    assert raw_tensors("y.safetensors") == {"x": ("I8", (3,), b"\x81\x01\x03")}
+    assert "quant=0.5 half_away within -127:127" in restride("info y.safetensors")
+    restride("convert y.safetensors z.npy --to C")
+    assert np.load("z.npy").tolist() == [-63.5, 0.5, 1.5]
+
+
 def test_recorded_codes_may_be_given_a_scale(restride):
     restride("convert x.npy y.safetensors --from NCHW --to NCHW4c --dtype int8")
     restride("convert y.safetensors z.npy --from 'NCHW4c; quant=0.5' --to NCHW")

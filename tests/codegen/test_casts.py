@@ -9,9 +9,9 @@ import pytest
 
 from tests.support import oracle
 from tests.support.internals import older_x86, portable_casts
-from tests.support.oracle import EXACT, FLOATS, INTEGERS, NUMBERS
+from tests.support.oracle import EXACT, FLOATS, FNUZ, INTEGERS, NUMBERS
 
-SHORT_FLOATS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+SHORT_FLOATS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", *FNUZ]
 RULES = [{"rounding": "toward_zero"}, {"saturate": True}, {"rounding": "toward_zero", "saturate": True}]
 
 
@@ -77,6 +77,17 @@ def test_truncating_and_saturating_to_a_float(backend, rules):
     pairs = list(itertools.product(sources, FLOATS))
     for given, wanted in pairs[2::17] if backend.compiles_slowly else pairs:
         check(backend, given, wanted, **rules)
+
+
+@pytest.mark.parametrize("name", FNUZ)
+@pytest.mark.slow("opencl")
+def test_amds_float8(backend, name):
+    others = ["float32", "float16", "float64", "int16", "float8_e4m3fn", *FNUZ]
+    for other in others[:1] if backend.compiles_slowly else others:
+        check(backend, other, name)
+        check(backend, name, other)
+    for rules in RULES:
+        check(backend, "float32", name, **rules)
 
 
 def test_truncating_to_an_integer(backend):

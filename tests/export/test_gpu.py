@@ -12,7 +12,9 @@ from tests.support.backends import need, unavailable
 
 slow = pytest.mark.slow
 _SCALES = rs.Quant(np.ones((1, 1), "float16"), np.ones((1, 1), "uint8"), {"O": 1, "I": 32})
+_NCNN = rs.Quant(np.ones(1, "float32"), block={"C": 1}, rounding="half_away", limits=(-127, 127))
 _TENSORS = {
+    "ncnn's codes": (rs.Format("CW", "float8_e4m3fnuz"), rs.Format("WC", "int8", quant=_NCNN), {}),
     "to an image": (
         rs.Format("HWC", "uint8"),
         "H|CW4c",

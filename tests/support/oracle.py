@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+FNUZ = ["float8_e4m3fnuz", "float8_e5m2fnuz"]
+"""AMD's, whose only NaN has the code of -0."""
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 NUMBERS = FLOATS + INTEGERS
 PACKED = ["int4", "uint4", "int2", "uint2"]
@@ -46,7 +48,7 @@ def rounded(values, name, *, toward_zero=False, saturate=False):
             np.ones_like(values), np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant
         )
         nearest = to_whole(values / quantum) * quantum
-        beyond = np.nan if name == "float8_e4m3fn" else np.inf
+        beyond = np.nan if name in ("float8_e4m3fn", *FNUZ) else np.inf
         overflow = np.where(saturate | (toward_zero & np.isfinite(values)), largest, beyond)
         result = np.where(abs(nearest) > largest, np.copysign(overflow, values), nearest)
         return result.astype(np.float64).astype(numpy_dtype(name))
@@ -110,7 +112,7 @@ def convert_values(
             floats = floats if mean is None else floats - real(mean)
         floats = floats if std is None else floats * (real(1) / real(std))
         numbers = exact(np.asarray(floats / real(quantise[0]) if quantise else floats))
-    if quantise and name not in FLOATS:
+    if quantise and name not in FLOATS + FNUZ:
         return _code(numbers, name, np.trunc if toward_zero else np.rint, quantise[1])
     return rounded(numbers, name, toward_zero=toward_zero, saturate=saturate or bool(quantise))
 

@@ -27,6 +27,8 @@ class DType:
     has_infinity: bool = True
     has_nan: bool = True
     has_sign: bool = True
+    has_negative_zero: bool = True
+    """AMD's "fnuz" types do not. That code is their only NaN, and their exponent has a bias of one more."""
     numpy_dtype: np.dtype[Any] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -64,13 +66,15 @@ class DType:
 
     @property
     def exponent_bias(self) -> int:
-        return (1 << self.bits - self.mantissa_bits - self.has_sign - 1) - 1
+        return (1 << self.bits - self.mantissa_bits - self.has_sign - 1) - self.has_negative_zero
 
     @property
     def largest_code(self) -> int:
         """The bits of a float type's largest finite value. The next are infinity, or NaN in a type that has none."""
         all_ones = (1 << self.bits - self.has_sign) - 1
-        return all_ones - (1 << self.mantissa_bits if self.has_infinity else self.has_nan)
+        return all_ones - (
+            1 << self.mantissa_bits if self.has_infinity else self.has_nan and self.has_negative_zero
+        )
 
     @property
     def largest_float(self) -> float:
@@ -139,7 +143,7 @@ def unsigned(bits: int) -> DType:
     return DTYPES[f"uint{bits}"]
 
 
-_UNCASTABLE_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fnuz", "e5m2fnuz")
+_UNCASTABLE_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz")
 
 DTYPES = {
     dtype.name: dtype
@@ -150,6 +154,8 @@ DTYPES = {
         DType("bfloat16", 16, "float", mantissa_bits=7),
         DType("float8_e4m3fn", 8, "float", mantissa_bits=3, has_infinity=False),
         DType("float8_e5m2", 8, "float", mantissa_bits=2),
+        DType("float8_e4m3fnuz", 8, "float", mantissa_bits=3, has_infinity=False, has_negative_zero=False),
+        DType("float8_e5m2fnuz", 8, "float", mantissa_bits=2, has_infinity=False, has_negative_zero=False),
         DType("float8_e8m0fnu", 8, "float", has_infinity=False, has_sign=False),
         DType("float4_e2m1fn", 4, "float", mantissa_bits=1, has_infinity=False, has_nan=False),
         *(DType(f"int{bits}", bits, "int") for bits in (2, 4, 8, 16, 32, 64)),

@@ -49,7 +49,8 @@ def export(
             "--quant",
             metavar="QUANT",
             help="The result's SCALE[:ZERO_POINT]. A dtype stands for an array that becomes an argument: \"float32 "
-            'per O:1" is a scale for each O, and "float16:uint8 per N:1,K:32" a pair for each 32 of a row.',
+            'per O:1" is a scale for each O, and "float16:uint8 per N:1,K:32" a pair for each 32 of a row. End it with '
+            '"half_away within -127:127" for the rounding and the limits of ncnn.',
         ),
     ] = None,
     pixel_format: Annotated[
@@ -143,14 +144,16 @@ def _with_quant(fmt: Format, option: str, text: str | None) -> Format:
 
     from restride._base.dtypes import as_dtype
     from restride._format.formats import Format
-    from restride._format.quant import Quant
+    from restride._format.quant import Quant, split_coding
 
     if text is None:
         return fmt
-    found = _QUANT.fullmatch(text.strip())
+    values, coding = split_coding(text)
+    found = _QUANT.fullmatch(values)
     if not found or any(word and word[0].isalpha() for word in found.groups()[:2]) != bool(found[3]):
         raise ArgumentError(
-            f'cannot read {option} {text!r}; write numbers as in 0.5:128, and arrays as in "float32:uint8 per O:1"'
+            f'cannot read {option} {text!r}; write numbers as in 0.5:128, and arrays as in "float32:uint8 per O:1"; '
+            '"half_away" and "within -127:127" may follow, in that order'
         )
     block = {axis.upper(): int(extent) for axis, extent in re.findall(r"(\w):(\d+)", found[3] or "")}
 
@@ -164,4 +167,4 @@ def _with_quant(fmt: Format, option: str, text: str | None) -> Format:
             raise ArgumentError(f"{option} has the list {word}; give one number, or a dtype for an array")
         return numbers[0]
 
-    return Format(fmt, quant=Quant(value(found[1]), value(found[2]), block))
+    return Format(fmt, quant=Quant(value(found[1]), value(found[2]), block, **coding))

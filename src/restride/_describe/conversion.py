@@ -37,6 +37,7 @@ from restride._describe.rule import (
 )
 from restride._describe.work import Work
 from restride._format.formats import check_holds_codes
+from restride._format.quant import USUAL_CODING, Coding
 from restride._format.storage import Sizes, Storage
 
 CHANNELS = "C"
@@ -52,6 +53,8 @@ class OperandSpec(NamedTuple):
     block: tuple[tuple[str, int], ...]
     """The axis of each of the array's dimensions, and a block's extent along it."""
     is_on_host: bool
+    coding: Coding = USUAL_CODING
+    """That of a scale's quant."""
 
     def widened(self) -> OperandSpec:
         """As the host passes it for arithmetic in float64."""
@@ -78,6 +81,9 @@ class Request(NamedTuple):
 
     def has(self, operand_name: str) -> bool:
         return any(spec.name == operand_name for spec in self.operands)
+
+    def operand(self, name: str) -> OperandSpec:
+        return next(spec for spec in self.operands if spec.name == name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,14 +266,20 @@ def _rule(request: Request, src: Storage, dst: Storage) -> Rule:
         raise ArgumentTypeError(
             f"cannot {action}: only real floats and integers have value rules; others move unchanged"
         )
-    return replace(rule, saturate=True) if rule.has(DST_SCALE) and wanted.kind == "float" else rule
+    if not rule.has(DST_SCALE):
+        return rule
+    scale = request.operand(DST_SCALE)
+    if scale.coding.half_away and request.toward_zero:
+        raise ArgumentError('rounding is "toward_zero", but the Quant of dst says "half_away"; give only one')
+    is_inverse = scale.coding.half_away and scale.is_on_host
+    return replace(rule, saturate=wanted.kind == "float", coding=scale.coding, has_inverse_scale=is_inverse)
 
 
 def _operands_used(request: Request, given: DType, wanted: DType) -> tuple[Operand, ...]:
     unused = set()
     for dtype, scale, zero_point in ((given, SRC_SCALE, SRC_ZERO_POINT), (wanted, DST_SCALE, DST_ZERO_POINT)):
         if request.has(scale):
-            check_holds_codes(dtype)
+            check_holds_codes(dtype, request.operand(scale).coding)
         if not dtype.is_integer:
             unused.add(zero_point)
     quants = {SRC_SCALE, SRC_ZERO_POINT, DST_SCALE, DST_ZERO_POINT}

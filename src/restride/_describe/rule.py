@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from restride._base.dtypes import UNPACKED, DType, Packing
 from restride._format.groups import DIVIDE, Grouping
+from restride._format.quant import USUAL_CODING, Coding
 from restride._format.sampling import Drawing, Resampling, Sampling
 
 SRC_SCALE, SRC_ZERO_POINT = "src_scale", "src_zero_point"
@@ -67,6 +68,9 @@ class Rule:
     """Its arithmetic is in float64, not float32."""
     fill_bounds: tuple[str, ...] | None = None
     """If padding holds its block's zero point: the counters outside whose bounds there is no block."""
+    coding: Coding = USUAL_CODING
+    has_inverse_scale: bool = False
+    """The destination's scale comes as its inverse, which the host has worked out."""
 
     def has(self, operand_name: str) -> bool:
         return any(operand.name == operand_name for operand in self.operands)
@@ -87,6 +91,11 @@ class Rule:
     def computes(self) -> bool:
         """Whether values pass through arithmetic."""
         return any(operand.name != FILL for operand in self.operands)
+
+    @property
+    def truncates_codes(self) -> bool:
+        """Ties go away from zero by adding almost a half, and then truncating."""
+        return self.toward_zero or self.coding.half_away
 
     @property
     def keeps_values(self) -> bool:
@@ -123,6 +132,6 @@ class Rule:
             steps = [f"move {self.src.bits} bits"]
         else:
             steps = ["dequantise"] * self.has(SRC_SCALE) + ["normalise"] * self.normalises
-            steps += ["quantise"] * self.has(DST_SCALE) + [f"{self.src} to {self.dst}"]
+            steps += [f"quantise{self.coding}"] * self.has(DST_SCALE) + [f"{self.src} to {self.dst}"]
             steps += ["toward zero"] * self.toward_zero + ["saturated"] * self.saturate
         return ", ".join(["swap bytes"] * self.swap_src + steps + ["swap bytes"] * self.swap_dst)

@@ -61,8 +61,8 @@ def _row(subject: Subject, trial: Trial) -> str:
 
 
 def _highest_number(dtype: DType) -> int:
-    """The bits above which a float's magnitude is a NaN. 0 for other types."""
-    if dtype.kind != "float":
+    """The bits above which a float's magnitude is a NaN. 0 for other types, and for those with a single NaN."""
+    if dtype.kind != "float" or not dtype.has_negative_zero:
         return 0
     codes = np.array([np.inf if dtype.has_infinity else dtype.highest], dtype.to_numpy())
     return int(codes.view(f"u{dtype.size}")[0])

@@ -25,7 +25,7 @@ from restride._export.pools import pool_of
 from restride._export.subject import Described, Extents, Input, Sample, Subject, Trial
 from restride._export.text import Parameter
 from restride._format.formats import Format, declared_quant, format_of, read_sizes, storage_of
-from restride._format.quant import Quant, is_array
+from restride._format.quant import is_array, with_values
 from restride._format.storage import Sizes, Storage
 from restride._plan import Options, read_call
 from restride._runtime.arrays import ArrayType, library_of
@@ -119,7 +119,7 @@ class Tensors(Subject):
             elif is_array(given) and math.prod(np.shape(given)) == 1:
                 given = np.asarray(given).item()
             values.append(given)
-        return format_of(storage_of(fmt), Quant(values[0], values[1], quant.block))
+        return format_of(storage_of(fmt), with_values(quant, *values))
 
     def _block(self, operand: str) -> Mapping[str, int]:
         quant = self._formats[SIDES[operand]].quant
@@ -339,7 +339,7 @@ class Tensors(Subject):
                 else given
                 for name, given in zip(_QUANTS[side], (quant.scale, quant.zero_point), strict=True)
             )
-            quant = Quant(scale, zero_point, quant.block)
+            quant = with_values(quant, scale, zero_point)
         return format_of(self._src if side == SRC else self._dst, quant)
 
     def run(self, extents: Extents, inputs: Mapping[str, Any], out: Any) -> None:

@@ -15,7 +15,7 @@ from restride._export.text import Parameter
 from restride._format.formats import Format, read_sizes
 from restride._format.notation import Piece
 from restride._format.pixels import Pixels
-from restride._format.quant import Quant
+from restride._format.quant import Quant, coding_of
 from restride._format.storage import Storage
 from restride._frames import Form
 from restride._plan import Options
@@ -86,14 +86,19 @@ def about_values(rule: Rule, options: Options, formats: Mapping[str, Format], ar
     steps += [f"multiply by {operand(SRC_SCALE, SRC)}"] if rule.has(SRC_SCALE) else []
     steps += [] if options.mean is None else [f"subtract the mean ({_numbers(options.mean, ', ')})"]
     steps += [] if options.std is None else [f"multiply by 1 / std ({_numbers(options.std, ', ')})"]
-    steps += [f"divide by {operand(DST_SCALE, DST)}"] if rule.has(DST_SCALE) else []
+    scaling = "multiply by 1 /" if rule.coding.half_away and not rule.is_wide else "divide by"
+    steps += [f"{scaling} {operand(DST_SCALE, DST)}"] if rule.has(DST_SCALE) else []
     sentences = [f"In float{64 if rule.is_wide else 32}, rounding each step: {', '.join(steps)}."] * bool(
         steps
     )
-    rounding = "toward zero" if rule.toward_zero else "to nearest, ties to even"
+    ties = "away from zero" if rule.coding.half_away else "to even"
+    rounding = "toward zero" if rule.toward_zero else f"to nearest, ties {ties}"
+    limits = rule.coding.limits and "between {} and {}".format(*rule.coding.limits)
     if rule.dst.is_integer:
         added = f" add {operand(DST_ZERO_POINT, DST)}," if rule.has(DST_ZERO_POINT) else ""
-        sentences.append(f"Round {rounding},{added} and clamp to {rule.dst}. NaN counts as 0.")
+        sentences.append(f"Round {rounding},{added} and clamp {limits or f'to {rule.dst}'}. NaN counts as 0.")
+    elif limits:
+        sentences.append(f"Clamp {limits}, and cast to {rule.dst}, rounding {rounding}.")
     else:
         beyond = (
             "the largest value"
@@ -114,11 +119,8 @@ def quant_text(quant: Quant, arrays: Sequence[DType | None]) -> str:
     """As --quant takes it: a dtype stands for an array that is a parameter."""
     values = zip(arrays, (quant.scale, quant.zero_point), strict=True)
     text = ":".join(str(dtype or _numbers(value)) for dtype, value in values if value is not None)
-    return (
-        f"{text} per {','.join(f'{axis}:{extent}' for axis, extent in quant.block.items())}"
-        if any(arrays)
-        else text
-    )
+    block = ",".join(f"{axis}:{extent}" for axis, extent in quant.block.items())
+    return text + f" per {block}" * any(arrays) + str(coding_of(quant))
 
 
 def format_options(layout: str, dtype: str, quant: str, fmt: Storage, quant_text: str) -> list[str]:

@@ -13,7 +13,7 @@ from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, FormatError
 from restride._format.notation import Layout, parse_layout
 from restride._format.presets import Preset, find_preset
-from restride._format.quant import Quant, has_arrays, key_without_arrays
+from restride._format.quant import Coding, Quant, coding_of, has_arrays, key_without_arrays, with_values
 from restride._format.storage import RGBA, Sizes, Storage
 from restride._format.text import options_from_text
 
@@ -137,7 +137,7 @@ class Format:
         quant, preset = self._quant, self._storage.preset
         if not (preset and preset.zero_point) or (quant and quant.zero_point is not None):
             return quant
-        return Quant(quant.scale, preset.zero_point, quant.block) if quant else Quant(1, preset.zero_point)
+        return with_values(quant, quant.scale, preset.zero_point) if quant else Quant(1, preset.zero_point)
 
     @property
     def texel(self) -> int:
@@ -240,11 +240,21 @@ def format_of(storage: Storage, quant: Quant | None = None) -> Format:
     return fmt
 
 
-def check_holds_codes(dtype: DType) -> None:
+def check_holds_codes(dtype: DType, coding: Coding) -> None:
     if not (dtype.is_integer or (dtype.kind == "float" and dtype.bits <= 8)):
         raise ArgumentTypeError(
             f"quant needs an integer or float8 dtype, or float4, not {dtype}; give the codes' dtype"
         )
+    if coding.half_away and not dtype.is_integer:
+        raise ArgumentTypeError(f'rounding="half_away" is for integer codes, not {dtype}; leave it out')
+    if coding.limits:
+        highest = dtype.highest if dtype.is_integer else int(dtype.largest_float)
+        lowest = dtype.lowest if dtype.is_integer else -highest * dtype.has_sign
+        if coding.limits[0] < lowest or coding.limits[1] > highest:
+            raise FormatError(f"limits is {coding.limits}, but {dtype} holds only {lowest} to {highest}")
+        for limit in () if dtype.is_integer else coding.limits:
+            if float(dtype.to_numpy().type(float(limit))) != limit:
+                raise FormatError(f"the limit {limit} is no value of {dtype}; give one that a code can hold")
 
 
 def read_sizes(given: object, what: str = "sizes") -> dict[str, int]:
@@ -291,7 +301,7 @@ def _read_quant(quant: object, storage: Storage) -> Quant | None:
         raise ArgumentTypeError(f"quant must be a Quant, as in Quant(0.1, 8), not {type(quant).__name__}")
     _check_axes("the quant's block", quant.block, storage.layout)
     if storage.dtype:
-        check_holds_codes(storage.dtype)
+        check_holds_codes(storage.dtype, coding_of(quant))
     return quant
 
 

@@ -64,5 +64,5 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "strides": (_per_axis, "H:2048"),
     "bitorder": (str, "big"),
     "texel": (int, "16"),
-    "quant": (quant_from_text, "0.25:8"),
+    "quant": (quant_from_text, "0.25:8, or quant=0.25 half_away within -127:127"),
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from restride._base.dtypes import as_dtype
 from restride._format.formats import Format, as_format, declared_quant, read_sizes
-from restride._format.quant import Quant, has_arrays
+from restride._format.quant import has_arrays, with_values
 from restride._plan import Options, host_array
 from restride._runtime.arrays import library_of
 
@@ -31,7 +31,7 @@ def with_scales(fmt: Format, change: Callable[[Any], Any]) -> Format:
     quant = declared_quant(fmt)
     if quant is None or not has_arrays(quant):
         return fmt
-    return Format(fmt, quant=Quant(change(quant.scale), change(quant.zero_point), quant.block))
+    return Format(fmt, quant=with_values(quant, change(quant.scale), change(quant.zero_point)))
 
 
 def copied(values: Any) -> Any:

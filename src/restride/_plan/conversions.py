@@ -107,7 +107,7 @@ class ConvertTask(Task):
 
     def _check_codes_have_quant(self, x: ArraySpec, channel: Channel | None) -> None:
         is_scaled = self.has_own_quants[0] or any(
-            name in (MEAN, STD, INVERSE_STD) for name, _ in self.operands
+            kind.name in (MEAN, STD, INVERSE_STD) for kind in self.operands
         )
         if self.has_own_quants[1] or not (is_scaled or (self.src.dtype or x.dtype).kind == "float"):
             return

@@ -45,6 +45,11 @@ def check_scales(scales: Any) -> None:
         refuse_any("scale", scales, is_wrong, f"finite and not 0 as a float{max(dtype.bits, 32)}")
 
 
+def check_inverse_scales(given: Any, inverses: Any) -> None:
+    is_wrong = ~np.isfinite(inverses) | (inverses == 0)
+    refuse_any("scale", given, is_wrong, "finite and not 0 as a float32, and so must its inverse")
+
+
 def check_zero_points(zero_points: Any, dtype: DType) -> None:
     if zero_points.size == 1 and dtype.lowest <= zero_points.item() <= dtype.highest:
         return

@@ -30,9 +30,10 @@ from restride._describe.rule import (
     spoken_name,
 )
 from restride._format.formats import Format, declared_quant
-from restride._format.quant import Quant, is_array
+from restride._format.quant import USUAL_CODING, Coding, Quant, coding_of, is_array
 from restride._plan.devices import types_beside
 from restride._plan.operand_checks import (
+    check_inverse_scales,
     check_mean,
     check_scales,
     check_std,
@@ -50,6 +51,7 @@ _MAX_KEYED_VALUES = 4096
 class OperandKind(NamedTuple):
     name: str
     block: tuple[tuple[str, int], ...] = ()
+    coding: Coding = USUAL_CODING
 
     def spec(self, type_: ArrayType) -> OperandSpec:
         """With every check that does not depend on its values."""
@@ -64,7 +66,7 @@ class OperandKind(NamedTuple):
             block = ((CHANNELS, 1),) * len(kept)
         elif not spec.shape or (not block and all(extent == 1 for extent in spec.shape)):
             spec, block = ArraySpec.scalar(spec.dtype), ()
-        return OperandSpec(self.name, spec, block, is_on_host=type_.device is None)
+        return OperandSpec(self.name, spec, block, type_.device is None, self.coding)
 
 
 class Operands:
@@ -95,8 +97,12 @@ class Operands:
             kinds += [] if given is None else [self._read_per_channel(name, given)]
         self.kinds = (*kinds, *self._read_quant(dst, DST_SCALE, DST_ZERO_POINT))
         self.has_same_quants = (
-            bool(src and dst) and self._are_same(SRC_SCALE, DST_SCALE) and self._are_same(*ZERO_POINTS)
+            bool(src and dst and dst.limits in (None, src.limits))
+            and self._are_same(SRC_SCALE, DST_SCALE)
+            and self._are_same(*ZERO_POINTS)
         )
+        if dst and coding_of(dst).half_away and DST_SCALE in self._given:
+            self.views[DST_SCALE] = host_values(_inverse_scales(self._given[DST_SCALE]))
         self._checked: list[tuple[Conversion | None, dict[str, bytes]]] = [(None, {})]
 
     def without_arrays(self, src: Format, dst: Format) -> Operands | None:
@@ -167,7 +173,11 @@ class Operands:
                     raise ArgumentError(f"{dtype} has no zero point; leave out zero_point")
         scales, zero_points = on_host.get(DST_SCALE), on_host.get(DST_ZERO_POINT)
         if scales is not None and conversion.work.rule.has(DST_SCALE):
-            check_scales(scales)
+            rule = conversion.work.rule
+            if rule.has_inverse_scale and not rule.is_wide:
+                check_inverse_scales(self._given[DST_SCALE], scales)
+            else:
+                check_scales(scales)
         if zero_points is not None and dst.is_integer:
             check_zero_points(zero_points, dst)
         given = {spoken_name(name): values for name, values in self._given.items()}
@@ -179,7 +189,7 @@ class Operands:
             check_units(given[MEAN], given[STD], is_tensor=self._is_tensor)
 
     def _are_same(self, *names: str) -> bool:
-        blocks, views = dict(self.kinds), [self.views[name] for name in names]
+        blocks, views = {kind.name: kind.block for kind in self.kinds}, [self.views[name] for name in names]
         first, second = (
             (
                 view.signature,
@@ -216,7 +226,7 @@ class Operands:
                 if name == scale:
                     self._given[name] = np.array(values)
         block = tuple(quant.block.items())
-        return [OperandKind(scale, block), OperandKind(zero_point, block)]
+        return [OperandKind(scale, block, coding_of(quant)), OperandKind(zero_point, block)]
 
 
 def _read(name: str, given: Any, stream: object) -> Any:
@@ -332,6 +342,12 @@ def _rounded(name: str, values: Any, dtype: type[np.floating[Any]]) -> Any:
     """As a kernel that computes in this dtype reads them."""
     with np.errstate(all="ignore"):
         return dtype(1) / values.astype(dtype) if name == INVERSE_STD else values.astype(dtype)
+
+
+def _inverse_scales(values: Any) -> Any:
+    """From all the digits given, so that the inverse of an engine's own float32 factor gives that factor back."""
+    with np.errstate(all="ignore"):
+        return (1 / values.astype(np.float64)).astype(np.float32)
 
 
 def _as_scales(values: Any) -> Any:

@@ -7,9 +7,17 @@ from collections.abc import Callable, Collection, Mapping
 
 from restride._base.dtypes import DTYPES, FLOAT16
 from restride._codegen.ir import F32, F64, U8, Builder, Expr, any_lane, const, select, uint, vector
-from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float, to_integer
+from restride._codegen.lower.casts import (
+    clamped,
+    decode,
+    encode,
+    stored_bits,
+    swap_bytes,
+    to_float,
+    to_integer,
+)
 from restride._codegen.lower.indexing import Position, within_bounds
-from restride._codegen.lower.quantise import divide, scaled, to_code
+from restride._codegen.lower.quantise import divide, inverse_of, scaled, to_code, with_half_added
 from restride._codegen.target import Native
 from restride._describe.job import ALARM
 from restride._describe.rule import (
@@ -91,34 +99,40 @@ class Body:
     def _convert(self, number: Expr, operand: Callable[[str], Expr], valid: Expr | None) -> Expr:
         rule = self.rule
         working = F64 if rule.is_wide else F32
-
-        def real(name: str) -> Expr:
-            return to_float(operand(name), working)
-
         names = list(filter(rule.has, _STEPS))
         if rule.is_wide and rule.src.is_integer and rule.src.bits == 64 and {SRC_ZERO_POINT, MEAN} & {*names}:
             number = _difference(number, operand(names.pop(0)))
         elif rule.computes:
             number = to_float(number, working)
         for name in names:
-            number = _STEPS[name](number, real(name))
+            number = _STEPS[name](number, to_float(operand(name), working))
         if rule.accepts:
             self._check(to_float(number, F32), *rule.accepts, valid)
-        if rule.is_wide and rule.has(DST_SCALE):
-            # Every device that has float64 divides it exactly.
-            number = number / real(DST_SCALE)
-        elif rule.has(DST_ZERO_POINT):
-            is_half = DST_SCALE in self._shared and rule.operand(DST_SCALE).dtype == FLOAT16
-            number = scaled(number, real(DST_SCALE), rule.quantiser, self.native, is_shared_half=is_half)
-        elif rule.has(DST_SCALE):
-            number = divide(number, real(DST_SCALE), self.native)
+        if rule.has(DST_SCALE):
+            number = self._in_steps(number, operand(DST_SCALE))
         if rule.has(DST_ZERO_POINT):
+            if rule.coding.half_away:
+                number = with_half_added(number)
             if rule.is_wide and rule.dst.bits <= 16:
                 # Short codes are made from float32, which holds every whole number that they could.
-                number = to_integer(number, DTYPES["int32"], toward_zero=rule.toward_zero).to(F32)
+                number = to_integer(number, DTYPES["int32"], toward_zero=rule.truncates_codes).to(F32)
             code = to_code(number, operand(DST_ZERO_POINT), rule, self.native, self._vector_bytes)
             return stored_bits(code, rule.dst)
+        if rule.coding.limits:
+            number = clamped(number, *rule.coding.limits)
         return encode(number, rule.dst, self.native, toward_zero=rule.toward_zero, saturate=rule.saturate)
+
+    def _in_steps(self, number: Expr, scale: Expr) -> Expr:
+        rule = self.rule
+        if rule.is_wide:
+            # Every device that has float64 divides it exactly.
+            return number / to_float(scale, F64)
+        if rule.coding.half_away:
+            return number * (scale if rule.has_inverse_scale else inverse_of(scale, self.native))
+        if not rule.has(DST_ZERO_POINT):
+            return divide(number, to_float(scale, F32), self.native)
+        is_half = DST_SCALE in self._shared and rule.operand(DST_SCALE).dtype == FLOAT16
+        return scaled(number, to_float(scale, F32), rule.quantiser, self.native, is_shared_half=is_half)
 
     def _check(self, number: Expr, lowest: int, highest: int, valid: Expr | None) -> None:
         is_outside = (number < lowest) | (number > highest)

@@ -80,13 +80,17 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
             uint(8 * dtype.size)
         )
     if saturate:
-        largest = dtype.largest_float
-        number = select(number > largest, largest, select(number < -largest, -largest, number))
+        number = clamped(number, -dtype.largest_float, dtype.largest_float)
     if dtype.bits >= 32:
         return number.view(uint(dtype.bits))
     if instruction and has_instruction:
         return intrinsic(instruction, U16.times(number.type.lanes), number)
     return _encode_bfloat16(number, toward_zero=toward_zero).to(U16)
+
+
+def clamped(number: Expr, lowest: float, highest: float) -> Expr:
+    """A NaN stays one."""
+    return select(number > highest, highest, select(number < lowest, lowest, number))
 
 
 def stored_bits(integer: Expr, dtype: DType) -> Expr:
@@ -205,7 +209,10 @@ def _decode_small_float(code: Expr, dtype: DType) -> Expr:
     normal = widened + (_F32_BIAS - dtype.exponent_bias << 23)
     subnormal = (magnitude.to(F32) * _smallest_subnormal(dtype)).view(I32)
     finite = select(magnitude < 1 << dtype.mantissa_bits, subnormal, normal)
-    bits = select(magnitude > dtype.largest_code, widened | _F32_INFINITY, finite)
+    if dtype.has_negative_zero:
+        bits = select(magnitude > dtype.largest_code, widened | _F32_INFINITY, finite)
+    else:
+        bits = select(code.equals(sign_bit), _F32_NAN, finite)
     return (bits.view(U32) | (code & sign_bit) << 32 - dtype.bits).view(F32)
 
 
@@ -252,5 +259,8 @@ def _encode_small_float(number: Expr, dtype: DType, *, toward_zero: bool, satura
     code = minimum(code, largest if toward_zero or saturate else largest + 1)
     if toward_zero and not saturate:
         code = select(magnitude.equals(_F32_INFINITY), largest + 1, code)
-    code = select(number.differs(number), sign_bit - 1, code)
-    return code.view(U32) | bits >> 32 - dtype.bits & sign_bit
+    sign = bits >> 32 - dtype.bits & sign_bit
+    if not dtype.has_negative_zero:
+        # The code after the largest is the sign bit alone, which is the NaN.
+        return select(number.differs(number), sign_bit, select(code.equals(0), 0, code.view(U32) | sign))
+    return select(number.differs(number), sign_bit - 1, code).view(U32) | sign

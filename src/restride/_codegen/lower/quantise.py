@@ -5,6 +5,7 @@ from __future__ import annotations
 from restride._base.dtypes import DTYPES, DType
 from restride._codegen.ir import (
     F32,
+    F64,
     I32,
     U32,
     U64,
@@ -19,7 +20,7 @@ from restride._codegen.ir import (
     shuffle,
     uint,
 )
-from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, round_to_short, to_integer
+from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, round_to_short, to_float, to_integer
 from restride._codegen.target import Native
 from restride._describe.rule import Rule
 from restride._format.groups import DIVIDE, TIES_UP
@@ -46,6 +47,19 @@ def scaled(value: Expr, scale: Expr, quantiser: str, native: Native, *, is_share
     return select(corrected.differs(corrected), value * inverse, corrected)
 
 
+def inverse_of(scale: Expr, native: Native) -> Expr:
+    """In float32, and just as the host works it out."""
+    if scale.type.bits == 64:
+        return (const(1, F64) / to_float(scale, F64)).to(F32)
+    return divide(const(1, F32).spread(scale.type.lanes), to_float(scale, F32), native)
+
+
+def with_half_added(value: Expr) -> Expr:
+    """Truncating this sends ties away from zero."""
+    half = JUST_BELOW_HALF if value.type.bits == 32 else 0.5 - 2.0**-54
+    return value + select(value < 0.0, const(-half, value.type), half)
+
+
 def corrected_product(value: Expr, inverse: Expr, negated_scale: Expr) -> Expr:
     inverse, negated_scale = (each.spread(value.type.lanes) for each in (inverse, negated_scale))
     product = value * inverse
@@ -54,31 +68,32 @@ def corrected_product(value: Expr, inverse: Expr, negated_scale: Expr) -> Expr:
 
 
 def to_code(quotient: Expr, zero_point: Expr, rule: Rule, native: Native, vector_bytes: int = 0) -> Expr:
-    """An integer that is within the range of the rule's dtype."""
-    dtype = rule.dst
+    """An integer that is within the rule's limits, or else the range of its dtype."""
+    dtype, limits, truncates = rule.dst, rule.coding.limits, rule.truncates_codes
+    lowest, highest = limits or (dtype.lowest, dtype.highest)
     if rule.quantiser == TIES_UP:
         return to_integer(quotient + (zero_point.to(F32) + 0.5), dtype, toward_zero=True)
     if rule.quantiser != DIVIDE:
-        half = select(quotient < 0.0, const(-JUST_BELOW_HALF, F32), JUST_BELOW_HALF)
-        return to_integer(quotient + half, dtype, toward_zero=True)
-    if dtype.bits > 16:
-        return _add_wide(quotient, zero_point, dtype, toward_zero=rule.toward_zero)
-    zero_point = zero_point.to(I32)
+        return to_integer(with_half_added(quotient), dtype, toward_zero=True)
     number = Type("int" if dtype.kind == "int" else "uint", 8 * dtype.size)
-    if dtype.bits <= 8 and Op.ROUND_TO_SHORT in native and not rule.toward_zero:
+    if dtype.bits > 16:
+        code = _add_wide(quotient, zero_point, dtype, toward_zero=truncates)
+        return maximum(minimum(code.view(number), highest), lowest) if limits else code
+    zero_point = zero_point.to(I32)
+    if dtype.bits <= 8 and Op.ROUND_TO_SHORT in native and not truncates:
         code = round_to_short(quotient)
         if quotient.type.lanes == 1:
             code = code.to(I32) + zero_point
         else:
             # A vector stays in 16 bits, with room for any zero point of a byte.
             code = maximum(minimum(code, 1 << 14), -1 << 14) + zero_point.to(code.type)
-        return maximum(minimum(code, dtype.highest), dtype.lowest).to(number)
+        return maximum(minimum(code, highest), lowest).to(number)
     quotient = select(quotient.differs(quotient), 0.0, quotient)
-    if dtype.bits <= 8 and quotient.type.lanes > 1 and not rule.toward_zero:
+    if dtype.bits <= 8 and quotient.type.lanes > 1 and not (truncates or limits):
         return saturated(rounded(maximum(quotient, -(2.0**16)), zero_point), dtype, vector_bytes)
-    quotient = maximum(quotient, (dtype.lowest - zero_point).to(F32))
-    quotient = minimum(quotient, (dtype.highest - zero_point).to(F32))
-    whole = quotient.to(I32) if rule.toward_zero else (quotient + ROUNDS_TO_WHOLE[32]).view(I32)
+    quotient = maximum(quotient, (lowest - zero_point).to(F32))
+    quotient = minimum(quotient, (highest - zero_point).to(F32))
+    whole = quotient.to(I32) if truncates else (quotient + ROUNDS_TO_WHOLE[32]).view(I32)
     return (whole + zero_point).to(number)
 
 
