@@ -8,9 +8,10 @@ from restride._weights.quantising import QuantizeTask
 from restride._weights.schemes import SCHEMES, find_scheme
 from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
 from restride._weights.schemes.floats import COMPRESSED
+from restride._weights.shards import concat, split
 
 __all__ = [
     "COMPRESSED", "SCHEMES", "WHOLE", "Findings", "Layer", "QuantizeTask", "Scheme", "Stored15",
-    "dequantize", "examine", "find_scheme", "gather", "has_overall_field", "quantize", "quantize_under",
-    "read_examined", "repack", "specs_of",
+    "concat", "dequantize", "examine", "find_scheme", "gather", "has_overall_field", "quantize", "quantize_under",
+    "read_examined", "repack", "specs_of", "split",
 ]  # fmt: skip

@@ -105,17 +105,17 @@ def _stated_shape(shape: View, scales: View) -> tuple[int, ...] | None:
         )
     if shape.library.device(shape, None) is not None and scales.signature[0][-1:] >= (8,):
         return None
-    return tuple(_looked_at(shape).reshape(-1, 2)[0].tolist())
+    return tuple(looked_at(shape).reshape(-1, 2)[0].tolist())
 
 
-def _looked_at(view: View) -> NDArray[Any]:
+def looked_at(view: View) -> NDArray[Any]:
     """Copied only if it is on a device."""
     return host_array(view) if view.library.device(view, None) is None else on_host(view)
 
 
 def _nf4_state(view: View) -> tuple[Scheme, tuple[int, ...], dict[str, View]]:
     try:
-        state = json.loads(_looked_at(view).tobytes())
+        state = json.loads(looked_at(view).tobytes())
     except (ValueError, RecursionError):
         state = None
     match state:
