@@ -1,5 +1,8 @@
 """Each format against the bytes and the values of its own library, alone and in stacks of experts."""
 
+import math
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -162,9 +165,32 @@ def test_a_weight_large_enough_for_all_threads_and_for_streaming_stores(backend,
     oracle.assert_same(backend.get(dequantize(tensors, scheme)), codes * scales)
 
 
-def test_fp8_of_any_size():
-    w = weight(9, 37)
-    tensors = quantize(w, "fp8_channel")
+def random_bits(shape, dtype):
+    """Finite. Each row has magnitudes up to its own limit, from the subnormals on, and some that are far below it."""
+    rng, kind = np.random.default_rng(0), oracle.numpy_dtype(dtype)
+    largest = int(np.array(ml_dtypes.finfo(kind).max).view(f"u{kind.itemsize}"))
+    limits = np.linspace(8, largest, math.prod(shape[:-1])).astype(int).reshape(*shape[:-1], 1)
+    bits = limits - rng.integers(0, np.minimum(limits, largest // 50), shape)
+    bits = np.where(rng.random(shape) < 0.1, rng.integers(0, 8, shape), bits)
+    return (bits | rng.integers(0, 2, shape) << 8 * kind.itemsize - 1).astype(f"u{kind.itemsize}").view(kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("scheme", ["nvfp4_ct", "nvfp4_modelopt", "mlx8", "fp8_tensor"])
+def test_a_gpu_that_multiplies_gives_the_bits_of_a_cpu_that_divides(gpu, scheme, dtype):
+    """Each expert has a global scale of its own. MLX cannot take the range of the largest."""
+    w = random_bits((2048, 1, 512), dtype)[: -32 if scheme == "mlx8" else None]
+    expected = quantize(w, scheme)
+    assert_tensors(quantize(gpu.put(w), scheme), expected, gpu.get)
+    assert all(np.isfinite(each.astype("f4")).all() for each in expected.values())
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("shape", [(9, 37), (3, 11008), pytest.param((2, 40000), marks=pytest.mark.slow)])
+def test_fp8_of_any_size(backend, shape):
+    w = np.resize(weight(9, shape[1]), shape)
+    tensors = {key: backend.get(each) for key, each in quantize(backend.put(w), "fp8_channel").items()}
     scales = np.where(w.any(1), abs(w).max(1) / 448, np.finfo("f4").eps)[:, None]
     assert_tensors(
         tensors, {"weight": (w / scales + 0).astype(tensors["weight"].dtype), "weight_scale": scales}

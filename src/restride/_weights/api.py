@@ -21,7 +21,7 @@ from restride._weights.examining import Findings, Given, Stored15, examine, gath
 from restride._weights.layer import spell_place, with_rows_of
 from restride._weights.limits import check_zero_points
 from restride._weights.passes import result_key
-from restride._weights.quantising import RANGE, QuantizeTask
+from restride._weights.quantising import PEAK, QuantizeTask
 from restride._weights.reading import NeedsExaminingError, ReadTask
 from restride._weights.schemes import SCHEMES, find_scheme
 from restride._weights.schemes.declaration import FLOAT, SCALE, ZERO, Layer, Scheme
@@ -54,7 +54,7 @@ def quantize_under(w: Any, task: QuantizeTask, peak: float | None) -> dict[str, 
     views = {WEIGHTS: view_of("w", w)}
     if peak is not None:
         with np.errstate(over="ignore"):
-            views[RANGE] = host_values(np.array([[[-peak, peak]]], np.float32))
+            views[PEAK] = host_values(np.array([peak], np.float32))
     return _quantize(_quantize_task(task.scheme, task.group, task.is_symmetric, tuple(views)), views)
 
 

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._base.arithmetic import ceil_div
-from restride._base.dtypes import FLOAT16, FLOAT32, UINT8, DType, as_dtype, unsigned
+from restride._base.dtypes import FLOAT16, FLOAT32, UINT8, DType, as_dtype
 from restride._codegen.lower import WORD_BYTES
 from restride._codegen.lower.records import (
     EXPERT,
     GROUP,
     TABLE,
+    USUAL_GROUPS,
     Extents,
-    Extremes,
+    Peaks,
     Reading,
     Slot,
     Sweep,
@@ -38,13 +39,11 @@ from restride._weights.layer import specs_of, usual_order
 from restride._weights.schemes.declaration import FLOAT, INT32, ZERO, Layer, Scheme, Tensor
 from restride._weights.schemes.integers import G_IDX, SHAPE
 
-USUAL_GROUPS = (16, 32, 64, 128)
-"""Such a group fits in registers."""
 _NEW = "new "
 """Tells a result from the caller's tensor of the same key."""
 _ONE_ELEMENT = Placement({"N": AxisPlacement((Digit(1, 1, 1),))}, 1)
 _BLOCK_WEIGHTS = 1 << 15
-"""About so many are reduced together on the way to a tensor's extremes."""
+"""About so many are reduced together on the way to a tensor's peak."""
 
 
 def storage(layout: str, dtype: DType) -> Storage:
@@ -224,25 +223,21 @@ class Passes:
         )  # fmt: skip
         self.add(work, {SRC: None, DST: None, **bound.parts})
 
-    def ranges(self, x: Part, rows: int, group: int) -> Part:
-        """The lowest and the highest value, or 0, of each block of an [E, N, K] array, side by side."""
-        (experts, n, k), bound = x.spec.shape, Memories()
-        found = self.temporary((experts, ceil_div(n, rows), 2 * ceil_div(k, group)), FLOAT32)
-        bound.parts |= {SRC: x, DST: found}
-        self.sweep(Extremes(x.spec.dtype), bound, Extents(experts, n, k, group, rows))
-        return found
-
-    def overall_range(self, x: Part) -> Part:
-        """The same for each whole expert, in two steps so that all threads take part in the first."""
+    def overall_peak(self, x: Part, *, is_checked: bool) -> Part:
+        """The largest magnitude of each expert of [E, N, K]. It takes two passes, so that all threads can help."""
         experts, n, k = x.spec.shape
         if n * k > _BLOCK_WEIGHTS:
-            x = (
-                self.ranges(x.shaped((experts, 1, n * k)), 1, _BLOCK_WEIGHTS)
-                if n * k < 1 << 31
-                else self.ranges(x, 1, k)
-            )
+            is_flat = n * k < 1 << 30
+            x = self._peaks(x.shaped((experts, 1, n * k)) if is_flat else x, _BLOCK_WEIGHTS, is_checked=False)
         count = math.prod(x.spec.shape[1:])
-        return self.ranges(x.shaped((experts, 1, count)), 1, count)
+        return self._peaks(x.shaped((experts, 1, count)), count, is_checked=is_checked)
+
+    def _peaks(self, x: Part, group: int, *, is_checked: bool) -> Part:
+        (experts, n, k), bound = x.spec.shape, Memories()
+        found = bound.parts[DST] = self.temporary((experts, n, ceil_div(k, group)), FLOAT32)
+        src = bound.slot(Slot("w", x.spec.dtype), x, experts * n, SRC)
+        self.sweep(Peaks(src, is_checked), bound, Extents(experts, n, k, group, 1))
+        return found
 
 
 class Memories:
@@ -261,8 +256,8 @@ class Memories:
         alignment = math.gcd(WORD_BYTES, field.record[1] or self.pitches[memory], field.offset)
         return field._replace(memory=memory, alignment=alignment if field.per == 1 else 0)
 
-    def range_slot(self, part: Part, per: int) -> Slot:
-        return self.slot(Slot("range", unsigned(64), per), part, math.prod(part.spec.shape[:2]))
+    def peak_slot(self, part: Part) -> Slot:
+        return self.slot(Slot("peak", FLOAT32, EXPERT), part, part.spec.shape[0])
 
     def reading(self, passes: Passes, layer: Layer, scheme: Scheme, parts: Mapping[str, Part]) -> Reading:
         """`parts` has each of the layer's tensors in rows."""

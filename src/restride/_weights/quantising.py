@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._codegen.lower.records import EXPERT, GROUP, Encode, Rounding, Slot
+from restride._codegen.lower.records import Encode, Rounding, Slot
 from restride._describe.job import Job
 from restride._describe.placement import ArraySpec
 from restride._format.groups import WEIGHTS, Fit
 from restride._plan import Task, Types
 from restride._weights.limits import absent_when_written, check_sizes
-from restride._weights.passes import USUAL_GROUPS, Memories, Part, Passes, extents_of, has_overall_field
+from restride._weights.passes import Memories, Part, Passes, extents_of, has_overall_field
 from restride._weights.schemes import SCHEMES
 from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
 from restride._weights.tiles import quantise_in_tiles
 
-RANGE = "overall range"
-"""An array of the caller's that stands in for the lowest and the highest weight of the tensor."""
+PEAK = "overall peak"
+"""An array of the caller's that stands in for the tensor's largest magnitude."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,17 +82,15 @@ class QuantizeTask(Task):
         scheme, bound = self.scheme, Memories()
         dtype = given.dtype if given.dtype.bits == 16 else FLOAT32
         w = passes.given(WEIGHTS, dtype=dtype).shaped((layer.experts, layer.n, layer.k))
-        ranges = overall = None
-        if scheme.block_rows == WHOLE:
-            ranges = bound.range_slot(passes.overall_range(w), GROUP)
-        elif scheme.block_rows > 1 or layer.group not in USUAL_GROUPS:
-            ranges = bound.range_slot(passes.ranges(w, scheme.block_rows, layer.group), GROUP)
-        if has_overall_field(scheme):
-            extremes = passes.given(RANGE, 1) if RANGE in self.arrays else passes.overall_range(w)
-            overall = bound.range_slot(extremes, EXPERT)
+        has_one_scale, overall, is_checked = scheme.block_rows == WHOLE, None, True
+        if has_overall_field(scheme) and PEAK in self.arrays:
+            overall = bound.peak_slot(passes.given(PEAK, 1))
+        elif has_overall_field(scheme) or has_one_scale:
+            # Such scales cannot overflow, so the call can return once the peak is known to be finite.
+            overall, is_checked = bound.peak_slot(passes.overall_peak(w, is_checked=True)), False
 
         with passes.written_in_rows(layer, scheme, results) as parts:
             dst = bound.reading(passes, layer, scheme, parts)
             src = bound.slot(Slot("w", dtype), w, layer.experts * layer.n)
-            span = math.gcd(layer.k, layer.group, USUAL_GROUPS[-1])
-            passes.sweep(Encode(src, dst, rounding, span, ranges, overall), bound, extents_of(layer, scheme))
+            encode = Encode(src, dst, rounding, overall, has_one_scale, is_checked)
+            passes.sweep(encode, bound, extents_of(layer, scheme))

@@ -14,7 +14,6 @@ from restride._base.dtypes import DTYPES, FLOAT32, UINT8, DType
 from restride._base.errors import ArgumentError
 from restride._codegen.ir import F32, const
 from restride._codegen.lower.records import (
-    EXPERT,
     FAULT,
     GROUP,
     Decode,
@@ -194,7 +193,7 @@ class _Source:
             )
         largest = None
         if has_overall_field(dst) and not has_overall_field(scheme):
-            largest = bound.range_slot(passes.overall_range(self._used_scales(rows)), EXPERT)
+            largest = bound.peak_slot(passes.overall_peak(self._used_scales(rows), is_checked=False))
         assert dst.hold
         extents = extents._replace(new_blocks=extents_of(written, dst))
         with passes.written_in_rows(written, dst, results) as parts:

@@ -36,11 +36,11 @@ class Dialect(NamedTuple):
     """By an operation, its operand and its result: a function that stands for it, and its definition."""
 
 
-def _cuda_cast(name: Op, result: str, argument: str, instruction: str) -> str:
+def _cuda_cast(name: Op, result: str, argument: str, instruction: str, operands: str = "%0, %1") -> str:
     registers = {"float": "f", "unsigned short": "h", "short": "h"}
     return (
         f"__device__ inline {result} {name}({argument} x) {{\n"
-        f'  {result} y; asm("{instruction} %0, %1;" : "={registers[result]}"(y) : "{registers[argument]}"(x));\n'
+        f'  {result} y; asm("{instruction} {operands};" : "={registers[result]}"(y) : "{registers[argument]}"(x));\n'
         "  return y;\n}"
     )
 
@@ -84,6 +84,9 @@ CUDA = Dialect(
         Op.FLOAT_TO_HALF: _cuda_cast(Op.FLOAT_TO_HALF, "unsigned short", "float", "cvt.rn.f16.f32"),
         Op.ROUND_TO_SHORT: _cuda_cast(Op.ROUND_TO_SHORT, "short", "float", "cvt.rni.s16.f32"),
         Op.FLOAT_TO_BFLOAT: _cuda_cast(Op.FLOAT_TO_BFLOAT, "unsigned short", "float", "cvt.rn.bf16.f32"),
+        Op.FLOAT_TO_E4M3: _cuda_cast(
+            Op.FLOAT_TO_E4M3, "unsigned short", "float", "cvt.rn.satfinite.e4m3x2.f32", "%0, 0f00000000, %1"
+        ),
     },
 )
 
@@ -121,6 +124,7 @@ OPENCL = Dialect(
         Op.THREADS: "get_local_size(0)",
         Op.GROUP: "get_group_id(0)",
         Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE)",
+        Op.MULTIPLY_ADD: "fma({0}, {1}, {2})",
         Op.MULTIPLY_HIGH: "mul_hi({0}, {1})",
         Op.READ_FLOAT: "as_uint4(read_imagef(src, (int2)({0}, {1})))",
         Op.READ_INT: "as_uint4(read_imagei(src, (int2)({0}, {1})))",

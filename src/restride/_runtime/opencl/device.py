@@ -124,8 +124,9 @@ class OpenCl(Gpu):
         )
         self.max_parameter_bytes = self.limits.max_parameter_bytes
         halves = [Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF] * self.limits.half_subnormals
+        fused = [Op.MULTIPLY_ADD] * (self.limits.fused_multiply_add and self.limits.subnormals)
         self.target = GpuTarget(
-            frozenset([*halves, *[Op.DIVIDE] * self.limits.exact_division]),
+            frozenset([*halves, *fused, *[Op.DIVIDE] * self.limits.exact_division]),
             self.limits.max_threads,
             self.limits.shared_bytes,
         )

@@ -57,6 +57,7 @@ class Limits:
     exact_division: bool
     subnormals: bool
     shares_host_memory: bool
+    fused_multiply_add: bool = False
     half_subnormals: bool = True
     """Its conversions to and from float16 keep them. Only embedded profiles may not."""
     ieee_floats: bool = True
@@ -101,6 +102,7 @@ class Limits:
             svm="" if not svm else "fine" if svm & cl.device_svm_capabilities.FINE_GRAIN_BUFFER else "coarse",
             float64="cl_khr_fp64" in device.extensions,
             exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+            fused_multiply_add=bool(device.single_fp_config & cl.device_fp_config.FMA),
             subnormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
             shares_host_memory=bool(optional("host_unified_memory")),
             half_subnormals=not is_embedded,

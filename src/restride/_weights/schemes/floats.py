@@ -84,7 +84,7 @@ def _fit_nvfp4_ct(g: Group) -> Fitted:
 
 
 def _nvfp4_code(maths: Maths, w: Expr, step: Expr) -> Expr:
-    return maths.float_code(maths.divide(w, step) + 0.0, E2M1)
+    return maths.float_code(maths.steps(w, step) + 0.0, E2M1)
 
 
 def nvfp4_factors(terms: Terms, f: Fields) -> tuple[Expr, Expr]:

@@ -117,7 +117,7 @@ def _mlx(width: int) -> Scheme:
         return Fitted({"scale": scale, "bias": bias}, [scale, bias])
 
     def code(maths: Maths, w: Expr, scale: Expr, bias: Expr) -> Expr:
-        return maths.nearest(maths.divide(w - bias, scale), 0, highest)
+        return maths.nearest(maths.steps(w - bias, scale), 0, highest)
 
     tensors = [
         plain("weight", "q", bits(width), container=DTYPES["uint32"]),

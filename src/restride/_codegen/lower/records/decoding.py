@@ -37,6 +37,8 @@ FAULT = "fault"
 CODE_FIELDS = ("q", "h")
 """The names of a code, or of its low bits, and of its high bits."""
 _STREAMED_BYTES = 4 << 20
+_TURNS = 4
+"""With fewer loads under way, a GPU's threads would spend their short lives waiting."""
 
 
 class Reading(NamedTuple):
@@ -143,7 +145,7 @@ class Decode(NamedTuple):
         machine = Machine.of(target, streams=streams)
         # A thread stores one word, beside its neighbour's. A CPU unrolls a record, so that its offsets are constants.
         span = min(self.part, 8) if machine.threads else max(self.src.codes[0].record[0], min(self.part, 64))
-        return span_schedule(self, extents, machine, span)
+        return span_schedule(self, extents, machine, span, _TURNS)
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
         machine, dtype = key.machine, self.dst.dtype
@@ -153,7 +155,7 @@ class Decode(NamedTuple):
         )
         row.enter([*self.src.slots, self.dst])
         reader, count, at_once = Reader(self.src, row, maths), min(key.span, self.part, 16), min(key.span, 32)
-        with key.each(code, first, stop) as span:
+        for span in key.each(code, first, stop):
             start, values = span * key.span, []
             if key.span > count:
                 row, start = row.rest([*self.src.slots, self.dst], start, key.span), const(0, I32)
@@ -190,7 +192,7 @@ class Transcode(NamedTuple):
     span: int
     dst: Writing | None
     scales: Slot | None = None
-    """Beside `dst`, it has the range of those for each expert."""
+    """Beside `dst`, it has the largest of those for each expert."""
 
     def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
         return span_schedule(self, extents, Machine.of(target), self.span)
@@ -203,12 +205,12 @@ class Transcode(NamedTuple):
         if self.dst:
             out = Row(code, key.machine, number, has_tall_blocks=self.dst.reading.has_tall_blocks, prefix=NEW)
             out.enter(self.dst.reading.slots)
-        with key.each(code, first, stop) as span:
+        for span in key.each(code, first, stop):
             column = span * self.span
             terms, codes = reader.terms(reader.stored(column), column), reader.codes(column, self.span)
             levels = [reader.level(each) for each in codes]
             if self.dst:
-                largest = (row.load(self.scales, column) >> 32).to(U32).view(F32) if self.scales else None
+                largest = row.load(self.scales, column).view(F32) if self.scales else None
                 held = self.dst.hold(terms, SimpleNamespace(maths=maths, largest=largest))
                 self._write_span(out, column, terms, held, codes, levels)
             elif self.scales:

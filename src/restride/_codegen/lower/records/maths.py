@@ -56,10 +56,23 @@ class Maths(NamedTuple):
             boost = select(scale < 2.0**-64, const(2.0**64, F32), 1.0)
             product = value * boost * self.divide(1, scale * boost)
             return (product.view(U32) + 0x7FFF & 0xFFFF0000).view(F32)
-        is_scalar_half = self.dtype == FLOAT16 and value.type.lanes == 1
-        if is_scalar_half and {Op.MULTIPLY_ADD, Op.DIVIDE} <= self.native:
+        if self.dtype == FLOAT16 and self._multiplies(value):
             return self.rounded(corrected_product(value, self.divide(1, scale), 0.0 - scale))
-        return self.rounded(self.divide(value, scale))
+        return self.rounded(self.steps(value, scale))
+
+    def steps(self, value: Expr, step: Expr) -> Expr:
+        """The exact quotient of a weight by its group's step, for one below 2**31 and a step below 2**126.
+
+        A product with the inverse, corrected once by its remainder, is exact unless that underflows. Hence the boost.
+        """
+        if not self._multiplies(value):
+            return self.divide(value, step)
+        boost = select(self.magnitude(step) < 2.0**32, const(2.0**64, F32), 1.0)
+        return corrected_product(value * boost, self.divide(1, step * boost), 0.0 - step * boost)
+
+    def _multiplies(self, value: Expr) -> bool:
+        """A CPU divides a vector as quickly."""
+        return value.type.lanes == 1 and {Op.MULTIPLY_ADD, Op.DIVIDE} <= self.native
 
     def cast(self, number: Expr, dtype: DType) -> Expr:
         return encode(number, dtype, self.native, toward_zero=False, saturate=False)
@@ -104,9 +117,10 @@ class Maths(NamedTuple):
         """An int32, with ties to even."""
         return (minimum(maximum(value, lowest), highest) + ROUNDS_TO_WHOLE[32]).view(I32) - BITS_OF_ZERO
 
-    @staticmethod
-    def float_code(value: Expr, dtype: DType, *, ties_toward_zero: bool = False) -> Expr:
+    def float_code(self, value: Expr, dtype: DType, *, ties_toward_zero: bool = False) -> Expr:
         """The code of a small float, saturated. It is quicker than a cast, since there is no NaN to keep."""
+        if dtype == E4M3 and Op.FLOAT_TO_E4M3 in self.native and not ties_toward_zero:
+            return intrinsic(Op.FLOAT_TO_E4M3, U16, value).to(I32)
         magnitude, binade, ruler = _measured(value, dtype)
         total = magnitude + ruler
         code = total.view(I32) + (binade >> 23 - dtype.mantissa_bits) & 0xFF

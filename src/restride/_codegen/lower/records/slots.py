@@ -71,6 +71,7 @@ class Row:
         self._starts: dict[str, Expr] = {}
         self._origins: dict[str, Expr] = {}
         """What to add to a column, for the memories that `rest` could not move on."""
+        self._diverted = ""
 
     def enter(self, slots: Sequence[Slot]) -> None:
         """Find where the row starts in each memory, ahead of the loop over its spans."""
@@ -80,6 +81,15 @@ class Row:
                 self._starts[slot.memory] = self.code.let(
                     row.to(I64) * self.code.field(f"{slot.memory}_pitch", I64)
                 )
+
+    def divert(self, memory: str, origin: Expr) -> None:
+        """Its stores go to shared memory, which stands for its bytes from `origin` on."""
+        if memory in self._starts:
+            self._diverted, self._starts[memory] = memory, self._starts[memory] - origin
+
+    def _output(self, slot: Slot) -> Memory:
+        is_diverted = slot.memory == self._diverted
+        return self.code.memory("stage", "shared") if is_diverted else self.code.memory(slot.memory, "output")
 
     def rest(self, slots: Sequence[Slot], column: Expr, span: int) -> Row:
         """The row from a multiple of `span` on. Constant columns in it give constant offsets."""
@@ -141,7 +151,7 @@ class Row:
         return stored if bits >= 8 else (stored.to(U32) >> bit & (1 << bits) - 1).to(U8)
 
     def store(self, slot: Slot, column: Expr, stored: Expr) -> None:
-        self.code.store(self.code.memory(slot.memory, "output"), self.locate(slot, column)[0], stored)
+        self.code.store(self._output(slot), self.locate(slot, column)[0], stored)
 
     def load_each(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
         """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as uint32."""
@@ -181,7 +191,7 @@ class Row:
         self, slot: Slot, column: Expr, fields: Sequence[Expr], *, streaming: bool = False
     ) -> None:
         """They are in range, and fill whole runs."""
-        memory, bits = self.code.memory(slot.memory, "output"), slot.dtype.bits
+        memory, bits = self._output(slot), slot.dtype.bits
         offset, first = self.locate(slot, column)[0], fields[0]
         if self.machine.threads and bits <= 32:
             words = [const(0, U32)] * ceil_div(len(fields) * bits, 32)

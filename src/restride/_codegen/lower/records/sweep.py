@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,10 @@ from restride._describe.work import Work
 UNITS_PER_ROW, OUTPUTS = Divisor("row_units"), Divisor("outputs")
 NEW = "new_"
 """Starts the names of the arguments that tell of `new_blocks`."""
-_SEGMENT = 8192
+USUAL_GROUPS = (16, 32, 64, 128)
+"""These sizes have kernels of their own."""
+PREFETCH_BYTES = 4 << 10
+SEGMENT = 8192
 """The most weights in a CPU's unit of work. A row may be a whole tensor."""
 _THREADS = 256
 
@@ -86,7 +90,7 @@ class SpanWriter(Protocol):
     def __hash__(self) -> int: ...
 
     def write(self, code: Builder, key: SpanKernel, row: Expr, first: Expr, stop: Expr) -> None:
-        """Some spans of a row, by their numbers in it. A GPU's thread has one."""
+        """Some spans of a row, by their numbers in it. `key.each` goes through them."""
 
 
 class SpanKernel(NamedTuple):
@@ -94,6 +98,8 @@ class SpanKernel(NamedTuple):
     machine: Machine
     span: int
     index_type: Type
+    turns: int = 1
+    """A GPU's thread has a span in each of so many parts of its row."""
 
     def build(self) -> Kernel:
         code = Builder()
@@ -103,7 +109,7 @@ class SpanKernel(NamedTuple):
             if self.machine.threads:
                 self.writer.write(code, self, row, first, first + 1)
             else:
-                count = _SEGMENT // self.span
+                count = SEGMENT // self.span
                 stop = minimum(first * count + count, code.field("row_spans", I32))
                 self.writer.write(code, self, code.let(row), code.let(first * count), code.let(stop))
         if self.machine.streams:
@@ -121,22 +127,26 @@ class SpanKernel(NamedTuple):
         with code.when(unit < code.field("units", self.index_type)):
             yield unit
 
-    @contextmanager
-    def each(self, code: Builder, first: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
+    def each(self, code: Builder, first: Expr, stop: Expr) -> Iterator[Expr]:
+        """What a `for` over these writes is the code for each."""
         if self.machine.threads:
-            yield first
+            step = code.field(UNITS_PER_ROW.name, self.index_type).to(I32)
+            yield from (first + step * turn for turn in range(self.turns))
         else:
-            with code.loop(first, stop, step) as number:
+            with code.loop(first, stop) as number:
                 yield number
 
 
-def span_schedule(writer: SpanWriter, extents: Extents, machine: Machine, span: int) -> Schedule:
+def span_schedule(
+    writer: SpanWriter, extents: Extents, machine: Machine, span: int, turns: int = 1
+) -> Schedule:
     spans = extents.k // span
-    per_row = spans if machine.threads else ceil_div(extents.k, _SEGMENT)
+    turns = math.gcd(spans, turns) if machine.threads else 1
+    per_row = spans // turns if machine.threads else ceil_div(extents.k, SEGMENT)
     units = extents.experts * extents.n * per_row
     arguments = {**extents.arguments, **UNITS_PER_ROW.arguments(per_row), "units": units, "row_spans": spans}
     return Schedule(
-        SpanKernel(writer, machine, span, index_type_up_to(units)),
+        SpanKernel(writer, machine, span, index_type_up_to(units), turns),
         arguments,
         ceil_div(units, machine.threads or 1),
         f"spans of {span} weights",
