@@ -276,7 +276,6 @@ def test_weights_that_are_not_finite(case, value):
         (weight(), "mlx4", {"group": 16}, "group size is 32 or 64 or 128"),
         (weight(k=96), "mlx4", {}, "give group=32"),
         (weight(k=40), "nvfp4_ct", {}, "cannot divide into groups of 16"),
-        (weight(k=96), "ct_int4", {"group": 12}, "multiple of 8"),
         (weight(), "fp8_channel", {"group": 64}, "group size is a whole row"),
         (weight(), "mxfp4", {"symmetric": False}, "always symmetric"),
         (weight()[None, None], "mxfp4", {}, "E experts"),

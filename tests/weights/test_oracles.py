@@ -41,6 +41,14 @@ def test_the_same_bytes_and_values(name, scale, dtype):
     check_values(expected, scheme, values())
 
 
+@pytest.mark.parametrize("name", ["ct_int4", "ct_int4 asymmetric"])
+def test_groups_that_share_a_byte(backend, name):
+    w = weight(16, 120, "bfloat16")
+    expected, _ = QUANTISERS[name](as_torch(w.copy()), group_size=5)
+    tensors = rs.weights.quantize(backend.put(w), "ct_int4", group=5, symmetric=" " not in name)
+    assert_tensors(tensors, {key: as_numpy(each) for key, each in expected.items()}, backend.get)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["fp8_channel", "ct_int4", "ct_int4 asymmetric"])
 def test_quotients_of_random_bits_round_alike(backend, name, dtype):

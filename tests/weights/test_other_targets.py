@@ -18,9 +18,9 @@ from tests.weights.test_schemes import check_quantize
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 LAYERS = {
-    "bfloat16, in one pass": ("bfloat16", "gptq", {}),
-    "float16, in one pass": ("float16", "awq", {"symmetric": False}),
-    "records, in one pass": ("float32", "q8_0", {}),
+    "bfloat16, in tiles": ("bfloat16", "gptq", {}),
+    "float16, in tiles": ("float16", "awq", {"symmetric": False}),
+    "records": ("float32", "q8_0", {}),
     "float64": ("float64", "matmulnbits", {"symmetric": False}),
     "whole rows": ("float16", "gptq_v2", {"group": -1}),
 }
@@ -82,7 +82,7 @@ def test_nvrtc_compiles_schedules(kind):
 
 
 @pytest.mark.usefixtures("_nvrtc")
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if "tiles" not in name])
 def test_nvrtc_compiles_the_search_for_scales(name):
     assert machine(cubin(first_work(name), 90)) == ELF_CUDA
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride._base.dtypes import UNPACKED, DType, Packing
-from restride._format.groups import DIVIDE, Grouping
 from restride._format.quant import USUAL_CODING, Coding
 from restride._format.sampling import Drawing, Resampling, Sampling
 
@@ -28,6 +28,17 @@ _SPOKEN = {
 
 SHORT_OPERAND = 4
 """Up to this many values travel with a kernel's arguments, which spares a GPU an upload."""
+
+
+class Grouping(NamedTuple):
+    """A loader for which a patch is the codes of one group of weights."""
+
+    encode: Hashable
+    """How they are found, in the lowering's terms."""
+    group: int
+    patch_bytes: int
+    """As the source's offsets count."""
+
 
 Loader = Sampling | Resampling | Grouping
 
@@ -57,7 +68,6 @@ class Rule:
     swap_dst: bool = False
     src_packing: Packing = UNPACKED
     dst_packing: Packing = UNPACKED
-    quantiser: str = DIVIDE
     loader: Loader | None = None
     """If the source lies nowhere, but is computed a patch at a time."""
     drawing: Drawing | None = None
@@ -100,11 +110,6 @@ class Rule:
     @property
     def keeps_values(self) -> bool:
         return self.src == self.dst and not (self.computes or self.saturate or self.accepts)
-
-    @property
-    def is_reduction(self) -> bool:
-        """Whether each element of the source is the scale of a group."""
-        return isinstance(self.loader, Grouping) and self.loader.codes is None
 
     def is_within_patch(self, src_step: int, dst_step: int) -> bool:
         """Whether a loop stays inside a patch that must be made, or drawn, as a whole."""

@@ -12,7 +12,6 @@ from restride._base.arguments import read_integer
 from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._codegen.lower.records import FAULT
-from restride._format.groups import WEIGHTS
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import AlarmError, Task, find_program, host_values, run
 from restride._runtime.arrays import View
@@ -20,7 +19,7 @@ from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._weights.examining import Findings, Given, Stored15, examine, gather, on_host, view_of
 from restride._weights.layer import spell_place, with_rows_of
 from restride._weights.limits import check_zero_points
-from restride._weights.passes import result_key
+from restride._weights.passes import WEIGHTS, result_key
 from restride._weights.quantising import PEAK, QuantizeTask
 from restride._weights.reading import NeedsExaminingError, ReadTask
 from restride._weights.schemes import SCHEMES, find_scheme

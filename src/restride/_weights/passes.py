@@ -39,6 +39,8 @@ from restride._weights.layer import specs_of, usual_order
 from restride._weights.schemes.declaration import FLOAT, INT32, ZERO, Layer, Scheme, Tensor
 from restride._weights.schemes.integers import G_IDX, SHAPE
 
+WEIGHTS = "weights"
+"""The name of the plain floats among a job's arrays."""
 _NEW = "new "
 """Tells a result from the caller's tensor of the same key."""
 _ONE_ELEMENT = Placement({"N": AxisPlacement((Digit(1, 1, 1),))}, 1)
@@ -203,15 +205,17 @@ class Passes:
 
     @contextmanager
     def written_in_rows(
-        self, layer: Layer, scheme: Scheme, results: Mapping[str, Part]
+        self, layer: Layer, scheme: Scheme, results: Mapping[str, Part], *, checks_zero_points: bool = False
     ) -> Iterator[dict[str, Part]]:
         """The results as a sweep can write them. Those that do not lie in rows are moved into place afterwards."""
         apart = [tensor for tensor in scheme.present(layer) if not tensor.lies_in_rows]
         rooms = {tensor.key: self.rows_for(tensor, layer, scheme) for tensor in apart}
         yield {**results, **{key: room.part for key, room in rooms.items()}}
-        for tensor in apart:
+        # The codes go last, since a call may wait for the zero points.
+        for tensor in sorted(apart, key=lambda tensor: tensor is scheme.codes):
             result = Laid.of(results[tensor.key], tensor, layer, scheme)
-            self.move(rooms[tensor.key], result, sizes_of(tensor, layer, scheme))
+            accepts = scheme.zero_point_range if checks_zero_points and result.zero_offset else None
+            self.move(rooms[tensor.key], result, sizes_of(tensor, layer, scheme), accepts)
 
     def sweep(self, sweep: Sweep, bound: Memories, extents: Extents, dtype: DType = FLOAT32) -> None:
         """`dtype` is that of the floats which it makes."""

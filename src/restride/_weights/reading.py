@@ -29,11 +29,11 @@ from restride._describe.job import Job
 from restride._describe.nest import DST
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import SRC_SCALE, SRC_ZERO_POINT
-from restride._format.groups import WEIGHTS
 from restride._plan import Task, Types
 from restride._weights.layer import measure, usual_order, variant
 from restride._weights.limits import repacked
 from restride._weights.passes import (
+    WEIGHTS,
     Laid,
     Memories,
     Part,

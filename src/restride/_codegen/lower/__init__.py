@@ -11,7 +11,6 @@ from restride._codegen.lower.frames.canvas import is_canvas
 from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
-from restride._codegen.lower.groups.scales import GROUPS_PER_ROW
 from restride._codegen.lower.records import SweepWork
 from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
@@ -21,13 +20,12 @@ from restride._describe.work import Work
 from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
-    "GROUPS_PER_ROW", "TABLES",
+    "TABLES",
     "WORD_BYTES", "Channel", "CpuKnobs", "GpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
     "Schedule", "Surfaces", "lower", "with_fill_bounds",
 ]  # fmt: skip
 
 _GATHERING_THREADS = 64
-"""A group may be a whole row. Small work-groups spread so few of them over a GPU."""
 
 
 def lower(
@@ -40,7 +38,7 @@ def lower(
         return canvas_schedule(work, surfaces, target)
     # Tiles are filled with one value, so only the gather can pad each block with its own.
     work = with_fill_bounds(work)
-    if work.rule.is_reduction or work.rule.fill_bounds is not None:
+    if work.rule.fill_bounds is not None:
         threads = 0 if isinstance(target, CpuTarget) else min(_GATHERING_THREADS, target.max_threads)
         return gather_schedule(work, target.native, surfaces, threads)
     if not isinstance(target, CpuTarget):

@@ -132,7 +132,7 @@ class Body:
         if not rule.has(DST_ZERO_POINT):
             return divide(number, to_float(scale, F32), self.native)
         is_half = DST_SCALE in self._shared and rule.operand(DST_SCALE).dtype == FLOAT16
-        return scaled(number, to_float(scale, F32), rule.quantiser, self.native, is_shared_half=is_half)
+        return scaled(number, to_float(scale, F32), self.native, is_shared_half=is_half)
 
     def _check(self, number: Expr, lowest: int, highest: int, valid: Expr | None) -> None:
         is_outside = (number < lowest) | (number > highest)

@@ -38,7 +38,7 @@ from restride._describe.nest import DST, SRC, Lookup, Loop, Nest, Tracks
 from restride._describe.rule import Rule
 from restride._describe.work import Work
 
-_WORDS_PER_THREAD, _PORTABLE_VECTOR_BYTES = 4, 32
+_WORDS_PER_THREAD = 4
 _WORDS_PER_RUN = Divisor("run_words")
 
 
@@ -87,11 +87,6 @@ class GatherKernel:
         channel = self.channels[1]
         return (channel.texel_bytes // self.rule.dst.size if channel else 1) * self.rule.dst_packing.per_byte
 
-    @property
-    def turns(self) -> int:
-        """The words that a GPU thread takes. One that needs a reduction is work enough."""
-        return 1 if self.rule.is_reduction else _WORDS_PER_THREAD
-
     def build(self) -> Kernel:
         return _GatherWriter(self).kernel()
 
@@ -108,8 +103,8 @@ class _GatherWriter:
             group, thread, threads = (
                 intrinsic(op, I32).to(key.index_type) for op in (Op.GROUP, Op.THREAD, Op.THREADS)
             )
-            with code.loop(0, const(key.turns, key.index_type)) as turn:
-                number = (group * key.turns + turn) * threads + thread
+            with code.loop(0, const(_WORDS_PER_THREAD, key.index_type)) as turn:
+                number = (group * _WORDS_PER_THREAD + turn) * threads + thread
                 with code.when(number < code.field("words", key.index_type)):
                     self._word(number)
         else:
@@ -162,8 +157,7 @@ class _GatherWriter:
     def _load(self, offset: Expr) -> Expr:
         key, packing = self.key, self.key.rule.src_packing
         if key.rule.loader:
-            has_vectors = not key.threads and key.rule.is_reduction
-            loader = loader_for(self.code, key.rule.loader, key.native, _PORTABLE_VECTOR_BYTES * has_vectors)
+            loader = loader_for(self.code, key.rule.loader, key.native)
             return loader.element(offset, self.body.src_type, packing)
         stored = self._load_bytes(offset >> packing.shift)
         return stored if packing.per_byte == 1 else elements_from(stored, offset, 1, packing)[0]
@@ -227,7 +221,7 @@ def gather_schedule(
     for unravel, lookup in zip(kernel.lookups, nest.lookups, strict=True):
         arguments |= unravel.arguments(lookup)
     return Schedule(
-        kernel, arguments, ceil_div(words, threads * kernel.turns or 1), "gather, an element at a time"
+        kernel, arguments, ceil_div(words, threads * _WORDS_PER_THREAD or 1), "gather, an element at a time"
     )
 
 

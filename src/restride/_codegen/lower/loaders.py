@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from restride._codegen.ir import Builder
 from restride._codegen.lower.frames.sampler import Sampler
-from restride._codegen.lower.groups.vectors import VectorGroups
+from restride._codegen.lower.records.loader import GroupLoader
 from restride._codegen.target import Native
-from restride._describe.rule import Loader
-from restride._format.groups import Grouping
+from restride._describe.rule import Grouping, Loader
 from restride._format.sampling import Sampling
 
 
-def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0) -> Sampler | VectorGroups:
-    """Each has `element` for the gather, `patch` for a GPU's thread, and `patches` for a CPU's tile."""
+def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0) -> Sampler | GroupLoader:
+    """Each has `element` for the gather, and `patches` for a CPU's tile."""
     if isinstance(key, Grouping):
-        return VectorGroups(code, key, native, vector_bytes)
+        return GroupLoader(code, key, native, vector_bytes)
     assert isinstance(key, Sampling), "a resampler has schedules of its own"
     return Sampler(code, key, max(vector_bytes // 4, 1))

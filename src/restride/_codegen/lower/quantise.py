@@ -23,7 +23,6 @@ from restride._codegen.ir import (
 from restride._codegen.lower.casts import ROUNDS_TO_WHOLE, round_to_short, to_float, to_integer
 from restride._codegen.target import Native
 from restride._describe.rule import Rule
-from restride._format.groups import DIVIDE, TIES_UP
 
 BITS_OF_ZERO = 0x4B400000
 """Those of the float that rounds to whole numbers. Adding n to that float adds n to its bits."""
@@ -31,15 +30,13 @@ JUST_BELOW_HALF = 0.5 - 2.0**-25
 """Adding a whole half would carry this very number up to 1."""
 
 
-def scaled(value: Expr, scale: Expr, quantiser: str, native: Native, *, is_shared_half: bool = False) -> Expr:
+def scaled(value: Expr, scale: Expr, native: Native, *, is_shared_half: bool = False) -> Expr:
     """A value in steps of its scale.
 
     For a scale that was a float16, a product with its inverse, corrected once by its remainder, is the exact
     quotient. That is quicker where several values share the inverse. The correction is NaN only where the product
     is an infinity, a zero or a NaN, and right as it is.
     """
-    if quantiser != DIVIDE:
-        return value * scale
     if not (is_shared_half and {Op.MULTIPLY_ADD, Op.DIVIDE} <= native):
         return divide(value, scale, native)
     inverse = const(1, F32) / scale
@@ -71,10 +68,6 @@ def to_code(quotient: Expr, zero_point: Expr, rule: Rule, native: Native, vector
     """An integer that is within the rule's limits, or else the range of its dtype."""
     dtype, limits, truncates = rule.dst, rule.coding.limits, rule.truncates_codes
     lowest, highest = limits or (dtype.lowest, dtype.highest)
-    if rule.quantiser == TIES_UP:
-        return to_integer(quotient + (zero_point.to(F32) + 0.5), dtype, toward_zero=True)
-    if rule.quantiser != DIVIDE:
-        return to_integer(with_half_added(quotient), dtype, toward_zero=True)
     number = Type("int" if dtype.kind == "int" else "uint", 8 * dtype.size)
     if dtype.bits > 16:
         code = _add_wide(quotient, zero_point, dtype, toward_zero=truncates)

@@ -30,7 +30,6 @@ from restride._codegen.lower.records import (
     Slot,
     Terms,
 )
-from restride._format.groups import MIDDLE_CODE, Fit
 
 Field = Slot
 WHOLE = -1
@@ -39,6 +38,8 @@ FLOAT = DType("float", 0, "float")
 """For a field: the model's own float type."""
 UINT4, INT32 = DTYPES["uint4"], DTYPES["int32"]
 SCALE, ZERO = "scale", "zero"
+MIDDLE_CODE = 8
+"""The zero point of symmetric 4-bit codes."""
 
 
 def bits(count: int) -> DType:
@@ -130,9 +131,9 @@ class Scheme:
     """The default first."""
     any_group: bool = False
     block_rows: int = 1
-    rounding: Rounding | Fit | None = None
-    """How it is written. A `Fit` is one of the rules that the tiles of `convert` apply while they transpose."""
-    asymmetric: Rounding | Fit | None = None
+    rounding: Rounding | None = None
+    """How `quantize` writes it."""
+    asymmetric: Rounding | None = None
     """The same with `symmetric=False`."""
     hold: Callable[[Terms, Fields], Mapping[str, Expr]] | None = None
     """Its fields for another scheme's terms, if `repack` can write it."""

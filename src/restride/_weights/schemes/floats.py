@@ -71,7 +71,7 @@ def _fit_modelopt(g: Group) -> Fitted:
     scale = g.maths.divide(g.peak, overall * 6.0)
     scale = g.maths.rounded(select(scale > 0.0, minimum(maximum(scale, 2.0**-9), 448), 1.0), E4M3)
     step = scale * overall
-    return Fitted({"scale": scale, "overall": overall}, [select(step > 0.0, step, 1.0)])
+    return Fitted({"scale": scale, "overall": overall}, g.maths.divisor(select(step > 0.0, step, 1.0)))
 
 
 def _fit_nvfp4_ct(g: Group) -> Fitted:
@@ -80,11 +80,11 @@ def _fit_nvfp4_ct(g: Group) -> Fitted:
     inverse = select(maths.is_finite(inverse), inverse, 1.0)
     scale = maths.rounded(inverse * maths.rounded(maths.divide(g.peak, 6)), E4M3)
     scale = select(scale.equals(0.0), 0.125, scale)
-    return Fitted({"scale": scale, "inverse": inverse}, [maths.divide(scale, inverse)])
+    return Fitted({"scale": scale, "inverse": inverse}, maths.divisor(maths.divide(scale, inverse)))
 
 
-def _nvfp4_code(maths: Maths, w: Expr, step: Expr) -> Expr:
-    return maths.float_code(maths.steps(w, step) + 0.0, E2M1)
+def _nvfp4_code(maths: Maths, w: Expr, *divisor: Expr) -> Expr:
+    return maths.float_code(maths.steps(w, *divisor) + 0.0, E2M1)
 
 
 def nvfp4_factors(terms: Terms, f: Fields) -> tuple[Expr, Expr]:

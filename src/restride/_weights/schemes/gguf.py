@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 
 from restride._base.dtypes import DTYPES, E2M1, E4M3, E8M0, FLOAT16, FLOAT32, UINT8
-from restride._codegen.ir import F32, I32, U8, Expr, minimum, select
+from restride._codegen.ir import F32, I32, U8, U32, Expr, const, minimum, select
+from restride._codegen.lower.quantise import JUST_BELOW_HALF
 from restride._codegen.lower.records import EXPERT, Fields, Fitted, Group, Maths, Rounding, Statistic, Terms
-from restride._format.groups import Fit
 from restride._weights.schemes.declaration import UINT4, Field, Scheme, bits, hold_scale, plain, records
 from restride._weights.schemes.floats import (
     E2M1_VALUES,
@@ -41,13 +41,31 @@ def _from_minimum(highest: int) -> Rounding:
     return Rounding(fit, code, Statistic.RANGE)
 
 
-def _fit_q5_0(g: Group) -> Fitted:
-    scale = g.peak * (-1 / 16)
+def _from_peak(highest: int) -> Rounding:
+    middle = (highest + 1) // 2
+
+    def fit(g: Group) -> Fitted:
+        """Where a scale is so small that its inverse overflows, gguf's codes are 0."""
+        scale = g.peak * (-1 / middle)
+        inverse = _inverse(scale, g.maths)
+        overflows = inverse.equals(0.0) & scale.differs(0.0)
+        return Fitted({"scale": scale}, [inverse, select(overflows, 0.0, const(middle + 0.5, F32))])
+
+    def code(maths: Maths, w: Expr, inverse: Expr, addend: Expr) -> Expr:
+        return minimum(w * inverse + addend, highest).to(I32)
+
+    return Rounding(fit, code, Statistic.FIRST_PEAK)
+
+
+def _fit_q8_0(g: Group) -> Fitted:
+    scale = g.maths.divide(g.peak, 127)
     return Fitted({"scale": scale}, [_inverse(scale, g.maths)])
 
 
-def _q5_0_code(maths: Maths, w: Expr, inverse: Expr) -> Expr:
-    return minimum(w * inverse + 16.5, 31).to(I32)
+def _q8_0_code(maths: Maths, w: Expr, inverse: Expr) -> Expr:
+    """Ties go away from zero."""
+    half = (w.view(U32) & 1 << 31 | const(JUST_BELOW_HALF, F32).view(U32)).view(F32)
+    return (w * inverse + half).to(I32) & 0xFF
 
 
 def _two_level(f: Fields, scale: Expr, minimum_: Expr) -> Terms:
@@ -89,7 +107,7 @@ _SIX_BITS = [Field(name, UINT8, 32, distinct=4) for name in "abc"]
 SCHEMES = (
     Scheme(
         "q4_0", [records(32, _D, _NIBBLES)], lambda f: Terms(f.scale, 8),
-        rounding=Fit.Q4_0, hold=hold_scale, keeps=f"{_HALVES}, and its zero point is always 8", ggml_type=2,
+        rounding=_from_peak(15), hold=hold_scale, keeps=f"{_HALVES}, and its zero point is always 8", ggml_type=2,
     ),
     Scheme(
         "q4_1", [records(32, _D, _M, _NIBBLES)], biased,
@@ -97,11 +115,12 @@ SCHEMES = (
     ),
     Scheme(
         "q5_0", [records(32, _D, _FIFTH_BITS, _NIBBLES)], lambda f: Terms(f.scale, 16),
-        rounding=Rounding(_fit_q5_0, _q5_0_code, Statistic.FIRST_PEAK), ggml_type=6,
+        rounding=_from_peak(31), ggml_type=6,
     ),
     Scheme("q5_1", [records(32, _D, _M, _FIFTH_BITS, _NIBBLES)], biased, rounding=_from_minimum(31), ggml_type=7),
     Scheme(
-        "q8_0", [records(32, _D, Field("q", _INT8))], rounding=Fit.Q8_0, hold=hold_scale, keeps=_HALVES, ggml_type=8,
+        "q8_0", [records(32, _D, Field("q", _INT8))],
+        rounding=Rounding(_fit_q8_0, _q8_0_code), hold=hold_scale, keeps=_HALVES, ggml_type=8,
     ),
     Scheme(
         "q2_k", [records(256, Field("s", UINT8, 16), Field("q", bits(2), run=32), _K_D, _K_M)],

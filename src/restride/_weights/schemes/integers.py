@@ -8,8 +8,8 @@ from functools import cache, partial
 from typing import Any
 
 from restride._base.arithmetic import ceil_div
-from restride._base.dtypes import DTYPES, FLOAT16, FLOAT32, UINT8
-from restride._codegen.ir import F32, Expr, const, maximum, minimum, select
+from restride._base.dtypes import DTYPES, FLOAT16, FLOAT32, UINT8, DType
+from restride._codegen.ir import F32, I32, Expr, const, maximum, minimum, select
 from restride._codegen.lower.records import (
     EXPERT,
     GROUP,
@@ -22,10 +22,10 @@ from restride._codegen.lower.records import (
     Statistic,
     Terms,
 )  # fmt: skip
-from restride._format.groups import MIDDLE_CODE, Fit
 from restride._weights.schemes.declaration import (
     FLOAT,
     INT32,
+    MIDDLE_CODE,
     UINT4,
     Field,
     Scheme,
@@ -64,6 +64,42 @@ def _with_zero_points(lowest: int = 0) -> dict[str, Any]:
     return {"terms": affine, "any_group": True, "zero_offset": lowest, "hold": hold, "keeps": keeps}
 
 
+def _to_nearest(statistic: Statistic, dtype: DType | None = None) -> Rounding:
+    """4-bit codes under a scale that is rounded to its dtype first, by default the model's.
+
+    A peak is 7.5 steps, or with its sign -8. A range, which takes in 0, is 15 steps and has a zero point of its own.
+    """
+    is_symmetric, middle = statistic is not Statistic.RANGE, const(MIDDLE_CODE, F32)
+
+    def fit(g: Group) -> Fitted:
+        maths, below = g.maths, 0.0 - minimum(g.low, 0.0)
+        if statistic is Statistic.FIRST_PEAK:
+            scale = g.peak * (-1 / 8)
+        else:
+            scale = (
+                maths.divide(g.peak, 7.5) if is_symmetric else maths.divide(maximum(g.high, 0.0) + below, 15)
+            )
+        scale = maths.rounded(scale, dtype)
+        divisor = maths.divisor(scale, dtype or maths.dtype)
+        if is_symmetric:
+            return Fitted({"scale": scale, "zero": middle}, divisor)
+        zero = select(scale.equals(0.0), middle, maths.nearest(maths.steps(below, *divisor), 0, 15).to(F32))
+        return Fitted({"scale": scale, "zero": zero}, [zero, *divisor])
+
+    def code(maths: Maths, w: Expr, *terms: Expr) -> Expr:
+        zero, *divisor = (middle, *terms) if is_symmetric else terms
+        return maths.nearest(maths.steps(w, *divisor), 0.0 - zero, 15.0 - zero) + zero.to(I32)
+
+    return Rounding(fit, code, statistic)
+
+
+_GPTQS_RULES: dict[str, Any] = {
+    "rounding": _to_nearest(Statistic.PEAK, FLOAT16),
+    "asymmetric": _to_nearest(Statistic.RANGE, FLOAT16),
+    "scale_dtype": FLOAT16,
+}
+
+
 @cache
 def gptq(name: str, width: int = 4) -> Scheme:
     """3-bit codes run on from one int32 into the next, so no layout says where they are."""
@@ -75,8 +111,7 @@ def gptq(name: str, width: int = 4) -> Scheme:
         Tensor(G_IDX, container=INT32, shape=lambda layer: (layer.k,), default=0),
     ]
     return Scheme(
-        name, tensors, groups=(128,), rounding=Fit.POSITIVE, asymmetric=Fit.ASYMMETRIC, scale_dtype=FLOAT16,
-        method="gptq", **_with_zero_points(1 if name == "gptq" else 0),
+        name, tensors, groups=(128,), method="gptq", **_GPTQS_RULES, **_with_zero_points(1 if name == "gptq" else 0),
     )  # fmt: skip
 
 
@@ -114,10 +149,10 @@ def _mlx(width: int) -> Scheme:
             select(steps.equals(0.0), step, maths.divide(edge, steps)),
             select(steps.equals(0.0), 0.0, edge),
         )
-        return Fitted({"scale": scale, "bias": bias}, [scale, bias])
+        return Fitted({"scale": scale, "bias": bias}, [bias, *maths.divisor(scale)])
 
-    def code(maths: Maths, w: Expr, scale: Expr, bias: Expr) -> Expr:
-        return maths.nearest(maths.steps(w - bias, scale), 0, highest)
+    def code(maths: Maths, w: Expr, bias: Expr, *divisor: Expr) -> Expr:
+        return maths.nearest(maths.steps(w - bias, *divisor), 0, highest)
 
     tensors = [
         plain("weight", "q", bits(width), container=DTYPES["uint32"]),
@@ -165,8 +200,7 @@ _AWQ = Scheme(
         plain("qzeros", "zero", UINT4, GROUP, container=INT32, layout="KN 2n@1 4n@2"),
         plain("scales", "scale", FLOAT, GROUP, layout="KN"),
     ],
-    groups=(128,), rounding=Fit.POSITIVE, asymmetric=Fit.ASYMMETRIC, scale_dtype=FLOAT16, method="awq",
-    **_with_zero_points(),
+    groups=(128,), method="awq", **_GPTQS_RULES, **_with_zero_points(),
 )  # fmt: skip
 _MATMULNBITS = Scheme(
     "matmulnbits",
@@ -179,7 +213,7 @@ _MATMULNBITS = Scheme(
         plain("scales", "scale", FLOAT, GROUP),
         Tensor(G_IDX, container=INT32, shape=lambda layer: (layer.k,), default=0),
     ],
-    rounding=Fit.SYMMETRIC, asymmetric=Fit.ASYMMETRIC, **_with_zero_points(),
+    rounding=_to_nearest(Statistic.FIRST_PEAK), asymmetric=_to_nearest(Statistic.RANGE), **_with_zero_points(),
 )  # fmt: skip
 _CT_INT4 = Scheme(
     "ct_int4",

@@ -12,8 +12,7 @@ from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
 from restride._codegen.target import SKYLAKE, CpuCosts, CpuTarget
 from restride._describe.nest import DST, SRC, Nest, reach
-from restride._describe.rule import Rule
-from restride._format.groups import Grouping
+from restride._describe.rule import Grouping, Rule
 
 _MAX_PERIOD = 1 << 12
 _FEW_TILES = 8

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from restride._codegen.ir import I32, U8, Builder, Expr, Op, all_of, const, maximum, minimum, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_type
+from restride._codegen.lower.frames.sampler import Sampler
 from restride._codegen.lower.gpu.shared import STAGE, RowRecords, Stage
 from restride._codegen.lower.indexing import Divisor, Position, Unravel
-from restride._codegen.lower.loaders import loader_for
 from restride._codegen.lower.surfaces import Surface
 from restride._codegen.target import Native
 from restride._describe.nest import SRC
 from restride._describe.rule import Loader
+from restride._format.sampling import Sampling
 
 WORDS_PER_ROW = Divisor("fetch_words", is_small=True)
 
@@ -81,9 +82,10 @@ class Fetcher:
         code, stage = self._code, self._stage
         slots = code.field("fetch_slots", I32)
         if loader := self._key.loader:
+            assert isinstance(loader, Sampling)
             with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, byte):
                 code.let(byte)
-                loader_for(code, loader, self._key.native).patch(
+                Sampler(code, loader).patch(
                     offset << stage.packing.shift,
                     lambda within, piece: stage.store(stage.swizzled(byte + within), piece),
                 )

@@ -7,6 +7,7 @@ neighbours that a CPU holds in vectors and a GPU's thread in its registers.
 
 from restride._codegen.lower.records.decoding import CODE_FIELDS, FAULT, Decode, Reading, Transcode, Writing
 from restride._codegen.lower.records.encoding import Encode
+from restride._codegen.lower.records.loader import AHEAD
 from restride._codegen.lower.records.maths import (
     Fields,
     Fitted,
@@ -22,7 +23,7 @@ from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
 from restride._codegen.lower.records.sweep import USUAL_GROUPS, Extents, Sweep, SweepWork
 
 __all__ = [
-    "CODE_FIELDS", "EXPERT", "FAULT", "GROUP", "TABLE", "USUAL_GROUPS",
+    "AHEAD", "CODE_FIELDS", "EXPERT", "FAULT", "GROUP", "TABLE", "USUAL_GROUPS",
     "Decode", "Encode", "Extents", "Fields", "Fitted", "Group", "Levels", "Maths", "Peaks", "Reading", "Rounding",
     "Slot", "Statistic", "Sweep", "SweepWork", "Terms", "Transcode", "Writing",
 ]  # fmt: skip

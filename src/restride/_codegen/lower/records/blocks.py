@@ -22,10 +22,10 @@ from restride._codegen.ir import (
     I32,
     I64,
     U8,
-    U32,
     Builder,
     Expr,
     Kernel,
+    Memory,
     Op,
     Type,
     address_of,
@@ -37,10 +37,10 @@ from restride._codegen.ir import (
     uint,
 )  # fmt: skip
 from restride._codegen.lower.bits import split_bits, word_type
-from restride._codegen.lower.groups.scales import largest_of_each, reduce_in_pairs
 from restride._codegen.lower.indexing import Divisor, index_type_up_to
 from restride._codegen.lower.records.slots import Row, Slot
 from restride._codegen.lower.records.sweep import PREFETCH_BYTES, UNITS_PER_ROW, Extents, Machine
+from restride._codegen.lower.reductions import largest_of_each, reduce_in_pairs
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.target import Target
@@ -52,8 +52,8 @@ _HEARD_AT_ONCE = 16
 _BANDS, _BLOCK_SPANS = Divisor("bands"), Divisor("block_spans")
 _ALWAYS = const(1, BOOL)
 
-Keys = Callable[[Expr, int], list[Expr]]
-"""From some weights and the first one's place in its span, to the integers whose maxima are wanted."""
+Keys = Callable[[Expr, Expr], list[Expr]]
+"""From some weights and the first one's place in its row of the block, to the integers whose maxima are wanted."""
 
 
 class Span(NamedTuple):
@@ -159,10 +159,12 @@ class Block(ABC):
     def largest(self, keys: Keys, *, is_read_again: bool) -> list[Expr]:
         """Of each key, over the whole block."""
         code, lanes = self.code, 1 if self.machine.threads else self._key.span
-        kinds = [each.type for each in keys(const(0, uint(self._src.dtype.bits).times(lanes)), 0)]
+        kinds = [each.type for each in keys(const(0, uint(self._src.dtype.bits).times(lanes)), const(0, I32))]
         maxima = [code.variable(const(-(kind.kind == "int") << kind.bits - 1, kind)) for kind in kinds]
-        for weights in self._weights(is_read_again=is_read_again):
-            listed = zip(*(keys(each, place) for place, each in enumerate(weights)), strict=True)
+        for column, weights in self._weights(is_read_again=is_read_again):
+            listed = zip(
+                *(keys(each, column - self.left + place) for place, each in enumerate(weights)), strict=True
+            )
             for so_far, more in zip(maxima, listed, strict=True):
                 code.set(so_far, reduce_in_pairs(maximum, [code.get(so_far), *more]))
         return [code.let(each) for each in self._joined([code.get(each) for each in maxima])]
@@ -177,8 +179,8 @@ class Block(ABC):
         """What a `for` over these writes is the code for each."""
 
     @abstractmethod
-    def _weights(self, *, is_read_again: bool) -> Iterator[list[Expr]]:
-        """Some may come twice."""
+    def _weights(self, *, is_read_again: bool) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Spans with their columns. Some may come twice."""
 
     @abstractmethod
     def _joined(self, maxima: list[Expr]) -> list[Expr]: ...
@@ -211,9 +213,9 @@ class _ThreadBlock(Block):
             return (top + height) * k + left * height
         return top * k + left + minimum(maximum(width, PREFETCH_BYTES // 2), 4 * PREFETCH_BYTES)
 
-    def _weights(self, *, is_read_again: bool) -> Iterator[list[Expr]]:
+    def _weights(self, *, is_read_again: bool) -> Iterator[tuple[Expr, list[Expr]]]:
         """The walk that has more to compute hides the wait for the next block."""
-        return (each.weights for each in self.spans((), prefetches=not is_read_again))
+        return ((each.column, each.weights) for each in self.spans((), prefetches=not is_read_again))
 
     def _joined(self, maxima: list[Expr]) -> list[Expr]:
         return [largest_of_each([each]) for each in maxima]
@@ -230,12 +232,12 @@ class _TeamBlock(Block):
         super().__init__(code, key, code.let(blocks - 1 - number if key.is_backwards else number))
         self._exists, self._member = code.let(wanted < blocks), self._thread & key.team - 1
         self.is_leader = self._exists & self._member.equals(0)
-        self._staged: tuple[str, Expr] | None = None
+        self._staged: tuple[str, Memory, Expr] | None = None
         self._held = self._loaded(self._member) if key.is_held else None
 
     def row(self, slots: Sequence[Slot], down: Expr | int = 0, *, has_tall_blocks: bool = False) -> Row:
         row = super().row(slots, down, has_tall_blocks=has_tall_blocks)
-        if self._staged:
+        if self._staged and self._staged[0] in (slot.memory for slot in slots):
             row.divert(*self._staged)
         return row
 
@@ -244,8 +246,8 @@ class _TeamBlock(Block):
             with self.code.when(is_inside):
                 yield Span(self.row(written, down), column, weights)
 
-    def _weights(self, *, is_read_again: bool) -> Iterator[list[Expr]]:
-        return (weights for *_, weights in self._turns())
+    def _weights(self, *, is_read_again: bool) -> Iterator[tuple[Expr, list[Expr]]]:
+        return ((column, weights) for *_, column, weights in self._turns())
 
     def _turns(self) -> Iterator[tuple[Expr, Expr, Expr, list[Expr]]]:
         code, key = self.code, self._key
@@ -280,17 +282,21 @@ class _TeamBlock(Block):
                 min(self._key.team // agreed, _HEARD_AT_ONCE),
                 self._thread >> agreed.bit_length() - 1,
             )
-            starts = [code.reserve_shared(max(4 * runs, WORD_BYTES)) for _ in maxima]
+            size = maxima[0].type.size
+            starts = [code.reserve_shared(max(size * runs, WORD_BYTES)) for _ in maxima]
             with code.when((self._thread & agreed - 1).equals(0)):
                 for start, each in zip(starts, maxima, strict=True):
-                    code.store(stage, run * 4 + start, each.view(U32))
+                    code.store(stage, run * size + start, each.view(uint(8 * size)))
             code.effect(Op.BARRIER)
-            word = word_type(min(4 * heard, WORD_BYTES))
+            word = word_type(min(size * heard, WORD_BYTES))
             for index, start in enumerate(starts):
                 words = [
-                    stage.load((run & -heard) * 4 + start + at, word) for at in range(0, 4 * heard, word.size)
+                    stage.load((run & -heard) * size + start + at, word)
+                    for at in range(0, size * heard, word.size)
                 ]
-                others = [each.view(maxima[index].type) for word in words for each in split_bits(word, 32)]
+                others = [
+                    each.view(maxima[index].type) for word in words for each in split_bits(word, 8 * size)
+                ]
                 maxima[index] = code.let(reduce_in_pairs(maximum, others))
             agreed *= heard
         return maxima
@@ -303,11 +309,11 @@ class _TeamBlock(Block):
             yield
             return
         code.reserve_shared(threads * size)
-        start = code.let(self._first.to(I64) * size)
-        self._staged = slot.memory, start
+        start, stage = code.let(self._first.to(I64) * size), code.memory("stage", "shared")
+        self._staged = slot.memory, stage, start
         yield
         code.effect(Op.BARRIER)
-        stage, out = code.memory("stage", "shared"), code.memory(slot.memory, "output")
+        out = code.memory(slot.memory, "output")
         count = minimum(code.field("blocks", self._key.index_type) - self._first, threads).to(I32) * size
         with code.loop(self._thread * WORD_BYTES, count & -WORD_BYTES, threads * WORD_BYTES) as at:
             code.store(out, start + at.to(I64), stage.load(at, word_type(WORD_BYTES)))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from restride._codegen.ir import (
     F32,
+    I32,
+    I64,
     U8,
     U16,
     U32,
@@ -21,12 +23,11 @@ from restride._codegen.ir import (
     minimum,
     shuffle,
 )
-from restride._codegen.lower.groups.scales import largest_of_each, reduce_in_pairs
 from restride._codegen.lower.records.blocks import SPAN, Block, block_schedule
 from restride._codegen.lower.records.decoding import Reading, store_codes, store_shared
 from restride._codegen.lower.records.maths import Group, Maths, Rounding
 from restride._codegen.lower.records.measuring import Measure, refuse_unless
-from restride._codegen.lower.records.slots import Row, Slot
+from restride._codegen.lower.records.slots import EXPERT, Row, Slot
 from restride._codegen.lower.records.sweep import (
     PREFETCH_BYTES,
     SEGMENT,
@@ -36,6 +37,7 @@ from restride._codegen.lower.records.sweep import (
     SpanKernel,
     span_schedule,
 )
+from restride._codegen.lower.reductions import largest_of_each, reduce_in_pairs
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.target import CpuTarget, Target
 
@@ -58,7 +60,7 @@ class Encode(NamedTuple):
         is_cpu, group = isinstance(target, CpuTarget), extents.group
         if self.has_one_scale:
             return block_schedule(self, extents, target, 1, SEGMENT if is_cpu else SPAN)
-        if not is_cpu or extents.block_rows > 1 or group not in USUAL_GROUPS:
+        if not is_cpu or extents.block_rows > 1 or group not in USUAL_GROUPS or extents.k % group:
             return block_schedule(self, extents, target, extents.block_rows, group)
         machine = Machine.of(target)
         batches = EncodeBatches(self, extents.k % (machine.vector_bytes // 4 * group) == 0)
@@ -90,6 +92,11 @@ class Encode(NamedTuple):
         maths, shared = group.maths, self.dst.shared
         fields, terms = self.rounding.fit(group)
         stored = {slot.name: code.let(maths.stored(fields[slot.name], slot.dtype)) for slot in shared}
+        stored |= {
+            slot.name: stored[slot.name].spread(group.peak.type.lanes)
+            for slot in shared
+            if slot.per != EXPERT
+        }
         if self.is_checked:
             # The floats of a byte saturate.
             floats = [maths.number(stored[slot.name], slot.dtype) for slot in shared if slot.dtype.bits > 8]
@@ -97,20 +104,20 @@ class Encode(NamedTuple):
             refuse_unless(code, functools.reduce(operator.and_, map(maths.is_finite, numbers)))
         return stored, [code.let(term) for term in terms]
 
+    def codes_of(self, row: Row, weights: Expr, terms: Sequence[Expr]) -> Expr:
+        maths = Maths(row.machine.native, self.src.dtype)
+        return self.rounding.code(maths, maths.number(weights, self.src.dtype), *terms)
+
     def write_codes(self, row: Row, column: Expr, weights: Sequence[Expr], terms: Sequence[Expr]) -> None:
-        maths, [slot, *others] = Maths(row.machine.native, self.src.dtype), self.dst.codes
-
-        def codes_of(stored: Expr, terms: Sequence[Expr]) -> Expr:
-            return self.rounding.code(maths, maths.number(stored, self.src.dtype), *terms)
-
+        slot, *others = self.dst.codes
         if weights[0].type == U16.times(SPAN) and (slot.dtype.bits, slot.run) == (4, 1) and not others:
             # The two weights of a byte stay in one lane, which spares the shuffles of widening and of packing.
             pairs, evens = weights[0].view(U32), range(0, SPAN, 2)
             shared = [term if term.type.lanes == 1 else shuffle(term, term, evens) for term in terms]
-            low, high = (codes_of(half.to(U16), shared) for half in (pairs, pairs >> 16))
+            low, high = (self.codes_of(row, half.to(U16), shared) for half in (pairs, pairs >> 16))
             row.store(slot, column, (low | high << 4).to(U8))
         else:
-            store_codes(row, self.dst.codes, column, [codes_of(each, terms) for each in weights])
+            store_codes(row, self.dst.codes, column, [self.codes_of(row, each, terms) for each in weights])
 
 
 class EncodeBatches(NamedTuple):
@@ -121,9 +128,13 @@ class EncodeBatches(NamedTuple):
     """No row ends within a vector of groups."""
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
-        encode, span, lanes = self.encode, key.span, key.machine.vector_bytes // 4
-        row = Row(code, key.machine, number, has_tall_blocks=False)
+        encode, row = self.encode, Row(code, key.machine, number, has_tall_blocks=False)
         row.enter([encode.src, *encode.dst.slots, *filter(None, [encode.overall])])
+        self.write_groups(row, key.span, first, stop, const(PREFETCH_BYTES, I64))
+
+    def write_groups(self, row: Row, span: int, first: Expr, stop: Expr, ahead: Expr) -> None:
+        """Some of a row, while the weights that lie so many bytes ahead are prefetched."""
+        code, encode, lanes = row.code, self.encode, row.machine.vector_bytes // 4
         overall = encode.read_overall(row)
 
         def fitted(batch: Expr) -> Fit:
@@ -131,7 +142,7 @@ class EncodeBatches(NamedTuple):
                 columns = [batch * span + lane * span for lane in range(lanes)]
             else:
                 columns = [code.let(minimum(batch + lane, stop - 1) * span) for lane in range(lanes)]
-            return encode.fit(code, self._measured(row, columns, span)._replace(overall=overall))
+            return encode.fit(code, self.measured(row, columns, span)._replace(overall=overall))
 
         if self.has_whole_batches and span <= SPAN:
             # Each batch is fitted a turn ahead, so that the last one's codes fill the waits of that long chain.
@@ -144,36 +155,35 @@ class EncodeBatches(NamedTuple):
                     for variable, value in zip(pending, (*stored.values(), *terms), strict=True):
                         code.set(variable, value)
                 fields = dict(zip(stored, due, strict=False))
-                self._write_groups(row, span, batch, batch + lanes, fields, due[len(stored) :])
+                self._write_batch(row, span, batch, batch + lanes, (fields, due[len(stored) :]), ahead)
         else:
             with code.loop(first, stop, lanes) as batch:
-                self._write_groups(row, span, batch, minimum(batch + lanes, stop), *fitted(batch))
+                self._write_batch(row, span, batch, minimum(batch + lanes, stop), fitted(batch), ahead)
 
-    def _measured(self, row: Row, columns: Sequence[Expr], span: int) -> Group:
+    def measured(self, row: Row, columns: Sequence[Expr], span: int) -> Group:
         src, measure = self.encode.src, self.encode.measure
         count = min(span, row.machine.vector_bytes // src.dtype.size)
 
         def largest(column: Expr) -> list[Expr]:
             listed = [
-                measure.keys(row.load_each(src, column + at, count)[0], at) for at in range(0, span, count)
+                measure.keys(row.load_each(src, column + at, count)[0], const(at, I32))
+                for at in range(0, span, count)
             ]
             return [row.code.let(reduce_in_pairs(maximum, each)) for each in zip(*listed, strict=True)]
 
         maxima = [largest_of_each(each) for each in zip(*map(largest, columns), strict=True)]
         return measure.group(row.code, Maths(row.machine.native, src.dtype), maxima)
 
-    def _write_groups(
-        self, row: Row, span: int, first: Expr, stop: Expr, stored: dict[str, Expr], terms: Sequence[Expr]
-    ) -> None:
+    def _write_batch(self, row: Row, span: int, first: Expr, stop: Expr, fit: Fit, ahead: Expr) -> None:
         """The fields and the terms have a lane for each."""
-        code, dst = row.code, self.encode.dst
+        code, dst, (stored, terms) = row.code, self.encode.dst, fit
         if self.has_whole_batches and span <= SPAN and not dst.codes[0].record[0]:
             # A loop over such short groups would cost as much as their codes.
             store_shared(row, dst.shared, first * span, span, stored)
             for at in range(0, span * row.machine.vector_bytes // 4, SPAN):
                 owners = [(at + index) // span for index in range(SPAN)]
                 own_terms = [term if term.type.lanes == 1 else shuffle(term, term, owners) for term in terms]
-                self._write_codes(row, first * span + at, SPAN, own_terms)
+                self._write_codes(row, first * span + at, SPAN, own_terms, ahead)
             return
         with code.loop(first, stop) as index:
 
@@ -183,14 +193,14 @@ class EncodeBatches(NamedTuple):
             start, own_terms = index * span, [*map(own, terms)]
             store_shared(row, dst.shared, start, span, {name: own(bits) for name, bits in stored.items()})
             if span <= SPAN:
-                self._write_codes(row, start, span, own_terms)
+                self._write_codes(row, start, span, own_terms, ahead)
             else:
                 with code.loop(start, start + span, SPAN) as column:
-                    self._write_codes(row, column, SPAN, own_terms)
+                    self._write_codes(row, column, SPAN, own_terms, ahead)
 
-    def _write_codes(self, row: Row, column: Expr, count: int, terms: Sequence[Expr]) -> None:
+    def _write_codes(self, row: Row, column: Expr, count: int, terms: Sequence[Expr], ahead: Expr) -> None:
         src = self.encode.src
         self.encode.write_codes(row, column, row.load_each(src, column, count), terms)
-        ahead = address_of(row.code.memory(src.memory, "input")) + row.locate(src, column)[0]
+        start = address_of(row.code.memory(src.memory, "input")) + row.locate(src, column)[0]
         for line in range(0, count * src.dtype.size, 64):
-            row.code.effect(Op.PREFETCH, ahead + PREFETCH_BYTES + line)
+            row.code.effect(Op.PREFETCH, start + ahead + line)

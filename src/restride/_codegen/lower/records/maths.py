@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -56,23 +58,28 @@ class Maths(NamedTuple):
             boost = select(scale < 2.0**-64, const(2.0**64, F32), 1.0)
             product = value * boost * self.divide(1, scale * boost)
             return (product.view(U32) + 0x7FFF & 0xFFFF0000).view(F32)
-        if self.dtype == FLOAT16 and self._multiplies(value):
-            return self.rounded(corrected_product(value, self.divide(1, scale), 0.0 - scale))
-        return self.rounded(self.steps(value, scale))
+        return self.rounded(self.steps(value, *self.divisor(scale, self.dtype)))
 
-    def steps(self, value: Expr, step: Expr) -> Expr:
-        """The exact quotient of a weight by its group's step, for one below 2**31 and a step below 2**126.
+    def divisor(self, step: Expr, dtype: DType = FLOAT32) -> list[Expr]:
+        """What `steps` needs to know of a group's step, which is a number of that dtype, and below 2**126.
 
-        A product with the inverse, corrected once by its remainder, is exact unless that underflows. Hence the boost.
+        A product with the inverse, corrected once by its remainder, is the exact quotient unless that remainder
+        underflows. So all but the steps of float16 are boosted.
         """
-        if not self._multiplies(value):
-            return self.divide(value, step)
-        boost = select(self.magnitude(step) < 2.0**32, const(2.0**64, F32), 1.0)
-        return corrected_product(value * boost, self.divide(1, step * boost), 0.0 - step * boost)
+        if not {Op.MULTIPLY_ADD, Op.DIVIDE} <= self.native:
+            return [step]
+        boosts = [select(self.magnitude(step) < 2.0**32, const(2.0**64, F32), 1.0)] * (dtype != FLOAT16)
+        step = functools.reduce(operator.mul, boosts, step)
+        # Over a step of 0, these terms take all but 0 to an infinity, and never to a NaN.
+        huge, is_zero = (step.view(U32) | const(2.0**100, F32).view(U32)).view(F32), step.equals(0.0)
+        return [select(is_zero, huge, self.divide(1, step)), select(is_zero, huge, 0.0 - step), *boosts]
 
-    def _multiplies(self, value: Expr) -> bool:
-        """A CPU divides a vector as quickly."""
-        return value.type.lanes == 1 and {Op.MULTIPLY_ADD, Op.DIVIDE} <= self.native
+    def steps(self, value: Expr, *divisor: Expr) -> Expr:
+        """How many make up a value: fewer than 2**31, or infinitely many of 0. It takes none to make 0."""
+        if len(divisor) == 1:
+            return select(value.equals(0.0), 0.0, self.divide(value, *divisor))
+        inverse, negated, *boosts = divisor
+        return corrected_product(functools.reduce(operator.mul, boosts, value), inverse, negated)
 
     def cast(self, number: Expr, dtype: DType) -> Expr:
         return encode(number, dtype, self.native, toward_zero=False, saturate=False)
@@ -113,7 +120,7 @@ class Maths(NamedTuple):
         return round_to_even(value)
 
     @staticmethod
-    def nearest(value: Expr, lowest: int, highest: int) -> Expr:
+    def nearest(value: Expr, lowest: Expr | int, highest: Expr | int) -> Expr:
         """An int32, with ties to even."""
         return (minimum(maximum(value, lowest), highest) + ROUNDS_TO_WHOLE[32]).view(I32) - BITS_OF_ZERO
 
@@ -171,7 +178,7 @@ class Statistic(Enum):
     PEAK = auto()
     RANGE = auto()
     FIRST_PEAK = auto()
-    """The peak has the sign of the first weight that reaches it."""
+    """The peak has the sign of the first weight that reaches it. A group of 16-bit weights has at most 2**15."""
 
 
 class Group(NamedTuple):

@@ -20,11 +20,11 @@ from restride._codegen.ir import (
     Type,
     any_lane,
     const,
+    iota,
     maximum,
     uint,
-    vector,
 )
-from restride._codegen.lower.records.blocks import SPAN, Block, block_schedule
+from restride._codegen.lower.records.blocks import Block, block_schedule
 from restride._codegen.lower.records.maths import Group, Maths, Statistic
 from restride._codegen.lower.records.slots import Slot
 from restride._codegen.lower.records.sweep import Extents
@@ -38,14 +38,14 @@ class Measure(NamedTuple):
     statistic: Statistic
     dtype: DType
 
-    def keys(self, stored: Expr, place: int) -> list[Expr]:
+    def keys(self, stored: Expr, place: Expr) -> list[Expr]:
         """Integers whose maxima tell the statistic. `place` is that of the first weight in its group."""
         bits = self.dtype.bits
         if self.statistic is Statistic.FIRST_PEAK:
             # The magnitude decides, then being earlier; the sign only comes along.
             wide = stored.to(uint(2 * bits))
-            places = [const(2 * (SPAN - place - lane), uint(2 * bits)) for lane in range(wide.type.lanes)]
-            return [(wide & (1 << bits - 1) - 1) << bits | vector(places) | wide >> bits - 1]
+            earliness = ((1 << bits - 1) - 1 - place - iota(wide.type.lanes)).to(uint(2 * bits))
+            return [(wide & (1 << bits - 1) - 1) << bits | earliness << 1 | wide >> bits - 1]
         # A GPU's registers are no narrower than 32 bits.
         signed = (
             (stored.to(U32) << 32 - bits).view(I32)

@@ -11,6 +11,7 @@ import copy
 import functools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,30 +67,38 @@ class Row:
         self, code: Builder, machine: Machine, row: Expr, *, has_tall_blocks: bool, prefix: str = ""
     ) -> None:
         self.code, self.machine, self.number = code, machine, row
-        self.expert, self.output = OUTPUTS.divmod(code, row)
         self._has_tall_blocks, self._prefix, self._group = has_tall_blocks, prefix, Divisor(prefix + "group")
         self._starts: dict[str, Expr] = {}
         self._origins: dict[str, Expr] = {}
         """What to add to a column, for the memories that `rest` could not move on."""
-        self._diverted = ""
+        self._diverted: dict[str, Memory] = {}
+
+    @classmethod
+    def only(cls, code: Builder, machine: Machine) -> Row:
+        """The row that is all of every memory."""
+        row = cls(code, machine, const(0, I32), has_tall_blocks=False)
+        row._starts = defaultdict(lambda: const(0, I64))
+        return row
+
+    @lazy
+    def _expert_and_output(self) -> tuple[Expr, Expr]:
+        return OUTPUTS.divmod(self.code, self.number)
 
     def enter(self, slots: Sequence[Slot]) -> None:
         """Find where the row starts in each memory, ahead of the loop over its spans."""
         for slot in slots:
             if slot.per != TABLE and slot.memory not in self._starts:
-                row = {GROUP: self.block, EXPERT: self.expert}.get(slot.per, self.number)
+                row = self.block if slot.per == GROUP else self.expert if slot.per == EXPERT else self.number
                 self._starts[slot.memory] = self.code.let(
                     row.to(I64) * self.code.field(f"{slot.memory}_pitch", I64)
                 )
 
-    def divert(self, memory: str, origin: Expr) -> None:
-        """Its stores go to shared memory, which stands for its bytes from `origin` on."""
-        if memory in self._starts:
-            self._diverted, self._starts[memory] = memory, self._starts[memory] - origin
+    def divert(self, memory: str, target: Memory, origin: Expr | int = 0) -> None:
+        """Stores to a memory go to another, which stands for its bytes from `origin` on."""
+        self._diverted[memory], self._starts[memory] = target, self._starts[memory] - origin
 
     def _output(self, slot: Slot) -> Memory:
-        is_diverted = slot.memory == self._diverted
-        return self.code.memory("stage", "shared") if is_diverted else self.code.memory(slot.memory, "output")
+        return self._diverted.get(slot.memory) or self.code.memory(slot.memory, "output")
 
     def rest(self, slots: Sequence[Slot], column: Expr, span: int) -> Row:
         """The row from a multiple of `span` on. Constant columns in it give constant offsets."""
@@ -118,6 +127,14 @@ class Row:
             return self.number, const(0, I32)
         block, within = Divisor(self._prefix + "block_rows").divmod(self.code, self.output)
         return self.expert * self.code.field(self._prefix + "blocks_down", I32) + block, within
+
+    @property
+    def expert(self) -> Expr:
+        return self._expert_and_output[0]
+
+    @property
+    def output(self) -> Expr:
+        return self._expert_and_output[1]
 
     @property
     def block(self) -> Expr:
