@@ -19,11 +19,12 @@ from restride._plan.devices import choose_devices, stream_or_queue
 from restride._plan.mapped_files import mapped_file
 from restride._plan.operands import Operands, host_array, host_values
 from restride._plan.overlap import Footprint, check_apart
+from restride._plan.repeats import Call
 from restride._plan.running import AlarmError, run
 from restride._plan.task import Task, Types
 
 __all__ = [
-    "AlarmError", "Compiled", "ConvertTask", "Footprint", "Operands", "Options", "Task", "Types",
+    "AlarmError", "Call", "Compiled", "ConvertTask", "Footprint", "Operands", "Options", "Task", "Types",
     "check_apart", "choose_devices", "convert", "convert_numpy",
     "describe_on_host", "find_program", "host_array", "host_values", "mapped_file",
     "permutation", "read_call", "run", "stream_or_queue", "view_of_out",

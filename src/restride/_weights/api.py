@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,7 @@ from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._codegen.lower.records import FAULT
 from restride._interop.graph_breaks import ends_graph
-from restride._plan import AlarmError, Task, find_program, host_values, run
+from restride._plan import AlarmError, Call, Task, find_program, host_values, run
 from restride._runtime.arrays import View
 from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._weights.examining import Findings, Given, Stored15, examine, gather, on_host, view_of
@@ -44,7 +45,8 @@ def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool =
     """
     target = find_scheme(scheme)
     size = target.groups[0] if group is None else read_integer("group", group)
-    return _quantize(_quantize_task(target, size, bool(symmetric)), {WEIGHTS: view_of("w", w)})
+    call = Call(task := _quantize_task(target, size, bool(symmetric)), {WEIGHTS: w})
+    return call.repeated() or _quantize(task, {WEIGHTS: view_of("w", w)}, call)
 
 
 @in_default_float_mode
@@ -57,9 +59,9 @@ def quantize_under(w: Any, task: QuantizeTask, peak: float | None) -> dict[str, 
     return _quantize(_quantize_task(task.scheme, task.group, task.is_symmetric, tuple(views)), views)
 
 
-def _quantize(task: QuantizeTask, views: dict[str, View]) -> dict[str, Any]:
+def _quantize(task: QuantizeTask, views: dict[str, View], call: Call | None = None) -> dict[str, Any]:
     try:
-        return _run(task, views)
+        return _run(task, views, call)
     except AlarmError:
         pass
     target, weight = task.scheme, views[WEIGHTS]
@@ -112,7 +114,7 @@ def dequantize(
     wanted = as_dtype(dtype)
     if wanted.kind != "float" or wanted.bits < 8 or not wanted.has_sign:
         raise ArgumentTypeError(f"dtype is {wanted}, but must be a signed float type of 8 bits or more")
-    return _read(_given(tensors, find_scheme(scheme), stored_15), wanted, k, stored_15)[WEIGHTS]
+    return _read(tensors, find_scheme(scheme), wanted, k, stored_15)[WEIGHTS]
 
 
 @ends_graph
@@ -125,35 +127,32 @@ def repack(
     Nothing is requantised, and keys that are not the scheme's pass through. `tensors`, `k` and `stored_15` are as for
     `dequantize`.
     """
-    given, target = _given(tensors, find_scheme(src), stored_15), find_scheme(dst)
-    results = _read(given, target, k, stored_15)
-    others = {key: value for key, value in tensors.items() if key not in given.scheme.keys}
+    source, target = find_scheme(src), find_scheme(dst)
+    results = _read(tensors, source, target, k, stored_15)
+    others = {key: value for key, value in tensors.items() if key not in source.keys}
     if taken := next((key for key in others if key in target.keys), None):
         raise ArgumentError(
-            f"{taken} is no tensor of {given.scheme.name}, but would become one of {target.name}; rename it"
+            f"{taken} is no tensor of {source.name}, but would become one of {target.name}; rename it"
         )
-    return results | others
+    return results | {key: value for key, value in others.items() if key not in results}
 
 
-def _given(tensors: object, src: Scheme, stored_15: Stored15) -> Given:
+def _read(tensors: object, src: Scheme, dst: Scheme | DType, k: Any, stored_15: Stored15) -> dict[str, Any]:
     if not isinstance(tensors, (dict, Mapping)):
         raise ArgumentTypeError(
             f"tensors must map names such as {src.keys[0]!r} to arrays, not be a {type(tensors).__name__}"
         )
     if stored_15 not in (None, 0, 16, "borrow"):
         raise ArgumentError(f'stored_15 is {stored_15!r}, but a stored 15 is read as 0, as 16 or as "borrow"')
-    return gather(tensors, src)
-
-
-def _read(given: Given, dst: Scheme | DType, k: Any, stored_15: Stored15) -> dict[str, Any]:
     k = None if k is None else read_integer("k", k)
+    call = Call((src, dst, k, stored_15), tensors)
+    if results := call.repeated():
+        return results
+    given = gather(tensors, src)
+    task = _read_task(tuple(given.views), given.scheme, dst, k, given.stated, stored_15 == 16)
     # Whatever the usual job cannot do or refuses, a look at the values settles, or explains better.
-    try:
-        return _run(
-            _read_task(tuple(given.views), given.scheme, dst, k, given.stated, stored_15 == 16), given.views
-        )
-    except (AlarmError, NeedsExaminingError, ArgumentError):
-        pass
+    with contextlib.suppress(AlarmError, NeedsExaminingError, ArgumentError):
+        return _run(task, given.views, None if given.is_stated_on_device else call)
     found = examine(given, k, stored_15)
     written = found.repacked(dst, is_symmetric=found.is_symmetric) if isinstance(dst, Scheme) else found.layer
     return read_examined(given, found, dst, written)
@@ -188,13 +187,14 @@ def read_examined(given: Given, found: Findings, dst: Scheme | DType, written: L
     )
 
 
-def _run(task: Task, views: dict[str, View]) -> dict[str, Any]:
+def _run(task: Task, views: dict[str, View], call: Call | None = None) -> dict[str, Any]:
     listed = list(views.values())
     program = find_program(task, listed, (), listed[0].library)
     try:
         made = run(program, views, program.setting.job.about)
     except AlarmError as alarm:
         raise AlarmError({result_key(name): array for name, array in alarm.args[0].items()}) from None
-    results = {result_key(name): array for name, array in made.items()}
-    results.pop(FAULT, None)
-    return results
+    keys = {name: key for name in made if (key := result_key(name)) != FAULT}
+    if call:
+        call.note(program, views, keys)
+    return {key: made[name] for name, key in keys.items()}

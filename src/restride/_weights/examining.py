@@ -31,6 +31,13 @@ class Given(NamedTuple):
     stated: tuple[int, ...] | None
     """The weight's shape."""
 
+    @property
+    def is_stated_on_device(self) -> bool:
+        if not self.stated:
+            return False
+        view = self.views.get(SHAPE) or self.views[NF4_STATE]
+        return view.library.device(view, None) is not None
+
 
 class Findings(NamedTuple):
     scheme: Scheme

@@ -45,6 +45,11 @@ def recorder(torch: Any) -> str | None:
     return None
 
 
+def is_watched(torch: Any) -> bool:
+    """Whether there is a recorder, or tensors may carry tangents."""
+    return bool(recorder(torch)) or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_stand_in(tensor: Any) -> bool:
     """Whether it is one of the tensors without data that torch.export passes through a model."""
     return bool(type(tensor).__module__.startswith("torch._subclasses"))
