@@ -14,7 +14,7 @@ from restride._codegen.lower.gpu import schedule as gpu_schedule
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
 from restride._codegen.render.llvm import render_llvm
-from restride._plan import cache, conversions, crossing
+from restride._plan import cache, conversions, crossing, repeats
 from restride._runtime import loading
 from restride._runtime.cpu import device as cpu
 from restride._runtime.cpu import jit
@@ -42,7 +42,14 @@ def older_x86(level):
 def no_programs():
     """Calls start with an empty cache of programs, and leave nothing in it."""
     with contextlib.ExitStack() as stack:
-        for kept in (cache._exact, cache._bound, cache._kinds, conversions._shortcuts, conversions._seen):
+        for kept in (
+            cache._exact,
+            cache._bound,
+            cache._kinds,
+            conversions._shortcuts,
+            conversions._seen,
+            repeats._repeats,
+        ):
             stack.enter_context(mock.patch.dict(kept, clear=True))
         yield
 

@@ -75,7 +75,7 @@ def check_one_pass(backend, seed):
     w = weight(n, group * draw.choice([1, 3, 8, 11]), draw.choice(["float16", "bfloat16", "float32"]), seed)
     with launches() as launched:
         check_quantize(backend, w, scheme, group, symmetric=scheme in GGUF or draw.random() < 0.5)
-    # One reads the weights. Others put the scales, the zero points and g_idx in place, and on a GPU transpose the codes.
+    # One reads the weights. Others lay out the scales, the zero points, g_idx, and on a GPU the codes.
     transposes = scheme in GROUPED[:3] and backend.name != "cpu"
     assert len(launched) <= {"gptq_v2": 4, "awq": 3, "matmulnbits": 2}.get(scheme, 1) + transposes
 
