@@ -11,8 +11,9 @@ from pathlib import Path
 import restride as rs
 from benchmarks import beside, calls, cases, devices, frames, pictures, report, streams, transfers, weights
 from benchmarks.growth import growth
+from benchmarks.random_cases import random_case
 
-LISTED = ("large", "small", "ttc")
+LISTED = ("large", "engines", "small", "ttc", "ttc_rest")
 OTHERS = {
     "images": transfers.images,
     "crossing": transfers.crossing,
@@ -86,7 +87,7 @@ def is_wanted(arguments, name):
 def each_case(group, arguments, measure):
     first, count = arguments.seeds
     seeds = range(first, first + count)
-    chosen = map(cases.random_case, seeds) if group == "random" else cases.listed_cases(group)
+    chosen = map(random_case, seeds) if group == "random" else cases.listed_cases(group)
     return ((case.name, measure(case)) for case in chosen if is_wanted(arguments, case.name))
 
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from benchmarks.devices import cpu_threads, cuda_copy, opencl_copy, opencl_seconds, profiling_queue
-from benchmarks.timing import aligned_empty, graph_replay, host_copy, wall_clock
+from benchmarks.copies import host_copy
+from benchmarks.devices import cuda_copy, opencl_copy, opencl_seconds, profiling_queue
+from benchmarks.timing import aligned_empty, graph_replay, wall_clock
 
 
 class _Cpu:
@@ -25,7 +26,7 @@ class _Cpu:
         return torch.from_numpy(array)
 
     def copy_clock(self, nbytes):
-        return host_copy(nbytes, cpu_threads())
+        return host_copy(nbytes)
 
     def kernel(self, call):
         return wall_clock(call)

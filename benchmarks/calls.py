@@ -12,6 +12,7 @@ import numpy as np
 
 import restride as rs
 from benchmarks import cases
+from benchmarks.random_cases import random_case
 from benchmarks.timing import turn_about
 
 _IMPORT = """
@@ -48,7 +49,7 @@ def planning_times(device):
     )
     listed = (case for group in ("small", "large", "ttc") for case in cases.listed_cases(group))
     rs.convert(np.zeros((2, 2)), "HW", "WH", device=device)
-    for case in (*listed, *map(cases.random_case, range(24)), *transposes):
+    for case in (*listed, *map(random_case, range(24)), *transposes):
         if device == "cpu":
             whole = np.empty(case.whole_shape, cases.numpy_dtype(case.src_dtype))
         else:

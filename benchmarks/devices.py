@@ -8,8 +8,9 @@ import numpy as np
 import restride as rs
 from benchmarks import peers
 from benchmarks.cases import numpy_dtype
+from benchmarks.copies import host_copy
 from benchmarks.onednn import onednn_peer
-from benchmarks.timing import aligned_empty, graph_replay, host_copy, in_turns, opencl_events, wall_clock
+from benchmarks.timing import aligned_empty, graph_replay, in_turns, opencl_events, wall_clock
 
 PEERS = ("numpy", "torch", "torch.compile", "jax", "onednn")
 _MIB = 1 << 20
@@ -22,7 +23,9 @@ def cpu_threads():
 
 
 def check(name, result, expected):
-    if not np.array_equal(np.asarray(result).reshape(-1).view(np.uint8), expected.reshape(-1).view(np.uint8)):
+    if not np.array_equal(
+        np.ascontiguousarray(result).reshape(-1).view(np.uint8), expected.reshape(-1).view(np.uint8)
+    ):
         raise AssertionError(f"{name} gave a wrong result")
 
 
@@ -55,7 +58,9 @@ def cpu_arrays(case):
     whole = case.random_source()
     x = case.sliced(whole)
     expected = expected_result(case, x)
-    out = (np.empty if case.numpy_out else aligned_empty)(case.dst_shape, expected.dtype)
+    out = case.sliced_out(
+        (np.empty if case.numpy_out else aligned_empty)(case.whole_out_shape, expected.dtype)
+    )
     return whole, x, out, expected
 
 
@@ -69,14 +74,14 @@ def on_cpu(case, chosen, options):
         "torch.compile": lambda: peers.torch_compile_peer(case, peers.as_tensor(x), peers.as_tensor(out)),
         "onednn": lambda: onednn_peer(case, x, out),
     }
-    clocks = {"copy": host_copy(case.nbytes, cpu_threads())}
+    clocks = {"copy": host_copy(case.nbytes)}
     for name in ("restride", *chosen):
         with if_installed():
             if name == "jax":
                 clocks[name] = _jax_clock(case, whole, expected, "cpu", 1)
                 continue
             call = makers[name]()
-            out.view(np.uint8)[...] = 0xA5
+            out[...] = 111
             call()
             check(name, out, expected)
             clocks[name] = functools.partial(wall_clock, call)
@@ -101,10 +106,11 @@ def cuda_arrays(case):
     whole = case.random_source()
     x = case.sliced(peers.as_tensor(whole).cuda())
     out, expected = (
-        torch.empty(case.dst_shape, dtype=getattr(torch, case.dst_dtype), device="cuda") for _ in range(2)
+        torch.empty(shape, dtype=getattr(torch, case.dst_dtype), device="cuda")
+        for shape in (case.whole_out_shape, case.dst_shape)
     )
     peers.torch_peer(case, x, expected)()
-    return whole, x, out, expected
+    return whole, x, case.sliced_out(out), expected
 
 
 def cuda_clock(case):
@@ -136,7 +142,7 @@ def on_cuda(case, chosen, options):
                     case, whole, on_host, "gpu", _JAX_SOURCES_ON_GPU if is_large else 1
                 )()
             elif name in makers:
-                out.view(torch.uint8).fill_(0xA5)
+                out.fill_(111)
                 seconds[name] = clock(makers[name]())
                 assert torch.equal(out, expected), f"{name} gave a wrong result"
     return seconds
@@ -173,11 +179,12 @@ def on_opencl(case, chosen, options):
 
     queue, whole = profiling_queue(), case.random_source()
     x = case.sliced(cl.array.to_device(queue, whole))
-    out = cl.array.empty(queue, case.dst_shape, numpy_dtype(case.dst_dtype))
+    whole_out = cl.array.empty(queue, case.whole_out_shape, numpy_dtype(case.dst_dtype))
+    out = case.sliced_out(whole_out)
     plan = rs.plan(x, case.src, case.dst, out=out, **case.options, **options)
     seconds = {
         "copy": opencl_copy(queue, case.nbytes),
         "restride": opencl_seconds(plan, x, out),
     }
-    check("restride", out.get(), expected_result(case, case.sliced(whole)))
+    check("restride", case.sliced_out(whole_out.get()), expected_result(case, case.sliced(whole)))
     return seconds

@@ -1,9 +1,6 @@
 """Clocks. Each gives the seconds that one call takes."""
 
-import ctypes
-import os
 import statistics
-import threading
 import time
 from functools import partial
 
@@ -15,7 +12,7 @@ _LONGEST_TOTAL = 1.5
 _FAR_BEHIND = 3
 
 
-def wall_clock(call, finish=lambda result: None):
+def wall_clock(call, finish=lambda result: None, rounds=_ROUNDS):
     """The median of several rounds, each long enough for the clock. `finish` waits for queued work."""
 
     def seconds(count):
@@ -27,7 +24,7 @@ def wall_clock(call, finish=lambda result: None):
 
     seconds(1)
     once = seconds(1)
-    count, rounds = int(_SHORTEST_ROUND / once) + 1, max(1, min(_ROUNDS, int(_LONGEST_TOTAL / once)))
+    count, rounds = int(_SHORTEST_ROUND / once) + 1, max(1, min(rounds, int(_LONGEST_TOTAL / once)))
     return statistics.median(seconds(count) for _ in range(rounds))
 
 
@@ -95,42 +92,3 @@ def opencl_events(queue, call, repeats=4):
 def aligned_empty(shape, dtype):
     memory = np.empty(int(np.prod(shape)) * np.dtype(dtype).itemsize + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][: len(memory) - 64].view(dtype).reshape(shape)
-
-
-def host_copy(nbytes, threads):
-    """A clock for a copy that reads and writes `nbytes` in all: the faster of one thread and `threads`."""
-    source, target = aligned_empty(nbytes // 2, np.uint8), aligned_empty(nbytes // 2, np.uint8)
-    source[:], target[:] = 1, 2
-    return partial(_time_copy, source, target, threads)
-
-
-def _time_copy(source, target, threads):
-    alone = wall_clock(lambda: np.copyto(target, source))
-    if threads == 1:
-        return alone
-
-    # Each thread has a core to itself and copies its share several times, so that waking it hardly counts.
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    share, barrier = len(source) // threads // 64 * 64, threading.Barrier(threads)
-    count = int(4 * _SHORTEST_ROUND * threads / alone) + 1 if alone > 1e-3 else 0
-    spans = np.zeros((_ROUNDS, threads, 2))
-
-    def copy(index):
-        if cores:
-            os.sched_setaffinity(0, [cores[index % len(cores)]])
-        into, origin = (array.ctypes.data + index * share for array in (target, source))
-        for span in spans[:, index]:
-            barrier.wait()
-            span[0] = time.perf_counter()
-            for _ in range(count):
-                ctypes.memmove(into, origin, share)
-            span[1] = time.perf_counter()
-
-    if not count:
-        return alone
-    workers = [threading.Thread(target=copy, args=(index,)) for index in range(threads)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    return min(alone, float(np.median(spans[..., 1].max(axis=1) - spans[..., 0].min(axis=1))) / count)
