@@ -82,11 +82,11 @@ def test_compile_runs_weights_and_numpy_arrays_outside_its_graph(torch):
         assert torch.equal(compiled(x), function(x))
 
 
-@pytest.mark.parametrize("name", [*OPERATORS, "quantize", "to_frame", "only a mean"])
-def test_jax_tracers_are_refused(name):
+@pytest.mark.parametrize("name", ["quantize", "to_frame", "only a mean"])
+def test_other_calls_refuse_jaxs_tracers(name):
     jax = need("jax")
     with pytest.raises(rs.ArgumentTypeError, match="outside jit"):
-        jax.jit((OPERATORS | OTHERS)[name])(jax.numpy.ones((2, 32)))
+        jax.jit(OTHERS[name])(jax.numpy.ones((2, 32)))
 
 
 @pytest.mark.parametrize("imports", ["restride, torch", "torch, restride"])

@@ -149,7 +149,7 @@ def test_jax_arrays_that_cannot_serve(jax):
     with pytest.raises(rs.ArgumentError, match="read-only"):
         rs.convert(counting(3), "C", "C", out=x)
     with pytest.raises(rs.ArgumentTypeError, match="outside jit"):
-        jax.jit(lambda traced: rs.convert(traced, "C", "C"))(x)
+        jax.jit(lambda traced: rs.plan(traced, "C", "C"))(x)
     with pytest.raises(rs.Error, match="deleted"):
         rs.convert(deleted, "C", "C")
 

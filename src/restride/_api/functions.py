@@ -14,11 +14,12 @@ from restride._api.plans import Plan
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError
 from restride._format.formats import Format
-from restride._interop.arguments import snapshot
+from restride._interop import jax_integration
+from restride._interop.arguments import operands_of, snapshot
 from restride._interop.graph_breaks import ends_graph, outside_graph
 from restride._plan import Compiled, Options, convert_numpy, permutation, stream_or_queue
 from restride._runtime.arrays import library_of
-from restride._runtime.arrays.tracking import is_compiling, is_lazy, is_tracked
+from restride._runtime.arrays.tracking import is_compiling, is_lazy, is_traced_by_jax, is_tracked
 
 Rounding = Literal["nearest", "toward_zero"]
 _SMALL_TYPES = {"int4": "int8", "uint4": "int8", "int2": "int8", "uint2": "int8", "float4_e2m1fn": "float16"}
@@ -69,6 +70,8 @@ def convert(
         return outside_graph(_convert_untracked, x, src, dst, Options(*options), out, device, stream)
     if type(x) is np.ndarray and stream is device is None:
         return convert_numpy(x, src, dst, options, out)
+    if _is_jax_array(x) and is_traced_by_jax(x, *operands_of(src, dst, Options(*options))):
+        return jax_integration().convert(x, src, dst, Options(*options), out, device, stream)
     return (_integration_for(x) or _plan).convert(x, src, dst, Options(*options), out, device, stream)
 
 
@@ -115,7 +118,12 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
     if out is None and _is_jax_array(x) and x.dtype.name in _SMALL_TYPES:
         moved = permute(x.astype(_SMALL_TYPES[x.dtype.name]), order, device=device, stream=stream)
         return moved.astype(x.dtype) if _is_jax_array(moved) else moved
-    if type(x) is np.ndarray or is_lazy(x) or (out is None and isinstance(getattr(x, "ndim", None), int)):
+    if (
+        type(x) is np.ndarray
+        or is_lazy(x)
+        or is_traced_by_jax(x)
+        or (out is None and isinstance(getattr(x, "ndim", None), int))
+    ):
         rank, dtype = x.ndim, None if out is None else x.dtype
     else:
         source = library_of(x).view(x, stream_or_queue(stream, device))

@@ -17,15 +17,39 @@ from restride._plan.conversions import (
 )
 from restride._plan.devices import choose_devices, stream_or_queue
 from restride._plan.mapped_files import mapped_file
-from restride._plan.operands import Operands, host_array, host_values
+from restride._plan.operands import Operands, host_array, host_bytes, host_values
 from restride._plan.overlap import Footprint, check_apart
 from restride._plan.repeats import Call
 from restride._plan.running import AlarmError, run
 from restride._plan.task import Task, Types
+from restride._plan.vmapped import Prepared, convert_vmapped, prepare_vmapped
 
 __all__ = [
-    "AlarmError", "Call", "Compiled", "ConvertTask", "Footprint", "Operands", "Options", "Task", "Types",
-    "check_apart", "choose_devices", "convert", "convert_numpy",
-    "describe_on_host", "find_program", "host_array", "host_values", "mapped_file",
-    "permutation", "read_call", "run", "stream_or_queue", "view_of_out",
+    "AlarmError",
+    "Call",
+    "Compiled",
+    "ConvertTask",
+    "Footprint",
+    "Operands",
+    "Options",
+    "Prepared",
+    "Task",
+    "Types",
+    "check_apart",
+    "choose_devices",
+    "convert",
+    "convert_numpy",
+    "convert_vmapped",
+    "describe_on_host",
+    "find_program",
+    "host_array",
+    "host_bytes",
+    "host_values",
+    "mapped_file",
+    "permutation",
+    "prepare_vmapped",
+    "read_call",
+    "run",
+    "stream_or_queue",
+    "view_of_out",
 ]  # fmt: skip

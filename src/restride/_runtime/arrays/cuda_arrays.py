@@ -150,7 +150,7 @@ class DeviceArrays(Library):
     def join(self, view: View, queue: Queue, *, is_callers_stream: bool, is_written: bool) -> None:
         assert isinstance(queue, CudaQueue)
         queue.interlock(view.array._stream)
-        if not isinstance(view.array._owner, Allocation):
+        if not isinstance(view.array._owner, Allocation | None):
             queue.keep_alive(view.array)
 
 

@@ -48,7 +48,8 @@ class Jax(Library):
     def view(self, array: Any, stream: object) -> View:
         if isinstance(array, jax.core.Tracer):
             raise ArgumentTypeError(
-                "a traced JAX value has no memory yet; convert it outside jit, or in a callback"
+                "a traced JAX value has no memory yet, and only convert, permute and rearrange of a JAX array "
+                "take one; make this call outside jit"
             )
         if array.is_deleted():
             raise ArgumentError("this JAX array has been deleted or donated")

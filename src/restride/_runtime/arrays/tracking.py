@@ -58,3 +58,9 @@ def is_stand_in(tensor: Any) -> bool:
 def is_lazy(x: Any) -> bool:
     """Whether x is a Dask array."""
     return isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def is_traced_by_jax(*values: Any) -> bool:
+    """Whether any of them is a value of jit, vmap, grad or the like."""
+    tracer: Any = getattr(sys.modules.get("jax.core"), "Tracer", ())
+    return any(isinstance(each, tracer) for each in values)

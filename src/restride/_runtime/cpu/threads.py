@@ -57,7 +57,7 @@ def _python_api(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-def _new_scratch() -> ctypes.c_void_p:
+def new_scratch() -> ctypes.c_void_p:
     """The pointer owns the memory. So a call in progress keeps it, even once Python has cleared its thread away."""
     memory = aligned_bytes(pool.SCRATCH_HEADER_BYTES + SCRATCH_BYTES)
     pointer = ctypes.c_void_p(address_of(memory) + pool.SCRATCH_HEADER_BYTES)
@@ -67,7 +67,7 @@ def _new_scratch() -> ctypes.c_void_p:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.address = _new_scratch()
+        self.address = new_scratch()
 
 
 class Pool:
@@ -106,6 +106,10 @@ class Pool:
         # The job holds bare addresses of what its owner keeps alive.
         call.__dict__["owner"] = owner
         return call
+
+    def for_compiled_callers(self, useful_threads: int) -> tuple[int, int, int]:
+        """The address of the compiled `run`, and its last two arguments."""
+        return self._library.addresses["run"], self._address, self._ready_workers(max(useful_threads, 1))
 
     def _reset(self) -> None:
         """A forked child has none of its parent's threads."""
@@ -147,7 +151,7 @@ class Pool:
         if not slot[pool.LOCK // 8]:
             lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
             _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
-            self._scratches.append(_new_scratch())
+            self._scratches.append(new_scratch())
             slot[pool.POOL // 8], slot[pool.SCRATCH // 8] = self._address, self._scratches[-1].value
             slot[pool.LOCK // 8] = lock
         start = _python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)

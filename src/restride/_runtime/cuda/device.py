@@ -92,7 +92,7 @@ class CudaFunction:
 
     def __init__(self, device: Cuda, kernel: Kernel, module: Module) -> None:
         self._device, self._module, self._threads = device, module, kernel.threads
-        self._launch = device.cu.cuLaunchKernel
+        self._launch, self.handle = device.cu.cuLaunchKernel, int(module.function)
         counts = [memory.count or 1 for memory in kernel.parameters]
         blocks = [block.layout.size for block in (kernel.arguments, kernel.values)]
         layout = struct.Struct("={}Q{}s{}s".format(sum(counts), *blocks))
