@@ -41,8 +41,8 @@ def _fit_deepseek(g: Group) -> Fitted:
     return Fitted({"scale": g.maths.divide(1, factor)}, [factor])
 
 
-def multiplied(dtype: DType, maths: Maths, w: Expr, factor: Expr, **options: bool) -> Expr:
-    return maths.float_code(w * factor, dtype, **options)
+def multiplied(dtype: DType, maths: Maths, w: Expr, factor: Expr) -> Expr:
+    return maths.float_code(w * factor, dtype)
 
 
 def fit_mx(top_exponent: int, g: Group, least: int = 1) -> Fitted:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from restride._base.dtypes import DTYPES, E2M1, E4M3, E8M0, FLOAT16, FLOAT32, UINT8
-from restride._codegen.ir import F32, I32, U8, U32, Expr, const, minimum, select
+from restride._codegen.ir import F32, I32, U8, U32, Expr, const, maximum, minimum, select
 from restride._codegen.lower.quantise import JUST_BELOW_HALF
 from restride._codegen.lower.records import EXPERT, Fields, Fitted, Group, Maths, Rounding, Statistic, Terms
 from restride._weights.schemes.declaration import UINT4, Field, Scheme, bits, hold_scale, plain, records
@@ -15,7 +15,6 @@ from restride._weights.schemes.floats import (
     NVFP4_SCALES,
     POWERS_OF_TWO,
     fit_mx,
-    multiplied,
     nvfp4_factors,
 )  # fmt: skip
 from restride._weights.schemes.integers import biased, hold_bias
@@ -66,6 +65,13 @@ def _q8_0_code(maths: Maths, w: Expr, inverse: Expr) -> Expr:
     """Ties go away from zero."""
     half = (w.view(U32) & 1 << 31 | const(JUST_BELOW_HALF, F32).view(U32)).view(F32)
     return (w * inverse + half).to(I32) & 0xFF
+
+
+def _mxfp4_code(maths: Maths, w: Expr, factor: Expr) -> Expr:
+    """Ties go toward zero, and a zero has no sign. A tie's bits are even, so the odd ones below settle it."""
+    magnitude = (maximum(maths.magnitude(w * factor).view(I32) - 1, 0) | 1).view(F32)
+    code = maths.float_code(magnitude, E2M1)
+    return select((code > 0) & (w.view(I32) < 0), code + 8, code)
 
 
 def _two_level(f: Fields, scale: Expr, minimum_: Expr) -> Terms:
@@ -152,7 +158,7 @@ SCHEMES = (
     ),
     Scheme(
         "mxfp4_gguf", [records(32, Field("scale", E8M0, 32), _NIBBLES)], table=E2M1_VALUES,
-        rounding=Rounding(partial(fit_mx, 2, least=0), partial(multiplied, E2M1, ties_toward_zero=True)),
+        rounding=Rounding(partial(fit_mx, 2, least=0), _mxfp4_code),
         hold=hold_scale, keeps=POWERS_OF_TWO, ggml_type=39,
     ),
     Scheme(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from restride._base.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, DType
+from restride._base.dtypes import BFLOAT16, E2M1, E4M3, FLOAT16, FLOAT32, DType
 from restride._codegen.ir import (
     F32,
     I32,
@@ -124,19 +124,25 @@ class Maths(NamedTuple):
         """An int32, with ties to even."""
         return (minimum(maximum(value, lowest), highest) + ROUNDS_TO_WHOLE[32]).view(I32) - BITS_OF_ZERO
 
-    def float_code(self, value: Expr, dtype: DType, *, ties_toward_zero: bool = False) -> Expr:
+    def float_code(self, value: Expr, dtype: DType) -> Expr:
         """The code of a small float, saturated. It is quicker than a cast, since there is no NaN to keep."""
-        if dtype == E4M3 and Op.FLOAT_TO_E4M3 in self.native and not ties_toward_zero:
+        if dtype == E4M3 and Op.FLOAT_TO_E4M3 in self.native:
             return intrinsic(Op.FLOAT_TO_E4M3, U16, value).to(I32)
-        magnitude, binade, ruler = _measured(value, dtype)
-        total = magnitude + ruler
-        code = total.view(I32) + (binade >> 23 - dtype.mantissa_bits) & 0xFF
-        sign = (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
-        if not ties_toward_zero:
-            return code | sign
-        half_step = (binade - (dtype.mantissa_bits + 1 << 23)).view(F32)
-        code = select((total - ruler - magnitude).equals(half_step), code - 1, code)
-        return select(code.equals(0), code, code | sign)
+        if dtype == E2M1:
+            code = self._e2m1_code(self.magnitude(value))
+        else:
+            magnitude, binade, ruler = _measured(value, dtype)
+            code = (magnitude + ruler).view(I32) + (binade >> 23 - dtype.mantissa_bits) & 0xFF
+        return code | (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
+
+    def _e2m1_code(self, magnitude: Expr) -> Expr:
+        """The codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are the least of 2x, x + 2 and x / 2 + 4."""
+        lines = []
+        for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4)):
+            factor, addend = (const(each, magnitude.type) for each in (slope, ROUNDS_TO_WHOLE[32] + start))
+            fused = intrinsic(Op.MULTIPLY_ADD, magnitude.type, magnitude, factor, addend)
+            lines.append((fused if Op.MULTIPLY_ADD in self.native else magnitude * factor + addend).view(I32))
+        return minimum(functools.reduce(minimum, lines), BITS_OF_ZERO + 7) & 7
 
 
 def _measured(value: Expr, dtype: DType) -> tuple[Expr, Expr, Expr]:
