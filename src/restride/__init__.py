@@ -23,7 +23,7 @@ from restride._base.setting_up import imported
 from restride._interop.pytorch_import import declare_operators_with_pytorch as _declare_operators
 
 if TYPE_CHECKING:
-    from restride._api import Plan, convert, permute, plan
+    from restride._api import Plan, convert, permute, plan, rearrange
     from restride._export import export, export_frame
     from restride._format.formats import Format
     from restride._format.quant import Quant
@@ -61,6 +61,7 @@ __all__ = [
     "permute",
     "plan",
     "preprocessor",
+    "rearrange",
     "to_frame",
 ]
 
@@ -69,6 +70,7 @@ _HOMES = {
     "convert": "_api",
     "permute": "_api",
     "plan": "_api",
+    "rearrange": "_api",
     "export": "_export",
     "export_frame": "_export",
     "DeviceArray": "_runtime.arrays.cuda_arrays",

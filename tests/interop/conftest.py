@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.backends import need
+from tests.support.backends import need, unavailable
 
 
 @pytest.fixture
@@ -14,3 +14,19 @@ def device(request, torch):
     if request.param == "cuda":
         request.getfixturevalue("cuda_torch")
     return request.param
+
+
+@pytest.fixture
+def jax():
+    return need("jax")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def platform(request, jax):
+    """The test's arrays are made there."""
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+        if jax.default_backend() != "gpu":
+            unavailable("cuda-peers", "this JAX has no CUDA support")
+    with jax.default_device(jax.devices(request.param)[0]):
+        yield request.param

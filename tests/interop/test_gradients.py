@@ -116,8 +116,8 @@ def test_a_plan_carries_a_gradient_and_still_checks_its_input(torch):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"dtype": "int8"}, "into torch.int8"),
-        ({"dtype": "uint4"}, "into torch.uint8"),
+        ({"dtype": "int8"}, "into int8"),
+        ({"dtype": "uint4"}, "into uint4"),
         ({"dst": rs.Format("CW", "float8_e4m3fn", quant=rs.Quant(0.5))}, "quantised"),
         ({"dst": rs.Format("CW", "int8", quant=rs.Quant(np.ones(3), block={"C": 1}))}, "Quant"),
         ({"dtype": "float16", "saturate": True}, "saturate"),

@@ -7,7 +7,7 @@ import restride as rs
 from tests.interop import test_gradients
 from tests.interop.test_gradients import MEAN, STD
 from tests.support import oracle
-from tests.support.backends import need, unavailable
+from tests.support.backends import need
 from tests.support.processes import run_python
 from tests.support.tensors import counting, packed
 
@@ -15,22 +15,6 @@ X = counting(2, 7, 5, 9)
 LAYOUT_CHANGES = test_gradients.LAYOUT_CHANGES | {
     "a short last row": ((8,), rs.Format("HW", strides={"H": 20}), "WH", {"H": 2, "W": 3})
 }
-
-
-@pytest.fixture
-def jax():
-    return need("jax")
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def platform(request, jax):
-    """The test's arrays are made there."""
-    if request.param == "cuda":
-        request.getfixturevalue("cuda")
-        if jax.default_backend() != "gpu":
-            unavailable("cuda-peers", "this JAX has no CUDA support")
-    with jax.default_device(jax.devices(request.param)[0]):
-        yield request.param
 
 
 def normal(*shape, seed=0):

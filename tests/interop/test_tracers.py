@@ -14,20 +14,26 @@ def make_fx(torch, function, x, **options):
     return need("torch.fx.experimental.proxy_tensor").make_fx(function, **options)(x)
 
 
+def run(function, x):
+    function(x)
+    return function
+
+
 TRACERS = {
     "make_fx": make_fx,
     "make_fx before dispatch": lambda *arguments: make_fx(*arguments, pre_dispatch=True),
     "make_fx with symbols": lambda *arguments: make_fx(*arguments, tracing_mode="symbolic"),
     "jit.trace": lambda torch, function, x: torch.jit.trace(function, x, check_trace=False),
+    "functionalize": lambda torch, function, x: run(torch.func.functionalize(function), x),
+    "vmap": lambda torch, function, x: run(lambda x: torch.vmap(function)(x[None])[0], x),
 }
 REFUSED_TRACERS = {
     "symbolic_trace": lambda torch, function, x: torch.fx.symbolic_trace(function),
-    "functionalize": lambda torch, function, x: torch.func.functionalize(function)(x),
-    "vmap": lambda torch, function, x: torch.vmap(function)(x[None]),
 }
 OPERATORS = {
     "convert": lambda x: rs.convert(x, "CW", "WC", mean=x[:, 0]),
     "permute": lambda x: rs.permute(x, (1, 0)),
+    "rearrange": lambda x: rs.rearrange(x, "c (w p) -> p w c", p=2),
 }
 OTHERS = {
     "out": lambda x: rs.convert(x, "HW", "HW", out=x.clone()),

@@ -115,7 +115,7 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
     if out is None and _has_small_values_in_bytes(x):
         moved = permute(x.view(np.uint8), order, device=device, stream=stream)
         return moved.view(x.dtype) if isinstance(moved, np.ndarray) or is_lazy(moved) else moved
-    if out is None and _is_jax_array(x) and x.dtype.name in _SMALL_TYPES:
+    if out is None and has_small_jax_values(x):
         moved = permute(x.astype(_SMALL_TYPES[x.dtype.name]), order, device=device, stream=stream)
         return moved.astype(x.dtype) if _is_jax_array(moved) else moved
     if (
@@ -135,6 +135,10 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
 def _has_small_values_in_bytes(x: Any) -> bool:
     """Whether x has one of ml_dtypes' 4- and 2-bit types, which `convert` would pack."""
     return (isinstance(x, np.ndarray) or is_lazy(x)) and x.dtype.kind == "V" and as_dtype(x.dtype).bits < 8
+
+
+def has_small_jax_values(x: Any) -> bool:
+    return _is_jax_array(x) and x.dtype.name in _SMALL_TYPES
 
 
 def _is_jax_array(x: Any) -> bool:

@@ -140,7 +140,11 @@ def _check_axis(text: str, axis: str, pieces: list[tuple[Piece, int]]) -> None:
 
 
 def _fault(text: str, column: int, problem: str) -> FormatError:
+    return fault_in("layout", text, column, problem)
+
+
+def fault_in(what: str, text: str, column: int, problem: str) -> FormatError:
     shown = "".join(character if character.isprintable() else " " for character in text)
     return FormatError(
-        f"bad layout {text!r} at character {column + 1}: {problem}\n  {shown}\n  {' ' * column}^"
+        f"bad {what} {text!r} at character {column + 1}: {problem}\n  {shown}\n  {' ' * column}^"
     )

@@ -6,7 +6,7 @@ torch.compile traces through this module, so it keeps to plain Python and leaves
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,19 @@ import torch
 
 from restride import _plan
 from restride._base.dtypes import as_dtype
-from restride._base.errors import ArgumentError
+from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.nest import SRC
 from restride._format.formats import Format, as_format, declared_quant, read_sizes
+from restride._format.patterns import Pattern, read_pattern
 from restride._format.quant import has_arrays
 from restride._interop import pytorch_ops, pytorch_schemas
 from restride._interop.arguments import copied
-from restride._plan import Compiled, Options
+from restride._plan import Compiled, Options, rearranging
 from restride._runtime.arrays import ArrayType
 from restride._runtime.arrays.tracking import is_stand_in, recorder
 
 _OUTSIDE_GRAPH = "restride's operators take no out, stream, OpenCL device, plan or Quant with arrays"
+_REFUSED_TRANSFORMS = {"Grad": "grad, vjp or jacrev", "Jvp": "jvp or jacfwd"}
 
 
 def convert(
@@ -48,8 +50,44 @@ def convert(
 
 def permute(x: Any, axes: Sequence[int], out: Any, device: Any, stream: Any) -> Any:
     if obstacle := _obstacle(out, device, stream):
-        return _outside_graph(obstacle, pytorch_ops.permute_now, x, axes, device, out, stream)
+        return _outside_graph(obstacle, pytorch_ops.permute_now, x, axes, device, None, out, stream)
     return pytorch_schemas.permute(x, list(axes), _name(device))
+
+
+def rearrange(x: Any, text: str, dtype: Any, out: Any, given: Mapping[str, Any]) -> Any:
+    """To split x's dimensions and to merge the result's are views, so only the permutation needs an operator."""
+    if isinstance(x, (list, tuple)):
+        if not all(isinstance(each, torch.Tensor) for each in x):
+            raise ArgumentTypeError(
+                "PyTorch is tracking a tensor of this list, so all of them must be tensors"
+            )
+        rearranging.check_alike([(tuple(each.shape), each.dtype) for each in x])
+        x = torch.stack(x)
+    if obstacle := _obstacle(out, None, None):
+        return _outside_graph(obstacle, rearranging.rearrange, x, text, dtype, out, given, None)
+    pattern, name = Pattern(text, *_sides_of(text, x.ndim)), _dtype_name(dtype)
+    if name is not None:
+        _check_cast(str(x.dtype).removeprefix("torch."), name)
+    # Under a tracer, a length that came from a shape may be a symbol or a tensor.
+    known = {
+        axis: each
+        if isinstance(each, (torch.SymInt, torch.Tensor)) or (isinstance(each, int) and each >= 0)
+        else rearranging.read_length(axis, each)
+        for axis, each in given.items()
+    }
+    lengths = pattern.lengths(x.shape, known)
+    moved = pytorch_schemas.permute(x.reshape(list(lengths.values())), pattern.order, None, name)
+    return moved.reshape(pattern.result_shape(lengths))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _sides_of(text: str, rank: int) -> Any:
+    return tuple(read_pattern(text, rank)[1:])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _check_cast(given: str, wanted: str) -> None:
+    rearranging.check_is_not_packed(as_dtype(given), as_dtype(wanted))
 
 
 def call_plan(
@@ -72,7 +110,9 @@ def _check_numbers(options: Options) -> None:
 def _obstacle(out: Any, device: Any, stream: Any) -> str | None:
     """What keeps a call from being an operator's."""
     if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
-        return "under torch.func"
+        for transform in torch._C._functorch.get_interpreter_stack():
+            if name := _REFUSED_TRANSFORMS.get(transform.key().name):
+                return f"under torch.func.{name}"
     if out is not None:
         return "into out"
     if stream is not None:
@@ -100,7 +140,7 @@ def _outside_graph(obstacle: str, function: Callable[..., Any], *arguments: Any)
     return function(*arguments)
 
 
-@torch.compiler.disable(reason="restride has operators only for convert and permute of tensors")  # type: ignore[untyped-decorator]
+@torch.compiler.disable(reason="restride has operators only for convert, permute and rearrange of tensors")  # type: ignore[untyped-decorator]
 def call_outside_graph(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     return function(*arguments, **named)
 

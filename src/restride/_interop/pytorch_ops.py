@@ -1,13 +1,9 @@
-"""What the operators `restride::convert` and `restride::permute` do, with their shapes and gradients.
-
-A conversion is linear in x, so its gradient is the conversion the other way, with the same std and no mean.
-Padding in x had no effect on the result, and so gets zeros.
-"""
+"""What the operators `restride::convert` and `restride::permute` do: their shapes, gradients and vmap rules."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +17,7 @@ from restride._describe.nest import SRC
 from restride._describe.placement import ArraySpec
 from restride._format.formats import Format
 from restride._format.storage import Sizes, Storage
+from restride._interop.gradients import gradient_storage, obstacle_to_gradient
 from restride._interop.pytorch_schemas import convert, permute
 from restride._plan import Options
 from restride._runtime.arrays import ArrayType
@@ -44,6 +41,8 @@ class Call(NamedTuple):
     rounding: Any
     saturate: bool
     tune: str
+    depth: int = 0
+    """How many dimensions vmap has put first."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -56,7 +55,7 @@ class Call(NamedTuple):
         )
         options = Options(self.dtype, dict.fromkeys(self.axes, 1), mean=0 if normalises else None)
         task, operands, _ = _plan.read_call(self.src, self.dst, options, None, has_out=False)
-        x = ArrayType(ArraySpec.dense(self.x.shape, as_dtype(self.x.dtype)))
+        x = ArrayType(ArraySpec.dense(self.x.shape[self.depth :], as_dtype(self.x.dtype)))
         return resolve(task.request({SRC: x, **operands.types()}, self.extents))
 
 
@@ -72,6 +71,8 @@ def _convert(*arguments: Any) -> Any:
     options = Options(
         call.dtype, call.sizes, mean, std, call.rounding, call.saturate, call.tune, checks_units=True
     )
+    if call.depth:
+        return _plan.convert_vmapped(call.x, call.src, call.dst, options, call.depth, call.device)
     return _plan.convert(call.x, call.src, call.dst, options, device=call.device)
 
 
@@ -86,7 +87,8 @@ def _converted_shape(*arguments: Any) -> Tensor:
     call = Call(*arguments)
     _, dst, sizes = call.resolve()
     dtype = getattr(torch, dst.array_dtype.name)
-    return call.x.new_empty(dst.shape(sizes), dtype=dtype, device=_destination(call.x, call.device))
+    shape = (*call.x.shape[: call.depth], *dst.shape(sizes))
+    return call.x.new_empty(shape, dtype=dtype, device=_destination(call.x, call.device))
 
 
 def _destination(x: Tensor, device: str | None) -> Any:
@@ -100,49 +102,82 @@ def _note_conversion(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     call = Call(*inputs)
     if any(each is not None and each.requires_grad for each in (call.mean, call.std)):
         raise ArgumentError("mean or std needs a gradient, but only x can be given one; detach them")
-    if Format(call.src).quant or Format(call.dst).quant:
-        raise no_gradient("through quantised codes")
-    if not (output.is_floating_point() or output.is_complex()):
-        raise no_gradient(f"into {output.dtype}")
-    if call.saturate:
-        raise no_gradient("through saturate=True")
     src, dst, sizes = call.resolve()
-    if call.x.ndim > 1:
-        # Such an x has any gaps in its strides, and its gradient needs none.
-        src = replace(src, align={}, strides={}, preset=None)
+    if obstacle := obstacle_to_gradient(
+        Format(call.src), Format(call.dst), dst.element, saturate=call.saturate
+    ):
+        raise no_gradient(obstacle)
     ctx.save_for_backward(call.std)
-    ctx.shape, ctx.needs_contiguous = call.x.shape, output.ndim == 1 or dst.is_texture
+    ctx.shape, ctx.needs_contiguous = call.x.shape, output.ndim - call.depth == 1 or dst.is_texture
     ctx.reverse = Call(
-        None, str(dst), str(replace(src, fill=0)), None, "".join(sizes), list(sizes.values()), str(call.x.device),
-        None, None, None, call.std_values, "nearest", False, call.tune,
+        None, str(dst), str(gradient_storage(src, call.x.ndim - call.depth)), None, "".join(sizes),
+        list(sizes.values()), str(call.x.device), None, None, None, call.std_values, "nearest", False, call.tune,
+        call.depth,
     )  # fmt: skip
 
 
 def _conversion_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    gradient = gradient.contiguous() if ctx.needs_contiguous else gradient
+    gradient, depth = gradient.contiguous() if ctx.needs_contiguous else gradient, ctx.reverse.depth
     result = convert(*ctx.reverse._replace(x=gradient, std=ctx.saved_tensors[0]))
-    if len(ctx.shape) == 1:
+    if len(ctx.shape) - depth == 1:
         # A flat buffer may be longer than its format, or end right after its last element.
-        result = torch.nn.functional.pad(result.reshape(-1), (0, ctx.shape[0] - result.numel()))
-    return result.reshape(ctx.shape), *[None] * (len(Call._fields) - 1)
+        length = math.prod(result.shape[depth:])
+        result = torch.nn.functional.pad(result.reshape(*ctx.shape[:-1], length), (0, ctx.shape[-1] - length))
+    return _only_for_x(ctx, result.reshape(ctx.shape))
 
 
-def permute_now(x: Tensor, axes: Sequence[int], device: Any, out: Any = None, stream: Any = None) -> Any:
-    return _plan.convert(x, *_plan.permutation(tuple(axes), x.ndim), Options(x.dtype), out, device, stream)
+def _only_for_x(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """PyTorch leaves out last arguments that have their defaults, so the count varies."""
+    return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def _permuted_shape(x: Tensor, axes: Sequence[int], device: str | None) -> Tensor:
+def _vmapped_conversion(info: Any, dimensions: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+    call = Call(*arguments)
+    mapped = {
+        name: tensor.movedim(dimension, 0)
+        for name, tensor, dimension in zip(Call._fields, arguments, dimensions, strict=False)
+        if isinstance(dimension, int)
+    }
+    if "x" in mapped and (mapped["x"].ndim - call.depth == 2 or Format(call.src).is_texture):
+        # Flat buffers and packed texels must be contiguous, as they would be outside vmap.
+        mapped["x"] = mapped["x"].contiguous()
+    if mapped.keys() == {"x"}:
+        return convert(*call._replace(x=mapped["x"], depth=call.depth + 1)), 0
+    # Each item has a mean or a std of its own, and so a launch of its own.
+    items = ({name: each[index] for name, each in mapped.items()} for index in range(info.batch_size))
+    return torch.stack([convert(*call._replace(**item)) for item in items]), 0
+
+
+def permute_now(
+    x: Tensor, axes: Sequence[int], device: Any, dtype: Any = None, out: Any = None, stream: Any = None
+) -> Any:
+    src, dst = _plan.permutation(tuple(axes), x.ndim)
+    return _plan.convert(x, src, dst, Options(dtype or x.dtype), out, device, stream)
+
+
+def _permuted_shape(x: Tensor, axes: Sequence[int], device: str | None, dtype: str | None = None) -> Tensor:
     _plan.permutation(tuple(axes), x.ndim)
-    return x.new_empty([x.shape[axis] for axis in axes], device=_destination(x, device))
+    wanted = getattr(torch, as_dtype(dtype).name) if dtype else x.dtype
+    return x.new_empty([x.shape[axis] for axis in axes], dtype=wanted, device=_destination(x, device))
 
 
 def _note_permutation(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, axes, _ = inputs
-    ctx.reverse = sorted(range(x.ndim), key=lambda index: axes[index] % x.ndim), str(x.device)
+    x, axes, *_ = inputs
+    if not (output.is_floating_point() or output.is_complex()):
+        raise no_gradient(f"into {as_dtype(output.dtype)}")
+    order = sorted(range(x.ndim), key=lambda index: axes[index] % x.ndim)
+    ctx.reverse = order, str(x.device), None if output.dtype == x.dtype else as_dtype(x.dtype).name
 
 
 def _permutation_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return permute(gradient, *ctx.reverse), None, None
+    return _only_for_x(ctx, permute(gradient, *ctx.reverse))
+
+
+def _vmapped_permutation(
+    info: Any, dimensions: Sequence[Any], x: Tensor, axes: Sequence[int], *others: Any
+) -> tuple[Tensor, int]:
+    _plan.permutation(tuple(axes), rank := x.ndim - 1)
+    return permute(x.movedim(dimensions[0], 0), [0, *(axis % rank + 1 for axis in axes)], *others), 0
 
 
 class Implementation(NamedTuple):
@@ -150,9 +185,14 @@ class Implementation(NamedTuple):
     shape: Callable[..., Tensor]
     note: Callable[..., None]
     gradient: Callable[..., Any]
+    vmapped: Callable[..., tuple[Tensor, int]]
 
 
 IMPLEMENTATIONS = {
-    "convert": Implementation(_convert, _converted_shape, _note_conversion, _conversion_gradient),
-    "permute": Implementation(permute_now, _permuted_shape, _note_permutation, _permutation_gradient),
+    "convert": Implementation(
+        _convert, _converted_shape, _note_conversion, _conversion_gradient, _vmapped_conversion
+    ),
+    "permute": Implementation(
+        permute_now, _permuted_shape, _note_permutation, _permutation_gradient, _vmapped_permutation
+    ),
 }

@@ -33,12 +33,14 @@ def _declare(name: str, schema: str) -> Any:
     operator = torch.library.custom_op(f"restride::{name}", part("run"), mutates_args=(), schema=schema)
     operator.register_fake(part("shape"))
     operator.register_autograd(part("gradient"), setup_context=part("note"))
+    operator.register_vmap(part("vmapped"))
     return operator
 
 
 convert = _declare(
     "convert",
     "(Tensor x, str src, str dst, str? dtype, str axes, SymInt[] extents, str? device, Tensor? mean, "
-    "float[]? mean_values, Tensor? std, float[]? std_values, str rounding, bool saturate, str tune) -> Tensor",
+    "float[]? mean_values, Tensor? std, float[]? std_values, str rounding, bool saturate, str tune, "
+    "int depth=0) -> Tensor",
 )
-permute = _declare("permute", "(Tensor x, int[] axes, str? device) -> Tensor")
+permute = _declare("permute", "(Tensor x, int[] axes, str? device, str? dtype=None) -> Tensor")

@@ -22,7 +22,7 @@ _BY_PACKAGE = {
 _ARRAY_TYPES = {"ndarray", "Tensor", "Array", "ArrayImpl", "Tracer", "MemoryObjectHolder", "SVMPointer"}
 _REFUSED = {
     ("numpy", "MaskedArray"): "a masked array would lose its mask; pass its filled() or its data",
-    ("dask", "Array"): "a Dask array can only be the x of convert or permute; compute it first",
+    ("dask", "Array"): "a Dask array can only be the x of convert, permute or rearrange; compute it first",
     ("torch", "Proxy"): "torch.fx.symbolic_trace cannot record this call; use torch.export or make_fx",
 }
 

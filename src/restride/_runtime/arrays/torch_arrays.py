@@ -34,13 +34,13 @@ class PyTorch(Library):
     def view(self, array: torch.Tensor, stream: object) -> View:
         if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
             raise ArgumentError(
-                "a tensor needs a gradient that restride cannot give it: only the x of convert, permute and "
-                "plans gets one, in reverse mode; detach it"
+                "a tensor needs a gradient that restride cannot give it: only the x of convert, permute, "
+                "rearrange and plans gets one, in reverse mode; detach it"
             )
         if watching := recorder(torch):
             raise ArgumentError(
                 f"{watching} cannot record this call, and would take its result for empty memory or a constant; "
-                "make it outside, or use convert or permute of a tensor without out"
+                "make it outside, or use convert, permute or rearrange of a tensor without out"
             )
         if array.is_neg() or array.is_conj():
             array = _resolved(array, stream)

@@ -1,0 +1,223 @@
+"""An einops pattern as a task.
+
+Splitting a dimension only gives it more strides. So x and the result are each seen with a dimension for each
+axis, whatever their strides, and what is left to describe is a permutation.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from restride._base.arguments import read_integer
+from restride._base.dtypes import DType, as_dtype
+from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
+from restride._base.lazy import lazy
+from restride._base.recent import Recent
+from restride._base.symbols import hint
+from restride._describe.conversion import Request, describe
+from restride._describe.job import Job, NewArray, Pass, Within
+from restride._describe.nest import DST, SRC
+from restride._describe.placement import ArraySpec
+from restride._describe.work import Work
+from restride._format.formats import storage_of
+from restride._format.patterns import Group, Pattern, read_pattern
+from restride._plan.cache import find_program, is_settled
+from restride._plan.conversions import permutation, view_of_out
+from restride._plan.overlap import check_apart
+from restride._plan.running import run
+from restride._plan.shortcuts import Shortcut, shortcut_for
+from restride._plan.task import Task, Types
+from restride._runtime.arrays import library_of
+from restride._runtime.host import LINE_BYTES
+
+_STACK = "stack"
+_LONGEST_OPEN_LIST = 64
+"""Tracing the extents of more arrays would take longer than making a program for each shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class RearrangeTask(Task):
+    pattern: str
+    axes: tuple[str, ...]
+    """Those whose lengths come as sizes."""
+    dtype: DType | None
+    length: int | None
+    """If x is a list."""
+    written: tuple[str, ...]
+
+    @lazy
+    def sources(self) -> tuple[str, ...]:
+        return (SRC, *(f"x[{index}]" for index in range(1, self.length or 0)))
+
+    @lazy
+    def arrays(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (SRC, *self.written, *self.sources[1:])
+
+    @lazy
+    def is_exact(self) -> bool:  # type: ignore[override]
+        return len(self.sources) > _LONGEST_OPEN_LIST
+
+    def describe(self, types: Types, sizes: Sequence[int]) -> Job:
+        x = types[SRC].spec
+        shape = x.shape if self.length is None else (self.length, *x.shape)
+        pattern = read_pattern(self.pattern, len(shape))
+        lengths = pattern.lengths(shape, dict(zip(self.axes, sizes, strict=True)))
+        result = self._result(types, tuple(pattern.result_shape(lengths)))
+        target = _Split.of(result, pattern.right, lengths)
+        if self.length is None:
+            work = _permuting(_Split.of(x, pattern.left, lengths), target)
+            job = Job([Pass(work)], apart=[work.source, work.target])
+        else:
+            job = self._for_list(types, pattern, target)
+        return job if self.written else job._replace(new={**job.new, DST: NewArray(result)}, apart=())
+
+    def _result(self, types: Types, shape: tuple[int, ...]) -> ArraySpec:
+        given, out = types[SRC].spec.dtype, types[DST].spec if self.written else None
+        dtype = self.dtype or (out.dtype if out else given)
+        check_is_not_packed(given, dtype)
+        if out and out.dtype != dtype:
+            raise ArgumentTypeError(f"dtype is {dtype}, but out has dtype {out.dtype}; give only one")
+        if out and out.shape != shape:
+            raise ArgumentError(f"out has shape {out.shape}, but {self.pattern!r} gives shape {shape}")
+        return out or ArraySpec.dense(shape, dtype)
+
+    def _for_list(self, types: Types, pattern: Pattern, target: _Split) -> Job:
+        """A pass for each array. Those that have the same strides share their work, and so their kernel."""
+        self._check_list(types)
+        specs, lengths = [types[name].spec for name in self.sources], target.lengths
+        stack = ArraySpec.dense((len(specs), *specs[0].shape), specs[0].dtype)
+        stacked = _Split.of(stack, pattern.left, lengths)
+        # Where the arrays interleave within lines, each pass would touch every line. Stacking them first is quicker.
+        steps = [abs(hint(target.strides[axis])) for axis in pattern.left[0] if hint(lengths[axis]) > 1]
+        is_stacked = min(steps, default=LINE_BYTES) < LINE_BYTES
+        whole, (name, into) = _permuting(stacked, target), (_STACK, stacked) if is_stacked else (DST, target)
+
+        passes: list[Pass] = []
+        kinds: list[ArraySpec] = []
+        works: list[Work] = []
+        places = itertools.product(*(range(lengths[axis]) for axis in pattern.left[0]))
+        for source, spec, place in zip(self.sources, specs, places, strict=True):
+            if spec not in kinds:
+                kinds.append(spec)
+                works.append(_permuting(_Split.of(spec, pattern.left[1:], lengths), into))
+            offset = sum(
+                index * into.strides[axis] for index, axis in zip(place, pattern.left[0], strict=True)
+            )
+            passes.append(
+                Pass(works[kinds.index(spec)], {SRC: [Within(source)], DST: [Within(name, offset)]})
+            )
+        apart = [passes[0].work.source, whole.target, *(each.work.source for each in passes[1:])]
+        if not is_stacked:
+            return Job(passes, apart=apart)
+        last = Pass(whole, {SRC: [Within(_STACK)]})
+        return Job([*passes, last], {_STACK: NewArray(stack, is_temporary=True)}, apart=apart)
+
+    def _check_list(self, types: Types) -> None:
+        check_alike([(types[name].spec.shape, types[name].spec.dtype) for name in self.sources])
+        for name in self.arrays:
+            spoken = {SRC: "x[0]", DST: "out"}.get(name, name)
+            if types[name].device != types[SRC].device:
+                raise DeviceError(
+                    f"{spoken} is on {types[name].device or 'cpu'}, but x[0] on {types[SRC].device or 'cpu'}; "
+                    "a list and its result must be on one device"
+                )
+            if types[name].channel:
+                raise ArgumentTypeError(
+                    f"{spoken} is an OpenCL image, but a list and its result must be arrays"
+                )
+
+
+@dataclass(frozen=True)
+class _Split:
+    """An array with a dimension for each of its axes."""
+
+    array: ArraySpec
+    lengths: Mapping[str, int]
+    strides: Mapping[str, int]
+    """Slowest axis first."""
+
+    @classmethod
+    def of(cls, array: ArraySpec, groups: Sequence[Group], lengths: Mapping[str, int]) -> _Split:
+        strides = {
+            axis: stride * math.prod(lengths[faster] for faster in group[at + 1 :])
+            for group, stride in zip(groups, array.strides, strict=True)
+            for at, axis in enumerate(group)
+        }
+        return cls(array, lengths, strides)
+
+    def along(self, axes: Sequence[str]) -> ArraySpec:
+        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.lengths, self.strides))
+        return self.array._replace(shape=shape, strides=strides)
+
+
+def _permuting(source: _Split, target: _Split) -> Work:
+    """Along the source's axes."""
+    read, written = list(source.strides), [axis for axis in target.strides if axis in source.strides]
+    src, dst = map(storage_of, permutation(tuple(map(read.index, written)), len(read)))
+    request = Request(src, dst, source.along(read), target.along(written), target.array.dtype, is_tensor=True)
+    return describe(request).work
+
+
+def check_alike(arrays: Sequence[tuple[tuple[int, ...], object]]) -> None:
+    """The shapes and dtypes of a list."""
+    shape, dtype = arrays[0]
+    for index, (other_shape, other_dtype) in enumerate(arrays):
+        if other_shape != shape:
+            raise ArgumentError(
+                f"x[{index}] has shape {other_shape}, but x[0] has {shape}; they must be alike"
+            )
+        if other_dtype != dtype:
+            raise ArgumentTypeError(
+                f"x[{index}] has dtype {other_dtype}, but x[0] has {dtype}; they must be alike"
+            )
+
+
+def check_is_not_packed(given: DType, wanted: DType) -> None:
+    if wanted.bits < 8 and wanted != given:
+        raise ArgumentTypeError(
+            f"rearrange does not cast to {wanted}; use convert, which packs it into bytes"
+        )
+
+
+def read_length(axis: str, given: object) -> int:
+    if (length := read_integer(f"the length of {axis}", given)) < 0:
+        raise ArgumentError(
+            f"the length of {axis} is {length}, but cannot be negative; leave it out to infer it"
+        )
+    return length
+
+
+_task = lru_cache(maxsize=1024)(RearrangeTask)
+shortcuts: Recent[Hashable, Shortcut | None] = Recent(1024)
+"""Under the keys that callers have given. One that was seen only once has None."""
+
+
+def rearrange(x: Any, pattern: str, dtype: Any, out: Any, lengths: Mapping[str, Any], key: Hashable) -> Any:
+    """For an array that can simply be read, or a list of them."""
+    is_list = isinstance(x, (list, tuple))
+    first, *others = x if is_list else [x]
+    task = _task(
+        pattern, tuple(lengths), None if dtype is None else as_dtype(dtype), len(x) if is_list else None,
+        (DST,) * (out is not None),
+    )  # fmt: skip
+    sizes, library = tuple(itertools.starmap(read_length, lengths.items())), library_of(first)
+    views = {SRC: library.view(first, None)}
+    if out is not None:
+        views[DST] = view_of_out(out, None)
+    for name, array in zip(task.sources[1:], others, strict=True):
+        views[name] = library_of(array).view(array, None)
+    program = find_program(task, list(views.values()), sizes, library)
+    if others and out is not None:
+        read, written, *rest = program.footprints
+        for name, footprint in zip(task.sources, (read, *rest), strict=True):
+            check_apart(views[name], footprint, views[DST], written)
+    results = run(program, views, ({},))
+    if key is not None:
+        has_come_back = key in shortcuts and is_settled(program)
+        shortcuts.keep(key, shortcut_for(program, views, {}, {}) if has_come_back else None)
+    return results[DST] if out is None else out
