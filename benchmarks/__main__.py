@@ -28,7 +28,7 @@ MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "groups", nargs="+", choices=[*LISTED, "random", "growth", "streams", "formats", *OTHERS]
+        "groups", nargs="+", choices=[*LISTED, "random", "growth", "streams", "formats", "patterns", *OTHERS]
     )
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
@@ -107,10 +107,21 @@ def measure(group, arguments):
     return each_case(group, arguments, on_device)
 
 
+def pattern_tables(arguments):
+    # It needs einops.
+    from benchmarks import patterns
+
+    yield "patterns", patterns.large(arguments.device, partial(is_wanted, arguments), arguments.peers)
+    yield "tiny patterns", patterns.tiny(arguments.device, partial(is_wanted, arguments))
+
+
 def tables(arguments):
     """Each table's title, and its rows, which are measured as they are read."""
     if not arguments.beside:
-        yield from ((group, measure(group, arguments)) for group in arguments.groups)
+        for group in arguments.groups:
+            yield from (
+                pattern_tables(arguments) if group == "patterns" else [(group, measure(group, arguments))]
+            )
         return
     both = partial(beside.beside, beside.Checkout(arguments.beside.resolve()), arguments.device)
     plan_call = partial(beside.plan_call, options={"tune": arguments.tune})

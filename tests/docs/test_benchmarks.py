@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.backends import need
 from tests.support.processes import ROOT
 
 
@@ -40,3 +41,12 @@ def test_formats_runs_only_the_rows_asked_for(tmp_path):
     path, rows = tmp_path / "run.json", ["quantize q4_1, float16", "dequantize nf4 double, float16"]
     run_module("benchmarks", "formats", "--peers", "--match", *rows, "--json", path)
     assert list(json.loads(path.read_text())["seconds"]["formats"]) == rows
+
+
+@pytest.mark.slow
+def test_patterns_has_a_table_for_the_tiny_call(tmp_path):
+    need("einops")
+    path = tmp_path / "run.json"
+    run_module("benchmarks", "patterns", "--peers", "--only", "shuffle 4", "tiny array", "--json", path)
+    tables = json.loads(path.read_text())["seconds"]
+    assert [list(rows) for rows in tables.values()] == [["pixel shuffle 4"], ["tiny array"]]

@@ -1,8 +1,6 @@
 """The tests that einops ships, with our `rearrange` in place of its own."""
 
 import functools
-import inspect
-import re
 
 import pytest
 
@@ -47,5 +45,3 @@ def suite(monkeypatch, torch):
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_einops_own(suite, name):
     suite[name]()
-
-

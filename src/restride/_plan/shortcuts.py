@@ -16,7 +16,7 @@ from restride._describe.nest import DST, SRC
 from restride._plan.direct import Direct
 from restride._plan.mapped_files import shifts_into_one_file
 from restride._plan.program import Program
-from restride._runtime.arrays import View, line_offset, numpy_arrays
+from restride._runtime.arrays import Library, View, line_offset, numpy_arrays
 from restride._runtime.cpu.device import whole_job
 from restride._runtime.cpu.threads import shared_pool
 from restride._runtime.host import address_of
@@ -49,8 +49,10 @@ def shortcut_for(
         overlapping = range(read.start - written.stop + 1, read.stop - written.start)
     if types == {np.ndarray}:
         return _numpy(program, route.launches[0], views, operands, values, overlapping)
-    if gpu and types == {getattr(sys.modules.get("torch"), "Tensor", None)}:
-        return _pytorch_on_cuda(program, route.launches[0], views, stored, values, overlapping)
+    if types == {getattr(sys.modules.get("torch"), "Tensor", None)}:
+        if gpu:
+            return _pytorch_on_cuda(program, route.launches[0], views, stored, values, overlapping)
+        return _pytorch_on_cpu(program, route.launches[0], views, operands, values, overlapping)
     return no_shortcut
 
 
@@ -94,6 +96,45 @@ def _numpy(
     return into_out
 
 
+def _address(library: Library, tensor: Any, signature: object) -> int:
+    """0 unless it is the kind of tensor that the program is for."""
+    if type(tensor) is not sys.modules["torch"].Tensor:
+        return 0
+    array, _, found, start, _ = library.view(tensor, None)
+    return start if array is tensor and found == signature else 0
+
+
+def _pytorch_on_cpu(
+    program: Program,
+    launch: Launch,
+    views: Mapping[str, View],
+    operands: Memories,
+    values: Values,
+    overlapping: range,
+) -> Shortcut:
+    library, run, job = views[SRC].library, shared_pool().run, whole_job(launch, operands, values)
+    x_signature, out_signature = views[SRC].signature, DST in views and views[DST].signature
+    spec, *_, into_line = program.setting.types[DST]
+
+    def shortcut(x: Any, out: Any) -> Any:
+        if not (src := _address(library, x, x_signature)):
+            return None
+        if out_signature:
+            if not (dst := _address(library, out, out_signature)) or dst - src in overlapping:
+                return None
+            if into_line is not None and line_offset(dst) != into_line:
+                return None
+            library.written(out)
+        else:
+            out, _, _, dst, _ = library.empty(spec, None, zeroed=False)
+        run(job, src, dst, launch.width)
+        return out
+
+    # The job holds bare addresses of these.
+    shortcut.__dict__["operands"] = operands
+    return shortcut
+
+
 def _pytorch_on_cuda(
     program: Program,
     launch: Launch,
@@ -115,18 +156,11 @@ def _pytorch_on_cuda(
     spec, place = program.setting.types[DST].spec, views[SRC].array.device
     shape, dtype = spec.shape or [()], getattr(torch, spec.dtype.name, None)
 
-    def address(tensor: Any, signature: object) -> int:
-        """0 unless it is the kind of tensor that the program is for."""
-        if type(tensor) is not torch.Tensor:
-            return 0
-        array, _, found, start, _ = library.view(tensor, None)
-        return start if array is tensor and found == signature else 0
-
     def shortcut(x: Any, out: Any) -> Any:
-        if not (src := address(x, x_signature)) or not gpu.is_in_this_process:
+        if not (src := _address(library, x, x_signature)) or not gpu.is_in_this_process:
             return None
         if out_signature:
-            if not (dst := address(out, out_signature)) or dst - src in overlapping:
+            if not (dst := _address(library, out, out_signature)) or dst - src in overlapping:
                 return None
             library.written(out)
         else:
