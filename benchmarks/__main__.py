@@ -9,7 +9,19 @@ from functools import partial
 from pathlib import Path
 
 import restride as rs
-from benchmarks import beside, calls, cases, devices, frames, pictures, report, streams, transfers, weights
+from benchmarks import (
+    beside,
+    calls,
+    cases,
+    devices,
+    frames,
+    pictures,
+    report,
+    serving,
+    streams,
+    transfers,
+    weights,
+)
 from benchmarks.growth import growth
 from benchmarks.random_cases import random_case
 
@@ -28,7 +40,9 @@ MEASURE = {"cpu": devices.on_cpu, "cuda": devices.on_cuda, "opencl": devices.on_
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "groups", nargs="+", choices=[*LISTED, "random", "growth", "streams", "formats", "patterns", *OTHERS]
+        "groups",
+        nargs="+",
+        choices=[*LISTED, "random", "growth", "streams", "formats", "patterns", "serving", *OTHERS],
     )
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
@@ -101,6 +115,8 @@ def measure(group, arguments):
         from benchmarks import formats
 
         return formats.rows(arguments.device, partial(is_wanted, arguments), bool(arguments.peers))
+    if group == "serving":
+        return serving.rows(arguments.device, partial(is_wanted, arguments), arguments.peers)
     if group == "growth":
         return each_case("large", arguments, growth)
     on_device = partial(MEASURE[arguments.device], chosen=arguments.peers, options={"tune": arguments.tune})

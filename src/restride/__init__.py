@@ -23,7 +23,7 @@ from restride._base.setting_up import imported
 from restride._interop.pytorch_import import declare_operators_with_pytorch as _declare_operators
 
 if TYPE_CHECKING:
-    from restride._api import Plan, convert, permute, plan, rearrange
+    from restride._api import Plan, check_ids, convert, permute, plan, quantize, rearrange
     from restride._export import export, export_frame
     from restride._format.formats import Format
     from restride._format.quant import Quant
@@ -51,6 +51,7 @@ __all__ = [
     "Plan",
     "Preprocessor",
     "Quant",
+    "check_ids",
     "convert",
     "devices",
     "export",
@@ -61,6 +62,7 @@ __all__ = [
     "permute",
     "plan",
     "preprocessor",
+    "quantize",
     "rearrange",
     "to_frame",
 ]
@@ -71,6 +73,8 @@ _HOMES = {
     "permute": "_api",
     "plan": "_api",
     "rearrange": "_api",
+    "quantize": "_api",
+    "check_ids": "_api",
     "export": "_export",
     "export_frame": "_export",
     "DeviceArray": "_runtime.arrays.cuda_arrays",

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from restride import _plan
+from restride._api.indexed import convert_indexed
 from restride._api.plans import Plan
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError
@@ -17,7 +18,7 @@ from restride._format.formats import Format
 from restride._interop import jax_integration
 from restride._interop.arguments import operands_of, snapshot
 from restride._interop.graph_breaks import ends_graph, outside_graph
-from restride._plan import Compiled, Options, convert_numpy, permutation, stream_or_queue
+from restride._plan import Compiled, Indexes, Options, convert_numpy, permutation, stream_or_queue
 from restride._runtime.arrays import library_of
 from restride._runtime.arrays.tracking import is_compiling, is_lazy, is_traced_by_jax, is_tracked
 
@@ -33,7 +34,9 @@ def convert(
     *,
     dtype: Any = None,
     sizes: Mapping[str, int] | None = None,
+    index: Mapping[str, Any] | None = None,
     out: Any = None,
+    out_index: Mapping[str, Any] | None = None,
     device: Any = None,
     stream: Any = None,
     mean: Any = None,
@@ -52,7 +55,9 @@ def convert(
         dst: The format of the result.
         dtype: The result's dtype. By default that of `dst`, `out` or x; float32 with `mean` or `std`.
         sizes: The logical extents that the arrays do not show, such as those of blocked axes.
+        index: For some logical axes, the positions of x to read, as in `{"B": ids}`.
         out: Where to write the result. It is returned.
+        out_index: Likewise, the positions of `out` to write. The others are left alone, and -1 is skipped.
         device: Where the result is to live: "cpu", "cuda[:n]", "opencl[:n]" or a pyopencl queue.
         stream: The CUDA stream or OpenCL queue for the work. By default the array library's current one.
         mean: Subtracted from each value; one number, or one for each index of C.
@@ -65,6 +70,8 @@ def convert(
         `out`, or a new array of x's library if that has arrays on the device.
     """
     options = (dtype, sizes, mean, std, rounding, saturate, tune, True)
+    if index is not None or out_index is not None:
+        return convert_indexed(x, src, dst, Options(*options), Indexes(index, out_index), out, device, stream)
     # The first test only spares the usual call the time of the second.
     if "torch._dynamo" in sys.modules and is_compiling() and not is_tracked(x):
         return outside_graph(_convert_untracked, x, src, dst, Options(*options), out, device, stream)
@@ -87,7 +94,9 @@ def plan(
     *,
     dtype: Any = None,
     sizes: Mapping[str, int] | None = None,
+    index: Mapping[str, Any] | None = None,
     out: Any = None,
+    out_index: Mapping[str, Any] | None = None,
     device: Any = None,
     stream: Any = None,
     mean: Any = None,
@@ -99,7 +108,8 @@ def plan(
     """Compile what `convert` would do with the same arguments, and move nothing."""
     x = x.detach() if is_tracked(x) else x
     options = Options(dtype, sizes, mean, std, rounding, saturate, tune, checks_units=True)
-    return Plan(Compiled.for_arrays(x, src, dst, options, out, device, stream), *snapshot(src, dst, options))
+    compiled = Compiled.for_arrays(x, src, dst, options, out, device, stream, Indexes(index, out_index))
+    return Plan(compiled, *snapshot(src, dst, options))
 
 
 def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None, stream: Any = None) -> Any:

@@ -11,7 +11,8 @@ from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import FLOAT32, FLOAT64, UINT8, DType, unsigned
 from restride._base.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-from restride._describe.nest import SRC, padded_axes
+from restride._describe.indexes import IndexSpec, check_words_are_apart, counts_of, described, sizes_of
+from restride._describe.nest import DST, SRC, padded_axes
 from restride._describe.placement import (
     ArraySpec,
     AxisPlacement,
@@ -78,6 +79,7 @@ class Request(NamedTuple):
     has_same_quants: bool = False
     is_tensor: bool = False
     """Frames and weights define their values in float32, whatever their dtypes."""
+    indexes: tuple[IndexSpec, ...] = ()
 
     def has(self, operand_name: str) -> bool:
         return any(spec.name == operand_name for spec in self.operands)
@@ -95,10 +97,40 @@ class Conversion:
     result: ArraySpec
     work: Work
     fills_with_zero_point: bool
+    indexes: tuple[IndexSpec, ...] = ()
 
 
 def resolve(request: Request) -> tuple[Storage, Storage, dict[str, int]]:
     """Both formats with their dtypes, and all extents. The arrays' shapes may be symbolic, as in torch.compile."""
+    src, dst = _with_dtypes(request)
+    sizes = _extents(request, src, dst)
+    if request.out and not (request.dtype or request.dst.dtype or request.has(DST_SCALE)):
+        whole = sizes_of(DST, sizes, request.indexes)
+        check_says_dtype(request.out, request.dst, _default_dtype(request, src), whole)
+    return src, dst, sizes
+
+
+def with_indexed_extents(request: Request) -> Request:
+    """Along an indexed axis the caller's size is the whole array's, and becomes the number of ids."""
+    src, dst = _with_dtypes(request)
+    counts = counts_of(request.indexes, [axis for axis in src.axes if axis in dst.axes])
+    given, indexes = dict(request.sizes), []
+    for spec in request.indexes:
+        name, fmt, array = ("x", src, request.x) if spec.kind.side == SRC else ("out", dst, request.out)
+        if array is None:
+            raise ArgumentError("out_index writes into an array that exists already; give that as out")
+        others = {axis: extent for axis, extent in given.items() if axis not in counts}
+        extents = shown_extents(name, _as_stored(fmt, array), array, others, full=counts) | given
+        if spec.kind.axis not in extents:
+            raise ArgumentError(
+                f"{name} has shape {array.shape}, which does not show how far {spec.kind} may reach in "
+                f"{fmt.layout}; give sizes={{{spec.kind.axis!r}: ...}}"
+            )
+        indexes.append(spec._replace(extent=extents[spec.kind.axis]))
+    return request._replace(sizes=tuple((given | counts).items()), indexes=tuple(indexes))
+
+
+def _with_dtypes(request: Request) -> tuple[Storage, Storage]:
     src = request.src.with_dtype(request.src.dtype or request.x.dtype)
     _check_storage("x", src, request.x)
     dst = request.dst.with_dtype(_result_dtype(request, src))
@@ -107,24 +139,23 @@ def resolve(request: Request) -> tuple[Storage, Storage, dict[str, int]]:
     for side in (src, dst):
         if side.preset:
             side.preset.check_holds(side.element)
-    sizes = _extents(request, src, dst)
-    if request.out and not (request.dtype or request.dst.dtype or request.has(DST_SCALE)):
-        check_says_dtype(request.out, request.dst, _default_dtype(request, src), sizes)
-    return src, dst, sizes
+    return src, dst
 
 
 def describe(request: Request) -> Conversion:
+    request = with_indexed_extents(request) if request.indexes else request
     src, dst, sizes = resolve(request)
-    src.check_sizes(sizes)
-    dst.check_sizes(sizes)
-    if any(side.nbytes(sizes) > MAX_BYTES // 8 for side in (src, dst)):
-        raise OutOfMemoryError(f"a tensor of {spell_sizes(sizes)} is too large to address")
+    src_sizes, dst_sizes = (sizes_of(side, sizes, request.indexes) for side in (SRC, DST))
+    for fmt, whole in ((src, src_sizes), (dst, dst_sizes)):
+        fmt.check_sizes(whole)
+        if fmt.nbytes(whole) > MAX_BYTES // 8:
+            raise OutOfMemoryError(f"a tensor of {spell_sizes(whole)} is too large to address")
 
-    result = ArraySpec.dense(dst.shape(sizes), dst.array_dtype)
+    result = ArraySpec.dense(dst.shape(dst_sizes), dst.array_dtype)
     read, written = _as_stored(src, request.x), _as_stored(dst, request.out)
-    source = place("x", read, request.x, sizes, is_source=True)
+    source = place("x", read, request.x, src_sizes, is_source=True)
     target = (
-        place("out", written, request.out, sizes, is_source=False)
+        place("out", written, request.out, dst_sizes, is_source=False)
         if request.out
         else own_placement(dst, sizes)
     )
@@ -159,18 +190,25 @@ def _conversion(
     )
     if is_wide:
         request = request._replace(operands=tuple(spec.widened() for spec in request.operands))
-    placements = {spec.name: _operand_placement(spec, sizes) for spec in request.operands}
+    placements = {
+        spec.name: _operand_placement(spec, sizes_of(SIDES.get(spec.name), sizes, request.indexes))
+        for spec in request.operands
+    }
     rule = replace(_rule(request, src, dst), src_packing=read.packing, dst_packing=written.packing)
     rule = replace(rule, is_wide=is_wide and rule.computes)
-    work = _as_plain_bits(
-        Work(sizes, rule, target, {SRC: source} | {name: placements[name] for name in rule.tracks})
-    )
+    inputs = {SRC: source} | {name: placements[name] for name in rule.tracks}
+    work = _as_plain_bits(Work(sizes, rule, target, inputs, indexes=described(request.indexes)))
+    for index in work.indexes:
+        if index.side == DST and target.per_byte > 1:
+            check_words_are_apart(index, target, target.per_byte, "a byte")
     # Padding stands for 0, wherever a zero point says what that is.
     zero_points = (spec for spec in request.operands if spec.name == DST_ZERO_POINT)
     fill = next(zero_points, None) if dst.fill is None and dst.element.is_integer else None
     if fill and fill.block:
-        return Conversion(src, dst, sizes, result, _with_fill_by_block(work, fill), False)
-    return Conversion(src, dst, sizes, result, _with_fill(work, fill), fill is not None)
+        work, fill = _with_fill_by_block(work, fill, placements[fill.name]), None
+    else:
+        work = _with_fill(work, fill)
+    return Conversion(src, dst, sizes, result, work, fill is not None, request.indexes)
 
 
 def _as_stored(fmt: Storage, array: ArraySpec | None) -> Storage:
@@ -230,7 +268,7 @@ def _extents(request: Request, src: Storage, dst: Storage) -> dict[str, int]:
     sizes = dict(request.sizes)
     if unknown := sizes.keys() - axes.keys():
         raise ArgumentError(f"sizes names {', '.join(sorted(unknown))}, but the axes are {', '.join(axes)}")
-    sizes |= shown_extents("x", _as_stored(src, request.x), request.x, sizes)
+    sizes |= _shown(SRC, src, request.x, sizes, request.indexes)
     for axis in set(src.axes) ^ set(dst.axes):
         if sizes.setdefault(axis, 1) != 1:
             has, lacks = (src, dst) if axis in src.axes else (dst, src)
@@ -238,7 +276,7 @@ def _extents(request: Request, src: Storage, dst: Storage) -> dict[str, int]:
                 f"{has.layout} has axis {axis} and {lacks.layout} does not, so its extent must be 1, not {sizes[axis]}"
             )
     if request.out:
-        sizes |= shown_extents("out", _as_stored(dst, request.out), request.out, sizes)
+        sizes |= _shown(DST, dst, request.out, sizes, request.indexes)
     if missing := [axis for axis in axes if axis not in sizes]:
         example = ", ".join(f"{axis!r}: ..." for axis in missing)
         raise ArgumentError(
@@ -246,6 +284,21 @@ def _extents(request: Request, src: Storage, dst: Storage) -> dict[str, int]:
             f"{', '.join(missing)}; give sizes={{{example}}}"
         )
     return {axis: sizes[axis] for axis in axes}
+
+
+def _shown(
+    side: str, fmt: Storage, array: ArraySpec, known: Sizes, indexes: tuple[IndexSpec, ...]
+) -> dict[str, int]:
+    """The extents of what is converted, as far as one side's array shows them."""
+    name, fmt = "x" if side == SRC else "out", _as_stored(fmt, array)
+    if not indexes:
+        return shown_extents(name, fmt, array, known)
+    counts = {spec.kind.axis: known[spec.kind.axis] for spec in indexes}
+    try:
+        return shown_extents(name, fmt, array, sizes_of(side, known, indexes)) | counts
+    except ArgumentError as error:
+        lengths = ", ".join(f"{spec.kind} has {spec.ids.shape[0]} ids" for spec in indexes)
+        raise ArgumentError(f"{error} ({lengths})") from None
 
 
 def _rule(request: Request, src: Storage, dst: Storage) -> Rule:
@@ -334,12 +387,14 @@ def _as_plain_bits(work: Work) -> Work:
     def halved(placement: Placement) -> Placement:
         return Placement({**placement.axes, _HALF: AxisPlacement((Digit(1, 2, word.size),))}, word.size)
 
-    return Work({**work.sizes, _HALF: 2}, work.rule, halved(work.target), {SRC: halved(work.source)})
+    return replace(
+        work, sizes={**work.sizes, _HALF: 2}, target=halved(work.target), inputs={SRC: halved(work.source)}
+    )
 
 
 def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
     """The fill is a stored value, unless it is a zero point that only the device knows."""
-    if not padded_axes(work.sizes, work.target):
+    if not padded_axes(work.sizes, work.written):
         return work
     inputs, dtype = dict(work.inputs), work.rule.dst
     if _HALF in work.sizes:
@@ -353,16 +408,16 @@ def _with_fill(work: Work, zero_point: OperandSpec | None) -> Work:
     return replace(work, inputs=inputs, rule=replace(work.rule, operands=(*work.rule.operands, fill)))
 
 
-def _with_fill_by_block(work: Work, zero_points: OperandSpec) -> Work:
+def _with_fill_by_block(work: Work, zero_points: OperandSpec, placement: Placement) -> Work:
     """With a zero point for each channel, a padded row takes its channel's, and a padded channel has none."""
     if (
-        set(padded_axes(work.sizes, work.target)) <= dict(zero_points.block).keys()
+        set(padded_axes(work.sizes, work.written)) <= dict(zero_points.block).keys()
         or 0 in zero_points.array.shape
     ):
         return _with_fill(work, None)
     fill = Operand(FILL, zero_points.array.dtype)
     return replace(
         work,
-        inputs={**work.inputs, FILL: _operand_placement(zero_points, work.sizes)},
+        inputs={**work.inputs, FILL: placement},
         rule=replace(work.rule, operands=(*work.rule.operands, fill), fill_bounds=()),
     )

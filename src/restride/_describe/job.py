@@ -11,6 +11,8 @@ from restride._format.storage import Storage
 
 ALARM = "alarm"
 """A byte that a kernel sets if it meets a value that the call must refuse. The call then waits to read it."""
+BAD_ID = "bad_id"
+"""Two int64 in which a kernel leaves a `BadId`. The call does not wait for them."""
 
 
 class Within(NamedTuple):
@@ -47,3 +49,5 @@ class Job(NamedTuple):
     """Whatever the function that was called wants to know again at each call."""
     tables: Sequence[str] = ()
     """Arrays that come as bytes among each call's values."""
+    id_extents: tuple[int, ...] = ()
+    """What each of the call's tables of ids must stay below."""

@@ -31,6 +31,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.arithmetic import ceil_div
+from restride._base.dtypes import DType
 from restride._base.symbols import hint, is_known, known_divisor, larger, magnitude, smaller
 from restride._describe.placement import AxisPlacement, Digit, Placement
 
@@ -105,6 +106,23 @@ class Lookup(NamedTuple):
         return sum(lower, counter // last.step * last.stride)
 
 
+class Index(NamedTuple):
+    """A table of ids for one axis of one side, and the track that counts through it. See `indexes`."""
+
+    track: str
+    side: str
+    axis: str
+    dtype: DType
+    length: int
+    stride: int
+    extent: int
+    """Ids must be below this."""
+    is_checked: bool
+    """The host has seen the ids, so a kernel has nothing to report."""
+    lookups: tuple[Lookup, ...] = ()
+    """For each array that it moves. Their counters start at the nest's origin, and an id is added to them."""
+
+
 @dataclass(frozen=True)
 class Nest:
     loops: tuple[Loop, ...]
@@ -113,13 +131,18 @@ class Nest:
     valid: tuple[Bound, ...] = ()
     exists: tuple[Bound, ...] = ()
     lookups: tuple[Lookup, ...] = ()
+    indexes: tuple[Index, ...] = ()
+
+    @property
+    def all_lookups(self) -> tuple[Lookup, ...]:
+        return (*self.lookups, *(lookup for index in self.indexes for lookup in index.lookups))
 
     @property
     def is_open(self) -> bool:
         """Whether any of its numbers is a symbol."""
         numbers = [*self.origin.values(), *(bound.limit for bound in (*self.valid, *self.exists))]
         numbers += (number for extent, steps in self.loops for number in (extent, *steps.values()))
-        numbers += (number for lookup in self.lookups for digit in lookup.digits for number in digit)
+        numbers += (number for lookup in self.all_lookups for digit in lookup.digits for number in digit)
         return not all(type(number) is int for number in numbers)
 
     @property
@@ -137,10 +160,13 @@ class Nest:
 
     def steps_by(self, track: str, size: int) -> bool:
         """Whether a track moves only by multiples of `size`."""
+        return self.step_divisor(track) % size == 0
+
+    def step_divisor(self, track: str) -> int:
         looked_up = (
-            digit.stride for lookup in self.lookups if lookup.array == track for digit in lookup.digits
+            digit.stride for lookup in self.all_lookups if lookup.array == track for digit in lookup.digits
         )
-        return known_divisor(*(loop.steps[track] for loop in self.loops), *looked_up) % size == 0
+        return known_divisor(*(loop.steps[track] for loop in self.loops), *looked_up)
 
     def shifted(self, by: Mapping[str, int]) -> Nest:
         return replace(self, origin=self.origin + by)
@@ -161,6 +187,11 @@ class Nest:
         lines = [f"from {self.origin}"] if self.origin else []
         lines += [f"for {loop.extent}: {loop.steps}" for loop in reversed(self.loops)]
         lines += [f"{lookup.array} += digits of {lookup.counter}" for lookup in self.lookups]
+        lines += [
+            f"{lookup.array} += digits of the id at {index.track}, if that is below {index.extent}"
+            for index in self.indexes
+            for lookup in index.lookups
+        ]
         lines += [f"skip unless {bound.track} < {bound.limit}" for bound in self.exists]
         lines += [f"fill unless 0 <= {bound.track} < {bound.limit}" for bound in self.valid]
         return "\n".join(lines) or "one element"
@@ -202,7 +233,8 @@ def padded_axes(sizes: Mapping[str, int], target: Placement) -> list[str]:
 def merge_loops(loops: Iterable[Loop]) -> tuple[Loop, ...]:
     merged: list[Loop] = []
     moving = (loop for loop in loops if not is_known(loop.extent, 1))
-    for loop in sorted(moving, key=lambda loop: magnitude(loop.steps[DST])):
+    # A loop that does not move the destination counts through its ids, and goes outermost.
+    for loop in sorted(moving, key=lambda loop: (DST not in loop.steps, magnitude(loop.steps[DST]))):
         if merged and loop.steps == merged[-1].steps * merged[-1].extent:
             merged[-1] = Loop(merged[-1].extent * loop.extent, merged[-1].steps)
         else:
@@ -217,11 +249,11 @@ def _add_axis(
     if stored == 0:
         return replace(nest, loops=(*nest.loops, Loop(0, Tracks())))
     # Each track is a set of digits of the stored index; the last of them does not wrap.
-    tracks = {DST: _simplify(written.digits, stored)}
+    tracks = {DST: simplified(written.digits, stored)}
     cuts = {digit.step for digit in tracks[DST]}
 
     for name, placement in read.items():
-        digits = _simplify(placement.digits, placement.lead + size)
+        digits = simplified(placement.digits, placement.lead + size)
         last = digits[-1]
         whole_blocks, phase = divmod(placement.lead - written.lead, last.step)
         nest = nest.shifted({name: whole_blocks * last.stride})
@@ -258,7 +290,7 @@ def _add_axis(
     return replace(nest, loops=(*nest.loops, *loops))
 
 
-def _simplify(digits: Sequence[Digit], used: int) -> tuple[Digit, ...]:
+def simplified(digits: Sequence[Digit], used: int) -> tuple[Digit, ...]:
     """Drop the digits that are 0 for all indices below `used`, and join those that continue one another."""
     kept: list[Digit] = []
     for digit in digits:

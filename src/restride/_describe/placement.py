@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -97,6 +97,9 @@ class Placement:
     element_size: int
     per_byte: int = 1
 
+    def without(self, axes: Container[str]) -> Placement:
+        return replace(self, axes={name: axis for name, axis in self.axes.items() if name not in axes})
+
     @property
     def dimensions(self) -> list[tuple[int, int]]:
         """The extent and the stride of each digit that moves, fastest first."""
@@ -144,8 +147,10 @@ def _span(dimensions: list[tuple[int, int]], element_size: int) -> Span:
     )
 
 
-def shown_extents(name: str, fmt: Storage, array: ArraySpec, known: Sizes) -> dict[str, int]:
-    """The logical extents that an array's shape gives away: those of its axes without blocks."""
+def shown_extents(
+    name: str, fmt: Storage, array: ArraySpec, known: Sizes, full: Container[str] = ()
+) -> dict[str, int]:
+    """The logical extents that an array's shape gives away: those of axes without blocks, or with `full` ones."""
     layout = fmt.layout
     if fmt.is_texture or _is_raw(fmt, array) or _may_hide_gaps(fmt, array):
         return {}
@@ -157,11 +162,11 @@ def shown_extents(name: str, fmt: Storage, array: ArraySpec, known: Sizes) -> di
         if _fills_exactly(fmt, array, known):
             return {}
         raise _shape_error(name, fmt, array, known)
-    return {
-        group[0].axis: extent - sum(fmt.sides(group[0].axis))
-        for group, extent in zip(groups, shape, strict=True)
-        if group[0].axis not in layout.blocked_axes
-    }
+    stored: dict[str, int] = {}
+    for (first, *_), extent in zip(groups, shape, strict=True):
+        if first.axis in full or first.axis not in layout.blocked_axes:
+            stored[first.axis] = stored.get(first.axis, 1) * extent
+    return {axis: extent - sum(fmt.sides(axis)) for axis, extent in stored.items()}
 
 
 def place(name: str, fmt: Storage, array: ArraySpec, sizes: Sizes, *, is_source: bool) -> Placement:

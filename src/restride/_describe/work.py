@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from restride._base.arithmetic import ceil_div
 from restride._base.lazy import lazy
-from restride._describe.nest import SRC, Nest, build_nest, padded_axes
-from restride._describe.placement import Placement
+from restride._describe.indexes import moved_by
+from restride._describe.nest import DST, SRC, Index, Lookup, Nest, build_nest, padded_axes, simplified
+from restride._describe.placement import AxisPlacement, Digit, Placement
 from restride._describe.rule import Rule
 
 
@@ -21,10 +22,22 @@ class Work:
     """The source, and the operands that differ from element to element."""
     loader_traffic: int = 0
     """The bytes that a loader reads to make the source."""
+    indexes: tuple[Index, ...] = ()
+    """Along their axes, the sizes count ids, and the placements are still those of the whole arrays."""
 
     @property
     def source(self) -> Placement:
         return self.inputs[SRC]
+
+    @lazy
+    def written(self) -> Placement:
+        """The target as the loops see it: they do not move along an axis that ids reach."""
+        slots = {
+            index.axis: AxisPlacement((Digit(1, index.length, 0),))
+            for index in self.indexes
+            if index.side == DST
+        }
+        return replace(self.target, axes={**self.target.axes, **slots}) if slots else self.target
 
     @property
     def traffic(self) -> int:
@@ -35,14 +48,31 @@ class Work:
 
     def valid_counters(self, axes: Container[str]) -> tuple[str, ...]:
         """The counters that tell padding from data along some axes."""
-        pairs = zip(padded_axes(self.sizes, self.target), self.destination_nest.valid, strict=True)
+        pairs = zip(padded_axes(self.sizes, self.written), self.destination_nest.valid, strict=True)
         return tuple(bound.track for axis, bound in pairs if axis in axes)
 
     @lazy
     def nest(self) -> Nest:
-        return build_nest(self.sizes, self.target, self.inputs)
+        return self.nest_over(self.written, may_overshoot=True)
 
     @lazy
     def destination_nest(self) -> Nest:
         """A nest whose loops never overshoot, so that its nth position is the destination's nth element."""
-        return build_nest(self.sizes, self.target, self.inputs, may_overshoot=False)
+        return self.nest_over(self.written, may_overshoot=False)
+
+    def nest_over(self, written: Placement, *, may_overshoot: bool) -> Nest:
+        """The loops over some of the axes that are written, at index 0 of the others."""
+        arrays = {DST: self.target, **self.inputs}
+        read, indexes, leads = dict(self.inputs), [], {}
+        for index in self.indexes:
+            lookups = []
+            for name in moved_by(index, arrays):
+                counter, (digits, lead) = f"{index.track}_{name}", arrays[name].axes[index.axis]
+                lookups.append(Lookup(counter, name, simplified(digits, lead + index.extent)))
+                leads[counter] = lead
+                if name in read:
+                    read[name] = read[name].without({index.axis})
+            indexes.append(index._replace(lookups=tuple(lookups)))
+            read[index.track] = Placement({index.axis: AxisPlacement((Digit(1, index.length, 1),))}, 1)
+        nest = build_nest(self.sizes, written, read, may_overshoot=may_overshoot)
+        return replace(nest, indexes=tuple(indexes)).shifted(leads) if indexes else nest

@@ -53,6 +53,7 @@ _UINT4_CODES: dict[str, Any] = {"dtype": "uint4", "holds_codes": True}
 _CUDNN_CODES: dict[str, Any] = {**_INT8_CODES, "dtypes": ("int8", "uint8")}
 # TensorRT's versions differ in what they allow, so each of its presets takes what any of them does.
 _HALVES, _HALF_OR_INT8 = ("float16", "bfloat16"), ("float16", "int8")
+_CACHED_BYTES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "int8", "uint8")
 
 _TABLE = (
     Preset("mnn.NC4HW4", "CNHW4c", "activations; the batch is inside the channel block"),
@@ -118,6 +119,19 @@ _TABLE = (
     Preset("marlin.scales", "GN 8n@1 8n@8", "the scales of G groups"),
     Preset("marlin.channel_scales", "GN 4n@2 4n@8 2n@1", "scales, if a row is one group", unit_axes="G"),
     Preset("marlin.zero_points", "GN 8n@1 2n@8 4n@16", "4-bit zero points", **_UINT4_CODES),
+    Preset(
+        "vllm.paged_key",
+        "THD16t8d",
+        "PagedAttention's keys, in pages of 16 tokens and runs of 16 bytes",
+        dtypes=(*_HALVES, *_CACHED_BYTES),
+        byte_layout="THD16t16d",
+    ),
+    Preset("vllm.paged_value", "THD16t", "PagedAttention's values, in pages of 16 tokens"),
+    Preset("vllm.flash", "T16tHD", "FlashAttention's keys or values, in pages of 16 tokens"),
+    Preset("flashinfer.NHD", "T16tHD", "keys or values, in pages of 16 tokens"),
+    Preset("flashinfer.HND", "TH16tD", "keys or values, in pages of 16 tokens"),
+    Preset("flashinfer.NHD_kv", "TK16tHD", "keys (K=0) and values (K=1) in one array"),
+    Preset("flashinfer.HND_kv", "TKH16tD", "keys (K=0) and values (K=1) in one array"),
     *(
         Preset(
             f"ggml.q4_0_{rows}x{run}",

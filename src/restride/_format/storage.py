@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.dtypes import UINT8, UNPACKED, DType, Packing
 from restride._base.errors import ArgumentError, ArgumentTypeError, FormatError
-from restride._format.notation import Layout, Piece
+from restride._format.notation import Layout, Piece, parse_layout
 from restride._format.presets import Preset
 from restride._format.text import options_to_text
 
@@ -59,7 +59,11 @@ class Storage:
                 )
 
     def with_dtype(self, dtype: DType) -> Storage:
-        return self if dtype == self.dtype else replace(self, dtype=dtype)
+        if dtype == self.dtype:
+            return self
+        if self.preset and self.preset.byte_layout:
+            return replace(self, dtype=dtype, layout=parse_layout(self.preset.layout_for(dtype)))
+        return replace(self, dtype=dtype)
 
     @property
     def options(self) -> dict[str, Any]:

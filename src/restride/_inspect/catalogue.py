@@ -26,6 +26,8 @@ _ENGINES = {
     "tflite": Engine("TensorFlow Lite"),
     "ascend": Engine("Ascend"),
     "marlin": Engine("Marlin, in vLLM", was_run=True),
+    "vllm": Engine("vLLM"),
+    "flashinfer": Engine("FlashInfer"),
     "ggml": Engine("llama.cpp", was_run=True),
 }
 

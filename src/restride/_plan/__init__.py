@@ -7,6 +7,7 @@ from restride._plan.cache import find_program
 from restride._plan.compiled import Compiled
 from restride._plan.conversions import (
     ConvertTask,
+    Indexes,
     Options,
     convert,
     convert_numpy,
@@ -19,6 +20,7 @@ from restride._plan.devices import choose_devices, stream_or_queue
 from restride._plan.mapped_files import mapped_file
 from restride._plan.operands import Operands, host_array, host_bytes, host_values
 from restride._plan.overlap import Footprint, check_apart
+from restride._plan.quantising import quantize
 from restride._plan.repeats import Call
 from restride._plan.running import AlarmError, run
 from restride._plan.task import Task, Types
@@ -30,6 +32,7 @@ __all__ = [
     "Compiled",
     "ConvertTask",
     "Footprint",
+    "Indexes",
     "Operands",
     "Options",
     "Prepared",
@@ -48,6 +51,7 @@ __all__ = [
     "mapped_file",
     "permutation",
     "prepare_vmapped",
+    "quantize",
     "read_call",
     "run",
     "stream_or_queue",

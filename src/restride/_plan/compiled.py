@@ -8,11 +8,13 @@ from typing import Any
 
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.conversion import Conversion
+from restride._describe.indexes import sizes_of
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import spell_sizes
 from restride._format.formats import Format
-from restride._plan.conversions import Options, read_call, view_of_out
-from restride._plan.devices import stream_or_queue, types_of
+from restride._plan.conversions import Indexes, Options, read_call, view_of_out
+from restride._plan.devices import stream_or_queue, types_beside, types_of
+from restride._plan.ids import CallIds
 from restride._plan.program import Program, build_program
 from restride._plan.running import check_values, run
 from restride._plan.shortcuts import Shortcut, no_shortcut, shortcut_for
@@ -33,14 +35,20 @@ class Compiled:
         device: Device,
         library: Library,
         stream: object = None,
+        indexes: Indexes = Indexes(),
     ) -> None:
         """`ends` has the types of the source and of any `out`; `device` and `library` are for a new result."""
-        task, self.operands, sizes = read_call(src, dst, options, stream, has_out=DST in ends, is_tensor=True)
+        self.ids = CallIds(*indexes, stream)
+        task, self.operands, sizes = read_call(
+            src, dst, options, stream, has_out=DST in ends, is_tensor=True, indexes=self.ids.kinds
+        )
         self.ends, self.device, self.library, self.stream = ends, device, library, stream
         self._operand_types = self.operands.types(ends[SRC].device or device)
-        types = {**ends, **self._operand_types}
+        types = {**ends, **self._operand_types, **types_beside(self.ids.views, ends[SRC].device or device)}
         job = task.describe(types, sizes)
+        self.ids.check(job.id_extents)
         self.conversion: Conversion = job.about
+        self.operands.check_reached(self.ids.slots_on_host, self.conversion.dst.element)
         self._values = self.operands.values_for(self.conversion)
         self._operand_views = self.operands.views_for(self.conversion)
         self.program = build_program(task, job, types, device, library)
@@ -48,9 +56,14 @@ class Compiled:
 
         # Calls may bring an out where the plan had none, or the reverse. What the plan found out holds for all.
         self._task = replace(task, dst=self.conversion.dst, axes=tuple(self.conversion.sizes), tune="none")
+        indexed = {kind.axis for kind in self.ids.kinds}
+        self.sizes = {axis: size for axis, size in self.conversion.sizes.items() if axis not in indexed}
+        self.sizes |= zip(task.axes, sizes, strict=True)
+        """As a call of `convert` would give them."""
         self._stored: dict[str, Location] = {}
         self._by_alignment = {self._alignments(self.program.setting.types, has_out=DST in ends): self.program}
         self._by_signature: dict[Hashable, Program] = {}
+        self._checked: set[Hashable] = set()
         self.shortcuts: list[Shortcut] = [no_shortcut, no_shortcut]
         """With `out`, and without. Each is made for the first arrays that pass the checks."""
         self._store_operands(self.program)
@@ -65,11 +78,12 @@ class Compiled:
         out: Any,
         device: Any,
         stream: Any,
+        indexes: Indexes = Indexes(),
     ) -> Compiled:
         library, stream = library_of(x), stream_or_queue(stream, device)
         views = {SRC: library.view(x, stream)} | ({} if out is None else {DST: view_of_out(out, stream)})
         views[SRC].library.check_readable(views[SRC].array)
-        return cls(src, dst, options, *types_of(views, device, stream), library, stream)
+        return cls(src, dst, options, *types_of(views, device, stream), library, stream, indexes)
 
     def __call__(self, x: Any, out: Any, stream: Any) -> Any:
         views = {SRC: self.view(x, stream)} | ({} if out is None else {DST: view_of_out(out, stream)})
@@ -87,6 +101,14 @@ class Compiled:
         ):
             self.shortcuts[out is None] = shortcut_for(program, views, self._values, self._stored)
         return results[DST] if out is None else out
+
+    def check_ends(self, x: Any, out: Any, stream: Any) -> None:
+        """For a call that does not run this program, since it brings other scales or ids."""
+        views = {SRC: self.view(x, stream)} | ({} if out is None else {DST: view_of_out(out, stream)})
+        if (key := tuple(view.signature for view in views.values())) not in self._checked:
+            for name, view in views.items():
+                self.check(name, view)
+            self._checked.add(key)
 
     def view(self, x: Any, stream: Any) -> View:
         if library_of(x) is not self.library:
@@ -126,7 +148,7 @@ class Compiled:
         return types[SRC].device and types[SRC].misalignment, has_out, has_out and types[DST].misalignment
 
     def _store_operands(self, program: Program) -> None:
-        for name in set(program.setting.uploads) - self._stored.keys():
+        for name in self._values.keys() & set(program.setting.uploads) - self._stored.keys():
             assert program.setting.gpu
             self._stored.setdefault(name, program.setting.gpu.store(self._values[name]))
 
@@ -137,9 +159,10 @@ class Compiled:
     def explain(self) -> str:
         conversion, setting = self.conversion, self.program.setting
         sizes, work = conversion.sizes, conversion.work
+        src_sizes, dst_sizes = (sizes_of(side, sizes, conversion.indexes) for side in (SRC, DST))
         rows = {
-            "from": f"{conversion.src}, {conversion.src.nbytes(sizes):,} bytes",
-            "to": f"{conversion.dst}, {conversion.dst.nbytes(sizes):,} bytes, shape {conversion.result.shape}",
+            "from": f"{conversion.src}, {conversion.src.nbytes(src_sizes):,} bytes",
+            "to": f"{conversion.dst}, {conversion.dst.nbytes(dst_sizes):,} bytes, shape {conversion.result.shape}",
             "sizes": spell_sizes(sizes),
             "values": str(work.rule),
             "loops": str(work.nest),

@@ -17,6 +17,7 @@ from restride._base.lazy import lazy
 from restride._base.recent import Recent
 from restride._codegen.lower import Channel
 from restride._describe.conversion import Conversion, Request, describe
+from restride._describe.indexes import IndexKind, check_words_are_apart
 from restride._describe.job import Job, NewArray, Pass, Within
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
@@ -35,6 +36,7 @@ from restride._format.quant import has_arrays
 from restride._format.storage import RGBA, Storage
 from restride._plan.cache import find_program, is_settled
 from restride._plan.devices import stream_or_queue
+from restride._plan.ids import CallIds, spec_of
 from restride._plan.operands import OperandKind, Operands, values_key
 from restride._plan.running import run
 from restride._plan.shortcuts import Shortcut, shortcut_for
@@ -60,6 +62,13 @@ class Options(NamedTuple):
     """Whether bytes are taken to run to 255. The command leaves this off, as it looks at the values themselves."""
 
 
+class Indexes(NamedTuple):
+    """As the caller gave them."""
+
+    read: Mapping[str, Any] | None = None
+    written: Mapping[str, Any] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class ConvertTask(Task):
     src: Storage
@@ -76,10 +85,16 @@ class ConvertTask(Task):
     tune: str
     written: tuple[str, ...]
     is_tensor: bool = False
+    indexes: tuple[IndexKind, ...] = ()
 
     @lazy
     def arrays(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (SRC, *self.written, *(operand.name for operand in self.operands))
+        return (
+            SRC,
+            *self.written,
+            *(each.name for each in self.operands),
+            *(each.name for each in self.indexes),
+        )
 
     def request(self, types: Types, sizes: Sequence[int]) -> Request:
         x, out = _spec_for(types[SRC], self.src, self.src.dtype), None
@@ -91,19 +106,28 @@ class ConvertTask(Task):
         return Request(
             self.src, self.dst, x, out, self.dtype, tuple(zip(self.axes, sizes, strict=True)), operands,
             self.toward_zero, self.saturate, self.has_same_quants, self.is_tensor,
+            tuple(spec_of(kind, types[kind.name]) for kind in self.indexes),
         )  # fmt: skip
 
     def describe(self, types: Types, sizes: Sequence[int]) -> Job:
-        conversion = describe(self.request(types, sizes))
-        dst = conversion.dst
+        return self.job_for(describe(self.request(types, sizes)), types)
+
+    def job_for(self, conversion: Conversion, types: Types) -> Job:
+        dst, work = conversion.dst, conversion.work
         result = NewArray(
             conversion.result, dst.has_gaps, dst if dst.is_texture and not dst.has_gaps else None
         )
         # A fill that is not among the values is read from the zero points.
-        only = Pass(conversion.work, {FILL: [Within(DST_ZERO_POINT)]})
-        if self.written:
-            return Job([only], apart=[only.work.source, only.work.target], about=conversion)
-        return Job([only], {DST: result}, about=conversion)
+        passes = [Pass(work, {FILL: [Within(DST_ZERO_POINT)]})]
+        job = Job(passes, about=conversion, id_extents=tuple(each.extent for each in conversion.indexes))
+        if not self.written:
+            return job._replace(new={DST: result})
+        for index in work.indexes:
+            if index.side == DST and (channel := types[DST].channel):
+                check_words_are_apart(
+                    index, work.target, channel.texel_bytes * work.target.per_byte, "a texel"
+                )
+        return job._replace(apart=[work.source, work.target])
 
     def _check_codes_have_quant(self, x: ArraySpec, channel: Channel | None) -> None:
         is_scaled = self.has_own_quants[0] or any(
@@ -150,6 +174,7 @@ def read_call(
     has_out: bool,
     denormalises: bool = False,
     is_tensor: bool = False,
+    indexes: tuple[IndexKind, ...] = (),
 ) -> tuple[ConvertTask, Operands, tuple[int, ...]]:
     """Arguments parted into what shapes a program, the operands, and the sizes.
 
@@ -157,7 +182,7 @@ def read_call(
     """
     dtype, sizes, mean, std, rounding, saturate, tune, checks_units = options
     sizes = {} if sizes is None else read_sizes(sizes)
-    rest = (dtype, rounding, saturate, tune, has_out, is_tensor, *sizes)
+    rest = (dtype, rounding, saturate, tune, has_out, is_tensor, indexes, *sizes)
     try:
         numbers = mean is None or values_key(mean), std is None or values_key(std), denormalises, checks_units
         call = _calls.get(key := (format_key(src), format_key(dst), numbers, rest))
@@ -175,6 +200,7 @@ def read_call(
         denormalises=denormalises,
         is_tensor=is_tensor,
         checks_units=checks_units,
+        indexes=indexes,
     )
     task = _task_for(src, dst, operands, rest)
     if key is not None and (reusable := operands.without_arrays(src, dst)):
@@ -192,15 +218,17 @@ def _task_for(src: Format, dst: Format, operands: Operands, rest: tuple[Any, ...
         return _tasks[key]
     except (TypeError, KeyError):
         pass
-    dtype, rounding, saturate, tune, has_out, is_tensor, *axes = rest
+    dtype, rounding, saturate, tune, has_out, is_tensor, indexes, *axes = rest
     if not isinstance(rounding, str) or rounding not in ("nearest", "toward_zero"):
         raise ArgumentError(f'rounding is {rounding!r}; choose "nearest" or "toward_zero"')
     if not isinstance(saturate, (int, np.bool_, type(None))):
         raise ArgumentTypeError(f"saturate is {saturate!r}, but must be True or False")
+    if indexes and read_level("tune", tune) != "none":
+        raise ArgumentError(f"tune is {tune!r}, but conversions with ids are not tuned; leave it out")
     task = ConvertTask(
         *storages, None if dtype is None else as_dtype(dtype), tuple(read_sizes(dict.fromkeys(axes, 1))),
         operands.kinds, operands.has_same_quants, has_own_quants, rounding == "toward_zero", bool(saturate),
-        read_level("tune", tune), (DST,) * has_out, is_tensor,
+        read_level("tune", tune), (DST,) * has_out, is_tensor, indexes,
     )  # fmt: skip
     with contextlib.suppress(TypeError):
         _tasks.keep(key, task)
@@ -218,6 +246,7 @@ def convert(
     stream: Any = None,
     key: Hashable = None,
     like: Library | None = None,
+    indexes: Indexes | None = None,
 ) -> Any:
     """For an array that can simply be read, as one that PyTorch is tracing or a Dask array cannot.
 
@@ -227,10 +256,16 @@ def convert(
     views = {SRC: library.view(x, stream)}
     if out is not None:
         views[DST] = view_of_out(out, stream)
-    task, operands, sizes = read_call(src, dst, options, stream, has_out=out is not None, is_tensor=True)
-    views |= operands.views
+    ids = indexes and CallIds(*indexes, stream)
+    task, operands, sizes = read_call(
+        src, dst, options, stream, has_out=out is not None, is_tensor=True, indexes=ids.kinds if ids else ()
+    )
+    views |= operands.views | ids.views if ids else operands.views
     program = find_program(task, list(views.values()), sizes, like or library, device, stream)
     conversion = program.setting.job.about
+    if ids:
+        ids.check(program.id_extents)
+        operands.check_reached(ids.slots_on_host, conversion.dst.element)
     values = operands.values_for(conversion)
     if conversion.work.rule.is_wide:
         views |= operands.views_for(conversion)

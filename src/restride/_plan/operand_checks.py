@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,28 @@ def check_zero_points(zero_points: Any, dtype: DType) -> None:
         zero_points > min(dtype.highest, own.highest)
     )
     refuse_any("zero_point", zero_points, is_outside, f"from {dtype.lowest} to {dtype.highest} for {dtype}")
+
+
+def check_picked(
+    check: Callable[[Any], None], values: Any, block: Sequence[tuple[str, int]], slots: Mapping[str, Any]
+) -> None:
+    """Only the values of the blocks that hold some slots. Those of a cache's unused slots may be anything."""
+    if values.ndim != len(block):
+        check(values)
+        return
+    picked = np.ix_(
+        *(
+            slots[axis][slots[axis] >= 0] // extent if axis in slots else range(count)
+            for (axis, extent), count in zip(block, values.shape, strict=True)
+        )
+    )
+    with contextlib.suppress(ArgumentError):
+        check(values[picked])
+        return
+    # Again among harmless values, so that the message says where the bad one lies in the whole array.
+    whole = np.ones_like(values)
+    whole[picked] = values[picked]
+    check(whole)
 
 
 def refuse_any(name: str, values: Any, is_wrong: Any, expected: str) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import array
 import numbers
-from collections.abc import Hashable
-from functools import lru_cache
+from collections.abc import Collection, Hashable, Mapping
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, UINT8, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.conversion import CHANNELS, Conversion, OperandSpec
+from restride._describe.indexes import IndexKind
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import (
     DST_SCALE,
@@ -35,13 +36,14 @@ from restride._plan.devices import types_beside
 from restride._plan.operand_checks import (
     check_inverse_scales,
     check_mean,
+    check_picked,
     check_scales,
     check_std,
     check_units,
     check_zero_points,
     refuse_any,
 )
-from restride._runtime.arrays import ArrayType, Device, Library, View, library_of
+from restride._runtime.arrays import ArrayType, Device, Library, View, library_of, numpy_arrays
 from restride._runtime.host import address_of_bytes, array_at
 
 _EXACT_IN_FLOAT32 = (FLOAT32, FLOAT16, BFLOAT16)
@@ -52,6 +54,8 @@ class OperandKind(NamedTuple):
     name: str
     block: tuple[tuple[str, int], ...] = ()
     coding: Coding = USUAL_CODING
+    is_indexed: bool = False
+    """Ids reach only a few of its values. So it is read where it lies, on the host just as on a device."""
 
     def spec(self, type_: ArrayType) -> OperandSpec:
         """With every check that does not depend on its values."""
@@ -66,7 +70,7 @@ class OperandKind(NamedTuple):
             block = ((CHANNELS, 1),) * len(kept)
         elif not spec.shape or (not block and all(extent == 1 for extent in spec.shape)):
             spec, block = ArraySpec.scalar(spec.dtype), ()
-        return OperandSpec(self.name, spec, block, type_.device is None, self.coding)
+        return OperandSpec(self.name, spec, block, not (type_.device or self.is_indexed), self.coding)
 
 
 class Operands:
@@ -83,7 +87,9 @@ class Operands:
         denormalises: bool,
         is_tensor: bool,
         checks_units: bool = False,
+        indexes: Collection[IndexKind] = (),
     ) -> None:
+        self._indexes = indexes
         self._stream, self._is_tensor, self._checks_units = stream, is_tensor, checks_units
         self._given: dict[str, Any] = {}
         """Copies of the means, stds and scales on the host, before they are rounded to float32."""
@@ -96,8 +102,10 @@ class Operands:
         ):
             kinds += [] if given is None else [self._read_per_channel(name, given)]
         self.kinds = (*kinds, *self._read_quant(dst, DST_SCALE, DST_ZERO_POINT))
+        self._indexed = {kind.name: kind.block for kind in self.kinds if kind.is_indexed}
         self.has_same_quants = (
             bool(src and dst and dst.limits in (None, src.limits))
+            and not any(kind.is_indexed for kind in self.kinds)
             and self._are_same(SRC_SCALE, DST_SCALE)
             and self._are_same(*ZERO_POINTS)
         )
@@ -120,7 +128,7 @@ class Operands:
             return self
         views, given = self.views.copy(), _quant_values(src, dst)
         for name in self._holes:
-            views[name] = _read(name, given[name], stream)
+            views[name] = (_in_place if name in self._indexed else _read)(name, given[name], stream)
             if not isinstance(views[name], View):
                 return None
         return self._with(views, ())
@@ -132,7 +140,17 @@ class Operands:
 
     @property
     def on_device(self) -> bool:
-        return any(view.library is not _HOST_VALUES for view in self.views.values())
+        return any(view.library not in (_HOST_VALUES, numpy_arrays.LIBRARY) for view in self.views.values())
+
+    def check_reached(self, slots: Mapping[str, Any], dtype: DType) -> None:
+        """Of the destination's indexed scales and zero points on the host, those that these slots reach."""
+        checks: dict[str, Any] = {
+            DST_SCALE: check_scales,
+            DST_ZERO_POINT: partial(check_zero_points, dtype=dtype),
+        }
+        for name in checks.keys() & self._indexed.keys():
+            if self.views[name].library is numpy_arrays.LIBRARY and (dtype.is_integer or name == DST_SCALE):
+                check_picked(checks[name], self.views[name].array, self._indexed[name], slots)
 
     def types(self, gpu: Device = None) -> dict[str, ArrayType]:
         return types_beside(self.views, gpu)
@@ -212,11 +230,19 @@ class Operands:
     def _read_quant(self, quant: Quant | None, scale: str, zero_point: str) -> list[OperandKind]:
         if quant is None:
             return []
+        block, kinds = tuple(quant.block.items()), []
+        has_ids = any(side == SIDES[scale] and axis in quant.block for side, axis in self._indexes)
         for name, given in (
             (scale, quant.scale),
             (zero_point, 0 if quant.zero_point is None else quant.zero_point),
         ):
-            if type(given) is int and name == zero_point and abs(given) < 1 << 31:
+            is_indexed = has_ids and is_array(given)
+            kinds.append(
+                OperandKind(name, block, coding_of(quant) if name == scale else USUAL_CODING, is_indexed)
+            )
+            if is_indexed:
+                self.views[name] = _in_place(name, given, self._stream)
+            elif type(given) is int and name == zero_point and abs(given) < 1 << 31:
                 self.views[name] = _small_integer(given)
             elif isinstance(values := _read(name, given, self._stream), View):
                 self.views[name] = values
@@ -225,8 +251,7 @@ class Operands:
                 self.views[name] = host_values(_as_scales(values) if name == scale else _as_integers(values))
                 if name == scale:
                     self._given[name] = np.array(values)
-        block = tuple(quant.block.items())
-        return [OperandKind(scale, block, coding_of(quant)), OperandKind(zero_point, block)]
+        return kinds
 
 
 def _read(name: str, given: Any, stream: object) -> Any:
@@ -248,6 +273,18 @@ def _read(name: str, given: Any, stream: object) -> Any:
         return view
     _check_is_real(name, view.library.spec(view).dtype)
     return host_array(view)
+
+
+def _in_place(name: str, given: Any, stream: object) -> View:
+    """An array on the host is copied only if it could not be uploaded as it lies."""
+    values = _read(name, given, stream)
+    if isinstance(values, View):
+        return values
+    if name in ZERO_POINTS:
+        values = _as_integers(values)
+    elif as_dtype(values.dtype).kind != "float" or as_dtype(values.dtype).bits < 16:
+        values = values.astype(np.float32)
+    return numpy_arrays.LIBRARY.view(np.asarray(values, as_dtype(values.dtype).to_numpy(), order="C"), None)
 
 
 def _quant_values(src: str | Format, dst: str | Format) -> dict[str, Any]:
@@ -301,14 +338,16 @@ def _check_is_real(name: str, dtype: DType) -> None:
         raise ArgumentTypeError(f"{spoken_name(name)} has dtype {dtype}, but must hold real numbers")
 
 
-def _check_on_device(name: str, type_: ArrayType) -> None:
+def is_plain_array(type_: ArrayType) -> bool:
+    """Whether a GPU's kernel can load its elements as they are."""
     _, strides, dtype, is_swapped = type_.spec
-    _check_is_real(name, dtype)
-    if (
-        is_swapped
-        or type_.channel
-        or any(step is None or step % dtype.size for step in (type_.misalignment, *strides))
-    ):
+    steps = type_.misalignment, *strides
+    return not (is_swapped or type_.channel or any(step is None or step % dtype.size for step in steps))
+
+
+def _check_on_device(name: str, type_: ArrayType) -> None:
+    _check_is_real(name, dtype := type_.spec.dtype)
+    if not is_plain_array(type_):
         raise ArgumentTypeError(
             f"{spoken_name(name)} on a device must be a plain array, aligned and in native byte order"
         )

@@ -31,7 +31,9 @@ class Footprint(NamedTuple):
         return cls(*in_bytes.span, tuple(in_bytes.dimensions), in_bytes.element_size)
 
 
-def check_apart(source: View, read: Footprint, target: View, written: Footprint) -> None:
+def check_apart(
+    source: View, read: Footprint, target: View, written: Footprint, names: tuple[str, str] = ("x", "out")
+) -> None:
     """Also between the host and a device, which can share memory."""
     src_memory, src = source.library.place_in_memory(source)
     dst_memory, dst = target.library.place_in_memory(target)
@@ -49,7 +51,7 @@ def check_apart(source: View, read: Footprint, target: View, written: Footprint)
     if overlap:
         where = " in the file that both map" if shifts else ""
         raise ArgumentError(
-            f"out overlaps x{where}, and a conversion cannot work in place; pass separate memory"
+            f"{names[1]} overlaps {names[0]}{where}, and a conversion cannot work in place; pass separate memory"
         )
 
 

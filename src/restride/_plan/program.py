@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from restride._base.errors import DeviceError
 from restride._base.lazy import lazy
 from restride._base.symbols import is_open
-from restride._describe.job import ALARM, Job, NewArray
+from restride._describe.job import ALARM, BAD_ID, Job, NewArray
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
 from restride._describe.rule import Rule
@@ -52,6 +53,10 @@ class Setting:
         return [name for name in (*self.task.written[:1], *self.task.arrays) if name not in self.on_host]
 
     @lazy
+    def reports_ids(self) -> bool:
+        return any(not index.is_checked for each in self.loaded for index in each.work.indexes)
+
+    @lazy
     def is_open(self) -> bool:
         return any(each.work.nest.is_open for each in self.loaded)
 
@@ -76,6 +81,7 @@ class Program(NamedTuple):
     footprints: tuple[Footprint, ...]
     """Of the job's `apart`."""
     traffic: int
+    id_extents: tuple[int, ...]
 
 
 def build_program(task: Task, job: Job, types: Types, device: Device, library: Library) -> Program:
@@ -84,7 +90,7 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
     results_library = library if library.has_arrays_on(device) else default_library(device)
     new = {name: _allocation(name, each, device, results_library) for name, each in job.new.items()}
     types = {
-        **dict.fromkeys((NOTHING, ALARM), ArrayType(ArraySpec.scalar(), gpu)),
+        **dict.fromkeys((NOTHING, ALARM, BAD_ID), ArrayType(ArraySpec.scalar(), gpu)),
         **types,
         **{name: type_ for name, (_, type_) in new.items()},
     }
@@ -121,6 +127,7 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
         route,
         tuple(map(Footprint.of, job.apart)),
         sum(each.work.traffic for each in job.passes),
+        job.id_extents,
     )
 
 
@@ -139,7 +146,7 @@ def _allocation(name: str, array: NewArray, device: Device, library: Library) ->
 
 
 def _route(job: Job, linker: Linker, gpu: Device) -> tuple[Route, str]:
-    passes = [each for each in job.passes if each.work.target.span]
+    passes = [each for each in job.passes if each.work.written.span]
     if not passes:
         return Direct(()), "nothing to move"
     work, types = passes[0].work, linker.types
@@ -148,8 +155,13 @@ def _route(job: Job, linker: Linker, gpu: Device) -> tuple[Route, str]:
         alarmed = [index + 1 for index, each in enumerate(launches) if (ALARM, 0) in each.memories]
         count = "one pass" if len(passes) == 1 else f"{len(passes)} passes"
         return Direct(launches, max(alarmed, default=0)), f"{count} on {gpu or 'the CPU'}"
+    if work.indexes:
+        raise DeviceError(
+            f"ids cannot be followed on the way between cpu and {gpu}; "
+            "gather where x is, or bring x to where out is, in a call of its own"
+        )
     near = DST if types[DST].device else SRC
-    has_operands_there = any(types[name].device for name in types.keys() - {SRC, DST, NOTHING, ALARM})
+    has_operands_there = any(types[name].device for name in types.keys() - {SRC, DST, NOTHING, ALARM, BAD_ID})
     if gpu.shares_host_memory and types[near].is_open_to_host and not has_operands_there:
         span = (work.target if near == DST else work.source).in_bytes.span
         return Mapped(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from restride._base.errors import ArgumentError
+from restride._describe.job import BAD_ID
 from restride._describe.nest import DST, SRC
 from restride._plan.operands import host_bytes
 from restride._plan.overlap import check_apart
@@ -49,7 +50,7 @@ class _Memories(dict[str, Located]):
                 self.__missing__(name)
 
 
-def run(
+def run(  # noqa: C901 (each further call would cost every launch time)
     program: Program,
     views: Mapping[str, View],
     values: Sequence[Values],
@@ -57,14 +58,14 @@ def run(
     stored: Mapping[str, Location] = {},
 ) -> dict[str, Any]:
     """Returns the new arrays. `stored` has copies on the device of operands that would otherwise be uploaded."""
-    setting, allocations, route, footprints, _ = program
+    setting, allocations, route, footprints, _, _ = program
     if len(footprints) == 2:
         check_apart(views[SRC], footprints[0], views[DST], footprints[1])
     memories = _Memories(views, **setting.constants)
     memories.allocations, memories.made, memories.queue = allocations, {}, None
     if gpu := setting.gpu:
-        if setting.minded_rules:
-            check_values(setting, values[0])
+        if gpu.id_watch or setting.minded_rules:
+            _check_device(setting, gpu, values[0])
         with gpu.queue(_stream_for(setting, gpu, views) if stream is None else stream) as queue:
             memories.queue = queue
             _join(setting, views, queue, is_callers_stream=stream is not None)
@@ -72,6 +73,8 @@ def run(
                 memories[name] = stored.get(name) or queue.constant(host_bytes(views[name]))
             for name in setting.job.tables:
                 memories[name] = queue.constant(values[0][name])
+            if setting.reports_ids:
+                memories[BAD_ID] = queue.watch_ids()
             is_alarmed = route(queue, memories, values)
             memories.complete()
     elif stream is not None:
@@ -101,6 +104,12 @@ def _join(setting: Setting, views: Mapping[str, View], queue: Queue, *, is_calle
             view.library.join(
                 view, queue, is_callers_stream=is_callers_stream, is_written=name in setting.task.written
             )
+
+
+def _check_device(setting: Setting, gpu: Gpu, values: Values) -> None:
+    if gpu.id_watch:
+        gpu.id_watch.check()
+    check_values(setting, values)
 
 
 def check_values(setting: Setting, values: Values) -> None:

@@ -17,6 +17,7 @@ from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.lower.surfaces import Image
 from restride._codegen.target import GpuTarget
 from restride._describe.rule import Rule
+from restride._runtime.bad_ids import IdWatch
 from restride._runtime.launch import Binary, Launch, Location, Memories, Values
 
 RING_SLOTS, RING_SLOT_BYTES = 4, 16 << 20
@@ -70,6 +71,10 @@ class Queue(ABC):
     @abstractmethod
     def alarm(self) -> Alarm: ...
 
+    @abstractmethod
+    def watch_ids(self) -> Location:
+        """Where this call's kernels may leave a bad id, for the device's `id_watch` to find."""
+
     def constant(self, data: bytes) -> Location:
         """Bytes from the host, for the work of this call. A few that come a second time stay on the device."""
         seen = self.device.constants
@@ -110,9 +115,11 @@ class Gpu(ABC):
     max_parameter_bytes = 4096
     minds_values = False
     """Whether it can run a rule depends on the values of the operands."""
+    id_watch: IdWatch | None = None
+    """From the first call whose ids are on the device."""
 
     def __init__(self) -> None:
-        self.ring_lock = threading.Lock()
+        self.ring_lock, self.watch_lock = threading.Lock(), threading.Lock()
         self.is_in_this_process = True
         _OPEN[id(self)] = self
         self.constants: Recent[bytes, Location | None] = Recent(64)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from restride._codegen.lower import Schedule, Surfaces, lower
 from restride._codegen.render.llvm import other_memories
 from restride._describe.nest import DST, SRC
+from restride._describe.scaling import ScalingWork
 from restride._describe.work import Work
 from restride._runtime import tuned
 from restride._runtime.cpu import device as cpu
@@ -19,7 +20,7 @@ def load(
 ) -> Loaded:
     """By default with the knobs of the nearest tuning result."""
     # The tuner takes only plain conversions, so a result that seems to be for another kind is not.
-    is_tunable = not (work.rule.loader or work.rule.drawing)
+    is_tunable = not (work.rule.loader or work.rule.drawing or work.indexes or isinstance(work, ScalingWork))
     known = (
         None if knobs is not None or not is_tunable else tuned.nearest(*tuning_key(device, work, surfaces))
     )

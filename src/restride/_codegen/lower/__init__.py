@@ -11,18 +11,21 @@ from restride._codegen.lower.frames.canvas import is_canvas
 from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
+from restride._codegen.lower.indexed import indexed_schedule
 from restride._codegen.lower.records import SweepWork
 from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
+from restride._codegen.lower.teams import can_store_codes, team_schedule
 from restride._codegen.target import CpuTarget, Target
 from restride._describe.rule import FILL
+from restride._describe.scaling import ScalingWork
 from restride._describe.work import Work
 from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
     "TABLES",
     "WORD_BYTES", "Channel", "CpuKnobs", "GpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
-    "Schedule", "Surfaces", "lower", "with_fill_bounds",
+    "Schedule", "Surfaces", "can_store_codes", "lower", "with_fill_bounds",
 ]  # fmt: skip
 
 _GATHERING_THREADS = 64
@@ -38,6 +41,12 @@ def lower(
         return canvas_schedule(work, surfaces, target)
     # Tiles are filled with one value, so only the gather can pad each block with its own.
     work = with_fill_bounds(work)
+    if isinstance(work, ScalingWork):
+        teams = team_schedule(work, target, surfaces)
+        assert teams, "codes that teams cannot store are described as a pass of their own"
+        return teams
+    if work.indexes:
+        return indexed_schedule(work, target, surfaces)
     if work.rule.fill_bounds is not None:
         threads = 0 if isinstance(target, CpuTarget) else min(_GATHERING_THREADS, target.max_threads)
         return gather_schedule(work, target.native, surfaces, threads)

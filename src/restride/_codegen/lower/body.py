@@ -56,14 +56,17 @@ class Body:
         side_by_side: Mapping[str, int] = {},
         vector_bytes: int = 0,
         shared: Collection[str] = (),
+        known: Mapping[str, Expr] = {},
     ) -> None:
         """`side_by_side` names the operands of which a vector's lanes take so many neighbouring values.
 
         `shared` names those that are the same for all elements of a GPU thread's word.
+        `known` has the numbers of those that the kernel has worked out itself.
         """
         self.code, self.rule, self.native = code, rule, native
         self.src_type, self.dst_type = uint(8 * rule.src.size), uint(8 * rule.dst.size)
         self._side_by_side, self._vector_bytes, self._shared = side_by_side, vector_bytes, shared
+        self._known = known
         self._numbers: dict[tuple[str, Expr | None], Expr] = {}
 
     def __call__(self, stored: Expr, position: Position, valid: Expr | None) -> Expr:
@@ -141,6 +144,8 @@ class Body:
 
     def _number(self, name: str, position: Position) -> Expr:
         """Elements at the same offset of an operand share one expression for its value."""
+        if name in self._known:
+            return self._known[name]
         key, operand = (name, position.get(name)), self.rule.operand(name)
         if key not in self._numbers:
             stored = stored_bits(self._read(operand, position), operand.dtype)

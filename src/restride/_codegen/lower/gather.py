@@ -6,8 +6,8 @@ A word is one element, or where memory cannot be written in such small pieces, o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._base.symbols import is_known
@@ -19,6 +19,7 @@ from restride._codegen.ir import (
     Kernel,
     Op,
     Type,
+    all_of,
     const,
     intrinsic,
     minimum,
@@ -29,37 +30,18 @@ from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, join_bits, split_bits, word_of, word_type
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.frames.drawer import Drawer
-from restride._codegen.lower.indexing import Arguments, Divisor, Position, Unravel
+from restride._codegen.lower.ids import Ids
+from restride._codegen.lower.indexing import Divisor, LookupDigits, Unravel
 from restride._codegen.lower.loaders import loader_for
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import Channel, Surface, Surfaces
 from restride._codegen.target import Native
-from restride._describe.nest import DST, SRC, Lookup, Loop, Nest, Tracks
+from restride._describe.nest import DST, SRC, Nest
 from restride._describe.rule import Rule
 from restride._describe.work import Work
 
 _WORDS_PER_THREAD = 4
 _WORDS_PER_RUN = Divisor("run_words")
-
-
-class LookupDigits(NamedTuple):
-    """A lookup, as the code that evaluates it."""
-
-    array: str
-    digits: Unravel
-
-    @classmethod
-    def of(cls, lookup: Lookup) -> LookupDigits:
-        return cls(lookup.array, Unravel(lookup.counter, len(lookup.digits)))
-
-    def apply(self, code: Builder, position: Position) -> Expr:
-        return self.digits.advance(code, {self.array: position[self.array]}, position[self.digits.name])[
-            self.array
-        ]
-
-    def arguments(self, lookup: Lookup) -> Arguments:
-        loops = [Loop(digit.extent, Tracks({self.array: digit.stride})) for digit in lookup.digits]
-        return self.digits.arguments(loops, [self.array], [digit.step for digit in lookup.digits])
 
 
 @dataclass(frozen=True)
@@ -79,6 +61,7 @@ class GatherKernel:
     """The size of a GPU's work-group; 0 on a CPU."""
     driver_chooses: bool
     """That size only says how many work items to launch, and the driver groups them."""
+    ids: Ids
 
     @property
     def per_word(self) -> int:
@@ -114,7 +97,7 @@ class _GatherWriter:
         return replace(code.finish("gather", key.threads), driver_chooses=key.driver_chooses)
 
     def _word(self, number: Expr) -> None:
-        key, code, packing = self.key, self.code, self.key.rule.dst_packing
+        key, code = self.key, self.code
         first, last = number * key.per_word, None
         if key.is_ragged:
             run, within = _WORDS_PER_RUN.divmod(code, number)
@@ -131,6 +114,17 @@ class _GatherWriter:
             key.unravel.advance(code, start, each if last is None else minimum(each, last))
             for each in numbers
         ]
+        if not key.ids.tables:
+            self._store(positions, numbers, last)
+            return
+        reached, are_in_range = zip(*(key.ids.follow(code, each) for each in positions), strict=True)
+        with code.when(all_of(are_in_range)):
+            self._store(reached, numbers, last)
+
+    def _store(
+        self, positions: Sequence[dict[str, Expr]], numbers: Sequence[Expr], last: Expr | None
+    ) -> None:
+        key, code, packing = self.key, self.code, self.key.rule.dst_packing
         elements = [self._element(position) for position in positions]
         if last is not None:
             elements = [
@@ -191,8 +185,8 @@ def gather_schedule(
     rule, nest = work.rule, placed(work.destination_nest, work.rule, surfaces)
     run_length = _run_length(nest, rule)
     counters = (*(bound.track for bound in nest.valid), *(lookup.counter for lookup in nest.lookups))
-    tracks = (SRC, DST, *rule.tracks, *counters)
-    ends = (2 * end for each in work.inputs.values() for end in (-each.span.start, each.span.stop))
+    ids = Ids.of(nest)
+    tracks = (SRC, DST, *rule.tracks, *counters, *ids.tracks)
     is_aligned = not threads or elements_are_aligned(nest, rule, surfaces)
     if not is_aligned:
         # Asked to store the low byte of such an instruction's result, NVRTC 13.0 stores its value as an integer.
@@ -200,7 +194,10 @@ def gather_schedule(
     kernel = GatherKernel(
         rule,
         native,
-        index_type or indexing.index_type(nest, tracks, nest.positions, *ends, *surfaces.image_reaches),
+        index_type
+        or indexing.index_type(
+            nest, tracks, nest.positions, *indexing.ends_of(work), *surfaces.image_reaches
+        ),
         Unravel("loop", indexing.rank_class(len(nest.loops), 4)),
         tracks,
         tuple(bound.track for bound in nest.valid),
@@ -210,6 +207,7 @@ def gather_schedule(
         is_ragged=not is_known(run_length % rule.dst_packing.per_byte, 0),
         threads=threads,
         driver_chooses=driver_chooses,
+        ids=ids,
     )
     run_words = ceil_div(run_length, kernel.per_word)
     words = (
@@ -217,7 +215,7 @@ def gather_schedule(
     )
     arguments = {"words": words, **kernel.unravel.arguments(nest.loops, tracks), **surfaces.arguments()}
     arguments |= indexing.origin_arguments(nest.origin, tracks) | indexing.limit_arguments(nest.valid)
-    arguments |= {"run_length": run_length, **_WORDS_PER_RUN.arguments(run_words)}
+    arguments |= {"run_length": run_length, **_WORDS_PER_RUN.arguments(run_words), **ids.arguments(nest)}
     for unravel, lookup in zip(kernel.lookups, nest.lookups, strict=True):
         arguments |= unravel.arguments(lookup)
     return Schedule(

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.ir import I32, I64, U32, Builder, Expr, Op, Type, all_of, intrinsic, uint
-from restride._describe.nest import Bound, Loop, Nest, Tracks
+from restride._describe.nest import Bound, Lookup, Loop, Nest, Tracks
+from restride._describe.work import Work
 
 Arguments = dict[str, int]
 Position = Mapping[str, Expr]
@@ -90,6 +91,26 @@ class Unravel(NamedTuple):
         return Divisor(f"{self.name}{level}_spacing", self.is_small)
 
 
+class LookupDigits(NamedTuple):
+    """A lookup, as the code that evaluates it."""
+
+    array: str
+    digits: Unravel
+
+    @classmethod
+    def of(cls, lookup: Lookup) -> LookupDigits:
+        return cls(lookup.array, Unravel(lookup.counter, len(lookup.digits)))
+
+    def apply(self, code: Builder, position: Position) -> Expr:
+        return self.digits.advance(code, {self.array: position[self.array]}, position[self.digits.name])[
+            self.array
+        ]
+
+    def arguments(self, lookup: Lookup) -> Arguments:
+        loops = [Loop(digit.extent, Tracks({self.array: digit.stride})) for digit in lookup.digits]
+        return self.digits.arguments(loops, [self.array], [digit.step for digit in lookup.digits])
+
+
 def rank_class(count: int, least: int) -> int:
     """A few loops to spare let one kernel serve sizes at which loops vanish or merge."""
     return max(least, count + count % 2)
@@ -123,6 +144,12 @@ def within_bounds(code: Builder, position: Position, tracks: Iterable[str]) -> E
 
 def index_type(nest: Nest, tracks: Iterable[str], *others: int) -> Type:
     return index_type_up_to(*(end for low, high in map(nest.reach, tracks) for end in (-low, high)), *others)
+
+
+def ends_of(work: Work) -> list[int]:
+    """Bounds on the offsets that lookups and ids can give, which the loops do not show."""
+    arrays = [*work.inputs.values(), *[work.target] * bool(work.indexes)]
+    return [2 * end for each in arrays for end in (-each.span.start, each.span.stop)]
 
 
 def index_type_up_to(*extremes: int) -> Type:

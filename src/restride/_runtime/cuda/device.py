@@ -18,6 +18,7 @@ from restride._codegen.lower.schedule import KernelKey
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
 from restride._codegen.target import GpuTarget
+from restride._runtime.bad_ids import REPORT, IdWatch
 from restride._runtime.cuda.driver import cached_cubin, check_versions, checked, driver
 from restride._runtime.cuda.memory import Allocation, Module, hold_until, outside_capture
 from restride._runtime.gpu import Alarm, Gpu, Queue, Slot, Wait
@@ -137,8 +138,32 @@ class _CudaAlarm(Alarm):
         return is_set
 
 
+class _CudaIdWatch(IdWatch):
+    """Also in pinned memory. There is one for good, so the kernels of a graph reach it at every replay."""
+
+    device: Cuda
+
+    def __init__(self, device: Cuda) -> None:
+        self.location = Location(device.pinned(REPORT.size).address)
+        self._report = (ctypes.c_int64 * 2).from_address(self.location.address)
+        self._report[1] = 0
+        super().__init__(device)
+
+    def take(self, *, waits: bool) -> bytes | None:
+        if not (waits or self._report[1]):
+            return None
+        # A kernel that is still running would report the same id again.
+        with self.device.watch_lock, outside_capture(self.device.context) as cu:
+            checked(cu.cuCtxSynchronize())
+            report = bytes(self._report) if self._report[1] else None
+            if report:
+                self._report[1] = 0
+        return report
+
+
 class Cuda(Gpu):
     kind = "cuda"
+    id_watch: _CudaIdWatch | None
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -294,6 +319,13 @@ class CudaQueue(Queue):
             alarm = _CudaAlarm(self.device)
         alarm.stream, alarm.byte.value = self.stream, 0
         return alarm
+
+    def watch_ids(self) -> Location:
+        device = self.device
+        if device.id_watch is None:
+            with device.watch_lock:
+                device.id_watch = device.id_watch or _CudaIdWatch(device)
+        return device.id_watch.location
 
     def _copy_of(self, data: bytes) -> Location:
         if self._is_capturing:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from restride._codegen.lower.surfaces import Image
+from restride._runtime.bad_ids import REPORT, IdWatch
 from restride._runtime.gpu import Alarm, Queue, Wait
 from restride._runtime.host import address_of, array_at
 from restride._runtime.launch import Launch, Location, Memories, Values
-from restride._runtime.opencl.driver import is_svm, translated
+from restride._runtime.opencl.driver import as_our_errors, is_svm, translated
 from restride._runtime.opencl.limits import CHANNEL_TYPES
 
 if TYPE_CHECKING:
@@ -37,6 +39,25 @@ class _OpenClAlarm(Alarm):
         self._queue.queue.flush()
         self._read.wait()
         return bool(self._byte[0])
+
+
+class _OpenClIdWatch(IdWatch):
+    """Each call reads its own report back after its kernel, and nobody waits for that."""
+
+    def __init__(self, device: OpenCl) -> None:
+        self.reads: collections.deque[tuple[Any, Any]] = collections.deque()
+        """Each event, with the array that it fills."""
+        super().__init__(device)
+
+    def take(self, *, waits: bool) -> bytes | None:
+        with self.device.watch_lock, as_our_errors():
+            # The status counts down to 0, and an error is below that.
+            while self.reads and (waits or self.reads[0][0].command_execution_status <= 0):
+                event, report = self.reads.popleft()
+                event.wait()
+                if report[1]:
+                    return bytes(report)
+        return None
 
 
 class OpenClQueue(Queue):
@@ -102,6 +123,23 @@ class OpenClQueue(Queue):
 
     def alarm(self) -> Alarm:
         return _OpenClAlarm(self)
+
+    def watch_ids(self) -> Location:
+        cl, device, report = self._cl, self.device, np.zeros(REPORT.size // 8, np.int64)
+        with device.watch_lock:
+            watch = device.id_watch = device.id_watch or _OpenClIdWatch(device)
+        assert isinstance(watch, _OpenClIdWatch)
+        buffer = cl.Buffer(
+            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=report
+        )
+
+        def read_back(last: Any) -> None:
+            watch.reads.append(
+                (cl.enqueue_copy(self.queue, report, buffer, is_blocking=False, wait_for=[last]), report)
+            )
+
+        self.when_queued.append(read_back)
+        return Location(0, buffer)
 
     def run(self, kernel: Any, global_size: tuple[int, ...], local_size: tuple[int, ...] | None) -> None:
         self.events = [

@@ -143,6 +143,7 @@ def tile_count(whole: int, extent: int) -> int:
 class Tile(NamedTuple):
     """What a kernel knows about the tile that it is at."""
 
+    number: Expr
     origin: dict[str, Expr]
     shape: Expr
     """Where the tables describe its shape."""
@@ -227,6 +228,7 @@ class TileFinder:
             joined = code.field("joined", I64)
             along = number - number // joined * joined
             tile = Tile(
+                number,
                 origin={track: code.let(position.lane(lane)) for lane, track in enumerate(self.tracks)},
                 shape=code.let(table.load(shapes + shape * 8, I64)),
                 joins_previous=code.let((along > 0) & (number > first)),

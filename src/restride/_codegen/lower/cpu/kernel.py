@@ -60,6 +60,7 @@ from restride._codegen.lower.cpu.table_rows import (
 )
 from restride._codegen.lower.cpu.transposes import Read, part
 from restride._codegen.lower.frames.drawer import Drawer
+from restride._codegen.lower.ids import Slices
 from restride._codegen.lower.indexing import Position
 from restride._codegen.lower.loaders import loader_for
 from restride._codegen.target import Native
@@ -80,6 +81,7 @@ class CpuTileKernel:
     """If not, merge stores straight into the destination."""
     streams: bool
     """The destination is written past the cache."""
+    slices: Slices | None = None
 
     @property
     def rule(self) -> Rule:
@@ -117,8 +119,7 @@ class _TileWriter:
 
     def kernel(self) -> Kernel:
         code, key = self.code, self.key
-        first, last = parameter("first"), parameter("last")
-        with key.finder.each_tile(code, self.tables.address, first, last) as (tile, following):
+        with self._each_tile(parameter("first"), parameter("last")) as (tile, following):
             shape = self.tables.at(tile.shape, SHAPE_COLUMNS)
             out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
             if key.rule.has(FILL) and not key.rule.drawing:
@@ -135,6 +136,22 @@ class _TileWriter:
                 (self._draw if key.rule.drawing else self._flush)(shape, tile)
         code.effect(Op.STORE_FENCE)
         return code.finish("tiles")
+
+    @contextmanager
+    def _each_tile(self, first: Expr, last: Expr) -> Iterator[tuple[Tile, Position]]:
+        code, finder, slices = self.code, self.key.finder, self.key.slices
+        with finder.each_tile(code, self.tables.address, first, last) as (tile, following):
+            if not slices:
+                yield tile, following
+                return
+            _, own, is_wanted = slices.locate(code, tile.number, finder.tracks, I64)
+            _, ahead, _ = slices.locate(code, minimum(tile.number + 1, last - 1), finder.tracks, I64)
+            with code.when(is_wanted):
+                origin = {track: code.let(tile.origin[track] + own[track]) for track in own}
+                yield (
+                    tile._replace(origin=origin),
+                    {track: following[track] + ahead[track] for track in ahead},
+                )
 
     @property
     def _stage(self) -> Expr:
@@ -215,7 +232,8 @@ class _TileWriter:
         size = self.key.rule.dst.size
         count = self.key.vector_bytes // size
         # The two halves of a complex number may have different fills.
-        halves = vector([const(lane % 2 * size, I64) for lane in range(count)])
+        fills = max(self.key.rule.operand(FILL).inline, 1)
+        halves = vector([const(lane % fills * size, I64) for lane in range(count)])
         pattern = self.code.let(self.body.fill({FILL: halves}).spread(count).view(U8))
         with self.tables.each(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
             self._write_span(out + span[OUT], span["length"], lambda _, width: part(pattern, 0, width))

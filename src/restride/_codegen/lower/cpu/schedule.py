@@ -32,8 +32,6 @@ from restride._describe.work import Work
 __all__ = ["CpuKnobs", "cpu_schedule"]
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
-_PREFETCH_FROM_BYTES = 4 << 20
-"""Less may well be in the cores' own caches."""
 
 
 def cpu_schedule(
@@ -126,7 +124,7 @@ def _assemble(
     crowding = (_crowds_the_cache(tile, target) for tile in arranged.values())
     needs_scratch = streams or rule.dst_unit > 1 or any(crowding)
     streams |= choice.write.is_line
-    prefetched = _prefetched(nest, rule, streams=streams)
+    prefetched = _prefetched(nest, rule, knobs, streams=streams)
     key = CpuTileKernel(
         target.native,
         target.vector_bytes,
@@ -165,8 +163,8 @@ def _assemble(
     )
 
 
-def _prefetched(nest: Nest, rule: Rule, *, streams: bool) -> tuple[str, ...]:
-    if nest.positions * sum(rule.element_bytes) < _PREFETCH_FROM_BYTES:
+def _prefetched(nest: Nest, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tuple[str, ...]:
+    if nest.positions * sum(rule.element_bytes) < knobs.prefetch_from:
         return ()
     wanted = {SRC: not rule.loader, DST: not (streams or rule.drawing)}
     return tuple(track for track in wanted if wanted[track])

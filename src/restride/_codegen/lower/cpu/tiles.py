@@ -39,6 +39,8 @@ class CpuKnobs(Knobs):
     max_threads: int = knob(0, 1, 8, 4, 2)
     in_lines: int = knob(1, 0)
     """Whether merge streams whole lines itself, where that is possible."""
+    prefetch_from: int = 4 << 20
+    """Fewer bytes may well be in the cores' own caches."""
 
 
 def ranked_tiles(nest: Nest, rule: Rule, knobs: CpuKnobs, costs: CpuCosts = SKYLAKE) -> list[Extents]:

@@ -14,12 +14,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from restride._codegen.ir import I32, Builder, Kernel, Op, Type, intrinsic
+from restride._codegen.ir import I32, Builder, Kernel, Op, Type, intrinsic, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.gpu.fetch import Fetcher, Fetching
 from restride._codegen.lower.gpu.shared import STAGE, Stage
 from restride._codegen.lower.gpu.store import Storer, Storing
+from restride._codegen.lower.ids import Slices
 from restride._codegen.lower.indexing import Unravel
 from restride._codegen.lower.surfaces import Channel, Surface
 from restride._codegen.target import Native
@@ -40,6 +41,7 @@ class GpuTileKernel:
     channels: tuple[Channel | None, Channel | None]
     fetching: Fetching
     storing: Storing
+    slices: Slices | None = None
 
     @property
     def tracks(self) -> tuple[str, ...]:
@@ -58,7 +60,18 @@ class GpuTileKernel:
         has_fetch_row, has_store_row = fetch_row < fetcher.row_count, store_row < storer.row_count
         with code.when(has_fetch_row | has_store_row):
             start = indexing.origin(code, (track for track in self.tracks if track != STAGE), self.index_type)
-            tile = self.grid.advance(code, start, intrinsic(Op.GROUP, I32))
+            number = intrinsic(Op.GROUP, I32)
+            if self.slices:
+                number, offsets, is_wanted = self.slices.locate(
+                    code, number, (SRC, DST, *rule.tracks), self.index_type
+                )
+                start |= {track: start[track] + offset for track, offset in offsets.items()}
+                # No row exists in a tile that starts at a counter's limit.
+                counter = self.exists[-1]
+                start[counter] = select(
+                    is_wanted, start[counter], indexing.limit(code, counter, self.index_type)
+                )
+            tile = self.grid.advance(code, start, number)
             # A run that is stored backwards starts below its first element.
             lead = code.field("run_lead", I32)
             tile[SRC] = tile[SRC] - lead.to(self.index_type)
