@@ -5,6 +5,7 @@ import functools
 import math
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
@@ -298,7 +299,8 @@ def schedules(kind, seed=0):
         if kind == "gather":
             return gather_schedule(work, target.native, *() if is_cpu else (surfaces, 32))
         if kind == "small tiles" and not is_cpu:
-            return gpu_schedule(work, surfaces, target, gpu_knobs)
+            with mock.patch("restride._codegen.lower.gpu.schedule._LARGE_BYTES", draw.choice([0, 1 << 30])):
+                return gpu_schedule(work, surfaces, target, gpu_knobs)
         if kind != "default" and is_cpu and not work.nest.is_open:
             return cpu_schedule(work, target, cpu_knobs, surfaces.dst_alignment)
         return real(work, target, surfaces, knobs)

@@ -29,6 +29,8 @@ def _samples():
     planes = oracle.convert_values(photo, "float32", mean=[1, 2, 3]).transpose(2, 0, 1)
     backwards, repeated = odd[:, ::-1, :, ::-2], np.broadcast_to(odd[:1, :, :1], odd.shape)
     tall, planes_of_3 = counting(301, 67, dtype="float16"), counting(3, 8, 50, dtype="uint8")
+    rows = counting(9, 101, dtype="uint8")[:, 3:94]
+    blocks = np.pad(planes.transpose(1, 2, 0), [(0, 0), (0, 0), (0, 1)])[:, :, None].astype("float16")
     channels = {"sizes": {"C": 7}}
     return {
         "copy": Sample(even, "NCHW", "NCHW", even, "whole words"),
@@ -42,6 +44,9 @@ def _samples():
         "unpack": Sample(packed(odd), "NCHW4c", "NCHW", odd, "shared memory", channels),
         "bytes to planes": Sample(photo, "HWC", "CHW", planes, "shared memory", {"mean": [1, 2, 3]}),
         "operands in memory": Sample(odd, "NCHW", "NHWC", normalised, "shared memory", rules),
+        "misaligned rows": Sample(rows, "HW", "HW", rows, "shifted words", lead=1),
+        "misaligned rows, cast": Sample(rows, "HW", "HW", rows.astype("float32"), "shared memory"),
+        "pixels to blocks": Sample(photo, "HWC", "HWC4c", blocks, "shared memory", {"mean": [1, 2, 3]}),
         "backwards": Sample(backwards, "NCHW", "NCHW4c", packed(backwards), "shared memory"),
         "broadcast": Sample(repeated, "NCHW", "NCHW4c", packed(repeated), "shared memory"),
         "blocks that do not nest": Sample(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
-from restride._base.dtypes import DTYPES, E2M1, E4M3, E8M0, FLOAT16, FLOAT32, UINT8
+from restride._base.dtypes import DTYPES, E4M3, E8M0, FLOAT16, FLOAT32, UINT8
 from restride._codegen.ir import F32, I32, U8, U32, Expr, const, maximum, minimum, select
 from restride._codegen.lower.quantise import JUST_BELOW_HALF
 from restride._codegen.lower.records import EXPERT, Fields, Fitted, Group, Maths, Rounding, Statistic, Terms
@@ -70,8 +70,8 @@ def _q8_0_code(maths: Maths, w: Expr, inverse: Expr) -> Expr:
 def _mxfp4_code(maths: Maths, w: Expr, factor: Expr) -> Expr:
     """Ties go toward zero, and a zero has no sign. A tie's bits are even, so the odd ones below settle it."""
     magnitude = (maximum(maths.magnitude(w * factor).view(I32) - 1, 0) | 1).view(F32)
-    code = maths.float_code(magnitude, E2M1)
-    return select((code > 0) & (w.view(I32) < 0), code + 8, code)
+    code = maths.e2m1_code(magnitude)
+    return code | w.view(I32) >> 28 & code + 7 & 8
 
 
 def _two_level(f: Fields, scale: Expr, minimum_: Expr) -> Terms:

@@ -19,7 +19,7 @@ from restride._base.arithmetic import round_up
 from restride._base.symbols import hint
 from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED
-from restride._codegen.lower.gpu.store import WordPattern
+from restride._codegen.lower.gpu.store import WordPattern, table_place
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.target import GpuCosts
 from restride._describe.nest import DST, Loop
@@ -86,21 +86,22 @@ class _Warps:
 
         stored = (run + first * rule.dst.size) // rule.dst_packing.per_byte
         lines = pattern.depth * float(_distinct(stored // BANK_BYTES)[1].sum(axis=-1).mean())
-        reads = tile.per_word // pattern.unit
+        unit = min(tile.per_word, WORD_BYTES // rule.src.size) if pattern.slides else pattern.unit
+        reads = tile.per_word // unit + pattern.slides
         table_turns = 0.0
         if not pattern.are_regular:
             table_turns = len(pattern.varying) * float(
-                _turns(first % hint(tile.run_spacings[-1]) * 4, 4).mean()
+                _turns(table_place(first % hint(tile.run_spacings[-1]), tile.per_word) * 4, 4).mean()
             )
 
-        elements = np.add.outer(np.arange(0, reads, reads // _SAMPLED_READS + 1) * pattern.unit, first)
+        elements = np.add.outer(np.arange(0, reads, reads // _SAMPLED_READS + 1) * unit, first)
         staged = _offsets(self._rows, self._row_spacings, row, STAGE)
         staged = (
             staged + _offsets(tile.run, tile.run_spacings, elements, STAGE)
         ) // rule.src_packing.per_byte
         swizzles = _LINE_BY_LINE if rule.loader else _SWIZZLES
         swizzled = staged ^ (staged >> np.reshape(swizzles, (-1, 1, 1, 1)) & BANK_BYTES - WORD_BYTES)
-        read_bytes = rule.src.size * pattern.unit * pattern.depth // rule.src_packing.per_byte
+        read_bytes = rule.src.size * unit * pattern.depth // rule.src_packing.per_byte
         for swizzle, turns in zip(swizzles, _turns(swizzled, read_bytes).mean(axis=(1, 2)), strict=True):
             per_read = turns + table_turns + self._costs.swizzle * (swizzle != UNSWIZZLED)
             cost = slots * (self._costs.word + reads * per_read + lines * self._costs.stored_line)

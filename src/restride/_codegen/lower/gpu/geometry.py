@@ -238,7 +238,33 @@ class Geometry:
         nested = all(
             self.per_word % spacing == 0 or spacing % self.per_word == 0 for spacing in self.run_spacings
         )
-        return len(self.run) < 2 or (self.words_are_whole and nested)
+        if len(self.run) < 2 or (self.words_are_whole and nested):
+            return True
+        # Words that are shifted may still hold whole periods of the run.
+        period = self.run_spacings[-1]
+        return (
+            self.per_word % period == 0 and nested and self.run_alignment % (period * self.rule.dst.size) == 0
+        )
+
+    @property
+    def words_slide(self) -> bool:
+        """Whether a word's narrow elements are neighbours in the stage, but too misaligned to read at once."""
+        rule = self.rule
+        if not (self.run and self.words_are_regular) or rule.src_packing.per_byte > 1 or rule.src.size > 2:
+            return False
+        is_in_one_loop = len(self.run) < 2 or self.run_spacings[1] % self.per_word == 0
+        are_neighbours = is_in_one_loop and is_known(self.run[0].steps[STAGE], rule.src.size)
+        return are_neighbours and self.per_word >= 4 * math.prod(self.read_together(1))
+
+    def is_within_words(self, track: str) -> bool:
+        """Whether a track takes the same values in every word."""
+        inside = [
+            loop
+            for loop, spacing in zip(self.run, self.run_spacings, strict=True)
+            if self.per_word % (spacing * loop.extent) == 0
+        ]
+        outside = (*self.loops[len(inside) :], *self.grid)
+        return self.words_are_regular and not any(track in loop.steps for loop in outside)
 
     def read_together(self, max_depth: int) -> tuple[int, int]:
         """How many of a word's elements, or else of neighbouring rows' elements, one read can bring."""

@@ -29,9 +29,11 @@ from restride._codegen.lower.gpu.tiles import (
 )
 from restride._codegen.lower.indexing import Arguments, Unravel, rank_class
 from restride._codegen.lower.schedule import Schedule
-from restride._codegen.lower.surfaces import Surfaces
+from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces
+from restride._codegen.lower.widening import widened
 from restride._codegen.target import GpuCosts, GpuTarget
 from restride._describe.nest import SRC, Bound, Loop, Nest, Tracks, reach
+from restride._describe.rule import FILL
 from restride._describe.work import Work
 
 __all__ = ["GpuKnobs", "gpu_schedule", "lasting_schedule"]
@@ -77,6 +79,8 @@ def _tile_schedule(
     traffic = hint(work.traffic) if longest else work.traffic
     if nest.is_open and not longest and traffic < _GATHERED_BYTES:
         return None
+    if not (nest.is_open or any(surfaces.channels) or rule.src.bits < 8) and traffic >= _LARGE_BYTES:
+        nest, rule = widened(nest, rule, longest_run=traffic)
     whole, least = with_least_tile(nest, rule, surfaces)
     nest, least = whole.with_numbers(unround), tuple(map(int, least))
     if longest:
@@ -166,7 +170,7 @@ def _schedule_of(
         target.native,
         indexing.index_type(padded, moving, work.source.span.stop, *surfaces.image_reaches),
         knobs.threads,
-        limits.stage_bytes,
+        _stage_bytes(tile, limits, work),
         grid=Unravel("grid", rank_class(len(grid), 4)),
         valid=tuple(bound.track for bound in nest.valid),
         exists=tuple(bound.track for bound in exists),
@@ -198,6 +202,14 @@ def _schedule_of(
     return Schedule(key, arguments, tiles, summary, runs=_runs(tile))
 
 
+def _stage_bytes(tile: Geometry, limits: GroupLimits, work: Work) -> int:
+    """Large work takes no more than it needs, which leaves room for more work-groups."""
+    if tile.nest.is_open or is_open(work.traffic) or work.traffic < _LARGE_BYTES:
+        return limits.stage_for(tile)
+    needed = ceil_div(tile.stage_bytes, tile.rule.src_packing.per_byte) + WORD_BYTES
+    return min(round_up(needed, 4 << 10), limits.stage_for(tile))
+
+
 def _within_word(tile: Geometry, index: int) -> Tracks:
     """How far the tracks have moved at an element of the run's first word."""
     moved = Tracks()
@@ -216,7 +228,37 @@ def _word_pattern(tile: Geometry, max_depth: int) -> tuple[WordPattern, list[Loo
     unit, depth = tile.read_together(max_depth)
     if depth > 1:
         rows = [Loop(rows[0].extent // depth, rows[0].steps * depth), *rows[1:]]
-    return WordPattern(tile.words_are_whole, are_regular, varying, unit, depth), rows
+    pattern = WordPattern(tile.words_are_whole, are_regular, varying, unit, depth, tile.words_slide)
+    return _with_constants(pattern, tile), rows
+
+
+def _with_constants(pattern: WordPattern, tile: Geometry) -> WordPattern:
+    """With a few channels in each word, the kernel can know which element is which."""
+    nest = tile.nest
+
+    def values(track: str) -> list[int] | None:
+        numbers = [nest.origin[track], *(loop.steps[track] for loop in tile.run)]
+        if track not in pattern.varying or any(map(is_open, numbers)) or not tile.is_within_words(track):
+            return None
+        return [nest.origin[track] + _within_word(tile, index)[track] for index in range(tile.per_word)]
+
+    padding = [False] * tile.per_word
+    for track, limit in nest.valid:
+        if is_open(limit) or not (counts := values(track)):
+            return pattern
+        padding = [known or not 0 <= count < limit for known, count in zip(padding, counts, strict=True)]
+    offsets = tuple(
+        (
+            track,
+            tuple(
+                0 if is_padding and track != FILL else each
+                for each, is_padding in zip(found, padding, strict=True)
+            ),
+        )
+        for track in tile.rule.tracks
+        if (found := values(track))
+    )
+    return pattern._replace(padding=tuple(padding) if nest.valid else (), offsets=offsets)
 
 
 def _source_ends(work: Work, surfaces: Surfaces, tile: Geometry) -> Arguments:

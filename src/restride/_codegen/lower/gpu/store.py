@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from restride._codegen.ir import I32, U8, U32, Builder, Expr, const, maximum, minimum, select
+from restride._codegen.ir import I32, U8, U32, U64, Builder, Expr, const, maximum, minimum, select
 from restride._codegen.lower import indexing
-from restride._codegen.lower.bits import elements_from, elements_of, word_of, word_type
+from restride._codegen.lower.bits import elements_from, elements_of, join_bits, split_bits, word_of, word_type
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.frames.drawer import Drawer
 from restride._codegen.lower.gpu.shared import STAGE, UNSWIZZLED, RowRecords, Stage, Table
 from restride._codegen.lower.indexing import Divisor, Position, Unravel
-from restride._codegen.lower.surfaces import Surface
+from restride._codegen.lower.surfaces import WORD_BYTES, Surface
 from restride._describe.nest import DST
 
 WORDS_SIDE_BY_SIDE = Divisor("store_side_by_side", is_small=True)
@@ -40,6 +41,25 @@ class WordPattern(NamedTuple):
     """This many neighbours in a word are neighbours in shared memory too, and are read at once."""
     depth: int = 1
     """Or a thread makes this many words, in neighbouring rows, and reads an element for each at once."""
+    slides: bool = False
+    """Or its elements are misaligned neighbours there, and are shifted out of the words around them."""
+    padding: tuple[bool, ...] = ()
+    """If the same elements of every word are padding, which."""
+    offsets: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Each element's offset in the operands for which that is the same in every word."""
+
+
+def table_length(per_word: int) -> int:
+    return (MAX_PERIOD // per_word + 1) * (2 * per_word - 1)
+
+
+def table_place(phase: Any, per_word: int) -> Any:
+    """Where the entries start for a word that is so far into the period.
+
+    Neighbouring threads are a word apart. So that they meet in no bank, each word's entries have a copy of the next
+    one's after them, less one.
+    """
+    return phase + (phase >> per_word.bit_length() - 1) * (per_word - 1)
 
 
 class Storing(NamedTuple):
@@ -120,11 +140,14 @@ class Storer:
             track: const(0, I32 if track == STAGE else stage.index_type) for track in self._key.words.varying
         }
         self._tables = {
-            track: Table(code, MAX_PERIOD + self._per_word, zero.type) for track, zero in start.items()
+            track: Table(code, table_length(self._per_word), zero.type) for track, zero in start.items()
         }
-        with code.loop(stage.thread, self._small(PERIOD.name) + self._per_word, stage.threads) as element:
+        per_word = self._per_word
+        length = table_place(self._small(PERIOD.name) - 1, per_word) + per_word
+        with code.loop(stage.thread, length, stage.threads) as place:
+            element = place - (place.view(U32) // (2 * per_word - 1)).view(I32) * (per_word - 1)
             for track, value in self._key.run.advance(code, start, element).items():
-                self._tables[track].write(element, value)
+                self._tables[track].write(place, value)
 
     @property
     def _edge_slots(self) -> int:
@@ -135,7 +158,7 @@ class Storer:
         """Narrow reads are many, so they have a second loop, without swizzling, for tiles that need none."""
         code, stage, words = self._code, self._stage, self._key.words
         slots = {"words": self._small("store_slots")} if words.are_whole else self._slots.read(const(0, I32))
-        if self._per_word // words.unit // words.depth <= 2:
+        if words.slides or self._per_word // words.unit // words.depth <= 2:
             self._store_words(slots["words"], stage.swizzled)
         else:
             with code.when(self._small("swizzle").equals(UNSWIZZLED)):
@@ -161,11 +184,20 @@ class Storer:
     def _store_word(self, row: Position, first: Expr, place: Place) -> None:
         words = self._key.words
         positions = self._positions(row, first, self._per_word)
-        elements = [
-            element
-            for position in positions[:: words.unit]
-            for element in self._read(position, words.unit * words.depth, place)
-        ]
+        for track, offsets in words.offsets:
+            constants = {each: const(each, self._stage.index_type) for each in offsets}
+            positions = [{**at, track: constants[each]} for at, each in zip(positions, offsets, strict=True)]
+        padding = words.padding or [None] * self._per_word
+        if words.slides:
+            elements = self._read_sliding(positions[0], place)
+        else:
+            count, elements = words.unit * words.depth, []
+            for at in range(0, self._per_word, words.unit):
+                known = padding[at : at + words.unit]
+                if all(known):
+                    elements += [const(0, self._body.src_type)] * count
+                else:
+                    elements += self._read(positions[at], count, place, is_data=set(known) == {False})
         for layer in range(words.depth):
             moved = {
                 position[track]: self._deeper(position[track], track, layer)
@@ -173,8 +205,10 @@ class Storer:
                 for track in position
             }
             values = [
-                self._value(element, {track: moved[value] for track, value in position.items()})
-                for element, position in zip(elements[layer :: words.depth], positions, strict=True)
+                self._value(element, {track: moved[value] for track, value in position.items()}, is_padding)
+                for element, position, is_padding in zip(
+                    elements[layer :: words.depth], positions, padding, strict=True
+                )
             ]
             self._write(self._deeper(row[DST], DST, layer), first, values)
 
@@ -207,12 +241,13 @@ class Storer:
         words, start = self._key.words, {track: row[track] for track in self._tracks}
         if not words.are_regular:
             periods, phase = PERIOD.divmod(self._code, first)
+            place = table_place(phase, self._per_word)
             for track in self._tables:
                 type_ = start[track].type
                 start[track] += periods.to(type_) * self._code.field(f"period_{track}", type_)
             return [
                 start
-                | {track: start[track] + table.read(phase + index) for track, table in self._tables.items()}
+                | {track: start[track] + table.read(place + index) for track, table in self._tables.items()}
                 for index in range(count)
             ]
         start = self._key.run.advance(self._code, start, first)
@@ -228,21 +263,43 @@ class Storer:
         return positions
 
     def _deeper(self, value: Expr, track: str, layer: int) -> Expr:
-        return value + self._code.field(f"layer_{track}", value.type) * layer if layer else value
+        if not layer or track in dict(self._key.words.offsets):
+            return value
+        return value + self._code.field(f"layer_{track}", value.type) * layer
 
-    def _read(self, position: Position, count: int, place: Place) -> list[Expr]:
+    def _read(self, position: Position, count: int, place: Place, *, is_data: bool = False) -> list[Expr]:
         stage, element = self._stage, self._body.src_type
         size = count * element.size >> stage.packing.shift
         byte = position[STAGE] >> stage.packing.shift
-        if self._valid:
+        if self._valid and not is_data:
             # Padding may point anywhere.
             byte = minimum(byte.view(U32), stage.size - max(size, 1)).view(I32)
         if not size:
             return elements_from(stage.load(place(byte), U8), position[STAGE], count, stage.packing)
         return elements_of(stage.load(place(byte), word_type(size)), element, stage.packing)
 
-    def _value(self, element: Expr, position: Position) -> Expr:
-        if not self._valid:
+    def _read_sliding(self, position: Position, place: Place) -> list[Expr]:
+        stage, element, byte = self._stage, self._body.src_type, position[STAGE]
+        size = self._per_word * element.size
+        width = min(size, WORD_BYTES)
+        if self._valid:
+            byte = minimum(byte.view(U32), stage.size - 1).view(I32)
+        loaded = [
+            stage.load(place((byte & -width) + at), word_type(width)) for at in range(0, size + 1, width)
+        ]
+        lanes = [lane for each in loaded for lane in split_bits(each, 32)]
+        for step in (2, 1):
+            if 4 * step < width:
+                moves = (byte & 4 * step).differs(0)
+                lanes = [select(moves, far, near) for near, far in zip(lanes, lanes[step:], strict=False)]
+        shift = (byte & 3).to(U64) * 8
+        shifted = [(join_bits(pair) >> shift).to(U32) for pair in itertools.pairwise(lanes)]
+        return [each for lane in shifted for each in split_bits(lane, element.bits)]
+
+    def _value(self, element: Expr, position: Position, is_padding: bool | None = None) -> Expr:
+        if is_padding:
+            return self._body.fill(position)
+        if not self._valid or is_padding is not None:
             return self._body(element, position, None)
         valid = indexing.within_bounds(self._code, position, self._valid)
         safe = {}

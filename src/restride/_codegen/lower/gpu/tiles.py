@@ -20,7 +20,7 @@ from typing import NamedTuple
 from restride._base.arithmetic import ceil_div, round_down
 from restride._codegen.lower.gpu.geometry import SECTOR_BYTES, Geometry
 from restride._codegen.lower.gpu.shared import BANK_BYTES
-from restride._codegen.lower.gpu.store import MAX_PERIOD
+from restride._codegen.lower.gpu.store import table_length
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._codegen.lower.tiling import Extents, by_stride
@@ -69,6 +69,8 @@ class GroupLimits(NamedTuple):
     """The length of a word in the source and in the destination, in the units of the nest's offsets."""
     fetch_turns: int
     stage_bytes: int
+    stage_beside_tables: int
+    """What is left of that for a tile whose words are irregular."""
     costs: GpuCosts
 
     @classmethod
@@ -79,16 +81,23 @@ class GroupLimits(NamedTuple):
         src_word = words[0] // rule.src_packing.per_byte
         # A misaligned row spills into one more word, so give the threads one more turn to fetch those.
         turns = max(knobs.words * WORD_BYTES // src_word + (not rule.loader), 1)
-        others = len(nest.valid) + len(rule.tracks)
-        tables = (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES + (MAX_PERIOD + 64) * (4 + 8 * others)
-        stage_bytes = min(knobs.threads * turns * src_word, target.shared_bytes - tables)
-        return cls(knobs.threads, words, turns, round_down(stage_bytes, BANK_BYTES), target.costs)
+        others, entries = len(nest.valid) + len(rule.tracks), table_length(words[1] // rule.dst.size)
+        room = target.shared_bytes - (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES
+        alone, beside_tables = (
+            round_down(min(knobs.threads * turns * src_word, each), BANK_BYTES)
+            for each in (room, room - entries * (4 + 8 * others))
+        )
+        return cls(knobs.threads, words, turns, alone, beside_tables, target.costs)
+
+    def stage_for(self, tile: Geometry) -> int:
+        return self.stage_bytes if tile.words_are_regular else min(self.stage_bytes, self.stage_beside_tables)
 
     def holds(self, tile: Geometry) -> bool:
+        staged = ceil_div(tile.stage_bytes, tile.rule.src_packing.per_byte)
         return (
             max(tile.fetch_row_count, tile.store_row_count) <= self.threads
-            and tile.stage_bytes <= self.stage_bytes * tile.rule.src_packing.per_byte
             and tile.fetch_slots <= self.threads * self.fetch_turns
+            and (staged <= min(self.stage_bytes, self.stage_beside_tables) or staged <= self.stage_for(tile))
         )
 
 
@@ -162,7 +171,7 @@ def _cost(tile: Geometry, costs: GpuCosts) -> float:
     dst_row = costs.dst_row + costs.dst_cut_line * dst_lines + costs.dst_cut_sector * dst_sectors / sharers
     table = 0 if tile.words_are_regular else costs.table_entry * tile.run_spacings[-1]
     per_tile = costs.tile + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
-    reads = costs.shared_read / math.prod(tile.read_together(4))
+    reads = costs.shared_read / (tile.per_word // 2 if tile.words_slide else math.prod(tile.read_together(4)))
     return tiles * per_tile + tile.nest.positions * reads
 
 

@@ -129,13 +129,13 @@ class Maths(NamedTuple):
         if dtype == E4M3 and Op.FLOAT_TO_E4M3 in self.native:
             return intrinsic(Op.FLOAT_TO_E4M3, U16, value).to(I32)
         if dtype == E2M1:
-            code = self._e2m1_code(self.magnitude(value))
+            code = self.e2m1_code(self.magnitude(value))
         else:
             magnitude, binade, ruler = _measured(value, dtype)
             code = (magnitude + ruler).view(I32) + (binade >> 23 - dtype.mantissa_bits) & 0xFF
         return code | (value.view(U32) >> 32 - dtype.bits & 1 << dtype.bits - 1).view(I32)
 
-    def _e2m1_code(self, magnitude: Expr) -> Expr:
+    def e2m1_code(self, magnitude: Expr) -> Expr:
         """The codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are the least of 2x, x + 2 and x / 2 + 4."""
         lines = []
         for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4)):
