@@ -105,7 +105,9 @@ def _quant(draw, rng, sizes, dtype):
     return rs.Quant(np.asarray(rng.uniform(0.3, 9, shape), "float32"), zero_point, block)
 
 
-def check_random_ids(seed, backend, most_elements=30_000):
+def check_random_ids(seed, backend, most_elements=30_000, target=None):
+    """With a target, from one back end to another."""
+    target = target or backend
     draw, rng = random.Random(seed), np.random.default_rng(seed)
     axes, sizes, src, dst = _layouts(draw, most_elements)
     real, code = draw.choice(oracle.FLOATS[:4]), draw.choice([*FLOAT_CODES, "int8", "uint8", "int4", "uint2"])
@@ -161,21 +163,21 @@ def check_random_ids(seed, backend, most_elements=30_000):
     packed = dst.pack(whole, axes, default_fill(dst, quants[1], dst_sizes))
     before, expected = _before_and_after(dst, dst_sizes, slots, packed, rng)
 
-    def placed(array):
+    def placed(array, where=backend):
         return Placed(
-            backend,
+            where,
             array if array.ndim == 1 else restrided(draw, array),
             lead=draw.choice([0, 0, 0, 16, array.itemsize, 1]),
             at_end=draw.random() < 0.5,
         )
 
-    x, out = placed(_stored(src.pack(logical, axes, oracle.random_values(rng, [], given)))), placed(before)
+    x, out = (
+        placed(_stored(src.pack(logical, axes, oracle.random_values(rng, [], given)))),
+        placed(before, target),
+    )
     index, out_index = (
-        {
-            axis: draw.choice([backend.put, backend.put, np.ndarray.tolist])(each)
-            for axis, each in chosen.items()
-        }
-        for chosen in (ids, slots)
+        {axis: draw.choice([where.put, where.put, np.ndarray.tolist])(each) for axis, each in chosen.items()}
+        for where, chosen in ((backend, ids), (target, slots))
     )
     formats = [
         rs.Format(layout.text, dtype, pad=layout.pad, quant=quant)

@@ -200,6 +200,15 @@ def test_refusals(arguments, message):
         rs.convert(TOKENS, "THD", **{"dst": "TH16tD", **arguments})
 
 
+def test_pages_are_swapped_to_a_device_and_back(gpu):
+    host, back = random(3, 2, 16, 32), empty_cache()
+    on_device = rs.convert(host, "BHTD", "BTHD", index={"B": [2, 0]}, device=gpu.device)
+    rs.convert(on_device, "BTHD", "BHTD", out=back, out_index={"B": [1, -1]})
+    oracle.assert_same(back, np.stack([empty_cache()[0], host[2], empty_cache()[0]]))
+    with pytest.raises(rs.DeviceError, match="pass those ids from the host"):
+        rs.convert(on_device, "BTHD", "BHTD", out=back, out_index={"B": gpu.put(np.int32([1, 0]))})
+
+
 def test_slots_of_an_image_are_whole_texels(opencl):
     rows, expected = random(2, 3, 4, dtype="float32"), random(5, 3, 4, dtype="float32")
     image = opencl.image(expected)

@@ -8,7 +8,8 @@ from tests.codegen.test_gpu_schedules import simulator
 from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, machine  # noqa: F401
 from tests.serving import cases
 from tests.serving.test_ids import PAGE_LAYOUTS, check_pages
-from tests.support.internals import cubin, objects_of, older_x86, work_of
+from tests.support.backends import open_backend
+from tests.support.internals import across_a_bus, cubin, objects_of, older_x86, small_chunks, work_of
 from tests.support.seeds import for_seeds
 
 CHECKS = {"ids": cases.check_random_ids, "scales": cases.check_random_scales}
@@ -35,11 +36,25 @@ def test_as_built_for_an_older_x86(cpu, level, name):
         for_seeds(10, f"{name}, {level}", lambda seed: CHECKS[name](seed, cpu))
 
 
+def check_across_the_bus(gpu, seeds):
+    with across_a_bus(gpu) as device, small_chunks(256):
+        for seed in seeds:
+            source, target = (device, open_backend("cpu"))[:: 1 if seed % 2 else -1]
+            cases.check_random_ids(seed, source, 4000, target)
+
+
+@pytest.mark.slow("opencl")
+def test_ids_between_host_and_device(gpu):
+    check_across_the_bus(gpu, range(2 if gpu.compiles_slowly else 40))
+
+
 def run_in_the_simulator(name):
     for seed in range(40):
         CHECKS[name](seed, simulator(), 4000)
-    for layout in PAGE_LAYOUTS if name == "ids" else ():
-        check_pages(simulator(), layout)
+    if name == "ids":
+        check_across_the_bus(simulator(), range(30))
+        for layout in PAGE_LAYOUTS:
+            check_pages(simulator(), layout)
 
 
 @each_check

@@ -7,27 +7,13 @@ from typing import Any
 
 from restride import _plan
 from restride._base.arguments import by_axis
-from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.errors import ArgumentError
 from restride._format.formats import Format, declared_quant
 from restride._format.quant import Quant
 from restride._interop.graph_breaks import ends_graph
-from restride._plan import Compiled, Indexes, Options
-from restride._runtime.arrays.tracking import is_lazy, is_traced_by_jax, is_tracked
+from restride._plan import Compiled, Indexes, Options, QuantizeOptions
 
-
-@ends_graph
-def convert_indexed(
-    x: Any,
-    src: str | Format,
-    dst: str | Format,
-    options: Options,
-    indexes: Indexes,
-    out: Any,
-    device: Any,
-    stream: Any,
-) -> Any:
-    _check_is_plain(x, "a call with index or out_index")
-    return _plan.convert(x, src, dst, options, out, device, stream, indexes=indexes)
+convert_indexed = ends_graph(_plan.convert_indexed)
 
 
 @ends_graph
@@ -41,13 +27,11 @@ def call_plan_anew(
     stream: Any,
 ) -> Any:
     """With new ids or quants. Those of the planned kinds find the plan's kernel in the cache."""
-    _check_is_plain(x, "a plan with ids or new quants")
-    plan.check_ends(x, out, stream)
     src, dst = map(_with_quant, ("src", "dst"), arguments[:2], quants)
     indexes = Indexes(*map(_with_ids, ("index", "out_index"), plan.ids.kept, indexes))
     options = arguments[2]._replace(dtype=plan.conversion.dst.element, sizes=plan.sizes, tune="none")
     device = None if out is not None or plan.device == plan.ends["src"].device else str(plan.device or "cpu")
-    return _plan.convert(x, src, dst, options, out, device, stream, indexes=indexes)
+    return _plan.convert_indexed(x, src, dst, options, indexes, out, device, stream, plan)
 
 
 def _with_quant(side: str, planned: Format, quant: Quant | None) -> Format:
@@ -61,6 +45,8 @@ def _with_quant(side: str, planned: Format, quant: Quant | None) -> Format:
 def _with_ids(
     argument: str, planned: Mapping[str, Any], given: Mapping[str, Any] | None
 ) -> Mapping[str, Any]:
+    if given is None:
+        return planned
     ids = by_axis(argument, given)
     if unplanned := ids.keys() - planned.keys():
         raise ArgumentError(
@@ -105,18 +91,5 @@ def quantize(
     Returns:
         The codes, and the `Quant` that says what they stand for.
     """
-    _check_is_plain(x, "quantize")
-    return _plan.quantize(
-        x, src, dst, dtype, block, symmetric, sizes, (out, scales, zero_points), out_index, stream
-    )
-
-
-def _check_is_plain(x: Any, what: str) -> None:
-    if is_lazy(x):
-        raise ArgumentTypeError(f"{what} cannot take a Dask array; compute it first, or use map_blocks")
-    if is_traced_by_jax(x):
-        raise ArgumentTypeError(f"{what} cannot be traced by JAX; make it outside jit, vmap and grad")
-    if is_tracked(x):
-        raise ArgumentError(
-            f"{what} has no gradient, and only torch.compile can trace around it; detach x, or make it outside"
-        )
+    options = QuantizeOptions(dtype, block, symmetric, sizes)
+    return _plan.quantize(x, src, dst, options, (out, scales, zero_points), Indexes(None, out_index), stream)

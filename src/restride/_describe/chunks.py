@@ -11,6 +11,7 @@ from typing import NamedTuple
 from restride._base.arithmetic import ceil_div
 from restride._base.symbols import magnitude
 from restride._describe.cuts import Cuts, array_cuts, common_cuts
+from restride._describe.indexes import moved_by
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import AxisPlacement, Digit, Placement
 from restride._describe.rule import FILL
@@ -32,7 +33,7 @@ def cut_into_chunks(work: Work, along: Placement, elements: int, word: int) -> I
     No two chunks share an aligned `word` of the destination, which is counted as its offsets are.
     """
     extents = _chunk_extents(work, along, elements, word)
-    starts = (range(0, work.target.axes[name].stored, extent) for name, extent in extents.items())
+    starts = (range(0, work.written.axes[name].stored, extent) for name, extent in extents.items())
     alike: dict[object, Work] = {}
     for corner in itertools.product(*starts):
         chunk = window(
@@ -78,7 +79,7 @@ def _chunk_extents(work: Work, along: Placement, elements: int, word: int) -> di
         return abs(along.axes[name].digits[-1].stride) if name in along.axes else 0
 
     extents = {
-        name: work.target.axes[name].stored for name in sorted(work.target.axes, key=slowness, reverse=True)
+        name: work.written.axes[name].stored for name in sorted(work.target.axes, key=slowness, reverse=True)
     }
     for name, stored in extents.items():
         others = math.prod(extents.values()) // stored
@@ -89,7 +90,7 @@ def _chunk_extents(work: Work, along: Placement, elements: int, word: int) -> di
 
 def cut_multiple(work: Work, name: str, word: int) -> int:
     """Cuts fall on whole blocks of the destination and, to keep the chunks alike, of the source and the scales."""
-    axis = work.target.axes[name]
+    axis = work.written.axes[name]
     outer = axis.digits[-1]
     if FILL in work.inputs and name in work.inputs[FILL].axes:
         # A fill that differs along the axis is always read from its start.
@@ -108,15 +109,20 @@ def window(work: Work, box: Mapping[str, range]) -> Chunk:
     inputs = {operand: dict(placement.axes) for operand, placement in work.inputs.items()}
     inline = {operand.name for operand in work.rule.operands if operand.inline}
     offsets, dst_offset = dict.fromkeys(inputs, 0), 0
-    for name, axis in work.target.axes.items():
+    moved = {(array, index.axis) for index in work.indexes for array in moved_by(index, work.arrays)}
+    for name, axis in work.written.axes.items():
         stored = range(box[name].start, min(box[name].stop, axis.stored))
         first = min(max(stored.start - axis.lead, 0), work.sizes[name])
         sizes[name] = max(min(stored.stop - axis.lead, work.sizes[name]) - first, 0)
         target[name], offset = _part_of_axis(axis, stored, work.target.per_byte)
         target[name] = target[name]._replace(lead=min(max(axis.lead - stored.start, 0), len(stored)))
         dst_offset += offset
+        # Ids are cut in place of the arrays that they reach.
+        offsets |= {index.track: first * index.stride for index in work.indexes if index.axis == name}
+        if (DST, name) in moved:
+            target[name] = work.target.axes[name]
         for operand, axes in inputs.items():
-            if name not in axes:
+            if name not in axes or (operand, name) in moved:
                 continue
             start = axes[name].lead + first
             if operand in inline:
@@ -127,7 +133,10 @@ def window(work: Work, box: Mapping[str, range]) -> Chunk:
             )
             offsets[operand] += offset
     placements = {operand: replace(work.inputs[operand], axes=axes) for operand, axes in inputs.items()}
-    part = replace(work, sizes=sizes, target=replace(work.target, axes=target), inputs=placements)
+    indexes = tuple(each._replace(length=sizes[each.axis]) for each in work.indexes if sizes[each.axis])
+    part = replace(
+        work, sizes=sizes, target=replace(work.target, axes=target), inputs=placements, indexes=indexes
+    )
     return Chunk(part, offsets | {DST: dst_offset})
 
 

@@ -73,6 +73,11 @@ class IndexSpec(NamedTuple):
     """Of the axis in the array that it reaches, once that is known."""
 
 
+def name_on_host(name: str) -> str:
+    """Under which a CPU's pass finds ids, as their own may stand for a copy on the GPU."""
+    return f"{name} on the host"
+
+
 def counts_of(indexes: Sequence[IndexSpec], axes: Sequence[str]) -> dict[str, int]:
     """How many positions of each indexed axis are converted. `axes` are those that both formats have."""
     counts: dict[str, int] = {}
@@ -106,7 +111,7 @@ def described(indexes: Sequence[IndexSpec]) -> tuple[Index, ...]:
 
 
 def moved_by(index: Index, arrays: Mapping[str, Placement]) -> list[str]:
-    sides = {SRC: SRC, DST: DST, FILL: DST, **SIDES}
+    sides = {index.side: index.moves_array and index.side, FILL: DST, **SIDES}
     return [
         name for name, each in arrays.items() if sides.get(name) == index.side and index.axis in each.axes
     ]

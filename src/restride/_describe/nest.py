@@ -119,6 +119,8 @@ class Index(NamedTuple):
     """Ids must be below this."""
     is_checked: bool
     """The host has seen the ids, so a kernel has nothing to report."""
+    moves_array: bool = True
+    """If not, it moves only its side's scales: that side's positions have been put in a row, to cross the bus."""
     lookups: tuple[Lookup, ...] = ()
     """For each array that it moves. Their counters start at the nest's origin, and an id is added to them."""
 

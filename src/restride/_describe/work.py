@@ -29,15 +29,28 @@ class Work:
     def source(self) -> Placement:
         return self.inputs[SRC]
 
+    @property
+    def arrays(self) -> dict[str, Placement]:
+        return {DST: self.target, **self.inputs}
+
     @lazy
     def written(self) -> Placement:
         """The target as the loops see it: they do not move along an axis that ids reach."""
         slots = {
             index.axis: AxisPlacement((Digit(1, index.length, 0),))
             for index in self.indexes
-            if index.side == DST
+            if index.side == DST and index.moves_array
         }
         return replace(self.target, axes={**self.target.axes, **slots}) if slots else self.target
+
+    def reached(self, side: str) -> Placement:
+        """The source or the target, as if the positions that ids reach lay in a row."""
+        whole = self.source if side == SRC else self.target
+        rows = {
+            axis: AxisPlacement((Digit(1, self.sizes[axis], whole.axes[axis].digits[-1].stride),))
+            for axis in (index.axis for index in self.indexes if index.side == side)
+        }
+        return replace(whole, axes={**whole.axes, **rows}) if rows else whole
 
     @property
     def traffic(self) -> int:
@@ -62,7 +75,7 @@ class Work:
 
     def nest_over(self, written: Placement, *, may_overshoot: bool) -> Nest:
         """The loops over some of the axes that are written, at index 0 of the others."""
-        arrays = {DST: self.target, **self.inputs}
+        arrays = self.arrays
         read, indexes, leads = dict(self.inputs), [], {}
         for index in self.indexes:
             lookups = []

@@ -7,7 +7,6 @@ from restride._plan.cache import find_program
 from restride._plan.compiled import Compiled
 from restride._plan.conversions import (
     ConvertTask,
-    Indexes,
     Options,
     convert,
     convert_numpy,
@@ -17,10 +16,12 @@ from restride._plan.conversions import (
     view_of_out,
 )
 from restride._plan.devices import choose_devices, stream_or_queue
+from restride._plan.ids import Indexes
+from restride._plan.indexed import convert_indexed
 from restride._plan.mapped_files import mapped_file
 from restride._plan.operands import Operands, host_array, host_bytes, host_values
 from restride._plan.overlap import Footprint, check_apart
-from restride._plan.quantising import quantize
+from restride._plan.quantising import QuantizeOptions, quantize
 from restride._plan.repeats import Call
 from restride._plan.running import AlarmError, run
 from restride._plan.task import Task, Types
@@ -36,11 +37,13 @@ __all__ = [
     "Operands",
     "Options",
     "Prepared",
+    "QuantizeOptions",
     "Task",
     "Types",
     "check_apart",
     "choose_devices",
     "convert",
+    "convert_indexed",
     "convert_numpy",
     "convert_vmapped",
     "describe_on_host",

@@ -12,9 +12,9 @@ from restride._describe.indexes import sizes_of
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import spell_sizes
 from restride._format.formats import Format
-from restride._plan.conversions import Indexes, Options, read_call, view_of_out
+from restride._plan.conversions import Options, read_call, view_of_out
 from restride._plan.devices import stream_or_queue, types_beside, types_of
-from restride._plan.ids import CallIds
+from restride._plan.ids import CallIds, Indexes
 from restride._plan.program import Program, build_program
 from restride._plan.running import check_values, run
 from restride._plan.shortcuts import Shortcut, no_shortcut, shortcut_for
@@ -38,7 +38,7 @@ class Compiled:
         indexes: Indexes = Indexes(),
     ) -> None:
         """`ends` has the types of the source and of any `out`; `device` and `library` are for a new result."""
-        self.ids = CallIds(*indexes, stream)
+        self.ids = CallIds(indexes, stream)
         task, self.operands, sizes = read_call(
             src, dst, options, stream, has_out=DST in ends, is_tensor=True, indexes=self.ids.kinds
         )
@@ -63,6 +63,8 @@ class Compiled:
         self._stored: dict[str, Location] = {}
         self._by_alignment = {self._alignments(self.program.setting.types, has_out=DST in ends): self.program}
         self._by_signature: dict[Hashable, Program] = {}
+        self.identity = object()
+        """Stands for it in caches, which must not keep its arrays alive."""
         self._checked: set[Hashable] = set()
         self.shortcuts: list[Shortcut] = [no_shortcut, no_shortcut]
         """With `out`, and without. Each is made for the first arrays that pass the checks."""

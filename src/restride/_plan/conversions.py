@@ -36,7 +36,7 @@ from restride._format.quant import has_arrays
 from restride._format.storage import RGBA, Storage
 from restride._plan.cache import find_program, is_settled
 from restride._plan.devices import stream_or_queue
-from restride._plan.ids import CallIds, spec_of
+from restride._plan.ids import spec_of
 from restride._plan.operands import OperandKind, Operands, values_key
 from restride._plan.running import run
 from restride._plan.shortcuts import Shortcut, shortcut_for
@@ -60,13 +60,6 @@ class Options(NamedTuple):
     tune: str = "none"
     checks_units: bool = False
     """Whether bytes are taken to run to 255. The command leaves this off, as it looks at the values themselves."""
-
-
-class Indexes(NamedTuple):
-    """As the caller gave them."""
-
-    read: Mapping[str, Any] | None = None
-    written: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,7 +239,6 @@ def convert(
     stream: Any = None,
     key: Hashable = None,
     like: Library | None = None,
-    indexes: Indexes | None = None,
 ) -> Any:
     """For an array that can simply be read, as one that PyTorch is tracing or a Dask array cannot.
 
@@ -256,16 +248,10 @@ def convert(
     views = {SRC: library.view(x, stream)}
     if out is not None:
         views[DST] = view_of_out(out, stream)
-    ids = indexes and CallIds(*indexes, stream)
-    task, operands, sizes = read_call(
-        src, dst, options, stream, has_out=out is not None, is_tensor=True, indexes=ids.kinds if ids else ()
-    )
-    views |= operands.views | ids.views if ids else operands.views
+    task, operands, sizes = read_call(src, dst, options, stream, has_out=out is not None, is_tensor=True)
+    views |= operands.views
     program = find_program(task, list(views.values()), sizes, like or library, device, stream)
     conversion = program.setting.job.about
-    if ids:
-        ids.check(program.id_extents)
-        operands.check_reached(ids.slots_on_host, conversion.dst.element)
     values = operands.values_for(conversion)
     if conversion.work.rule.is_wide:
         views |= operands.views_for(conversion)

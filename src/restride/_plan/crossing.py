@@ -8,6 +8,8 @@ One of the passes converts, and the other only packs or unpacks the chunk. That 
 chunk is one piece of its array and the bus can reach it there. A large tensor comes to the host in the
 host array's order, which leaves the transposing to the GPU. While a chunk travels, the CPU works on the
 next in another slot of the ring.
+
+With ids the GPU always converts, and the CPU pass gathers or scatters the host's side, so only what they reach travels.
 """
 
 from __future__ import annotations
@@ -24,8 +26,9 @@ from restride._base.errors import DeviceError
 from restride._base.symbols import hint, larger, smaller
 from restride._codegen.lower import NeedsExactSizesError
 from restride._describe.chunks import Chunk, compacted, cut_into_chunks
+from restride._describe.indexes import IndexKind, check_words_are_apart, moved_by, name_on_host
 from restride._describe.job import Pass, Within
-from restride._describe.nest import DST, SRC
+from restride._describe.nest import DST, SRC, Index
 from restride._describe.placement import AxisPlacement, Placement, Span
 from restride._describe.rule import Rule
 from restride._describe.work import Work
@@ -148,9 +151,15 @@ class _Trip:
 def crossing_for(whole: Pass, linker: Linker, gpu: Gpu, *, has_operands_there: bool) -> tuple[Crossing, str]:
     work, uploads = whole.work, linker.types[DST].device is not None
     host_name, device_name = (SRC, DST) if uploads else (DST, SRC)
-    host, device = (work.source, work.target) if uploads else (work.target, work.source)
+    host, device = work.reached(host_name), work.reached(device_name)
     on_device = linker.types[device_name]
-    converts_on_gpu = has_operands_there or (
+    for index in work.indexes:
+        if index.side == host_name and not index.is_checked:
+            raise DeviceError(
+                f"{IndexKind(index.side, index.axis)} is on {gpu}, but the array that it reaches is on the host; "
+                "pass those ids from the host"
+            )
+    converts_on_gpu = bool(has_operands_there or work.indexes) or (
         _wire_bytes(host) <= _wire_bytes(device) and _can_run(gpu, work.rule)
     )
 
@@ -159,9 +168,13 @@ def crossing_for(whole: Pass, linker: Linker, gpu: Gpu, *, has_operands_there: b
         starts = {**{name: [Within(name, offset)] for name, offset in chunk.offsets.items()}, **whole.arrays}
         cpu_work, gpu_work = (move, convert) if converts_on_gpu else (convert, move)
         on_cpu = on_gpu = None
-        if cpu_work.target.span:
-            on_cpu = linker.launch(None, Pass(cpu_work, starts | {device_name: [Within(_SLOT)]}))
-        if gpu_work.target.span and (converts_on_gpu or not (is_one_piece and on_device.is_open_to_host)):
+        if cpu_work.written.span:
+            ids = {
+                each.track: [Within(name_on_host(each.track), chunk.offsets.get(each.track, 0))]
+                for each in cpu_work.indexes
+            }
+            on_cpu = linker.launch(None, Pass(cpu_work, starts | ids | {device_name: [Within(_SLOT)]}))
+        if gpu_work.written.span and (converts_on_gpu or not (is_one_piece and on_device.is_open_to_host)):
             on_gpu = linker.launch(gpu, Pass(gpu_work, starts | {host_name: [Within(_SCRATCH)]}))
         offsets = (chunk.offsets.get(name, 0) for name in (host_name, device_name))
         return _Leg(nbytes, on_cpu, on_gpu, converts_on_gpu and is_one_piece, *offsets)
@@ -192,7 +205,7 @@ def _cut(
     work: Work, texel_bytes: int, *, uploads: bool, carries_source: bool
 ) -> list[tuple[_ChunkWork, Chunk]]:
     def carried(work: Work) -> int:
-        return _wire_bytes(work.source if carries_source else work.target)
+        return _wire_bytes(work.reached(SRC if carries_source else DST))
 
     if work.nest.is_open:
         # A few more milliseconds for a search are little beside the time that a larger tensor takes to cross.
@@ -200,11 +213,11 @@ def _cut(
             raise NeedsExactSizesError
         return [(_shape(work, carries_source=carries_source, is_reordered=False), Chunk(work))]
     wanted = min(RING_SLOT_BYTES, max(carried(work) // _FEWEST_CHUNKS, _SMALLEST_CHUNK_BYTES))
-    elements = math.prod(axis.stored for axis in work.target.axes.values()) * wanted // max(carried(work), 1)
+    elements = math.prod(axis.stored for axis in work.written.axes.values()) * wanted // max(carried(work), 1)
     host, word = work.source if uploads else work.target, texel_bytes * work.target.per_byte
     is_reordered = (
         carries_source
-        and not uploads
+        and not (uploads or work.indexes)
         and carried(work) >= _REORDER_FROM_BYTES
         and work.source.per_byte == work.target.per_byte == 1
     )
@@ -227,16 +240,19 @@ def _wire_bytes(placement: Placement) -> int:
 
 
 def _shape(work: Work, *, carries_source: bool, is_reordered: bool) -> _ChunkWork:
-    whole = work.source if carries_source else work.target
-    wire = compacted(whole, work.target if is_reordered else None)
+    side = SRC if carries_source else DST
+    whole, wire = work.arrays[side], compacted(work.reached(side), work.target if is_reordered else None)
+    own = tuple(index for index in work.indexes if index.side == side)
+    kept = (each._replace(moves_array=each.side != side) for each in work.indexes)
+    convert = replace(work, indexes=tuple(each for each in kept if moved_by(each, work.arrays)))
     if carries_source:
-        convert, move = (
-            replace(work, inputs={**work.inputs, SRC: wire}),
-            _move(whole, wire, work.rule.src_packing),
-        )
+        convert = replace(convert, inputs={**work.inputs, SRC: wire})
+        move = _move(whole, wire, work.rule.src_packing, own)
     else:
-        convert, move = replace(work, target=wire), _move(wire, whole, work.rule.dst_packing)
-    is_one_piece = all(
+        convert, move = replace(convert, target=wire), _move(wire, whole, work.rule.dst_packing, own)
+        for index in own:
+            check_words_are_apart(index, wire, wire.per_byte, "a byte")
+    is_one_piece = not own and all(
         here == there or here.extent == 1
         for name, axis in whole.axes.items()
         for here, there in zip(axis.digits, wire.axes[name].digits, strict=True)
@@ -244,20 +260,21 @@ def _shape(work: Work, *, carries_source: bool, is_reordered: bool) -> _ChunkWor
     return _ChunkWork(convert, move, wire.in_bytes.span.length, is_one_piece)
 
 
-def _move(source: Placement, target: Placement, packing: Packing) -> Work:
-    """Copy every stored element, padding too, between two placements that have the same digits."""
+def _move(source: Placement, target: Placement, packing: Packing, indexes: tuple[Index, ...]) -> Work:
+    """Copy every stored element, padding too, between two placements that have the same digits but for indexed axes."""
+    lengths = {index.axis: index.length for index in indexes}
 
     def digits_as_axes(placement: Placement) -> Placement:
-        digits = [digit for axis in placement.axes.values() for digit in axis.digits]
+        digits = [digit for axis in placement.without(lengths).axes.values() for digit in axis.digits]
         once = (
             digit._replace(step=1, extent=digit.extent if digit.stride else smaller(digit.extent, 1))
             for digit in digits
         )
-        return replace(
-            placement, axes={str(index): AxisPlacement((digit,)) for index, digit in enumerate(once)}
-        )
+        axes = {str(number): AxisPlacement((digit,)) for number, digit in enumerate(once)}
+        return replace(placement, axes=axes | {axis: placement.axes[axis] for axis in lengths})
 
     source, target = digits_as_axes(source), digits_as_axes(target)
     bits = unsigned(8 * source.element_size // packing.per_byte)
     rule = Rule(bits, bits, src_packing=packing, dst_packing=packing)
-    return Work({name: axis.stored for name, axis in target.axes.items()}, rule, target, {SRC: source})
+    sizes = {name: axis.stored for name, axis in target.axes.items()} | lengths
+    return Work(sizes, rule, target, {SRC: source}, indexes=indexes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,29 @@ from restride._plan.operands import host_array, host_values, is_plain_array
 from restride._runtime.arrays import ArrayType, View, library_of
 
 
+class Indexes(NamedTuple):
+    """`index` and `out_index`, as the caller gave them."""
+
+    read: Mapping[str, Any] | None = None
+    written: Mapping[str, Any] | None = None
+
+    def by_name(self) -> dict[str, Any]:
+        """Unchecked, under the names that a job has for them."""
+        sides = zip(ARGUMENTS.values(), self, strict=True)
+        return {
+            f"{side}_{axis.upper()}": ids
+            for side, given in sides
+            if given is not None
+            for axis, ids in given.items()
+        }
+
+
 class CallIds:
-    def __init__(
-        self, index: Mapping[str, Any] | None, out_index: Mapping[str, Any] | None, stream: object
-    ) -> None:
+    def __init__(self, indexes: Indexes, stream: object) -> None:
         self.views: dict[str, View] = {}
         self._on_host: dict[IndexKind, Any] = {}
         kinds = []
-        for side, given in ((SRC, index), (DST, out_index)):
+        for side, given in zip(ARGUMENTS, indexes, strict=True):
             for axis, ids in by_axis(ARGUMENTS[side], given).items() if given is not None else ():
                 kinds.append(kind := IndexKind(side, axis))
                 self.views[kind.name] = self._read(kind, ids, stream)

@@ -115,7 +115,7 @@ class Operands:
 
     def without_arrays(self, src: Format, dst: Format) -> Operands | None:
         """What later calls can share, with a hole for each array of scales. None if such an array shapes more."""
-        holes = tuple(name for name, given in _quant_values(src, dst).items() if is_array(given))
+        holes = tuple(name for name, given in quant_values(src, dst).items() if is_array(given))
         is_compared = SRC_SCALE in self.views and DST_SCALE in self.views
         if holes and (is_compared or any(self.views[name].library is _HOST_VALUES for name in holes)):
             return None
@@ -126,7 +126,7 @@ class Operands:
         """With the holes filled, unless an array is on the host, where it is copied and checked."""
         if not self._holes:
             return self
-        views, given = self.views.copy(), _quant_values(src, dst)
+        views, given = self.views.copy(), quant_values(src, dst)
         for name in self._holes:
             views[name] = (_in_place if name in self._indexed else _read)(name, given[name], stream)
             if not isinstance(views[name], View):
@@ -287,7 +287,7 @@ def _in_place(name: str, given: Any, stream: object) -> View:
     return numpy_arrays.LIBRARY.view(np.asarray(values, as_dtype(values.dtype).to_numpy(), order="C"), None)
 
 
-def _quant_values(src: str | Format, dst: str | Format) -> dict[str, Any]:
+def quant_values(src: str | Format, dst: str | Format) -> dict[str, Any]:
     values = {}
     for fmt, scale, zero_point in ((src, SRC_SCALE, SRC_ZERO_POINT), (dst, DST_SCALE, DST_ZERO_POINT)):
         if isinstance(fmt, Format) and (quant := declared_quant(fmt)):

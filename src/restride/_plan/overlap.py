@@ -30,6 +30,10 @@ class Footprint(NamedTuple):
         in_bytes = placement.in_bytes
         return cls(*in_bytes.span, tuple(in_bytes.dimensions), in_bytes.element_size)
 
+    def overlapping(self, other: Footprint) -> range:
+        """The distances from this array to another at which they may share bytes."""
+        return range(self.start - other.stop + 1, self.stop - other.start)
+
 
 def check_apart(
     source: View, read: Footprint, target: View, written: Footprint, names: tuple[str, str] = ("x", "out")

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from restride._base.errors import DeviceError
 from restride._base.lazy import lazy
 from restride._base.symbols import is_open
 from restride._describe.job import ALARM, BAD_ID, Job, NewArray
@@ -155,11 +154,6 @@ def _route(job: Job, linker: Linker, gpu: Device) -> tuple[Route, str]:
         alarmed = [index + 1 for index, each in enumerate(launches) if (ALARM, 0) in each.memories]
         count = "one pass" if len(passes) == 1 else f"{len(passes)} passes"
         return Direct(launches, max(alarmed, default=0)), f"{count} on {gpu or 'the CPU'}"
-    if work.indexes:
-        raise DeviceError(
-            f"ids cannot be followed on the way between cpu and {gpu}; "
-            "gather where x is, or bring x to where out is, in a call of its own"
-        )
     near = DST if types[DST].device else SRC
     has_operands_there = any(types[name].device for name in types.keys() - {SRC, DST, NOTHING, ALARM, BAD_ID})
     if gpu.shares_host_memory and types[near].is_open_to_host and not has_operands_there:

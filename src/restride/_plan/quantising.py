@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,9 +25,11 @@ from restride._format.formats import Format, as_format, declared_quant, format_k
 from restride._format.quant import Quant
 from restride._plan.cache import find_program
 from restride._plan.conversions import ConvertTask, Options, read_call, view_of_out
-from restride._plan.ids import CallIds
+from restride._plan.ids import CallIds, Indexes
+from restride._plan.indexed import check_is_plain
 from restride._plan.operands import is_plain_array
 from restride._plan.overlap import check_apart
+from restride._plan.repeats import Call
 from restride._plan.running import run
 from restride._plan.task import Task, Types
 from restride._runtime.arrays import ArrayType, library_of
@@ -37,10 +40,19 @@ _ARGUMENTS = {SRC: "x", DST: "out", DST_SCALE: "scales", DST_ZERO_POINT: "zero_p
 _ONE_NUMBER = ArrayType(ArraySpec.scalar(DTYPES["int64"]))
 
 
+class QuantizeOptions(NamedTuple):
+    """As the caller gave them."""
+
+    dtype: Any
+    block: Mapping[str, int] | None
+    symmetric: bool
+    sizes: Mapping[str, int] | None
+
+
 class _About(NamedTuple):
     values: Mapping[str, bytes]
-    zero_point: int | None
-    """That of all blocks, if it is not 0."""
+    shared: dict[str, int]
+    """The zero point of all blocks, if that is not 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +122,7 @@ class QuantizeTask(Task):
             DST_ZERO_POINT: zero_point.to_bytes(8, "little"),
             FILL: dtype.encode(zero_point if fill is None else fill),
         }
-        return _About(values, zero_point or None)
+        return _About(values, {DST_ZERO_POINT: zero_point} if zero_point else {})
 
     def _check_arrays(self, types: Types) -> None:
         if types[SRC].channel:
@@ -161,13 +173,12 @@ _tasks: Recent[Hashable, QuantizeTask] = Recent(256)
 def _task_for(
     src: str | Format,
     dst: str | Format,
-    options: Options,
-    block: Mapping[str, int] | None,
-    symmetric: bool,
+    options: QuantizeOptions,
     written: tuple[str, ...],
     indexes: tuple[IndexKind, ...],
 ) -> QuantizeTask:
     """With every check that needs no array."""
+    dtype, block, symmetric, sizes = options
     if symmetric not in (True, False):
         raise ArgumentTypeError(f"symmetric is {symmetric!r}, but must be True or False")
     src, dst = as_format(src), as_format(dst)
@@ -175,7 +186,7 @@ def _task_for(
         raise ArgumentError(
             "quantize takes real values and finds the quant itself; give src and dst none, or use convert"
         )
-    if not (options.dtype is not None or dst.dtype or DST in written):
+    if not (dtype is not None or dst.dtype or DST in written):
         raise ArgumentTypeError(
             'quantize needs the dtype of the codes, as in dtype="float8_e4m3fn" or dtype="int8"'
         )
@@ -194,49 +205,71 @@ def _task_for(
         raise ArgumentError(f"out_index writes into arrays that exist already; give {' and '.join(missing)}")
     with_scale = Format(dst, quant=Quant(1, 0))
     plain, _, _ = read_call(
-        src, with_scale, options, None, has_out=DST in written, is_tensor=True, indexes=indexes
+        src, with_scale, Options(dtype, sizes), None, has_out=DST in written, is_tensor=True, indexes=indexes
     )
     return QuantizeTask(plain, block, bool(symmetric), written)
 
 
-@in_default_float_mode
 def quantize(
     x: Any,
     src: str | Format,
     dst: str | Format,
-    dtype: Any,
-    block: Mapping[str, int] | None,
-    symmetric: bool,
-    sizes: Mapping[str, int] | None,
+    options: QuantizeOptions,
     outs: tuple[Any, Any, Any],
-    out_index: Mapping[str, Any] | None,
+    indexes: Indexes,
     stream: Any,
 ) -> tuple[Any, Quant]:
     """`outs` are the caller's arrays for the codes, the scales and the zero points, or None."""
-    library = library_of(x)
-    arrays = {name: each for name, each in zip(_WRITTEN, outs, strict=True) if each is not None}
+    given = {name: each for name, each in zip(_WRITTEN, outs, strict=True) if each is not None}
+    dtype, block, symmetric, sizes = options
+    call = None
+    try:
+        key: Hashable = format_key(src), format_key(dst), dtype, symmetric, block and tuple(block.items())
+        if stream is None and getattr(x, "is_cuda", False):
+            call = Call.of_step((key, sizes and tuple(sizes.items())), {SRC: x, **given, **indexes.by_name()})
+    except (AttributeError, TypeError):
+        key = None
+    if not call or (results := call.repeated()) is None:
+        results = _quantize(x, src, dst, options, given, indexes, stream, key, call)
+    results |= given
+    return results[DST], Quant(results[DST_SCALE], results.get(DST_ZERO_POINT), block)
+
+
+@in_default_float_mode
+def _quantize(
+    x: Any,
+    src: str | Format,
+    dst: str | Format,
+    options: QuantizeOptions,
+    given: Mapping[str, Any],
+    indexes: Indexes,
+    stream: Any,
+    key: Hashable,
+    call: Call | None,
+) -> dict[str, Any]:
+    """Returns the new arrays, and any zero point that all blocks share."""
+    check_is_plain(x, "quantize")
+    library, ids, sizes = library_of(x), CallIds(indexes, stream), read_sizes(options.sizes or {})
     views = {
         SRC: library.view(x, stream),
-        **{name: view_of_out(each, stream) for name, each in arrays.items()},
+        **{name: view_of_out(each, stream) for name, each in given.items()},
     }
-    ids, sizes = CallIds(None, out_index, stream), {} if sizes is None else read_sizes(sizes)
-    rest = symmetric, tuple(arrays), ids.kinds
     try:
-        key: Hashable = format_key(src), format_key(dst), dtype, block and tuple(block.items()), rest, *sizes
-        task = _tasks.get(key)
-    except (AttributeError, TypeError):
-        key = task = None
-    if task is None:
-        task = _task_for(src, dst, Options(dtype, sizes), block, *rest)
+        task = _tasks[key := key and (key, tuple(given), ids.kinds, *sizes)]
+    except (KeyError, TypeError):
+        task = _task_for(src, dst, options, tuple(given), ids.kinds)
         if key:
-            _tasks.keep(key, task)
+            with contextlib.suppress(TypeError):
+                _tasks.keep(key, task)
     views |= ids.views
     program = find_program(task, list(views.values()), tuple(sizes.values()), library, None, stream)
     ids.check(program.id_extents)
-    for (first, read), (second, written) in itertools.combinations(
+    for (first, one), (second, other) in itertools.combinations(
         zip(views, program.footprints, strict=False), 2
     ):
-        check_apart(views[first], read, views[second], written, (_ARGUMENTS[first], _ARGUMENTS[second]))
-    about: _About = program.setting.job.about
-    arrays |= run(program._replace(footprints=()), views, (about.values,), stream)
-    return arrays[DST], Quant(arrays[DST_SCALE], arrays.get(DST_ZERO_POINT, about.zero_point), task.block)
+        check_apart(views[first], one, views[second], other, (_ARGUMENTS[first], _ARGUMENTS[second]))
+    values, shared = program.setting.job.about
+    results = run(program._replace(footprints=()), views, (values,), stream)
+    if call:
+        call.note(program, views, (values,), {name: name for name in results if name in _WRITTEN}, shared)
+    return {**results, **shared}

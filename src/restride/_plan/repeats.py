@@ -1,11 +1,12 @@
 """The quick way through a whole job that has run before on such CUDA tensors of PyTorch's.
 
 A layer's kernels take some 30 microseconds on a large GPU, and the usual way would take longer than that to start them.
-Whatever is unusual, an alarm too, gives None, and the call then takes the usual way.
+A decoding step's takes 3. Whatever is unusual, an alarm too, gives None, and the call then takes the usual way.
 """
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from restride._base.arithmetic import ceil_div
 from restride._base.recent import Recent
 from restride._codegen.lower import WORD_BYTES
-from restride._describe.job import ALARM
+from restride._describe.job import ALARM, BAD_ID
 from restride._plan.direct import Direct
 from restride._plan.operands import host_bytes
 from restride._plan.program import Program
@@ -38,15 +39,25 @@ _repeats: Recent[Hashable, _Repeat | None] = Recent(1024)
 class Call:
     """One call's arrays, and all that its job depends on. It is made before anything is known of them."""
 
-    __slots__ = ("_addresses", "_key")
+    __slots__ = ("_addresses", "_arrays", "_key")
 
-    def __init__(self, options: Hashable, arrays: object) -> None:
+    def __init__(self, options: Hashable, arrays: Any) -> None:
+        self._arrays = arrays
         self._addresses: dict[str, int] = {}
         torch = sys.modules.get("torch")
         try:
             self._key = torch and type(arrays) is dict and self._key_of(torch, options, arrays)
         except (RuntimeError, TypeError, AttributeError):
             self._key = None
+
+    @classmethod
+    def of_step(cls, options: Hashable, arrays: Mapping[str, Any]) -> Call | None:
+        """For one that writes some arrays, or has ids. All must be on the GPU and need no gradient, or be None."""
+        given = {name: each for name, each in arrays.items() if each is not None}
+        for each in given.values():
+            if not getattr(each, "is_cuda", False) or each.requires_grad or each.is_conj():
+                return None
+        return cls(options, given)
 
     def _key_of(self, torch: Any, options: Hashable, arrays: dict[str, Any]) -> Hashable:
         key: list[object] = [options, tuned.generation]
@@ -76,11 +87,24 @@ class Call:
 
     def repeated(self) -> dict[str, Any] | None:
         """The results, if such a call has been noted twice."""
-        repeat = _repeats.get(self._key) if self._key else None
-        return repeat(self._addresses) if repeat else None
+        try:
+            repeat = _repeats.get(self._key) if self._key else None
+        except TypeError:
+            repeat = self._key = None
+        return repeat(self._addresses, self._arrays) if repeat else None
 
-    def note(self, program: Program, views: Mapping[str, View], results: Mapping[str, str]) -> None:
-        """It went well with this program, whose values never change. `results` has the keys of the arrays to return."""
+    def note(
+        self,
+        program: Program,
+        views: Mapping[str, View],
+        values: Sequence[Values],
+        results: Mapping[str, str],
+        constants: Mapping[str, Any] = {},
+    ) -> None:
+        """It went well with this program, whose values never change.
+
+        `results` has the keys of the new arrays to return, and `constants` what else to return with them.
+        """
         if not self._key or _repeats.get(self._key):
             return
         setting = program.setting
@@ -90,7 +114,10 @@ class Call:
             and setting.results_library is views[setting.task.arrays[0]].library
         )
         if is_plain and isinstance(setting.gpu, Cuda):
-            _repeats.keep(self._key, _Repeat(program, views, results) if self._key in _repeats else None)
+            _repeats.keep(
+                self._key,
+                _Repeat(program, views, values, results, constants) if self._key in _repeats else None,
+            )
 
 
 class _Step(NamedTuple):
@@ -104,7 +131,14 @@ class _Step(NamedTuple):
 
 
 class _Repeat:
-    def __init__(self, program: Program, views: Mapping[str, View], results: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        views: Mapping[str, View],
+        values: Sequence[Values],
+        results: Mapping[str, str],
+        constants: Mapping[str, Any],
+    ) -> None:
         setting, route, torch = program.setting, program.route, sys.modules["torch"]
         assert isinstance(setting.gpu, Cuda)
         assert isinstance(route, Direct)
@@ -118,7 +152,15 @@ class _Repeat:
             **setting.constants,
             **{name: setting.gpu.store(host_bytes(views[name])) for name in setting.uploads},
         }
-        self._constants = {name: each.address for name, each in self._kept.items()}
+        if setting.reports_ids:
+            self._kept[BAD_ID] = CudaQueue(setting.gpu, None).watch_ids()
+        self._addresses = {name: each.address for name, each in self._kept.items()}
+        self._written, self._constants = setting.task.written, dict(constants)
+        footprints = zip((setting.task.arrays[0], *self._written), program.footprints, strict=False)
+        self._overlaps = [
+            (first, second, one.overlapping(other))
+            for (first, one), (second, other) in itertools.combinations(footprints, 2)
+        ]
 
         # All temporaries are one array, as each would cost as much as a launch.
         unmade, starts, size = {}, {}, 0
@@ -132,7 +174,6 @@ class _Repeat:
                 )
         unmade[_TEMPORARIES] = (size,), torch.uint8
 
-        values: Sequence[Values] = setting.job.about
         self._steps = []
         for number, (loaded, groups, block, memories, index) in enumerate(route.launches, 1):
             pointers = [
@@ -144,11 +185,18 @@ class _Repeat:
                 _Step(new, loaded.binary.function, groups, pointers, blocks, number == route.alarmed)
             )
 
-    def __call__(self, addresses: dict[str, int]) -> dict[str, Any] | None:
+    def __call__(self, addresses: dict[str, int], arrays: Mapping[str, Any]) -> dict[str, Any] | None:
         if not self._gpu.is_in_this_process:
             return None
+        if self._gpu.id_watch:
+            self._gpu.id_watch.check()
+        for first, second, overlapping in self._overlaps:
+            if addresses[second] - addresses[first] in overlapping:
+                return None
+        for name in self._written:
+            self._library.written(arrays[name])
         stream = self._library.stream(None, self._gpu)
-        addresses |= self._constants
+        addresses |= self._addresses
         if not self._is_alarmed:
             return self._launch(stream, addresses, None)
         alarm = CudaQueue(self._gpu, stream).alarm()
@@ -176,4 +224,4 @@ class _Repeat:
                 return None
             if alarm and is_last_alarmed:
                 alarm.mark()
-        return {key: made[name] for name, key in self._results.items()}
+        return {key: made[name] for name, key in self._results.items()} | self._constants

@@ -43,10 +43,7 @@ def shortcut_for(
         return no_shortcut
     types = {type(views[name].array) for name in (SRC, DST) if name in views}
     operands = {name: view for name, view in views.items() if name not in (SRC, DST)}
-    overlapping = range(0)
-    if program.footprints:
-        read, written = program.footprints
-        overlapping = range(read.start - written.stop + 1, read.stop - written.start)
+    overlapping = program.footprints[0].overlapping(program.footprints[1]) if program.footprints else range(0)
     if types == {np.ndarray}:
         return _numpy(program, route.launches[0], views, operands, values, overlapping)
     if types == {getattr(sys.modules.get("torch"), "Tensor", None)}:

@@ -196,5 +196,5 @@ def _run(task: Task, views: dict[str, View], call: Call | None = None) -> dict[s
         raise AlarmError({result_key(name): array for name, array in alarm.args[0].items()}) from None
     keys = {name: key for name in made if (key := result_key(name)) != FAULT}
     if call:
-        call.note(program, views, keys)
+        call.note(program, views, program.setting.job.about, keys)
     return {key: made[name] for name, key in keys.items()}
