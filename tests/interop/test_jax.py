@@ -1,5 +1,7 @@
 """Conversions under JAX's transformations."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -8,10 +10,13 @@ from tests.interop import test_gradients
 from tests.interop.test_gradients import MEAN, STD
 from tests.support import oracle
 from tests.support.backends import need
+from tests.support.cases import random_case, random_quantised_case
 from tests.support.processes import run_python
+from tests.support.seeds import for_seeds
 from tests.support.tensors import counting, packed
 
 X = counting(2, 7, 5, 9)
+SMALL_TYPES = ("int2", "uint2", "int4", "uint4", "float4_e2m1fn")
 LAYOUT_CHANGES = test_gradients.LAYOUT_CHANGES | {
     "a short last row": ((8,), rs.Format("HW", strides={"H": 20}), "WH", {"H": 2, "W": 3})
 }
@@ -93,6 +98,24 @@ def test_jit_and_vmap_give_the_bytes_of_plain_calls(jax, platform, name):
     batched = jax.vmap(jax.vmap(convert), in_axes=-1)
     for _ in range(2):
         assert_same(batched(np.moveaxis(x, 0, -1)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [random_case, random_quantised_case])
+def test_random_conversions_under_vmap(jax, platform, make):
+    def check(seed):
+        case = make(seed)
+        x = case.x.astype(case.x.dtype.newbyteorder("="))
+        if x.dtype.name in SMALL_TYPES:
+            return
+        items = np.stack([x, x.ravel()[::-1].reshape(x.shape), x])
+        convert = functools.partial(rs.convert, src=case.src, dst=case.dst, **case.options)
+        batched, expected = jax.vmap(convert), np.stack([convert(items[at, ...]) for at in range(3)])
+        for _ in range(2):
+            assert_same(batched(items), expected)
+
+    with jax.enable_x64():
+        for_seeds(12, f"vmap of {make.__name__}", check)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "complex64", "bfloat16", "int4", "uint8"])
