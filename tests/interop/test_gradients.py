@@ -157,7 +157,7 @@ def test_only_x_can_need_a_gradient(torch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_other_kinds_of_differentiation_are_refused(torch):
+def test_dual_tensors_are_refused(torch):
     forward, x = torch.autograd.forward_ad, torch.ones(2, 3)
 
     def transposed(x):
@@ -165,9 +165,47 @@ def test_other_kinds_of_differentiation_are_refused(torch):
 
     with forward.dual_level(), pytest.raises(rs.ArgumentError, match="reverse mode"):
         transposed(forward.make_dual(x, x))
-    for transform in (torch.func.jacrev, torch.func.jacfwd):
-        with pytest.raises(rs.Error):
-            transform(transposed)(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torch_func_equals_pytorchs_own_operations(torch, device):
+    padded, func = rs.Format("WC4c", "float64", fill=7), torch.func
+
+    def ours(x, std, photo):
+        packed = rs.convert(x, "CW", padded, mean=MEAN, std=std) * rs.permute(photo, (1, 0))[:, None]
+        return rs.rearrange(packed, "(w p) 1 c -> p (c w)", p=2) ** 3
+
+    def theirs(x, std, photo):
+        packed = torch.nn.functional.pad((x.T - x.new_tensor(MEAN)) / std, (0, 1), value=7) * photo.T
+        return packed.reshape(2, 2, 4).permute(1, 2, 0).flatten(1) ** 3
+
+    def total(function):
+        return lambda *arguments: function(*arguments).sum()
+
+    x, std = random(torch, (5, 3, 4), device).detach(), torch.tensor(STD, device=device)
+    photo = torch.arange(16, dtype=torch.uint8, device=device).reshape(4, 4)
+    for transform, arguments in [
+        (func.jacrev, (x[0], std)),
+        (func.jacfwd, (x[0], std)),
+        (lambda each: func.hessian(total(each)), (x[0], std)),
+        (lambda each: func.jacrev(func.jacrev(total(each))), (x[0], std)),
+        (lambda each: func.vmap(func.grad(total(each)), (0, None, None)), (x, std)),
+        (lambda each: func.grad(total(func.vmap(each, (0, 0, None)))), (x, std * x[:, :, 0].sign())),
+    ]:
+        torch.testing.assert_close(transform(ours)(*arguments, photo), transform(theirs)(*arguments, photo))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("transform", ["jacrev", "jacfwd"])
+def test_torch_func_drops_no_gradient_either(torch, transform):
+    for function, problem in [
+        (lambda x: rs.convert(x, "C", "C", dtype="int8") * x, "into int8"),
+        (lambda x: rs.rearrange(x, "c -> c", dtype="int8") * x, "into int8"),
+        (lambda x: rs.convert(x, "C", "C", mean=x), "only x"),
+        (lambda x: rs.convert(x.detach(), "C", "C", std=x), "only x"),
+    ]:
+        with pytest.raises(rs.ArgumentError, match=problem):
+            getattr(torch.func, transform)(function)(torch.ones(3))
 
 
 @pytest.mark.parametrize(

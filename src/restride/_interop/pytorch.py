@@ -19,14 +19,14 @@ from restride._describe.nest import SRC
 from restride._format.formats import Format, as_format, declared_quant, read_sizes
 from restride._format.patterns import Pattern, read_pattern
 from restride._format.quant import has_arrays
-from restride._interop import pytorch_ops, pytorch_schemas
+from restride._interop import pytorch_ops
 from restride._interop.arguments import copied
+from restride._interop.pytorch_func import call_operator
 from restride._plan import Compiled, Options, rearranging
 from restride._runtime.arrays import ArrayType
 from restride._runtime.arrays.tracking import is_stand_in, recorder
 
 _OUTSIDE_GRAPH = "restride's operators take no out, stream, OpenCL device, plan or Quant with arrays"
-_REFUSED_TRANSFORMS = {"Grad": "grad, vjp or jacrev", "Jvp": "jvp or jacfwd"}
 
 
 def convert(
@@ -41,9 +41,9 @@ def convert(
         _check_letters(sizes)
         if not recorder(torch):
             _check_numbers(options)
-    return pytorch_schemas.convert(
-        x, str(src), str(dst), _dtype_name(options.dtype), "".join(sizes), list(sizes.values()), _name(device),
-        *_tensor_or_numbers(options.mean), *_tensor_or_numbers(options.std),
+    return call_operator(
+        "convert", x, str(src), str(dst), _dtype_name(options.dtype), "".join(sizes), list(sizes.values()),
+        _name(device), *_tensor_or_numbers(options.mean), *_tensor_or_numbers(options.std),
         str(options.rounding), bool(options.saturate), str(options.tune),
     )  # fmt: skip
 
@@ -51,7 +51,7 @@ def convert(
 def permute(x: Any, axes: Sequence[int], out: Any, device: Any, stream: Any) -> Any:
     if obstacle := _obstacle(out, device, stream):
         return _outside_graph(obstacle, pytorch_ops.permute_now, x, axes, device, None, out, stream)
-    return pytorch_schemas.permute(x, list(axes), _name(device))
+    return call_operator("permute", x, list(axes), _name(device))
 
 
 def rearrange(x: Any, text: str, dtype: Any, out: Any, given: Mapping[str, Any]) -> Any:
@@ -76,7 +76,7 @@ def rearrange(x: Any, text: str, dtype: Any, out: Any, given: Mapping[str, Any])
         for axis, each in given.items()
     }
     lengths = pattern.lengths(x.shape, known)
-    moved = pytorch_schemas.permute(x.reshape(list(lengths.values())), pattern.order, None, name)
+    moved = call_operator("permute", x.reshape(list(lengths.values())), pattern.order, None, name)
     return moved.reshape(pattern.result_shape(lengths))
 
 
@@ -109,10 +109,6 @@ def _check_numbers(options: Options) -> None:
 
 def _obstacle(out: Any, device: Any, stream: Any) -> str | None:
     """What keeps a call from being an operator's."""
-    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
-        for transform in torch._C._functorch.get_interpreter_stack():
-            if name := _REFUSED_TRANSFORMS.get(transform.key().name):
-                return f"under torch.func.{name}"
     if out is not None:
         return "into out"
     if stream is not None:

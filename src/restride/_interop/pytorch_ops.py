@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from restride._describe.placement import ArraySpec
 from restride._format.formats import Format
 from restride._format.storage import Sizes, Storage
 from restride._interop.gradients import gradient_storage, obstacle_to_gradient
+from restride._interop.pytorch_func import call_operator
 from restride._interop.pytorch_schemas import convert, permute
 from restride._plan import Options
 from restride._runtime.arrays import ArrayType
@@ -57,6 +59,14 @@ class Call(NamedTuple):
         task, operands, _ = _plan.read_call(self.src, self.dst, options, None, has_out=False)
         x = ArrayType(ArraySpec.dense(self.x.shape[self.depth :], as_dtype(self.x.dtype)))
         return resolve(task.request({SRC: x, **operands.types()}, self.extents))
+
+    def resolve_for_gradient(self) -> tuple[Storage, Storage, Sizes]:
+        src, dst, sizes = self.resolve()
+        if obstacle := obstacle_to_gradient(
+            Format(self.src), Format(self.dst), dst.element, saturate=self.saturate
+        ):
+            raise no_gradient(obstacle)
+        return src, dst, sizes
 
 
 def no_gradient(reason: str) -> ArgumentError:
@@ -102,11 +112,7 @@ def _note_conversion(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     call = Call(*inputs)
     if any(each is not None and each.requires_grad for each in (call.mean, call.std)):
         raise ArgumentError("mean or std needs a gradient, but only x can be given one; detach them")
-    src, dst, sizes = call.resolve()
-    if obstacle := obstacle_to_gradient(
-        Format(call.src), Format(call.dst), dst.element, saturate=call.saturate
-    ):
-        raise no_gradient(obstacle)
+    src, dst, sizes = call.resolve_for_gradient()
     ctx.save_for_backward(call.std)
     ctx.shape, ctx.needs_contiguous = call.x.shape, output.ndim - call.depth == 1 or dst.is_texture
     ctx.reverse = Call(
@@ -118,12 +124,19 @@ def _note_conversion(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _conversion_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     gradient, depth = gradient.contiguous() if ctx.needs_contiguous else gradient, ctx.reverse.depth
-    result = convert(*ctx.reverse._replace(x=gradient, std=ctx.saved_tensors[0]))
+    result = call_operator("convert", *ctx.reverse._replace(x=gradient, std=ctx.saved_tensors[0]))
     if len(ctx.shape) - depth == 1:
         # A flat buffer may be longer than its format, or end right after its last element.
         length = math.prod(result.shape[depth:])
         result = torch.nn.functional.pad(result.reshape(*ctx.shape[:-1], length), (0, ctx.shape[-1] - length))
     return _only_for_x(ctx, result.reshape(ctx.shape))
+
+
+def _conversion_tangent(tangent: Tensor, *arguments: Any) -> Tensor:
+    call = Call(*arguments)
+    _, dst, _ = call.resolve_for_gradient()
+    linear = call._replace(dst=str(replace(dst, fill=0)), mean=None, mean_values=None, rounding="nearest")
+    return call_operator("convert", *linear._replace(x=tangent.contiguous()))
 
 
 def _only_for_x(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -163,14 +176,23 @@ def _permuted_shape(x: Tensor, axes: Sequence[int], device: str | None, dtype: s
 
 def _note_permutation(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     x, axes, *_ = inputs
-    if not (output.is_floating_point() or output.is_complex()):
-        raise no_gradient(f"into {as_dtype(output.dtype)}")
+    _checked_for_gradient(output)
     order = sorted(range(x.ndim), key=lambda index: axes[index] % x.ndim)
     ctx.reverse = order, str(x.device), None if output.dtype == x.dtype else as_dtype(x.dtype).name
 
 
 def _permutation_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _only_for_x(ctx, permute(gradient, *ctx.reverse))
+    return _only_for_x(ctx, call_operator("permute", gradient, *ctx.reverse))
+
+
+def _permutation_tangent(tangent: Tensor, x: Tensor, *others: Any) -> Tensor:
+    return _checked_for_gradient(call_operator("permute", tangent, *others))
+
+
+def _checked_for_gradient(result: Tensor) -> Tensor:
+    if not (result.is_floating_point() or result.is_complex()):
+        raise no_gradient(f"into {as_dtype(result.dtype)}")
+    return result
 
 
 def _vmapped_permutation(
@@ -185,14 +207,25 @@ class Implementation(NamedTuple):
     shape: Callable[..., Tensor]
     note: Callable[..., None]
     gradient: Callable[..., Any]
+    tangent: Callable[..., Tensor]
     vmapped: Callable[..., tuple[Tensor, int]]
 
 
 IMPLEMENTATIONS = {
     "convert": Implementation(
-        _convert, _converted_shape, _note_conversion, _conversion_gradient, _vmapped_conversion
+        _convert,
+        _converted_shape,
+        _note_conversion,
+        _conversion_gradient,
+        _conversion_tangent,
+        _vmapped_conversion,
     ),
     "permute": Implementation(
-        permute_now, _permuted_shape, _note_permutation, _permutation_gradient, _vmapped_permutation
+        permute_now,
+        _permuted_shape,
+        _note_permutation,
+        _permutation_gradient,
+        _permutation_tangent,
+        _vmapped_permutation,
     ),
 }

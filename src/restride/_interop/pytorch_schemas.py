@@ -22,13 +22,13 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
 
 
 @cache
-def _implementations() -> Any:
+def implementations() -> Any:
     return importlib.import_module("restride._interop.pytorch_ops").IMPLEMENTATIONS
 
 
 def _declare(name: str, schema: str) -> Any:
     def part(role: str) -> Callable[..., Any]:
-        return lambda *arguments, **named: getattr(_implementations()[name], role)(*arguments, **named)
+        return lambda *arguments, **named: getattr(implementations()[name], role)(*arguments, **named)
 
     operator = torch.library.custom_op(f"restride::{name}", part("run"), mutates_args=(), schema=schema)
     operator.register_fake(part("shape"))
