@@ -30,6 +30,10 @@ def assert_same(actual, expected):
     oracle.assert_same(np.asarray(actual), np.asarray(expected))
 
 
+def transposed(function, x):
+    return need("jax").linear_transpose(function, x)(x)
+
+
 def pack(x):
     return rs.convert(x, "NCHW", "NCHW4c", dtype="float16")
 
@@ -152,6 +156,7 @@ def test_calls_that_differ_only_in_a_value_stay_apart(jax, platform):
 
 
 @pytest.mark.parametrize("name", LAYOUT_CHANGES)
+@pytest.mark.slow
 def test_both_modes_give_the_true_jacobian(jax, platform, name):
     shape, src, dst, sizes = LAYOUT_CHANGES[name]
 
@@ -222,6 +227,7 @@ def test_only_x_can_need_a_gradient(jax):
         (lambda x: rs.convert(x, "CW", "WC", mean=x[0]), "mean has 4 values"),
         (lambda x: rs.convert(x, "HW", "WH", dtype="float64"), "jax_enable_x64"),
         (lambda x: rs.convert(x.astype("int4"), "HW", "WH"), "astype"),
+        (lambda x: transposed(lambda x: rs.convert(x, "CW", "CW", mean=1), x), "linear only"),
         (lambda x: rs.plan(x, "HW", "WH"), "outside jit"),
     ],
 )

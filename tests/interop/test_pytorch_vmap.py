@@ -55,11 +55,23 @@ def test_each_item_may_have_its_own_mean(torch, device):
     assert torch.equal(torch.vmap(centred, (None, 0))(x[0], means), x[0].T - means[:, None])
 
 
+@pytest.mark.slow
 def test_inside_a_graph(torch):
     torch.compiler.reset()
     function = torch.vmap(lambda x: rs.rearrange(rs.convert(x, "CW", "WC4c"), "(w p) 1 c -> p w c", p=2))
     x = random(torch, (2, 3, 6))
     assert torch.equal(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
+def test_torch_func_grad_ends_a_graph(torch):
+    gradient = torch.func.grad(lambda x: rs.convert(x, "CW", "WC", std=0.5).sum())
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"inside torch\.func\.grad"):
+        torch.compile(gradient, fullgraph=True, backend="eager")(torch.ones(1, 2))
+    torch.compiler.reset()
+    assert torch.compile(gradient, backend="aot_eager")(torch.ones(1, 2)).tolist() == [[2, 2]]
 
 
 def test_what_it_cannot_do_is_named(torch):

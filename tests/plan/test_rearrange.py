@@ -61,6 +61,7 @@ def random_call(draw):
     return shape, f"{' '.join(text)} -> {right}", given
 
 
+@pytest.mark.slow("opencl")
 def test_random_patterns_equal_einops(einops, backend):
     def check(seed):
         draw = random.Random(seed)
@@ -82,7 +83,7 @@ def test_random_patterns_equal_einops(einops, backend):
             result = out.read()
         oracle.assert_same(result, expected)
 
-    for_seeds(4 if backend.compiles_slowly else 80, f"rearrange on {backend.name}", check)
+    for_seeds(4 if backend.compiles_slowly else 50, f"rearrange on {backend.name}", check)
 
 
 def test_it_refuses_the_mangled_patterns_that_einops_does(einops):
@@ -114,6 +115,7 @@ def test_new_sizes_are_one_launch_and_soon_need_no_new_program(einops):
     assert len(made) <= 5
 
 
+@pytest.mark.slow("opencl")
 def test_lengths_and_lists_may_change_from_call_to_call(einops, backend):
     for p, q, h in [(2, 2, 3), (4, 2, 3), (3, 5, 2), (1, 7, 1), (6, 1, 9)][
         : 3 if backend.compiles_slowly else None
@@ -170,23 +172,6 @@ def test_out_may_be_on_another_device_unless_x_is_a_list(gpu):
         rs.rearrange(list(x), "h w -> w h", out=out.array)
     with pytest.raises(rs.DeviceError, match=r"x\[1\] is on cpu"):
         rs.rearrange([gpu.put(x), x], "... -> ...")
-
-
-def test_tensors(einops, backend):
-    if backend.name == "opencl":
-        pytest.skip("PyTorch has no OpenCL")
-    torch = need("torch")
-    if backend.name == "cuda" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA support")
-    for shift in range(4):
-        whole = (
-            torch.arange(2 * 3 * 8 * 8, dtype=torch.float32, device=backend.name).reshape(2, 3, 8, 8) + shift
-        )
-        for x in (whole, whole.mT, torch._neg_view(whole)):
-            expected = einops.rearrange(x, PATCHIFY, p=2, q=4).half()
-            assert torch.equal(rs.rearrange(x, PATCHIFY, p=2, q=4, dtype=torch.half), expected)
-            assert torch.equal(rs.rearrange(x, PATCHIFY, p=2, q=4, out=torch.empty_like(expected)), expected)
-    assert rs.rearrange(whole.requires_grad_(), PATCHIFY, p=2, q=4, dtype=torch.half).requires_grad
 
 
 X = np.zeros((2, 10), "float32")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -82,7 +83,7 @@ def _in_graph(library: Any, x: Any, text: str, dtype: Any, out: Any, given: Mapp
     if isinstance(x, (list, tuple)):
         rearranging.check_alike([(np.shape(each), getattr(each, "dtype", type(each))) for each in x])
         x = library.stack(x)
-    if not all(isinstance(extent, int) for extent in x.shape):
+    if not all(isinstance(extent, numbers.Integral) for extent in x.shape):
         raise ArgumentError(f"x has shape {x.shape}, but rearrange takes no symbolic or unknown extents")
     pattern = read_pattern(text, x.ndim)
     lengths = pattern.lengths(

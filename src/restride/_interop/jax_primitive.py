@@ -120,7 +120,9 @@ def _tangent(arrays: Any, tangents: Any, *, call: XlaCall) -> tuple[Any, Any]:
 
 
 def _gradient(cotangent: Any, x: Any, *std: Any, call: XlaCall) -> list[Any]:
-    """Of a call that `_tangent` has made."""
+    """Of a call that `_tangent` has made, or that `jax.linear_transpose` takes to be linear."""
+    if call.options.mean is not None or call.src.quant or call.dst.quant or not ad.is_undefined_primal(x):
+        raise ArgumentError("a conversion is linear only in x, and only with no mean or quant; use jax.vjp")
     if type(cotangent) is ad.Zero:
         return [None] * (1 + len(std))
     conversion, shape = call.conversion, call.x.shape

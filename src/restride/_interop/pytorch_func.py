@@ -16,13 +16,19 @@ from restride._interop import pytorch_schemas
 
 
 def call_operator(name: str, *arguments: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or not _is_differentiated_by_func():
-        return getattr(pytorch_schemas, name)(*arguments)
+    if _is_differentiated_by_func():
+        return _call_function(name, arguments)
+    return getattr(pytorch_schemas, name)(*arguments)
+
+
+@torch.compiler.disable(reason="restride's operators cannot be compiled inside torch.func.grad or jvp")  # type: ignore[untyped-decorator]
+def _call_function(name: str, arguments: Sequence[Any]) -> Any:
     tensors = {at: each for at, each in enumerate(arguments) if isinstance(each, torch.Tensor)}
     others = [None if at in tensors else each for at, each in enumerate(arguments)]
     return _Function.apply(*tensors.values(), _Others(name, others, list(tensors)))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_differentiated_by_func() -> bool:
     transforms = torch._C._functorch.get_interpreter_stack() or ()
     return any(each.key().name in ("Grad", "Jvp") for each in transforms)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -217,7 +218,8 @@ def rearrange(x: Any, pattern: str, dtype: Any, out: Any, lengths: Mapping[str, 
         for name, footprint in zip(task.sources, (read, *rest), strict=True):
             check_apart(views[name], footprint, views[DST], written)
     results = run(program, views, ({},))
-    if key is not None:
+    # A length in a tensor may change while its key does not.
+    if key is not None and all(isinstance(each, numbers.Integral) for each in lengths.values()):
         has_come_back = key in shortcuts and is_settled(program)
         shortcuts.keep(key, shortcut_for(program, views, {}, {}) if has_come_back else None)
     return results[DST] if out is None else out

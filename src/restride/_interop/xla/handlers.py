@@ -30,6 +30,7 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 """JAX's name for each when it lowers, and when it registers a handler."""
 
 _calls: dict[int, XlaCall] = {}
+"""By their numbers. XLA never says that a program is gone, so they stay."""
 
 
 def custom_call(platform: str, context: Any, *arrays: Any, call: XlaCall) -> Any:

@@ -1,4 +1,4 @@
-"""`rearrange` of arrays that PyTorch, JAX or Dask is tracking. einops, in the same place, is the oracle."""
+"""`rearrange` of PyTorch's, JAX's and Dask's arrays. einops, in the same place, is the oracle."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,8 @@ import restride as rs
 from tests.interop.test_gradients import random
 from tests.support.backends import need
 from tests.support.tensors import counting
+
+PATCHIFY = "b c (h p) (w q) -> b (h w) (p q c)"
 
 
 def attention(rearrange):
@@ -23,6 +25,32 @@ def theirs():
 
 
 ours = attention(rs.rearrange)
+
+
+def test_tensors(torch, device):
+    einops = need("einops")
+    for shift in range(4):
+        whole = torch.arange(2 * 3 * 8 * 8, dtype=torch.float32, device=device).reshape(2, 3, 8, 8) + shift
+        for x in (whole, whole.mT, torch._neg_view(whole)):
+            expected = einops.rearrange(x, PATCHIFY, p=2, q=4).half()
+            assert torch.equal(rs.rearrange(x, PATCHIFY, p=2, q=4, dtype=torch.half), expected)
+            assert torch.equal(rs.rearrange(x, PATCHIFY, p=2, q=4, out=torch.empty_like(expected)), expected)
+    assert rs.rearrange(whole.requires_grad_(), PATCHIFY, p=2, q=4, dtype=torch.half).requires_grad
+
+
+def test_a_length_in_a_tensor_is_read_at_each_call(torch):
+    x, p = np.zeros(12), torch.tensor(0)
+    for length in (2, 2, 2, 2, 3):
+        assert rs.rearrange(x, "(h p) -> p h", p=p.fill_(length)).shape == (length, 12 // length)
+
+
+def test_a_repeated_call_on_tensors_still_checks_out(torch, device):
+    x, out = torch.ones(4, 4, device=device), torch.empty(4, 4, device=device)
+    for version in range(1, 5):
+        assert rs.rearrange(x, "h w -> w h", out=out)._version == version
+    for other, problem in [(x, "overlaps"), (out.requires_grad_(), "gradient")]:
+        with pytest.raises(rs.ArgumentError, match=problem):
+            rs.rearrange(x, "h w -> w h", out=other)
 
 
 def test_gradcheck(torch, device):
@@ -48,6 +76,7 @@ def test_a_cast_carries_a_gradient_unless_it_is_to_integers(torch, device):
             rs.rearrange(x, "h w -> w h", **options)
 
 
+@pytest.mark.slow
 def test_one_whole_graph_serves_every_size(torch, device, theirs):
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -60,6 +89,7 @@ def test_one_whole_graph_serves_every_size(torch, device, theirs):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_export_and_trace(torch, theirs):
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -72,6 +102,7 @@ def test_export_and_trace(torch, theirs):
         assert torch.equal(recorded(x), theirs(x)[..., 0].half())
 
 
+@pytest.mark.slow
 def test_numpy_arrays_and_out_end_a_graph(torch):
     def function(x):
         moved = rs.rearrange(x + 1, "h w -> w h", out=torch.empty(3, 2))
