@@ -31,6 +31,7 @@ def _samples():
     tall, planes_of_3 = counting(301, 67, dtype="float16"), counting(3, 8, 50, dtype="uint8")
     rows = counting(9, 101, dtype="uint8")[:, 3:94]
     blocks = np.pad(planes.transpose(1, 2, 0), [(0, 0), (0, 0), (0, 1)])[:, :, None].astype("float16")
+    narrow = counting(3, 5, 5, 37, dtype="uint8")
     channels = {"sizes": {"C": 7}}
     return {
         "copy": Sample(even, "NCHW", "NCHW", even, "whole words"),
@@ -47,6 +48,7 @@ def _samples():
         "misaligned rows": Sample(rows, "HW", "HW", rows, "shifted words", lead=1),
         "misaligned rows, cast": Sample(rows, "HW", "HW", rows.astype("float32"), "shared memory"),
         "pixels to blocks": Sample(photo, "HWC", "HWC4c", blocks, "shared memory", {"mean": [1, 2, 3]}),
+        "small odd planes": Sample(narrow, "NHWC", "NCHW", narrow.transpose(0, 3, 1, 2), "regrouped", lead=1),
         "backwards": Sample(backwards, "NCHW", "NCHW4c", packed(backwards), "shared memory"),
         "broadcast": Sample(repeated, "NCHW", "NCHW4c", packed(repeated), "shared memory"),
         "blocks that do not nest": Sample(

@@ -46,6 +46,9 @@ class Op(StrEnum):
     """Saturated, in the low byte of a uint16."""
     ROUND_TO_SHORT = auto()
     """To the nearest int16, clamped; NaN gives 0."""
+    ROUND_TO_INT8 = auto()
+    ROUND_TO_UINT8 = auto()
+    """These two do the same for a byte, and give an int16."""
 
     # Intrinsics and effects of a GPU.
     THREAD = auto()

@@ -128,7 +128,10 @@ def to_integer(number: Expr, dtype: DType, native: Native = frozenset(), *, towa
     wanted = _number_type(dtype)
     if number.type.kind != "float":
         return _clamp_integer(number, dtype).to(wanted)
-    # On a GPU, whose numbers are scalars, the addition below is quicker than the instruction.
+    to_byte = Op.ROUND_TO_INT8 if dtype.lowest else Op.ROUND_TO_UINT8
+    if dtype.bits == 8 and number.type == F32 and to_byte in native and not toward_zero:
+        return intrinsic(to_byte, Type("int", 16), number).to(wanted)
+    # On a GPU, whose numbers are scalars, the addition below is quicker than this instruction and a clamp.
     is_vector = number.type.lanes > 1 and number.type.bits == 32
     if is_vector and Op.ROUND_TO_SHORT in native and dtype.highest < 1 << 15 and not toward_zero:
         return _clamp_integer(round_to_short(number), dtype).to(wanted)

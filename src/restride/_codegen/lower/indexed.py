@@ -88,7 +88,10 @@ def _tile_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule |
         if not isinstance(schedule.key, GpuTileKernel):
             return None
         index_type = max(schedule.key.index_type, indexing.index_type_up_to(*indexing.ends_of(work)))
-        key, tracks = replace(schedule.key, slices=slices, index_type=index_type), (SRC, DST, *rule.tracks)
+        # An operand that is the same in all words of a slice may be another in the next slice.
+        storing = schedule.key.storing._replace(words=schedule.key.storing.words._replace(offsets=()))
+        key = replace(schedule.key, slices=slices, index_type=index_type, storing=storing)
+        tracks = (SRC, DST, *rule.tracks)
     if (units := schedule.units * across.positions) > _MAX_TILES:
         return None
     arguments = {**schedule.arguments, **slices.arguments(across, tracks, schedule.units)}

@@ -83,6 +83,8 @@ CUDA = Dialect(
         Op.HALF_TO_FLOAT: _cuda_cast(Op.HALF_TO_FLOAT, "float", "unsigned short", "cvt.f32.f16"),
         Op.FLOAT_TO_HALF: _cuda_cast(Op.FLOAT_TO_HALF, "unsigned short", "float", "cvt.rn.f16.f32"),
         Op.ROUND_TO_SHORT: _cuda_cast(Op.ROUND_TO_SHORT, "short", "float", "cvt.rni.s16.f32"),
+        Op.ROUND_TO_INT8: _cuda_cast(Op.ROUND_TO_INT8, "short", "float", "cvt.rni.s8.f32"),
+        Op.ROUND_TO_UINT8: _cuda_cast(Op.ROUND_TO_UINT8, "short", "float", "cvt.rni.u8.f32"),
         Op.FLOAT_TO_BFLOAT: _cuda_cast(Op.FLOAT_TO_BFLOAT, "unsigned short", "float", "cvt.rn.bf16.f32"),
         Op.FLOAT_TO_E4M3: _cuda_cast(
             Op.FLOAT_TO_E4M3, "unsigned short", "float", "cvt.rn.satfinite.e4m3x2.f32", "%0, 0f00000000, %1"

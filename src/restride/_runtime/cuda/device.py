@@ -35,6 +35,8 @@ def target_for(capability: int) -> GpuTarget:
         Op.DIVIDE,
         Op.MULTIPLY_ADD,
         Op.ROUND_TO_SHORT,
+        Op.ROUND_TO_INT8,
+        Op.ROUND_TO_UINT8,
         Op.HALF_TO_FLOAT,
         Op.FLOAT_TO_HALF,
         *([Op.FLOAT_TO_BFLOAT, Op.COPY_TO_SHARED] if capability >= 80 else []),

@@ -99,7 +99,7 @@ class _Warps:
         staged = (
             staged + _offsets(tile.run, tile.run_spacings, elements, STAGE)
         ) // rule.src_packing.per_byte
-        swizzles = _LINE_BY_LINE if rule.loader else _SWIZZLES
+        swizzles = _LINE_BY_LINE if rule.loader else _SWIZZLES[:1] if tile.regrouping else _SWIZZLES
         swizzled = staged ^ (staged >> np.reshape(swizzles, (-1, 1, 1, 1)) & BANK_BYTES - WORD_BYTES)
         read_bytes = rule.src.size * unit * pattern.depth // rule.src_packing.per_byte
         for swizzle, turns in zip(swizzles, _turns(swizzled, read_bytes).mean(axis=(1, 2)), strict=True):

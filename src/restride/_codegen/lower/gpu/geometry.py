@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.lazy import lazy
 from restride._base.symbols import hint, is_known, known_divisor
-from restride._codegen.lower.gpu.shared import STAGE
+from restride._codegen.lower.gpu.regroup import REGROUPED
+from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE
 from restride._codegen.lower.gpu.store import MAX_PERIOD
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.lower.tiling import Extents, by_stride
-from restride._describe.nest import DST, SRC, Bound, Loop, Nest, reach
+from restride._describe.nest import DST, SRC, Bound, Loop, Nest, Tracks, reach
 from restride._describe.rule import Rule
 
 SECTOR_BYTES = 32
 """Memory is read and written in these, so a shorter gap is not worth skipping, nor a part worth sharing."""
+_FEWEST_REGROUPED = 8
+"""With fewer rows between two neighbours of the source, regrouping has conflicts and a table has none."""
 _MAX_ELEMENTS_AT_ONCE = 256
 """The code for each is written out."""
 
 
 class Geometry:
     """Its offsets and lengths count as the nest's do: in elements, where those share bytes."""
+
+    regrouping: Sequence[Loop] = ()
+    """If the tile is regrouped, the loops that do it. The tile's own then count in the copy."""
+    regrouped_at = 0
 
     def __init__(
         self,
@@ -64,6 +73,36 @@ class Geometry:
         self._lay_out_stage(
             [Loop(extent, loop.steps) for loop, extent in zip(counted, staged, strict=True) if extent > 1]
         )
+
+    def regrouped(self) -> Geometry:
+        """With a second copy in the stage, in the destination's order, if its words would be slow to gather."""
+        rule, nest, size = self.rule, self.nest, self.rule.src.size
+        is_plain = not (nest.valid or nest.exists or rule.tracks or rule.loader or rule.drawing)
+        if (
+            size > 2
+            or self.per_word * size < 4
+            or rule.src_unit > 1
+            or rule.dst_unit > 1
+            or not is_plain
+            or self.words_are_regular
+        ):
+            return self
+        along = next((loop for loop in self.loops if loop.steps[STAGE] == size), None)
+        if (
+            not along
+            or along.extent * size < WORD_BYTES
+            or along.steps[DST] < _FEWEST_REGROUPED * rule.dst.size
+        ):
+            return self
+        tile = Geometry(nest, rule, self.extents, (self.src_word, self.dst_word), self.overlap)
+        lengths = itertools.accumulate((loop.extent for loop in self.loops), operator.mul, initial=size)
+        steps = dict(zip(self.loops, lengths, strict=False))
+        tile.loops = [Loop(loop.extent, Tracks({**loop.steps, STAGE: steps[loop]})) for loop in self.loops]
+        walked = sorted(self.loops, key=lambda loop: loop is along)
+        tile.regrouping = [Loop(loop.extent, loop.steps + {REGROUPED: steps[loop]}) for loop in walked]
+        tile.regrouped_at = round_up(self.stage_bytes + WORD_BYTES, BANK_BYTES)
+        tile.stage_bytes = tile.regrouped_at + size * math.prod(loop.extent for loop in self.loops)
+        return tile
 
     def overlapping(self) -> Geometry | None:
         """Tiles that stage a little of the next one's run can meet at the boundaries of sectors."""
@@ -238,7 +277,7 @@ class Geometry:
         nested = all(
             self.per_word % spacing == 0 or spacing % self.per_word == 0 for spacing in self.run_spacings
         )
-        if len(self.run) < 2 or (self.words_are_whole and nested):
+        if len(self.run) < 2 or (self.words_are_whole and nested) or self.regrouping:
             return True
         # Words that are shifted may still hold whole periods of the run.
         period = self.run_spacings[-1]
@@ -250,6 +289,8 @@ class Geometry:
     def words_slide(self) -> bool:
         """Whether a word's narrow elements are neighbours in the stage, but too misaligned to read at once."""
         rule = self.rule
+        if self.regrouping:
+            return True
         if not (self.run and self.words_are_regular) or rule.src_packing.per_byte > 1 or rule.src.size > 2:
             return False
         is_in_one_loop = len(self.run) < 2 or self.run_spacings[1] % self.per_word == 0
@@ -268,7 +309,7 @@ class Geometry:
 
     def read_together(self, max_depth: int) -> tuple[int, int]:
         """How many of a word's elements, or else of neighbouring rows' elements, one read can bring."""
-        if not (self.run and self.words_are_whole and self.words_are_regular):
+        if not (self.run and self.words_are_whole and self.words_are_regular) or self.regrouping:
             return 1, 1
         if (unit := self._steps_together(self.run[0], self.per_word)) > 1 or not self.store_rows:
             return unit, 1

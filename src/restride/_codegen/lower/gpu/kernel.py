@@ -1,7 +1,8 @@
-"""The GPU's tile kernel. One work-group moves one tile, in three phases.
+"""The GPU's tile kernel. One work-group moves one tile, in phases.
 
     locate  gives each thread a row of the source and one of the destination, and records where they lie;
     fetch   copies the aligned words that hold the source's rows into shared memory, untouched;
+    regroup is only for narrow elements in short, odd runs, and copies them into the destination's order;
     store   gives each thread an aligned word of the destination, for which it gathers the elements from
             shared memory, applies the rule and packs them.
 
@@ -14,11 +15,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from restride._codegen.ir import I32, Builder, Kernel, Op, Type, intrinsic, select
+from restride._codegen.ir import I32, Builder, Kernel, Op, Type, const, intrinsic, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.gpu.fetch import Fetcher, Fetching
-from restride._codegen.lower.gpu.shared import STAGE, Stage
+from restride._codegen.lower.gpu.regroup import regroup
+from restride._codegen.lower.gpu.shared import STAGE, Stage, Table
 from restride._codegen.lower.gpu.store import Storer, Storing
 from restride._codegen.lower.ids import Slices
 from restride._codegen.lower.indexing import Unravel
@@ -42,6 +44,7 @@ class GpuTileKernel:
     fetching: Fetching
     storing: Storing
     slices: Slices | None = None
+    regrouping: Unravel | None = None
 
     @property
     def tracks(self) -> tuple[str, ...]:
@@ -54,6 +57,8 @@ class GpuTileKernel:
         fetcher = Fetcher(code, self.fetching, stage, src, self.valid, self.exists)
         body = Body(code, rule, self.native, shared=set(rule.tracks) - set(self.storing.words.varying))
         storer = Storer(code, self.storing, stage, dst, body, self.valid, self.exists)
+
+        staged_at = Table(code, 4, I32) if self.regrouping else None
 
         # The two kinds of row are located by threads from opposite ends, so that few warps have both to do.
         fetch_row, store_row = stage.thread, self.threads - 1 - stage.thread
@@ -81,10 +86,17 @@ class GpuTileKernel:
             with code.when(has_fetch_row):
                 fetcher.locate(tile, fetch_row)
             with code.when(has_store_row):
-                storer.locate(tile | {STAGE: tile[STAGE] + lead}, store_row)
+                first = code.field("regrouped_at", I32) if staged_at else tile[STAGE] + lead
+                storer.locate(tile | {STAGE: first}, store_row)
+            if staged_at:
+                with code.when(fetch_row.equals(0)):
+                    staged_at.write(fetch_row, tile[STAGE] + lead)
         storer.tabulate()
         code.effect(Op.BARRIER)
         fetcher.fetch()
         code.effect(Op.BARRIER)
+        if staged_at and self.regrouping:
+            regroup(code, stage, self.regrouping, rule.src.size, staged_at.read(const(0, I32)))
+            code.effect(Op.BARRIER)
         storer.store()
         return code.finish("tiles", self.threads)

@@ -17,6 +17,7 @@ from restride._codegen.lower.gpu.drawn_cells import drawn_cell_schedule
 from restride._codegen.lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.kernel import GpuTileKernel
+from restride._codegen.lower.gpu.regroup import regroup_arguments
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
 from restride._codegen.lower.gpu.tiles import (
@@ -185,7 +186,11 @@ def _schedule_of(
             Unravel("store", rank_class(len(store_rows), 4), is_small=True),
             Unravel("run", rank_class(len(tile.run), 2 if words.are_regular else 4), is_small=True),
             words,
+            is_swizzled=not tile.regrouping,
         ),
+        regrouping=Unravel("regroup", rank_class(len(tile.regrouping), 2), is_small=True)
+        if tile.regrouping
+        else None,
     )
     arguments = indexing.origin_arguments(nest.origin, key.tracks) | indexing.limit_arguments(
         (*nest.valid, *exists)
@@ -196,9 +201,14 @@ def _schedule_of(
     arguments |= _fetch_arguments(key, tile, exists) | _store_arguments(
         key, tile, exists, store_rows, target.costs
     )
+    if key.regrouping:
+        arguments |= regroup_arguments(key.regrouping, tile.regrouping, rule.src.size, tile.regrouped_at)
     shape = " x ".join(map(str, reversed(tile.extents))) or "1"
     kind = "whole" if words.are_whole else "overlapping" if tile.overlap else "shifted"
-    summary = f"{tiles} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
+    summary = (
+        f"{tiles} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
+        + ", regrouped" * bool(tile.regrouping)
+    )
     return Schedule(key, arguments, tiles, summary, runs=_runs(tile))
 
 
@@ -301,7 +311,7 @@ def _fetch_arguments(key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound]
 def _store_arguments(
     key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop], costs: GpuCosts
 ) -> Arguments:
-    row_loops, run_loops, pattern = key.storing
+    row_loops, run_loops, pattern, _ = key.storing
     row_count = math.prod(loop.extent for loop in rows)
     spread = best_spread(tile, rows, pattern, costs, is_image=bool(key.channels[1]))
 

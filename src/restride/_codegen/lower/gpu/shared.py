@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 
 from restride._base.dtypes import Packing
-from restride._codegen.ir import I32, U32, Builder, Expr, Op, Type, const, intrinsic, vector
+from restride._codegen.ir import I32, U32, U64, Builder, Expr, Op, Type, const, intrinsic, select, vector
 from restride._codegen.lower.bits import join_bits, split_bits, word_type
 from restride._codegen.lower.surfaces import WORD_BYTES
 
@@ -18,6 +19,9 @@ UNSWIZZLED = 24
 
 _WORD = word_type(WORD_BYTES)
 
+Place = Callable[[Expr], Expr]
+"""Where a byte of the tile lies in shared memory."""
+
 
 class Stage:
     def __init__(self, code: Builder, size: int, threads: int, index_type: Type, packing: Packing) -> None:
@@ -28,6 +32,22 @@ class Stage:
 
     def load(self, place: Expr, word: Type) -> Expr:
         return self._code.let(self._memory.load(place, word))
+
+    def load_sliding(self, byte: Expr, element: Type, count: int, place: Place) -> list[Expr]:
+        """Neighbours from any byte on, shifted out of the aligned words around them. It may read a word too many."""
+        size = count * element.size
+        width = min(size, WORD_BYTES)
+        loaded = [
+            self.load(place((byte & -width) + at), word_type(width)) for at in range(0, size + 1, width)
+        ]
+        lanes = [lane for each in loaded for lane in split_bits(each, 32)]
+        for step in (2, 1):
+            if 4 * step < width:
+                moves = (byte & 4 * step).differs(0)
+                lanes = [select(moves, far, near) for near, far in zip(lanes, lanes[step:], strict=False)]
+        shift = (byte & 3).to(U64) * 8
+        shifted = [(join_bits(pair) >> shift).to(U32) for pair in itertools.pairwise(lanes)]
+        return [each for lane in shifted for each in split_bits(lane, element.bits)]
 
     def store(self, place: Expr, word: Expr) -> None:
         self._code.store(self._memory, place, word)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from restride._codegen.ir import I32, U8, U32, U64, Builder, Expr, const, maximum, minimum, select
+from restride._codegen.ir import I32, U8, U32, Builder, Expr, const, maximum, minimum, select
 from restride._codegen.lower import indexing
-from restride._codegen.lower.bits import elements_from, elements_of, join_bits, split_bits, word_of, word_type
+from restride._codegen.lower.bits import elements_from, elements_of, word_of, word_type
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.frames.drawer import Drawer
-from restride._codegen.lower.gpu.shared import STAGE, UNSWIZZLED, RowRecords, Stage, Table
+from restride._codegen.lower.gpu.shared import STAGE, UNSWIZZLED, Place, RowRecords, Stage, Table
 from restride._codegen.lower.indexing import Divisor, Position, Unravel
-from restride._codegen.lower.surfaces import WORD_BYTES, Surface
+from restride._codegen.lower.surfaces import Surface
 from restride._describe.nest import DST
 
 WORDS_SIDE_BY_SIDE = Divisor("store_side_by_side", is_small=True)
@@ -23,9 +22,6 @@ MAX_PERIOD = 448
 """A run repeats its pattern with each step of its last loop. A table holds one period and a word more."""
 ALONG_RUN = "cut0"
 """Where tiles overlap, this counter says how far along the run a tile is."""
-
-Place = Callable[[Expr], Expr]
-"""Where a byte of the tile lies in shared memory."""
 
 
 class WordPattern(NamedTuple):
@@ -66,6 +62,7 @@ class Storing(NamedTuple):
     rows: Unravel
     run: Unravel
     words: WordPattern
+    is_swizzled: bool = True
 
 
 class Storer:
@@ -87,6 +84,7 @@ class Storer:
         self._rows, self._slots = RowRecords(code, stage.threads), RowRecords(code, 1)
         self._safe_offsets: dict[tuple[Expr, ...], Expr] = {}
         self._tables: dict[str, Table] = {}
+        self._place: Place = stage.swizzled if key.is_swizzled else lambda byte: byte
         self.row_count = self._small(ROWS.name)
 
     def _small(self, name: str) -> Expr:
@@ -159,7 +157,7 @@ class Storer:
         code, stage, words = self._code, self._stage, self._key.words
         slots = {"words": self._small("store_slots")} if words.are_whole else self._slots.read(const(0, I32))
         if words.slides or self._per_word // words.unit // words.depth <= 2:
-            self._store_words(slots["words"], stage.swizzled)
+            self._store_words(slots["words"], self._place)
         else:
             with code.when(self._small("swizzle").equals(UNSWIZZLED)):
                 self._store_words(slots["words"], lambda byte: byte)
@@ -189,7 +187,8 @@ class Storer:
             positions = [{**at, track: constants[each]} for at, each in zip(positions, offsets, strict=True)]
         padding = words.padding or [None] * self._per_word
         if words.slides:
-            elements = self._read_sliding(positions[0], place)
+            byte = self._staged_byte(positions[0], 1)
+            elements = self._stage.load_sliding(byte, self._body.src_type, self._per_word, place)
         else:
             count, elements = words.unit * words.depth, []
             for at in range(0, self._per_word, words.unit):
@@ -225,7 +224,7 @@ class Storer:
             values = []
             for offset in range(per_byte):
                 position = self._positions(row, minimum(first + offset, end - 1) if offset else first, 1)[0]
-                value = self._value(self._read(position, 1, self._stage.swizzled)[0], position)
+                value = self._value(self._read(position, 1, self._place)[0], position)
                 values.append(select(first + offset < end, value, 0) if offset else value)
             self._write(row[DST], first, values)
 
@@ -270,31 +269,17 @@ class Storer:
     def _read(self, position: Position, count: int, place: Place, *, is_data: bool = False) -> list[Expr]:
         stage, element = self._stage, self._body.src_type
         size = count * element.size >> stage.packing.shift
-        byte = position[STAGE] >> stage.packing.shift
-        if self._valid and not is_data:
-            # Padding may point anywhere.
-            byte = minimum(byte.view(U32), stage.size - max(size, 1)).view(I32)
+        byte = (
+            position[STAGE] >> stage.packing.shift if is_data else self._staged_byte(position, max(size, 1))
+        )
         if not size:
             return elements_from(stage.load(place(byte), U8), position[STAGE], count, stage.packing)
         return elements_of(stage.load(place(byte), word_type(size)), element, stage.packing)
 
-    def _read_sliding(self, position: Position, place: Place) -> list[Expr]:
-        stage, element, byte = self._stage, self._body.src_type, position[STAGE]
-        size = self._per_word * element.size
-        width = min(size, WORD_BYTES)
-        if self._valid:
-            byte = minimum(byte.view(U32), stage.size - 1).view(I32)
-        loaded = [
-            stage.load(place((byte & -width) + at), word_type(width)) for at in range(0, size + 1, width)
-        ]
-        lanes = [lane for each in loaded for lane in split_bits(each, 32)]
-        for step in (2, 1):
-            if 4 * step < width:
-                moves = (byte & 4 * step).differs(0)
-                lanes = [select(moves, far, near) for near, far in zip(lanes, lanes[step:], strict=False)]
-        shift = (byte & 3).to(U64) * 8
-        shifted = [(join_bits(pair) >> shift).to(U32) for pair in itertools.pairwise(lanes)]
-        return [each for lane in shifted for each in split_bits(lane, element.bits)]
+    def _staged_byte(self, position: Position, size: int) -> Expr:
+        """Padding may point anywhere."""
+        byte = position[STAGE] >> self._stage.packing.shift
+        return minimum(byte.view(U32), self._stage.size - size).view(I32) if self._valid else byte
 
     def _value(self, element: Expr, position: Position, is_padding: bool | None = None) -> Expr:
         if is_padding:

@@ -69,8 +69,9 @@ class GroupLimits(NamedTuple):
     """The length of a word in the source and in the destination, in the units of the nest's offsets."""
     fetch_turns: int
     stage_bytes: int
-    stage_beside_tables: int
-    """What is left of that for a tile whose words are irregular."""
+    room: int
+    """For the stage and the tables together."""
+    table_bytes: int
     costs: GpuCosts
 
     @classmethod
@@ -83,21 +84,21 @@ class GroupLimits(NamedTuple):
         turns = max(knobs.words * WORD_BYTES // src_word + (not rule.loader), 1)
         others, entries = len(nest.valid) + len(rule.tracks), table_length(words[1] // rule.dst.size)
         room = target.shared_bytes - (knobs.threads * (3 + others // 2) + 1) * WORD_BYTES
-        alone, beside_tables = (
-            round_down(min(knobs.threads * turns * src_word, each), BANK_BYTES)
-            for each in (room, room - entries * (4 + 8 * others))
-        )
-        return cls(knobs.threads, words, turns, alone, beside_tables, target.costs)
+        stage_bytes = round_down(min(knobs.threads * turns * src_word, room), BANK_BYTES)
+        return cls(knobs.threads, words, turns, stage_bytes, room, entries * (4 + 8 * others), target.costs)
 
     def stage_for(self, tile: Geometry) -> int:
-        return self.stage_bytes if tile.words_are_regular else min(self.stage_bytes, self.stage_beside_tables)
+        room = self.room - (
+            WORD_BYTES if tile.regrouping else 0 if tile.words_are_regular else self.table_bytes
+        )
+        return round_down(min(self.stage_bytes * (2 if tile.regrouping else 1), room), BANK_BYTES)
 
     def holds(self, tile: Geometry) -> bool:
         staged = ceil_div(tile.stage_bytes, tile.rule.src_packing.per_byte)
         return (
             max(tile.fetch_row_count, tile.store_row_count) <= self.threads
             and tile.fetch_slots <= self.threads * self.fetch_turns
-            and (staged <= min(self.stage_bytes, self.stage_beside_tables) or staged <= self.stage_for(tile))
+            and staged <= self.stage_for(tile)
         )
 
 
@@ -109,13 +110,14 @@ def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) ->
     def fitting(extents: Extents) -> Geometry | None:
         if math.prod(extents) > capacity:
             return None
-        tile = Geometry(nest, rule, extents, limits.words)
+        tile = Geometry(nest, rule, extents, limits.words).regrouped()
         return tile if limits.holds(tile) else None
 
     @cache
     def overlapping(extents: Extents) -> Geometry | None:
         tile = fitting(extents)
         tile = tile and tile.overlapping()
+        tile = tile and tile.regrouped()
         return tile if tile and limits.holds(tile) else None
 
     lengths = [length for length in _RUN_LENGTHS if length <= capacity]
@@ -172,6 +174,7 @@ def _cost(tile: Geometry, costs: GpuCosts) -> float:
     table = 0 if tile.words_are_regular else costs.table_entry * tile.run_spacings[-1]
     per_tile = costs.tile + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
     reads = costs.shared_read / (tile.per_word // 2 if tile.words_slide else math.prod(tile.read_together(4)))
+    reads += costs.shared_read * bool(tile.regrouping)
     return tiles * per_tile + tile.nest.positions * reads
 
 
