@@ -45,7 +45,7 @@ from restride._runtime import tuned
 from restride._runtime.arrays import ArrayType, Library, View, library_of
 from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._runtime.opencl.limits import channel_for
-from restride._runtime.tuning.search import read_level
+from restride._runtime.tuned import read_level
 
 
 class Options(NamedTuple):

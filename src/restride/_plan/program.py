@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride._base.lazy import lazy
+from restride._base.setting_up import setting_up
 from restride._base.symbols import is_open
 from restride._describe.job import ALARM, BAD_ID, Job, NewArray
 from restride._describe.nest import DST, SRC
@@ -24,7 +25,6 @@ from restride._plan.task import Task, Types
 from restride._runtime.arrays import ArrayType, Device, Library, default_library
 from restride._runtime.host import ALIGNED_FROM_BYTES, LINE_BYTES, address_of_bytes
 from restride._runtime.launch import NOWHERE, Loaded, Location
-from restride._runtime.tuning.conversions import tune
 
 Route = Direct | Mapped | Crossing
 
@@ -95,9 +95,7 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
     }
     linker = Linker(types)
     route, summary = _route(job, linker, gpu)
-    # A crossing has a kernel on each side for each shape of chunk. Most chunks have the first shape.
-    tunable = [loaded for loaded in linker.loaded[:2] if loaded.work.rule.fill_bounds is None]
-    if any([tune(loaded, task.tune) for loaded in tunable]):  # noqa: C419
+    if task.tune != "none" and _tune(linker, task.tune):
         route, summary = _route(job, linker := Linker(types), gpu)
 
     constants = {
@@ -128,6 +126,15 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
         sum(each.work.traffic for each in job.passes),
         job.id_extents,
     )
+
+
+def _tune(linker: Linker, level: str) -> bool:
+    """Whether there is a new result to load."""
+    with setting_up:
+        from restride._runtime.tuning.conversions import tune
+    # A crossing has a kernel on each side for each shape of chunk. Most chunks have the first shape.
+    tunable = [loaded for loaded in linker.loaded[:2] if loaded.work.rule.fill_bounds is None]
+    return any([tune(loaded, level) for loaded in tunable])  # noqa: C419
 
 
 def _allocation(name: str, array: NewArray, device: Device, library: Library) -> tuple[NewMemory, ArrayType]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from restride._base.errors import ArgumentError
 from restride._base.recent import Recent
 from restride._base.symbols import hint
 from restride._describe.placement import Placement
@@ -17,6 +18,12 @@ LEVELS = ("none", "fast", "normal", "wide", "heavy")
 NEAR = 2
 """A result serves other sizes of its conversion if no extent differs by more than this factor."""
 _MAX_TEXT, _MAX_NUMBERS = 4096, 256
+
+
+def read_level(name: str, given: object) -> str:
+    if not isinstance(given, str) or given not in LEVELS:
+        raise ArgumentError(f"{name} is {given!r}; choose from {', '.join(map(repr, LEVELS))}")
+    return given
 
 
 class Result(NamedTuple):

@@ -1,19 +1,18 @@
-"""From Work and a Target to a schedule: a kernel's key, and its arguments as they follow from extents and strides."""
+"""From Work and a Target to a schedule: a kernel's key, and its arguments as they follow from extents and strides.
+
+A process's first call would take twice as long to import all schedules as to run, so most are imported when needed.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from restride._base.setting_up import setting_up
 from restride._codegen.lower.cpu.open_schedule import open_schedule
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
-from restride._codegen.lower.frames.canvas import is_canvas
-from restride._codegen.lower.frames.schedules import canvas_schedule
 from restride._codegen.lower.gather import gather_schedule
-from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
-from restride._codegen.lower.indexed import indexed_schedule
-from restride._codegen.lower.records import SweepWork
-from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule
+from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule, SweepWork
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
 from restride._codegen.lower.teams import can_store_codes, team_schedule
 from restride._codegen.target import CpuTarget, Target
@@ -24,7 +23,7 @@ from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
     "TABLES",
-    "WORD_BYTES", "Channel", "CpuKnobs", "GpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
+    "WORD_BYTES", "Channel", "CpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
     "Schedule", "Surfaces", "can_store_codes", "lower", "with_fill_bounds",
 ]  # fmt: skip
 
@@ -37,8 +36,14 @@ def lower(
     """`knobs` are those that the tuner would have otherwise than their defaults."""
     if isinstance(work, SweepWork):
         return work.sweep.schedule(work.extents, target, surfaces.dst_alignment)
-    if _is_painted(work, target):
-        return canvas_schedule(work, surfaces, target)
+    if isinstance(loader := work.rule.loader, (Sampling, Resampling)):
+        with setting_up:
+            from restride._codegen.lower.frames import canvas, schedules
+        # Pictures with records are always described with a canvas as their destination.
+        if loader.frames.has_records or (
+            isinstance(target, CpuTarget) and work.nest.is_open and canvas.is_canvas(work)
+        ):
+            return schedules.canvas_schedule(work, surfaces, target)
     # Tiles are filled with one value, so only the gather can pad each block with its own.
     work = with_fill_bounds(work)
     if isinstance(work, ScalingWork):
@@ -46,11 +51,15 @@ def lower(
         assert teams, "codes that teams cannot store are described as a pass of their own"
         return teams
     if work.indexes:
+        with setting_up:
+            from restride._codegen.lower.indexed import indexed_schedule
         return indexed_schedule(work, target, surfaces)
     if work.rule.fill_bounds is not None:
         threads = 0 if isinstance(target, CpuTarget) else min(_GATHERING_THREADS, target.max_threads)
         return gather_schedule(work, target.native, surfaces, threads)
     if not isinstance(target, CpuTarget):
+        with setting_up:
+            from restride._codegen.lower.gpu.schedule import GpuKnobs, gpu_schedule
         schedule = gpu_schedule(work, surfaces, target, GpuKnobs.from_changes(knobs))
     elif work.nest.is_open:
         return replace(open_schedule(work, target), max_threads=CpuKnobs.from_changes(knobs).max_threads)
@@ -64,13 +73,3 @@ def with_fill_bounds(work: Work) -> Work:
     if work.rule.fill_bounds is None:
         return work
     return replace(work, rule=replace(work.rule, fill_bounds=work.valid_counters(work.inputs[FILL].axes)))
-
-
-def _is_painted(work: Work, target: Target) -> bool:
-    """Pictures with records are always described with a canvas as their destination."""
-    loader = work.rule.loader
-    if not isinstance(loader, (Sampling, Resampling)):
-        return False
-    return loader.frames.has_records or (
-        isinstance(target, CpuTarget) and work.nest.is_open and is_canvas(work)
-    )

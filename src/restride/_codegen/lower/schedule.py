@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from restride._codegen.ir import Kernel
+from restride._describe.work import Work
+
+if TYPE_CHECKING:
+    from restride._codegen.lower.records.sweep import Extents, Sweep
 
 TABLES = "tables_address"
 
@@ -36,3 +40,11 @@ class Schedule:
     """On a CPU, if fewer than all."""
     runs: tuple[int, int] = (0, 0)
     """On a GPU, the length of a tile's runs in the source and in the destination."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SweepWork(Work):
+    """A pass that is no nest of loops. Its placements are of one element, and its rule only names its dtypes."""
+
+    sweep: Sweep
+    extents: Extents

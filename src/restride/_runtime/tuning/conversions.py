@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from restride._base.arithmetic import round_down
-from restride._codegen.lower import CpuKnobs, GpuKnobs, Image
+from restride._codegen.lower import CpuKnobs, Image
+from restride._codegen.lower.gpu.schedule import GpuKnobs
 from restride._codegen.lower.knobs import Knobs
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import Placement
@@ -24,8 +25,8 @@ from restride._runtime.tuning.search import EFFORTS, Trial, Winner, search
 
 def tune(loaded: Loaded, level: str) -> bool:
     """Search, unless that has been done as thoroughly. Says whether there is a new result for loading to use."""
-    known = None if level == "none" else stored_result(loaded)
-    if level == "none" or (known and known.is_as_thorough_as(level)):
+    known = stored_result(loaded)
+    if known and known.is_as_thorough_as(level):
         return False
     device, work, surfaces = loaded.device, loaded.work, loaded.surfaces
     if device:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from restride._base.errors import ArgumentError, DeviceError
+from restride._base.errors import DeviceError
 from restride._runtime.tuned import LEVELS
 
 _Choice = TypeVar("_Choice")
@@ -44,12 +44,6 @@ def reporting(progress: Progress) -> Iterator[list[Winner[Any]]]:
         yield winners
     finally:
         _listener.reset(token)
-
-
-def read_level(name: str, given: object) -> str:
-    if not isinstance(given, str) or given not in LEVELS:
-        raise ArgumentError(f"{name} is {given!r}; choose from {', '.join(map(repr, LEVELS))}")
-    return given
 
 
 class Trial(NamedTuple):

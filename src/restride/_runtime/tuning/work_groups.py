@@ -15,7 +15,8 @@ from restride._runtime.devices import device_of_queue
 from restride._runtime.opencl.device import OpenCl
 from restride._runtime.opencl.driver import as_our_errors
 from restride._runtime.opencl.queue import OpenClQueue
-from restride._runtime.tuning.search import EFFORTS, Effort, Trial, read_level, search
+from restride._runtime.tuned import read_level
+from restride._runtime.tuning.search import EFFORTS, Effort, Trial, search
 
 Size = tuple[int, ...]
 

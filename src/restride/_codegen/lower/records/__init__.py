@@ -20,7 +20,8 @@ from restride._codegen.lower.records.maths import (
 )
 from restride._codegen.lower.records.measuring import Peaks
 from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
-from restride._codegen.lower.records.sweep import USUAL_GROUPS, Extents, Sweep, SweepWork
+from restride._codegen.lower.records.sweep import USUAL_GROUPS, Extents, Sweep
+from restride._codegen.lower.schedule import SweepWork
 
 __all__ = [
     "AHEAD", "CODE_FIELDS", "EXPERT", "FAULT", "GROUP", "TABLE", "USUAL_GROUPS",

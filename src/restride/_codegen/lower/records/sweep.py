@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from restride._base.arithmetic import ceil_div
@@ -13,7 +12,6 @@ from restride._codegen.ir import I32, Builder, Expr, Kernel, Op, Type, intrinsic
 from restride._codegen.lower.indexing import Divisor, index_type_up_to
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.target import CpuTarget, Native, Target
-from restride._describe.work import Work
 
 UNITS_PER_ROW, OUTPUTS = Divisor("row_units"), Divisor("outputs")
 NEW = "new_"
@@ -76,14 +74,6 @@ class Sweep(Protocol):
     """What a pass does, on any device."""
 
     def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule: ...
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SweepWork(Work):
-    """A pass that is no nest of loops. Its placements are of one element, and its rule only names its dtypes."""
-
-    sweep: Sweep
-    extents: Extents
 
 
 class SpanWriter(Protocol):
