@@ -42,8 +42,8 @@ class Op(StrEnum):
     HALF_TO_FLOAT = auto()
     FLOAT_TO_HALF = auto()
     FLOAT_TO_BFLOAT = auto()
-    FLOAT_TO_E4M3 = auto()
-    """Saturated, in the low byte of a uint16."""
+    FLOATS_TO_E4M3 = auto()
+    """Two of them, saturated, to the low and the high byte of a uint16."""
     ROUND_TO_SHORT = auto()
     """To the nearest int16, clamped; NaN gives 0."""
     ROUND_TO_INT8 = auto()

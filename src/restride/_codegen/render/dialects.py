@@ -36,11 +36,11 @@ class Dialect(NamedTuple):
     """By an operation, its operand and its result: a function that stands for it, and its definition."""
 
 
-def _cuda_cast(name: Op, result: str, argument: str, instruction: str, operands: str = "%0, %1") -> str:
+def _cuda_cast(name: Op, result: str, argument: str, instruction: str) -> str:
     registers = {"float": "f", "unsigned short": "h", "short": "h"}
     return (
         f"__device__ inline {result} {name}({argument} x) {{\n"
-        f'  {result} y; asm("{instruction} {operands};" : "={registers[result]}"(y) : "{registers[argument]}"(x));\n'
+        f'  {result} y; asm("{instruction} %0, %1;" : "={registers[result]}"(y) : "{registers[argument]}"(x));\n'
         "  return y;\n}"
     )
 
@@ -86,8 +86,10 @@ CUDA = Dialect(
         Op.ROUND_TO_INT8: _cuda_cast(Op.ROUND_TO_INT8, "short", "float", "cvt.rni.s8.f32"),
         Op.ROUND_TO_UINT8: _cuda_cast(Op.ROUND_TO_UINT8, "short", "float", "cvt.rni.u8.f32"),
         Op.FLOAT_TO_BFLOAT: _cuda_cast(Op.FLOAT_TO_BFLOAT, "unsigned short", "float", "cvt.rn.bf16.f32"),
-        Op.FLOAT_TO_E4M3: _cuda_cast(
-            Op.FLOAT_TO_E4M3, "unsigned short", "float", "cvt.rn.satfinite.e4m3x2.f32", "%0, 0f00000000, %1"
+        Op.FLOATS_TO_E4M3: (
+            "__device__ inline unsigned short floats_to_e4m3(float low, float high) {\n"
+            '  unsigned short y; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(y) : "f"(high), "f"(low));\n'
+            "  return y;\n}"
         ),
     },
 )

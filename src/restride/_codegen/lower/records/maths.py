@@ -126,8 +126,8 @@ class Maths(NamedTuple):
 
     def float_code(self, value: Expr, dtype: DType) -> Expr:
         """The code of a small float, saturated. It is quicker than a cast, since there is no NaN to keep."""
-        if dtype == E4M3 and Op.FLOAT_TO_E4M3 in self.native:
-            return intrinsic(Op.FLOAT_TO_E4M3, U16, value).to(I32)
+        if dtype == E4M3 and Op.FLOATS_TO_E4M3 in self.native:
+            return intrinsic(Op.FLOATS_TO_E4M3, U16, value, const(0, F32)).to(I32)
         if dtype == E2M1:
             code = self.e2m1_code(self.magnitude(value))
         else:

@@ -55,7 +55,7 @@ class Team(NamedTuple):
     spacing: int = 1
     """From a thread to the next of its team. Teams interleave if the source's neighbours are in different blocks."""
     holds_block: bool = False
-    """One round of turns takes it all, so it is read only once."""
+    """One round of turns takes all of its runs, which are then read only once."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,13 @@ class _TeamWriter:
                 position[lookup.array] = lookup.apply(code, position)
             return _Turn(position, is_own)
 
-        with code.loop(block.first, block.stop, team.size * team.turns) as first:
+        step = team.size * team.turns
+        with (
+            code.when(block.first < block.stop)
+            if team.holds_block
+            else code.loop(block.first, block.stop, step) as counter
+        ):
+            first = block.first if counter is None else counter
             later = (first + index * team.size for index in range(1, team.turns))
             yield [
                 turn(first, const(1, BOOL)),

@@ -63,6 +63,7 @@ class RunSide(NamedTuple):
         return [element for word in words for element in elements_of(word, self.element, self.packing)]
 
     def store(self, code: Builder, memory: Memory, start: Expr, elements: Sequence[Expr]) -> None:
+        """On a GPU, neighbouring elements may have been joined already."""
         if not self.word_bytes:
             whole = elements[0].spread(self.lanes)
             words = (

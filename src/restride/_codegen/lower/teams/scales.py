@@ -9,8 +9,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32
-from restride._codegen.ir import F32, I32, U32, Builder, Expr, Op, const, intrinsic, maximum, select, uint
+from restride._base.dtypes import BFLOAT16, DTYPES, E4M3, FLOAT16, FLOAT32
+from restride._codegen.ir import (
+    F32,
+    I32,
+    U16,
+    U32,
+    Builder,
+    Expr,
+    Op,
+    const,
+    intrinsic,
+    maximum,
+    select,
+    uint,
+)
 from restride._codegen.lower.casts import decode, encode, stored_bits, swap_bytes, to_float, to_integer
 from restride._codegen.lower.quantise import divide, rounded, saturated
 from restride._codegen.lower.records import Maths
@@ -93,12 +106,21 @@ class Scaler:
         return (scale >= _ORDINARY[0]) & (scale <= _ORDINARY[1])
 
     def quick_codes(self, elements: Sequence[Expr], found: BlockScale, inverse: Expr) -> list[Expr]:
-        """The same as the rule gives, for an ordinary scale. All values are then finite, and in range."""
+        """The same as the rule gives, for an ordinary scale. All values are then finite, and in range.
+
+        Two codes may come as one piece.
+        """
         dtype = self._rule.dst
         quotients = [_quotient(self._value(stored), found.scale, inverse) for stored in elements]
         if dtype.is_integer:
             wholes = (rounded(each, found.zero_point.to(I32)) for each in quotients)
-            return [stored_bits(saturated(each, dtype, self._vector_bytes), dtype) for each in wholes]
+            # Only a rounded zero point can push a code out of range, but a CPU clamps for free as it narrows.
+            if self._vector_bytes or not self._is_symmetric:
+                wholes = (saturated(each, dtype, self._vector_bytes) for each in wholes)
+            return [stored_bits(each, dtype) for each in wholes]
+        if dtype == E4M3 and Op.FLOATS_TO_E4M3 in self._native and len(quotients) > 1:
+            pairs = zip(quotients[::2], quotients[1::2], strict=True)
+            return [intrinsic(Op.FLOATS_TO_E4M3, U16, *pair) for pair in pairs]
         if dtype.has_negative_zero:
             return [stored_bits(Maths(self._native).float_code(each, dtype), dtype) for each in quotients]
         return [encode(each, dtype, self._native, toward_zero=False, saturate=True) for each in quotients]

@@ -203,4 +203,4 @@ def _team(target: Target, runs: int, *, pools: bool, interleaves: bool) -> Team:
     size = min(power_of_two_from(ceil_div(hint(runs), turns)), largest, allowed)
     if pools and interleaves:
         return Team(size, turns, allowed, allowed // size, runs <= size * turns)
-    return Team(size, turns, min(max(size, _FEWEST_THREADS), allowed), 1, pools and runs <= size * turns)
+    return Team(size, turns, min(max(size, _FEWEST_THREADS), allowed), 1, not pools or runs <= size * turns)
