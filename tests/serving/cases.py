@@ -290,3 +290,33 @@ def check_random_scales(seed, backend, most_elements=30_000):
         oracle.assert_same(
             np.atleast_1d(outs[name].read() if name in outs else backend.get(array)), np.atleast_1d(answer)
         )
+
+
+def check_stream(seed, backend, calls=12):
+    """One kind of call with ever new extents, so that most take a program that was made for others."""
+    draw, rng = random.Random(seed), np.random.default_rng(seed)
+    src, dst = draw.choices(["THD", "HTD", "DHT", "TH4tD", "THD4t8d", "THD16t"], k=2)
+    block = draw.choice([{"T": 1, "H": 1}, {"T": 1}, {"D": 1}, {"T": 1, "D": 32}, {}])
+    dtype, changing = draw.choice(["int8", "uint4", *FLOAT_CODES]), draw.sample("THD", draw.randint(1, 3))
+    symmetric, sizes = dtype in FLOAT_CODES or draw.random() < 0.5, {"T": 32, "H": 4, "D": 128}
+    for _ in range(calls):
+        sizes |= {axis: draw.choice(EXTENTS) for axis in changing}
+        logical = rng.standard_normal(list(sizes.values())).astype(np.float16)
+        x = Placed(backend, rs.convert(logical, "THD", src)).array
+        codes, quant = rs.quantize(x, src, dst, dtype=dtype, block=block, symmetric=symmetric, sizes=sizes)
+        scales, zero_points = scales_of(logical, list("THD"), block, dtype, symmetric)
+        oracle.assert_same(np.atleast_1d(backend.get(quant.scale)), np.atleast_1d(scales))
+        expected = rs.convert(
+            logical, "THD", rs.Format(dst, dtype, quant=rs.Quant(scales, zero_points, block))
+        )
+        oracle.assert_same(backend.get(codes), expected)
+
+        count, cache = draw.randint(1, sizes["T"]), Placed(backend, rs.convert(logical, "THD", dst))
+        ids, slots = rng.integers(0, sizes["T"], count), np.int64(_slots(draw, count, sizes["T"]))
+        index, out_index = {"T": backend.put(ids)}, {"T": backend.put(slots)}
+        gathered = rs.convert(x, src, dst, index=index, sizes=sizes)
+        oracle.assert_same(backend.get(gathered), rs.convert(logical[ids], "THD", dst))
+        rs.convert(x, src, dst, index=index, out=cache.array, out_index=out_index, sizes=sizes)
+        oracle.assert_same(
+            cache.read(), rs.convert(scattered(logical[ids], logical, "THD", {"T": slots}), "THD", dst)
+        )

@@ -36,6 +36,12 @@ def test_as_built_for_an_older_x86(cpu, level, name):
         for_seeds(10, f"{name}, {level}", lambda seed: CHECKS[name](seed, cpu))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_streams_of_new_extents(backend):
+    for_seeds(3, f"streams on {backend.name}", lambda seed: cases.check_stream(seed, backend))
+
+
 def check_across_the_bus(gpu, seeds):
     with across_a_bus(gpu) as device, small_chunks(256):
         for seed in seeds:
@@ -51,7 +57,9 @@ def test_ids_between_host_and_device(gpu):
 def run_in_the_simulator(name):
     for seed in range(40):
         CHECKS[name](seed, simulator(), 4000)
-    if name == "ids":
+    if name == "scales":
+        cases.check_stream(1, simulator(), 4)
+    else:
         check_across_the_bus(simulator(), range(30))
         for layout in PAGE_LAYOUTS:
             check_pages(simulator(), layout)

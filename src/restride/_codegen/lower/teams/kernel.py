@@ -44,6 +44,7 @@ from restride._describe.scaling import Finding, Scaling
 PARTS = Divisor("block_parts")
 """With no scale to find, a large block is shared among teams."""
 _POOLED_AT_ONCE = 16
+_ALWAYS = const(1, BOOL)
 
 
 class Team(NamedTuple):
@@ -56,6 +57,8 @@ class Team(NamedTuple):
     """From a thread to the next of its team. Teams interleave if the source's neighbours are in different blocks."""
     holds_block: bool = False
     """One round of turns takes all of its runs, which are then read only once."""
+    is_full: bool = False
+    """Every turn has a run."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class _Block(NamedTuple):
     first: Expr
     stop: Expr
     """This thread's runs, by their numbers. There are none if the block is to be left alone."""
+    stores_scale: Expr
 
 
 class _Turn(NamedTuple):
@@ -102,32 +106,52 @@ class _Turn(NamedTuple):
 
 
 Convert = Callable[[Sequence[Expr], Position], list[Expr]]
+Held = Sequence[Sequence[Variable]]
+"""For each turn, the words that a GPU's thread keeps."""
 
 
 class _TeamWriter:
     def __init__(self, key: TeamKernel) -> None:
         self.key, self.code = key, Builder()
         self.src, self.dst = self.code.memory(SRC, "input"), self.code.memory(DST, "output")
+        is_symmetric = not key.scaling or key.scaling.is_symmetric
+        self.scaler = Scaler(self.code, key.rule, key.native, key.vector_bytes, is_symmetric=is_symmetric)
 
     def _number(self, name: str) -> Expr:
         return self.code.field(name, self.key.number_type)
 
     def kernel(self) -> Kernel:
-        code, key, (size, _, threads, spacing, _) = self.code, self.key, self.key.team
+        code, key, (size, _, threads, spacing, *_) = self.code, self.key, self.key.team
         if not threads:
-            with code.loop(*(parameter(name).to(key.number_type) for name in ("first", "last"))) as unit:
-                self._unit(unit, const(0, key.number_type), const(1, BOOL))
+            self._each_unit(*(parameter(name).to(key.number_type) for name in ("first", "last")))
             return code.finish("teams")
         group, thread = (intrinsic(op, I32).to(key.number_type) for op in (Op.GROUP, Op.THREAD))
         own = thread & spacing - 1 if spacing > 1 else thread >> size.bit_length() - 1
         unit, units = group * (threads // size) + own, self._number("units")
         # Teams past the end still come to the barriers.
-        self._unit(minimum(unit, units - 1), thread >> spacing.bit_length() - 1 & size - 1, unit < units)
+        self._work(
+            self._block(minimum(unit, units - 1), thread >> spacing.bit_length() - 1 & size - 1, unit < units)
+        )
         return code.finish("teams", threads)
 
-    def _unit(self, unit: Expr, member: Expr, is_real: Expr) -> None:
+    def _each_unit(self, first: Expr, last: Expr) -> None:
+        code, scaling = self.code, self.key.scaling
+        if not scaling or scaling.finding is not Finding.CODES:
+            with code.loop(first, last) as unit:
+                self._work(self._block(unit))
+            return
+        # The way to a scale is one long chain. A CPU follows the next block's while it makes this block's codes.
+        ahead = list(map(code.variable, self._scale(self._block(first))))
+        with code.loop(first, last) as unit:
+            found = BlockScale(*map(code.get, ahead))
+            with code.when(unit + 1 < last):
+                self._assign(ahead, self._scale(self._block(unit + 1)))
+            self._store_codes(self._block(unit), found)
+
+    def _block(self, unit: Expr, member: Expr | int = 0, is_real: Expr = _ALWAYS) -> _Block:
         code, key = self.code, self.key
         first, stop = const(0, key.number_type), self._number("block_runs")
+        is_leader = (first + member).equals(0)
         if not key.scaling:
             unit, part = PARTS.divmod(code, unit)
             first = part * self._number("part_runs")
@@ -137,15 +161,29 @@ class _TeamWriter:
         is_wanted = code.let(is_real & is_in_range)
         for value in start.values():
             code.let(value)
-        block = _Block(start, code.let(first + member), code.let(select(is_wanted, stop, 0)))
-        if key.scaling:
-            has_scale = is_wanted & indexing.within_bounds(code, start, key.outer_counters)
-            self._quantise(block, key.scaling, stores_scale=has_scale & member.equals(0))
-        else:
+        stores_scale = is_leader & is_wanted & indexing.within_bounds(code, start, key.outer_counters)
+        return _Block(start, code.let(first + member), code.let(select(is_wanted, stop, 0)), stores_scale)
+
+    def _work(self, block: _Block) -> None:
+        code, key = self.code, self.key
+        if not key.scaling:
             body = Body(code, key.rule, key.native, vector_bytes=key.vector_bytes)
             self._store(
                 block, body, lambda elements, position: [body(each, position, None) for each in elements]
             )
+        elif key.scaling.finding is Finding.EXTREMES:
+            extremes = self.scaler.extremes(self._largest_keys(block))
+            with code.when(block.stores_scale):
+                for index, extreme in enumerate(extremes):
+                    self._store_found(DST_SCALE, block.start[DST_SCALE] + index * F32.size, extreme)
+        elif key.scaling.finding is Finding.SCALES:
+            self._scale(block)
+        else:
+            held = [
+                list(map(code.variable, key.src.zeros()))
+                for _ in range(key.team.turns * key.team.holds_block)
+            ]
+            self._store_codes(block, self._scale(block, held), held)
 
     @contextmanager
     def _rounds(self, block: _Block) -> Iterator[list[_Turn]]:
@@ -167,8 +205,13 @@ class _TeamWriter:
             first = block.first if counter is None else counter
             later = (first + index * team.size for index in range(1, team.turns))
             yield [
-                turn(first, const(1, BOOL)),
-                *(turn(minimum(each, block.stop - 1), each < block.stop) for each in later),
+                turn(first, _ALWAYS),
+                *(
+                    turn(each, _ALWAYS)
+                    if team.is_full
+                    else turn(minimum(each, block.stop - 1), each < block.stop)
+                    for each in later
+                ),
             ]
 
     def _load(self, position: Position) -> list[Expr]:
@@ -184,9 +227,7 @@ class _TeamWriter:
         for variable, value in zip(variables, values, strict=True):
             self.code.set(variable, value)
 
-    def _store(
-        self, block: _Block, body: Body, convert: Convert, held: Sequence[Sequence[Variable]] = ()
-    ) -> None:
+    def _store(self, block: _Block, body: Body, convert: Convert, held: Held = ()) -> None:
         code, key = self.code, self.key
         with self._rounds(block) as turns:
             loaded = [list(map(code.get, each)) for each in held] or [
@@ -208,27 +249,17 @@ class _TeamWriter:
                                 code, self.dst, position[DST], key.dst.repeated(body.fill(position))
                             )
 
-    def _quantise(self, block: _Block, scaling: Scaling, stores_scale: Expr) -> None:
-        code, key = self.code, self.key
-        scaler = Scaler(code, key.rule, key.native, key.vector_bytes, is_symmetric=scaling.is_symmetric)
-        holds = key.team.holds_block and scaling.finding is Finding.CODES
-        held = [list(map(code.variable, key.src.zeros())) for _ in range(key.team.turns * holds)]
-        keys = self._largest_keys(block, scaler, held)
-        if scaling.finding is Finding.EXTREMES:
-            with code.when(stores_scale):
-                for index, extreme in enumerate(scaler.extremes(keys)):
-                    self._store_found(DST_SCALE, block.start[DST_SCALE] + index * F32.size, extreme)
-            return
-        found = scaler.fit(keys)
-        with code.when(stores_scale):
+    def _scale(self, block: _Block, held: Held = ()) -> BlockScale:
+        """Found and stored."""
+        found = self.scaler.fit(self._largest_keys(block, held))
+        with self.code.when(block.stores_scale):
             self._store_found(DST_SCALE, block.start[DST_SCALE], found.scale)
-            if not scaling.is_symmetric:
+            if not self.scaler.is_symmetric:
                 self._store_found(DST_ZERO_POINT, block.start[DST_ZERO_POINT], found.zero_point)
-        if scaling.finding is Finding.CODES:
-            self._store_codes(block, scaler, found, held)
+        return found
 
-    def _largest_keys(self, block: _Block, scaler: Scaler, held: Sequence[Sequence[Variable]]) -> list[Expr]:
-        code, key = self.code, self.key
+    def _largest_keys(self, block: _Block, held: Held = ()) -> list[Expr]:
+        code, key, scaler = self.code, self.key, self.scaler
         lanes = 1 if key.src.word_bytes else key.src.lanes
         maxima = [code.variable(floor.spread(lanes)) for floor in scaler.floors]
         with self._rounds(block) as turns:
@@ -245,7 +276,7 @@ class _TeamWriter:
 
     def _pooled(self, keys: list[Expr]) -> list[Expr]:
         """Each thread of a team gets the largest of all theirs. A large team takes two rounds."""
-        code, (size, _, threads, spacing, _) = self.code, self.key.team
+        code, (size, _, threads, spacing, *_) = self.code, self.key.team
         while size > 1:
             thread, stage = intrinsic(Op.THREAD, I32), code.memory("stage", "shared")
             starts = [code.reserve_shared(round_up(threads * U32.size, WORD_BYTES)) for _ in keys]
@@ -270,10 +301,8 @@ class _TeamWriter:
                 code.memory(name, "output"), offset + step, values.lane(lane).view(uint(values.type.bits))
             )
 
-    def _store_codes(
-        self, block: _Block, scaler: Scaler, found: BlockScale, held: Sequence[Sequence[Variable]]
-    ) -> None:
-        code, key = self.code, self.key
+    def _store_codes(self, block: _Block, found: BlockScale, held: Held = ()) -> None:
+        code, key, scaler = self.code, self.key, self.scaler
         known = {DST_SCALE: found.scale, DST_ZERO_POINT: found.zero_point, FILL: found.zero_point}
         body = Body(code, key.rule, key.native, vector_bytes=key.vector_bytes, known=known)
 

@@ -13,6 +13,7 @@ from restride._base.dtypes import BFLOAT16, DTYPES, E4M3, FLOAT16, FLOAT32
 from restride._codegen.ir import (
     F32,
     I32,
+    U8,
     U16,
     U32,
     Builder,
@@ -50,7 +51,7 @@ class Scaler:
         self, code: Builder, rule: Rule, native: Native, vector_bytes: int, *, is_symmetric: bool
     ) -> None:
         self._code, self._rule, self._native, self._vector_bytes = code, rule, native, vector_bytes
-        self._is_symmetric = is_symmetric
+        self.is_symmetric = is_symmetric
         # A vector holds twice as many halves as floats. A GPU's registers do not.
         keeps_halves = vector_bytes and rule.src in (FLOAT16, BFLOAT16) and not rule.swap_src
         self._compared = rule.src if keeps_halves else FLOAT32
@@ -63,12 +64,12 @@ class Scaler:
     @property
     def floors(self) -> list[Expr]:
         """The keys of 0."""
-        return [const(self._sign, uint(self._compared.bits))] * (1 if self._is_symmetric else 2)
+        return [const(self._sign, uint(self._compared.bits))] * (1 if self.is_symmetric else 2)
 
     def keys(self, stored: Expr) -> list[Expr]:
         """Integers that grow with the magnitude; or with how far it lies above 0, and below."""
         bits = self._value(stored).view(U32) if self._compared == FLOAT32 else stored
-        return [bits | self._sign] if self._is_symmetric else [bits ^ self._sign, bits]
+        return [bits | self._sign] if self.is_symmetric else [bits ^ self._sign, bits]
 
     def extremes(self, keys: Sequence[Expr]) -> list[Expr]:
         """As floats that would have the same keys."""
@@ -81,14 +82,14 @@ class Scaler:
         dtype, native, let = self._rule.dst, self._native, self._code.let
         reaches = [decode(key & self._sign - 1, self._compared, native) for key in keys]
         peak = decode(reduce_in_pairs(maximum, keys) & self._sign - 1, self._compared, native)
-        if self._is_symmetric:
+        if self.is_symmetric:
             length, levels = peak, largest_level(dtype)
         else:
             # In halves, since the sum may overflow.
             length, levels = reaches[0] * 0.5 + reaches[1] * 0.5, (dtype.highest - dtype.lowest) / 2
         scale = maximum(divide(length, const(levels, length.type), native), _SMALLEST_SCALE)
         scale = let(select(Maths.is_finite(peak), select(peak.equals(0.0), 1.0, scale), _NAN))
-        if self._is_symmetric:
+        if self.is_symmetric:
             return BlockScale(scale, const(middle_code(dtype), I32))
         steps = to_integer(divide(reaches[1], scale, native), DTYPES[f"uint{dtype.bits}"], toward_zero=False)
         return BlockScale(scale, let(decode(stored_bits(steps ^ -dtype.lowest, dtype), dtype, native)))
@@ -111,11 +112,14 @@ class Scaler:
         Two codes may come as one piece.
         """
         dtype = self._rule.dst
+        is_float8 = dtype.bits == 8 and dtype.kind == "float" and dtype.has_negative_zero
+        if is_float8 and self._vector_bytes and self._compared == self._rule.src and not self._rule.swap_src:
+            return [self._float8_by_magnitude(stored, found.scale, inverse) for stored in elements]
         quotients = [_quotient(self._value(stored), found.scale, inverse) for stored in elements]
         if dtype.is_integer:
             wholes = (rounded(each, found.zero_point.to(I32)) for each in quotients)
             # Only a rounded zero point can push a code out of range, but a CPU clamps for free as it narrows.
-            if self._vector_bytes or not self._is_symmetric:
+            if self._vector_bytes or not self.is_symmetric:
                 wholes = (saturated(each, dtype, self._vector_bytes) for each in wholes)
             return [stored_bits(each, dtype) for each in wholes]
         if dtype == E4M3 and Op.FLOATS_TO_E4M3 in self._native and len(quotients) > 1:
@@ -124,6 +128,19 @@ class Scaler:
         if dtype.has_negative_zero:
             return [stored_bits(Maths(self._native).float_code(each, dtype), dtype) for each in quotients]
         return [encode(each, dtype, self._native, toward_zero=False, saturate=True) for each in quotients]
+
+    def _float8_by_magnitude(self, stored: Expr, scale: Expr, inverse: Expr) -> Expr:
+        """As `Maths.float_code`, with a quarter fewer instructions: the sign and the bias wait for narrow lanes."""
+        dtype = self._rule.dst
+        dropped, smallest_normal = 23 - dtype.mantissa_bits, 128 - dtype.exponent_bias
+        steps = _quotient(self._value(stored & self._sign - 1), scale, inverse)
+        binade = maximum(steps.view(I32) & 0xFF << 23, smallest_normal << 23)
+        # Next to this multiple of the binade, floats are as far apart as its codes.
+        total = intrinsic(
+            Op.MULTIPLY_ADD, steps.type, binade.view(F32), const(1 << dropped, steps.type), steps
+        )
+        code = (total.view(I32) + (binade >> dropped)).to(U8) - (smallest_normal << dtype.mantissa_bits)
+        return code | (stored >> self._compared.bits - 8).to(U8) & 0x80
 
 
 def _quotient(value: Expr, scale: Expr, inverse: Expr) -> Expr:

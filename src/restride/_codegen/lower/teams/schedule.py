@@ -201,6 +201,7 @@ def _team(target: Target, runs: int, *, pools: bool, interleaves: bool) -> Team:
     turns = 4 if hint(runs) >= 2 * _WARP else 2 if hint(runs) >= 8 else 1
     largest = _WARP if not pools else _LARGEST_INTERLEAVED_TEAM if interleaves else _MOST_THREADS
     size = min(power_of_two_from(ceil_div(hint(runs), turns)), largest, allowed)
-    if pools and interleaves:
-        return Team(size, turns, allowed, allowed // size, runs <= size * turns)
-    return Team(size, turns, min(max(size, _FEWEST_THREADS), allowed), 1, not pools or runs <= size * turns)
+    threads = allowed if pools and interleaves else min(max(size, _FEWEST_THREADS), allowed)
+    spacing = threads // size if pools and interleaves else 1
+    is_full = hint(runs) % (size * turns) == 0 and runs % (size * turns) == 0
+    return Team(size, turns, threads, spacing, not pools or runs <= size * turns, is_full)
