@@ -84,6 +84,8 @@ class Choice(NamedTuple):
     lanes: int
     read: Read | None
     write: Write
+    spreads: bool = False
+    """The source is broadcast along the lanes, so nothing needs reading but one element for each row."""
 
 
 class Steps(NamedTuple):
@@ -159,11 +161,11 @@ class Arranger:
     def arrange(self, choice: Choice) -> Arrangement | None:
         """None if this shape of tile does not allow the choice."""
         rows, lanes, rule, empty = self.rows, self.lanes, self._rule, np.zeros(0, np.int64)
-        _, count, read, write = choice
+        _, count, read, write, spreads = choice
         if not (rows.valid.any() and lanes.valid.any()):
             return Arrangement(rows, lanes, empty.reshape(0, count), empty.reshape(0, write.rows), empty)
-        src_stride = (read.stride or 0 if read else 1) * rule.src.size
-        out_stride = write.is_dense * write.rows * rule.dst.size
+        src_stride = read.stride and read.stride * rule.src.size if read else 0 if spreads else rule.src.size
+        out_stride = write.rows * rule.dst.size if write.is_dense else None
         blocks = _blocks(lanes, self._stretches(src_stride, out_stride), count)
         if blocks is None or (groups := self._groups(write.rows)) is None:
             return None
@@ -189,10 +191,14 @@ def _chop(stretches: Stretches, width: int) -> Indices | None:
     return pieces
 
 
-def _even_stretches(lanes: Points, src_stride: int, out_stride: int) -> Stretches | None:
-    """Of the lanes with data, in which neighbours are so many bytes apart. A stride of 0 allows any distance."""
+def _even_stretches(lanes: Points, src_stride: int | None, out_stride: int | None) -> Stretches | None:
+    """Of the lanes with data, in which neighbours are so many bytes apart. None allows any distance."""
     strides = {SRC: src_stride, OUT: out_stride}
-    conditions = [np.diff(lanes[track][lanes.valid]) == stride for track, stride in strides.items() if stride]
+    conditions = [
+        np.diff(lanes[track][lanes.valid]) == stride
+        for track, stride in strides.items()
+        if stride is not None
+    ]
     return stretches_of(np.logical_and.reduce(conditions)) if conditions else None
 
 

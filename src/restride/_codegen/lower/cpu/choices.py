@@ -96,7 +96,8 @@ def _choices(
     # `near` spans the rows that a single 16-byte load would reach, and `reach` spans them all.
     near = int(offsets[np.searchsorted(offsets, offsets[0] + src_cell) - 1] - offsets[0]) + 1
     reach = int(offsets[-1] - offsets[0]) + 1
-    reads: list[Read | None] = [None] * (src_stride == 1)
+    spreads = src_stride == 0 and len(lanes) > 1
+    reads: list[Read | None] = [None] * (src_stride == 1 or spreads)
     if src_stride not in (0, 1) and abs(src_stride) < src_cell:
         reads.append(Read(min(abs(src_stride), reach), src_stride))
     if src_stride * rule.src.size in _BLOCK_BYTES and near == src_cell:
@@ -123,7 +124,7 @@ def _choices(
             if write.rows > dst_cell:
                 most = min(most, vector_bytes // rule.dst.size)
             yield from (
-                Choice(levels, count, read, write)
+                Choice(levels, count, read, write, spreads and not read)
                 for count in (128, 64, 32, 16, 8, 4, 2)
                 if narrowest <= count <= most
             )
@@ -131,7 +132,7 @@ def _choices(
 
 def _cycles(steps: Steps, choice: Choice, rule: Rule, target: CpuTarget) -> float:
     """A rough count of the cycles that a tile takes when its data is in the cache."""
-    (_, lanes, read, write), costs = choice, target.costs
+    (_, lanes, read, write, _), costs = choice, target.costs
     src_registers, dst_registers, float_registers = (
         max(1, lanes * size / target.vector_bytes) for size in (rule.src.size, rule.dst.size, 4)
     )

@@ -19,7 +19,7 @@ back over its neighbour: no load or store is masked, and none strays.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,6 +45,7 @@ from restride._codegen.lower.cpu.merge import Merger, Merging
 from restride._codegen.lower.cpu.pool import SCRATCH_HEADER_BYTES
 from restride._codegen.lower.cpu.table_rows import (
     FILLS,
+    IS_RAGGED,
     MERGE,
     OUT,
     RAW,
@@ -82,6 +83,8 @@ class CpuTileKernel:
     streams: bool
     """The destination is written past the cache."""
     slices: Slices | None = None
+    ragged: CpuTileKernel | None = None
+    """How to split and merge the tiles at the edges, if they are too narrow for this one's vectors."""
 
     @property
     def rule(self) -> Rule:
@@ -105,12 +108,12 @@ class CpuTileKernel:
         return tuple((SRC, lane) for lane in range(self.merging.lanes))
 
     def build(self) -> Kernel:
-        return _TileWriter(self).kernel()
+        return _TileWriter(self, Builder()).kernel()
 
 
 class _TileWriter:
-    def __init__(self, key: CpuTileKernel) -> None:
-        self.key, self.code = key, Builder()
+    def __init__(self, key: CpuTileKernel, code: Builder) -> None:
+        self.key, self.code = key, code
         side_by_side = dict.fromkeys(key.merging.adjacent_operands, key.merging.lanes)
         self.body = Body(self.code, key.rule, key.native, side_by_side, key.vector_bytes)
         self.tables = TableRows(self.code, key.entry)
@@ -124,18 +127,28 @@ class _TileWriter:
             out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
             if key.rule.has(FILL) and not key.rule.drawing:
                 self._fill(shape, out)
-            source, merger = self._source(shape, tile), self._merger(tile, following, out)
-            with code.loop(0, code.let(shape["strips"])) as strip:
-                if key.read:
-                    with self._strip(shape, SPLIT, strip, key.split_columns, source) as step:
-                        self._split(key.read, *step)
-                rows = self._stage if key.read else source
-                with self._strip(shape, MERGE, strip, key.merging.columns, rows) as step:
-                    merger.merge(*step)
+            source = code.let(self._source(shape, tile))
+            with code.when(shape[IS_RAGGED].equals(0)) if key.ragged else nullcontext():
+                self.split_and_merge(shape, source, tile, following, out)
+            if key.ragged:
+                with code.otherwise():
+                    _TileWriter(key.ragged, code).split_and_merge(shape, source, tile, following, out)
             if key.flushes:
                 (self._draw if key.rule.drawing else self._flush)(shape, tile)
         code.effect(Op.STORE_FENCE)
         return code.finish("tiles")
+
+    def split_and_merge(
+        self, shape: TableRow, source: Expr, tile: Tile, following: Position, out: Expr
+    ) -> None:
+        code, key, merger = self.code, self.key, self._merger(tile, following, out)
+        with code.loop(0, code.let(shape["strips"])) as strip:
+            if key.read:
+                with self._strip(shape, SPLIT, strip, key.split_columns, source) as step:
+                    self._split(key.read, *step)
+            rows = self._stage if key.read else source
+            with self._strip(shape, MERGE, strip, key.merging.columns, rows) as step:
+                merger.merge(*step)
 
     @contextmanager
     def _each_tile(self, first: Expr, last: Expr) -> Iterator[tuple[Tile, Position]]:

@@ -39,6 +39,8 @@ class Merging:
     prefetched: tuple[str, ...]
     """The arrays of which the next tile is asked for while this one is merged."""
     line_bytes: int
+    spreads: bool = False
+    """All lanes of a row are one element of the source."""
 
     @property
     def row_bytes(self) -> int:
@@ -153,8 +155,10 @@ class Merger:
         valid = None
         if ("valid", 0) in key.row_columns:
             valid = step.rows.item("valid", index).to(self.body.dst_type).spread(lanes).differs(0)
-        stored = step.source.load(step.rows.item(SRC, index), self.body.src_type.times(lanes))
-        return self.body(stored, position, valid)
+        stored = step.source.load(
+            step.rows.item(SRC, index), self.body.src_type.times(1 if key.spreads else lanes)
+        )
+        return self.body(stored.spread(lanes), position, valid)
 
     def _prefetch(self, step: _MergeStep, round_: Expr | int) -> None:
         code = self.code

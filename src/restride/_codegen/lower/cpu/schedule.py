@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from restride._base.arithmetic import round_up
 from restride._codegen.ir import I32, I64
@@ -32,6 +34,21 @@ from restride._describe.work import Work
 __all__ = ["CpuKnobs", "cpu_schedule"]
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
+
+
+class _Group(NamedTuple):
+    """Shapes of tile that are moved in the same way."""
+
+    choice: Choice
+    tiles: dict[Shape, Arrangement]
+
+    def merging(self, rule: Rule, prefetched: tuple[str, ...], line_bytes: int) -> Merging:
+        (_, lanes, _, write, spreads), tiles = self.choice, self.tiles.values()
+        strides = {track: set().union(*(tile.lane_strides(track) for tile in tiles)) for track in rule.tracks}
+        by_row = tuple(track for track in rule.tracks if any(tile.differs_by_row(track) for tile in tiles))
+        return Merging(
+            rule, lanes, write, *operands_in_lanes(rule, strides), by_row, prefetched, line_bytes, spreads
+        )
 
 
 def cpu_schedule(
@@ -71,18 +88,29 @@ def _tile_schedule(
     if is_unpacked:
         nest = with_source_in_scratch(nest, largest, rule.src.size, rule.src_unit, line)
     tracks = (SRC, DST, OUT, *[RAW] * is_unpacked, *rule.tracks)
-    typical = max(distinct, key=lambda shape: _share_of_data(nest, shape))
-    choices = ranked_choices(nest, typical, rule, target, in_lines=in_lines)
-    passed_over = list(itertools.islice(choices, knobs.choice))
-    for choice in itertools.chain(choices, passed_over):
-        arranged = {}
-        for shape in distinct:
-            if arrangement := Arranger(nest, shape, choice.lane_levels, tracks, rule).arrange(choice):
-                arranged[shape] = arrangement
-            else:
-                break
-        else:
-            return _assemble(grid, nest, shapes, arranged, choice, rule, target, knobs)
+
+    def arranged(shapes: Sequence[Shape], choice: Choice) -> dict[Shape, Arrangement]:
+        tiles = {
+            shape: Arranger(nest, shape, choice.lane_levels, tracks, rule).arrange(choice) for shape in shapes
+        }
+        return {shape: tile for shape, tile in tiles.items() if tile}
+
+    def choices(shapes: Sequence[Shape], *, in_lines: bool) -> Iterator[Choice]:
+        typical = max(shapes, key=lambda shape: _share_of_data(nest, shape))
+        return ranked_choices(nest, typical, rule, target, in_lines=in_lines)
+
+    # A second choice for the ragged tiles takes as long to compile as the first, which only large work repays.
+    may_have_two = nest.positions * sum(rule.element_bytes) >= min(knobs.prefetch_from, knobs.stream_from)
+    ranked = choices(distinct, in_lines=in_lines)
+    passed_over = list(itertools.islice(ranked, knobs.choice))
+    for choice in itertools.chain(ranked, passed_over):
+        groups = [_Group(choice, arranged(distinct, choice))]
+        left = [shape for shape in distinct if shape not in groups[0].tiles]
+        if left and may_have_two:
+            seconds = (_Group(each, arranged(left, each)) for each in choices(left, in_lines=False))
+            groups += itertools.islice((each for each in seconds if len(each.tiles) == len(left)), 1)
+        if not left or groups[1:]:
+            return _assemble(grid, nest, shapes, groups, rule, target, knobs)
     return None
 
 
@@ -99,20 +127,16 @@ def _assemble(
     grid: Grid,
     staged: Nest,
     shapes: list[Shape],
-    arranged: dict[Shape, Arrangement],
-    choice: Choice,
+    groups: Sequence[_Group],
     rule: Rule,
     target: CpuTarget,
     knobs: CpuKnobs,
 ) -> Schedule | None:
     nest, largest = grid.nest, tile_loops(staged, grid.largest_extents)
     tracks, line = (SRC, DST, *rule.tracks), target.line_bytes
-    strides = {
-        track: set().union(*(tile.lane_strides(track) for tile in arranged.values())) for track in rule.tracks
-    }
-    gathered, adjacent = operands_in_lanes(rule, strides)
-    by_row = tuple(
-        track for track in rule.tracks if any(tile.differs_by_row(track) for tile in arranged.values())
+    choice, arranged = (
+        groups[0].choice,
+        {shape: tile for group in groups for shape, tile in group.tiles.items()},
     )
     farthest = max(
         int(abs(points[track]).max(initial=0))
@@ -129,14 +153,21 @@ def _assemble(
         target.native,
         target.vector_bytes,
         choice.read,
-        Merging(rule, choice.lanes, choice.write, gathered, adjacent, by_row, prefetched, line),
+        groups[0].merging(rule, prefetched, line),
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,
         streams=streams,
     )
+    for second in groups[1:]:
+        key = replace(
+            key, ragged=replace(key, read=second.choice.read, merging=second.merging(rule, prefetched, line))
+        )
     tables = Tables(key)
-    offsets = {shape: tables.add_shape(arrangement) for shape, arrangement in arranged.items()}
+    offsets = {
+        shape: tables.add_shape(tile, is_ragged=shape not in groups[0].tiles)
+        for shape, tile in arranged.items()
+    }
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in grid.loops), *tables.run_starts)
     lengths = set().union(*tables.run_lengths) if rule.drawing else ()
     if math.gcd(*starts, *lengths) % rule.dst_unit:
@@ -144,7 +175,7 @@ def _assemble(
 
     # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
     held = round_up(reach(largest, OUT)[1] + line, line)
-    stage = round_up(held + key.merging.held_bytes, line)
+    stage = round_up(held + max(each.merging.held_bytes for each in (key, key.ragged or key)), line)
     below, above = (abs(end) + rule.src_unit for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, line)
     if key.scratch_lead + unpacked + above + line > SCRATCH_BYTES:

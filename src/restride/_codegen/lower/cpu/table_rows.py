@@ -15,11 +15,13 @@ RAW = "raw"
 """The source's own offsets, where SRC has those of its unpacked copy."""
 
 UNPACK, SPLIT, MERGE, FILLS, RUNS = "unpack", "split", "merge", "fills", "runs"
+IS_RAGGED = "is ragged"
 SHAPE_COLUMNS = (
     *((table, column) for table in (UNPACK, SPLIT, MERGE, FILLS, RUNS) for column in ("start", "stop")),
     (SPLIT, "strip"),
     (MERGE, "strip"),
     "strips",
+    IS_RAGGED,
 )
 """What the kernel reads about each shape of tile. A strip is as much as is split before it is merged."""
 SPAN_COLUMNS = (OUT, DST, "length")

@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from restride._base.arithmetic import ceil_div
 from restride._codegen.lower.cpu.arrangement import Arrangement, Indices
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
+from restride._codegen.lower.cpu.merge import Merging
 from restride._codegen.lower.cpu.table_rows import (
     FILLS,
+    IS_RAGGED,
     MERGE,
     OUT,
     RAW,
@@ -36,7 +38,7 @@ Table = Mapping[Hashable, ArrayLike]
 
 class Tables:
     def __init__(self, key: CpuTileKernel) -> None:
-        self._key, self._merging = key, key.merging
+        self._usual = self._key = key
         self._data = bytearray()
         self.stage_bytes = 0
         self.run_lengths: list[set[int]] = []
@@ -48,8 +50,9 @@ class Tables:
     def add_integers(self, values: Sequence[int]) -> int:
         return self._append(np.array(values, np.int64)).start
 
-    def add_shape(self, tile: Arrangement) -> int:
+    def add_shape(self, tile: Arrangement, *, is_ragged: bool) -> int:
         """Write all that the kernel needs for one shape, and return where it starts."""
+        self._key = (is_ragged and self._usual.ragged) or self._usual
         runs, fills = self._spans(tile)
         self.run_lengths.append(set(runs["length"].tolist()))
         self.run_starts.update(runs[DST].tolist())
@@ -64,7 +67,7 @@ class Tables:
                 tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
             if self._key.read:
                 tables[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
-        shape: dict[Hashable, int] = {"strips": ceil_div(blocks, per_strip)}
+        shape: dict[Hashable, int] = {"strips": ceil_div(blocks, per_strip), IS_RAGGED: is_ragged}
         for name, table in tables.items():
             shape |= {(name, "start"): table.start, (name, "stop"): table.stop}
             shape[name, "strip"] = len(table) // max(blocks, 1) * per_strip
@@ -87,6 +90,10 @@ class Tables:
             if row.tobytes() not in starts:
                 starts[row.tobytes()] = self._append(row).start
         return np.array([starts[row.tobytes()] for row in rows])
+
+    @property
+    def _merging(self) -> Merging:
+        return self._key.merging
 
     @property
     def _out(self) -> str:

@@ -17,6 +17,7 @@ from restride._describe.rule import Grouping, Rule
 _MAX_PERIOD = 1 << 12
 _FEW_TILES = 8
 _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
+_FEWEST_STREAMED_LINES = 8
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
 _LINE_TILE_FLATNESS = 16
@@ -175,9 +176,21 @@ def _one_line(nest: Nest, size: int, line_bytes: int) -> Extents | None:
 def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) -> bool:
     if rule.drawing or not _is_large(grid.nest, rule, knobs):
         return False
+    # Between gaps, only the lines that a run fills could be streamed, and the others must be read anyway.
+    if _dense_bytes(grid.nest, rule) < _FEWEST_STREAMED_LINES * target.line_bytes:
+        return False
     spread = reach(tile_loops(grid.nest, grid.extents), DST)[1] / (math.prod(grid.extents) * rule.dst.size)
     is_scattered = _has_short_runs(grid.nest, rule, grid.extents) and spread > _WIDE_SPREAD
     return target.streams_quickly or is_scattered or not knobs.stream_from
+
+
+def _dense_bytes(nest: Nest, rule: Rule) -> int:
+    """How far the destination goes without a gap."""
+    length = rule.dst.size
+    for extent, steps in (nest.loops[level] for level in by_stride(nest.loops, DST)):
+        if abs(steps[DST]) <= length:
+            length += (extent - 1) * abs(steps[DST])
+    return length // rule.dst_packing.per_byte
 
 
 def _is_large(nest: Nest, rule: Rule, knobs: CpuKnobs) -> bool:
