@@ -50,3 +50,13 @@ def test_patterns_has_a_table_for_the_tiny_call(tmp_path):
     run_module("benchmarks", "patterns", "--peers", "--only", "shuffle 4", "tiny array", "--json", path)
     tables = json.loads(path.read_text())["seconds"]
     assert [list(rows) for rows in tables.values()] == [["pixel shuffle 4"], ["tiny array"]]
+
+
+@pytest.mark.slow
+def test_serving_runs_only_the_rows_asked_for(tmp_path):
+    path = tmp_path / "run.json"
+    run_module("benchmarks", "serving", "--peers", "--only", "step", "--json", path)
+    assert list(json.loads(path.read_text())["seconds"]["serving"]) == [
+        "step, scales from the data",
+        "step, one given scale",
+    ]

@@ -100,6 +100,11 @@ def test_no_ids_move_nothing(backend):
     oracle.assert_same(cache.read(), empty_cache())
 
 
+def test_an_empty_array_has_no_id_in_range():
+    with pytest.raises(rs.ArgumentError, match="T=0; give no ids"):
+        rs.convert(TOKENS[:0], "THD", "THD", index={"T": [0]})
+
+
 def test_of_repeated_slots_on_the_host_the_last_wins(backend):
     tokens, slots, cache = random(64, 2, 32), [5, 7] * 32, Placed(backend, empty_cache())
     rs.convert(backend.put(tokens), "THD", "TH16tD", out=cache.array, out_index={"T": slots})

@@ -179,3 +179,29 @@ def test_refusals(arguments, message):
 def test_all_arrays_must_be_on_one_device(gpu):
     with pytest.raises(rs.DeviceError, match="and scales on cpu"):
         rs.quantize(gpu.put(TOKENS), "THD", "THD", dtype="int8", scales=np.zeros((), "float32"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_slots_beyond_four_gigabytes(backend):
+    pages, slots = 4_300_000, {"T": backend.put(np.int32([16 * 4_300_000 - 1, 2**26 + 5, 0]))}
+    cache, scales = backend.untouched(pages * 1024), backend.put(np.ones(16 * pages, np.float32))
+    options = {"sizes": {"T": 16 * pages, "H": 2, "D": 32}}
+    _, quant = rs.quantize(
+        backend.put(TOKENS),
+        "THD",
+        "TH16tD",
+        dtype="int8",
+        block={"T": 1},
+        out=cache,
+        scales=scales,
+        out_index=slots,
+        **options,
+    )
+    back = rs.convert(cache, rs.Format("TH16tD", "int8", quant=quant), "THD", index=slots, **options)
+    own = scales_of(TOKENS, list("THD"), {"T": 1}, "int8", True)[0][:, None, None]
+    oracle.assert_same(backend.get(back), oracle.convert_values(TOKENS, "int8", quantise=(own, 0)) * own)
+    pages_back = rs.convert(
+        cache, "BK; dtype=int8", "BK", index={"B": [pages - 1]}, sizes={"B": pages, "K": 1024}
+    )
+    assert backend.get(pages_back)[0, -32:].tolist() == np.rint(TOKENS[0, 1] / own[0, 0]).tolist()

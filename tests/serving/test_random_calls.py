@@ -9,7 +9,17 @@ from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, machine  # noqa: 
 from tests.serving import cases
 from tests.serving.test_ids import PAGE_LAYOUTS, check_pages
 from tests.support.backends import open_backend
-from tests.support.internals import across_a_bus, cubin, objects_of, older_x86, small_chunks, work_of
+from tests.support.internals import (
+    across_a_bus,
+    cubin,
+    launches,
+    no_programs,
+    objects_of,
+    older_x86,
+    small_chunks,
+    tiles_for_small_slices,
+    work_of,
+)
 from tests.support.seeds import for_seeds
 
 CHECKS = {"ids": cases.check_random_ids, "scales": cases.check_random_scales}
@@ -42,6 +52,18 @@ def test_streams_of_new_extents(backend):
     for_seeds(3, f"streams on {backend.name}", lambda seed: cases.check_stream(seed, backend))
 
 
+def check_in_tiles(backend, seeds):
+    with no_programs(), tiles_for_small_slices(), launches() as launched:
+        for seed in seeds:
+            cases.check_random_ids(seed, backend, 4000)
+    assert any("tiles" in each for each in launched)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+def test_ids_move_the_grids_of_tiles(backend):
+    check_in_tiles(backend, range(20 if backend.name == "cpu" else 100))
+
+
 def check_across_the_bus(gpu, seeds):
     with across_a_bus(gpu) as device, small_chunks(256):
         for seed in seeds:
@@ -61,6 +83,7 @@ def run_in_the_simulator(name):
         cases.check_stream(1, simulator(), 4)
     else:
         check_across_the_bus(simulator(), range(30))
+        check_in_tiles(simulator(), range(100, 160))
         for layout in PAGE_LAYOUTS:
             check_pages(simulator(), layout)
 

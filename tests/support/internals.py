@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from restride._codegen.lower import Surfaces, lower
+from restride._codegen.lower import Surfaces, indexed, lower
 from restride._codegen.lower.cpu import open_schedule
 from restride._codegen.lower.gpu import schedule as gpu_schedule
 from restride._codegen.render.c import render_c
@@ -76,6 +76,11 @@ def tiles_for_small_tensors():
         mock.patch.object(gpu_schedule, "_GATHERED_BYTES", 0),
     ):
         yield
+
+
+def tiles_for_small_slices():
+    """Work with ids takes tiles wherever they are right, and not only where they are fastest."""
+    return mock.patch.multiple(indexed, _LEAST_SLICE_BYTES={"cpu": 0, "gpu": 0}, _LONG_RUN_BYTES=1 << 62)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DTYPES, FLOAT32, DType
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
@@ -179,7 +181,7 @@ def _task_for(
 ) -> QuantizeTask:
     """With every check that needs no array."""
     dtype, block, symmetric, sizes = options
-    if symmetric not in (True, False):
+    if not isinstance(symmetric, (int, np.bool_)):
         raise ArgumentTypeError(f"symmetric is {symmetric!r}, but must be True or False")
     src, dst = as_format(src), as_format(dst)
     if src.quant or declared_quant(dst):
@@ -200,7 +202,7 @@ def _task_for(
                 f"give block={ {**block, kind.axis: 1} }"
             )
     if indexes and (
-        missing := [_ARGUMENTS[name] for name in _WRITTEN[: 3 - symmetric] if name not in written]
+        missing := [_ARGUMENTS[name] for name in _WRITTEN[: 2 if symmetric else 3] if name not in written]
     ):
         raise ArgumentError(f"out_index writes into arrays that exist already; give {' and '.join(missing)}")
     with_scale = Format(dst, quant=Quant(1, 0))

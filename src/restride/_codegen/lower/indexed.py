@@ -37,7 +37,7 @@ def indexed_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule
     is_plain = not any(surfaces.channels) and (
         is_cpu or elements_are_aligned(placed(work.nest, work.rule, surfaces), work.rule, surfaces)
     )
-    if is_plain:
+    if is_plain and work.source.span and work.target.span:
         tiles = _tile_schedule(work, target, surfaces) if is_cpu or not _has_long_runs(work) else None
         if schedule := tiles or team_schedule(work, target, surfaces):
             return schedule
