@@ -65,6 +65,13 @@ def test_a_few_huge_blocks_are_measured_in_parts(backend, block, symmetric):
     assert len(check_against_convert(backend, x, "BTK", "BTK", "int8", block, symmetric)) == 3
 
 
+def test_a_large_transpose_goes_through_tiles(cpu):
+    _, codes = check_against_convert(
+        cpu, np.resize(random(100_003), (1100, 1001)), "NK", "KN", "int8", {"N": 1}
+    )
+    assert "tiles" in codes
+
+
 @pytest.mark.slow("opencl")
 @pytest.mark.parametrize("dtype", [FP8, "int8"])
 def test_values_next_to_ties_round_as_a_division_would(backend, dtype):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import FLOAT32, UNPACKED, DType
-from restride._base.symbols import hint, smaller
+from restride._base.symbols import hint, is_known, smaller
 from restride._describe.job import NewArray, Pass, Within
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placement
@@ -61,6 +61,13 @@ class Blocks(NamedTuple):
     def are_few_and_huge(self) -> bool:
         count = math.prod(ceil_div(self.work.sizes[axis], extent) for axis, extent in self.extents.items())
         return not self.work.indexes and self.elements > _HUGE_ELEMENTS and count < _FEW_BLOCKS
+
+    @property
+    def are_large_and_transposed(self) -> bool:
+        """Teams would scatter their codes one by one, which takes longer than a second pass through tiles."""
+        nest, size = self.work.nest, self.work.rule.src.size
+        is_transposed = any(not is_known(loop.steps[SRC], size) for loop in nest.loops[:1])
+        return is_transposed and not self.work.indexes and nest.positions > _HUGE_ELEMENTS
 
     @property
     def found(self) -> dict[str, Placement]:

@@ -112,7 +112,8 @@ class QuantizeTask(Task):
             and types[SRC].device is not None
             and (DST not in types or types[DST].channel)
         )
-        if not (blocks.are_few_and_huge or may_be_image) and can_store_codes(fused := in_one_pass(blocks)):
+        is_slow_in_one = blocks.are_few_and_huge or blocks.are_large_and_transposed
+        if not (is_slow_in_one or may_be_image) and can_store_codes(fused := in_one_pass(blocks)):
             return job._replace(passes=[codes._replace(work=fused)])
         passes, new = scale_passes(blocks)
         return job._replace(passes=[*passes, codes], new={**job.new, **new})

@@ -43,6 +43,8 @@ from restride._describe.scaling import Finding, Scaling
 
 PARTS = Divisor("block_parts")
 """With no scale to find, a large block is shared among teams."""
+ALONG = "along"
+"""Where runs do not divide their loop, this counter says how far along it a run starts."""
 _POOLED_AT_ONCE = 16
 _ALWAYS = const(1, BOOL)
 
@@ -192,6 +194,10 @@ class _TeamWriter:
         def turn(number: Expr, is_own: Expr) -> _Turn:
             moving = {track: block.start[track] for track in key.inner_tracks}
             position = {**block.start, **key.runs.advance(code, moving, number)}
+            if ALONG in position:
+                excess = maximum(position[ALONG] - code.field("last_run", key.index_type), 0)
+                for track in (SRC, DST):
+                    position[track] -= excess * code.field(f"lane_{track}", key.index_type)
             for lookup in key.lookups:
                 position[lookup.array] = lookup.apply(code, position)
             return _Turn(position, is_own)

@@ -15,7 +15,7 @@ from restride._codegen.lower.ids import Ids
 from restride._codegen.lower.indexing import LookupDigits, Unravel
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces
-from restride._codegen.lower.teams.kernel import PARTS, Team, TeamKernel
+from restride._codegen.lower.teams.kernel import ALONG, PARTS, Team, TeamKernel
 from restride._codegen.lower.teams.runs import RunSide
 from restride._codegen.target import CpuTarget, Target
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks, merge_loops
@@ -35,6 +35,8 @@ class _Run(NamedTuple):
     lanes: int
     multiples: Sequence[int] = ()
     """The numbers that the lanes must divide."""
+    overlaps: bool = False
+    """They do not divide its loop, so the last run moves back over its neighbour."""
 
     def is_contiguous(self, track: str, rule: Rule) -> bool:
         size = (rule.src if track == SRC else rule.dst).size
@@ -64,7 +66,16 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
     part_runs = team.size * team.turns if team.threads else _RUNS_IN_A_CPU_PART
     parts = 1 if scaling else larger(ceil_div(runs, part_runs), 1)
 
-    tracks = (SRC, DST, *rule.tracks, *valid, *exists, *(each.counter for each in nest.lookups), *ids.tracks)
+    tracks = (
+        SRC,
+        DST,
+        *rule.tracks,
+        *valid,
+        *exists,
+        *(each.counter for each in nest.lookups),
+        *ids.tracks,
+        *[ALONG] * run.overlaps,
+    )
     src, dst = (_side(track, nest, rule, run, surfaces, vector_bytes) for track in (SRC, DST))
     key = TeamKernel(
         rule,
@@ -92,6 +103,7 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
         "units": blocks * parts,
         "block_runs": runs,
         "part_runs": part_runs,
+        "last_run": run.along.extent - run.lanes,
         **PARTS.arguments(parts),
     }
     arguments |= key.blocks.arguments(outer, tracks) | key.runs.arguments(inner, tracks) | ids.arguments(nest)
@@ -123,15 +135,22 @@ def _best_run(
     """A CPU's lanes may also lie along one of the `outer` loops."""
     most = min(vector_bytes, _MOST_LANES) or int(WORD_BYTES / max(rule.element_bytes))
     most = max(most, rule.src_unit, rule.dst_unit)
+    may_overlap = vector_bytes and rule.src_unit == rule.dst_unit == 1
     candidates = [
         *(_longest_run(nest, loop, most, ()) for loop in inner),
+        *(_overlapping_run(loop, most) for loop in inner if may_overlap and loop.steps.keys() <= {SRC, DST}),
         *(_longest_run(nest, loop, most, _FOUND) for loop in outer if vector_bytes),
     ]
     units = {SRC: rule.src_unit, DST: rule.dst_unit}
 
     def is_whole(run: _Run) -> bool:
         """Runs were ranked by hints, so that only the one which is taken leaves guards."""
-        return all(number % run.lanes == 0 for number in run.multiples) and all(
+        fits = (
+            run.along.extent >= run.lanes
+            if run.overlaps
+            else all(each % run.lanes == 0 for each in run.multiples)
+        )
+        return fits and all(
             run.lanes >= unit and run.is_contiguous(track, rule) and _starts_on(nest, run, track, unit)
             for track, unit in units.items()
             if unit > 1
@@ -160,6 +179,11 @@ def _longest_run(nest: Nest, along: Loop, most: int, may_move: Sequence[str]) ->
     return _Run(along, math.gcd(most, *map(hint, numbers)), numbers)
 
 
+def _overlapping_run(along: Loop, most: int) -> _Run:
+    """At most half a full run, so that one which divides the loop is preferred unless it is much shorter."""
+    return _Run(along, 1 << min(most // 2, max(hint(along.extent), 1)).bit_length() - 1, overlaps=True)
+
+
 def _starts_on(nest: Nest, run: _Run, track: str, multiple: int) -> bool:
     """Whether every run does."""
     starts = [nest.origin[track], *(loop.steps[track] for loop in nest.loops if loop is not run.along)]
@@ -181,7 +205,9 @@ def _side(track: str, nest: Nest, rule: Rule, run: _Run, surfaces: Surfaces, vec
 def _in_runs(loops: Sequence[Loop], run: _Run, order: str) -> list[Loop]:
     """With a step for each run, fastest on a track first."""
     counted = (
-        Loop(loop.extent // run.lanes, loop.steps * run.lanes) if loop is run.along else loop
+        Loop(ceil_div(loop.extent, run.lanes), (loop.steps + {ALONG: int(run.overlaps)}) * run.lanes)
+        if loop is run.along
+        else loop
         for loop in loops
     )
     return sorted(
