@@ -13,6 +13,7 @@ from benchmarks import (
     beside,
     calls,
     cases,
+    cliffs,
     devices,
     frames,
     pictures,
@@ -42,7 +43,7 @@ def parse_arguments():
     parser.add_argument(
         "groups",
         nargs="+",
-        choices=[*LISTED, "random", "growth", "streams", "formats", "patterns", "serving", *OTHERS],
+        choices=[*LISTED, "random", "cliffs", "growth", "streams", "formats", "patterns", "serving", *OTHERS],
     )
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
@@ -76,13 +77,18 @@ def parse_arguments():
         help="time the restride in this folder too, in place of the copy and the peers",
     )
     parser.add_argument(
-        "--seeds", nargs=2, type=int, default=(0, 24), metavar=("FIRST", "COUNT"), help="for random"
+        "--seeds",
+        nargs=2,
+        type=int,
+        default=(0, 24),
+        metavar=("FIRST", "COUNT"),
+        help="for random and cliffs",
     )
     parser.add_argument("--tune", default="none", help="the level; the cache starts empty in any case")
     parser.add_argument("--json", type=Path, help="also write the seconds to this file")
     arguments = parser.parse_args()
-    if "growth" in arguments.groups and arguments.device != "cpu":
-        parser.error("growth is measured on the CPU")
+    if {"cliffs", "growth"} & set(arguments.groups) and arguments.device != "cpu":
+        parser.error("cliffs and growth are measured on the CPU")
     if not 2 <= arguments.inputs <= streams.MOST_INPUTS:
         parser.error(f"--inputs goes from 2 to {streams.MOST_INPUTS}")
     if arguments.beside:
@@ -117,6 +123,9 @@ def measure(group, arguments):
         return formats.rows(arguments.device, partial(is_wanted, arguments), bool(arguments.peers))
     if group == "serving":
         return serving.rows(arguments.device, partial(is_wanted, arguments), arguments.peers)
+    if group == "cliffs":
+        first, count = arguments.seeds
+        return cliffs.rows(range(first, first + count), partial(is_wanted, arguments))
     if group == "growth":
         return each_case("large", arguments, growth)
     on_device = partial(MEASURE[arguments.device], chosen=arguments.peers, options={"tune": arguments.tune})
