@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from restride._format.formats import Format
     from restride._format.quant import Quant
     from restride._frames import Frame, Letterbox, Preprocessor, from_frame, letterbox, preprocessor, to_frame
-    from restride._inspect.identify import Match, identify
+    from restride._inspect.identify import identify
+    from restride._inspect.match import Match
     from restride._runtime.arrays.cuda_arrays import DeviceArray
     from restride._runtime.devices import DeviceInfo, devices
 
@@ -90,7 +91,7 @@ _HOMES = {
     "Quant": "_format.quant",
     "DeviceInfo": "_runtime.devices",
     "devices": "_runtime.devices",
-    "Match": "_inspect.identify",
+    "Match": "_inspect.match",
     "identify": "_inspect.identify",
 }
 

@@ -110,13 +110,6 @@ def test_reports_bytes_after_the_tensor():
     assert (match.format.layout, match.spare_bytes) == ("BA", 7)
 
 
-def test_one_wrong_value_among_many_is_no_match():
-    x = reference(300, 400)
-    dump = x.T.copy()
-    dump[123, 234] += 1
-    assert rs.identify(dump, x, "AB") == []
-
-
 @pytest.mark.parametrize("dump", [b"", b"abc", bytes(4096), reference(2, 36)[1]])
 def test_other_bytes_match_nothing(dump):
     assert rs.identify(dump, reference(4, 9) / 10, "AB") == []

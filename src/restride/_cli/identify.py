@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,14 +14,19 @@ from restride._cli import options
 from restride._cli.parsing import read_sizes
 
 if TYPE_CHECKING:
-    from restride._inspect.identify import Match
+    from restride._base.dtypes import DType
+    from restride._inspect.match import Match
 
 _VALUES = {"nearest": "rounded to nearest", "toward_zero": "rounded toward zero"}
 
 
 def identify(
     dump: Annotated[
-        Path, Argument(metavar="DUMP", help="The bytes to explain: a raw file of any name, or an array.")
+        Path,
+        Argument(
+            metavar="DUMP",
+            help="The bytes to explain: a raw file of any name, an array, an ONNX .pb tensor, or numbers as text.",
+        ),
     ],
     like: Annotated[
         Path, Option("--like", metavar="REFERENCE", help="A file with the values that the dump should hold.")
@@ -41,6 +47,7 @@ def identify(
     """Find the layout and dtype that turn a reference into a dump.
 
     It tries the presets, all orders of the axes, the usual blocks and aligned rows, and lists all that fit.
+    It also finds reversed axes, a header, scaled integers, noise and a few wrong values.
 
     \b
       restride identify dump.bin --like reference.npy --from NCHW
@@ -54,26 +61,37 @@ def identify(
     layout = None if src is None else read_format(src)
     dtype = None if src_dtype is None else as_dtype(src_dtype)
     reference, (fmt, extents) = load_tensor(like, patterns or (), layout, dtype, read_sizes(sizes, layout))
-    data = load_dump(dump, patterns or ())
+    data, text_dtype = load_dump(dump, patterns or ())
     matches = find_matches(data, reference, fmt, sizes=extents, tolerance=tolerance)
     if not matches:
+        amount = _amount(data.size, text_dtype)
         raise ArgumentError(
-            f"no layout and dtype turn the reference ({spell_sizes(extents)}) into these {data.size:,} bytes; "
-            "check that the dump has no header and that its values are not scaled, or raise --tolerance"
+            f"no layout and dtype turn the reference ({spell_sizes(extents)}) into these {amount}; "
+            "check that both come from the same input and the same layer, or raise --tolerance"
         )
-    _report(matches)
+    _report(matches, text_dtype)
 
 
-def _report(matches: Sequence[Match]) -> None:
+def _amount(nbytes: int, text_dtype: DType | None) -> str:
+    from restride._cli.output import counted
+
+    return counted(nbytes // text_dtype.size, "number") if text_dtype else counted(nbytes, "byte")
+
+
+def _report(matches: Sequence[Match], text_dtype: DType | None) -> None:
     from restride._cli.output import print_table, say
 
     def values(match: Match) -> str:
         error = f", off by up to {match.error:.3g}" if match.error else ""
-        spare = f"; {match.spare_bytes:,} bytes follow" if match.spare_bytes else ""
-        return _VALUES.get(match.values, match.values) + error + spare
+        notes = list(replace(match, header_bytes=0).notes)
+        notes += [f"after a header of {_amount(match.header_bytes, text_dtype)}"] * bool(match.header_bytes)
+        notes += [f"followed by {_amount(match.spare_bytes, text_dtype)}"] * bool(match.spare_bytes)
+        return "; ".join([_VALUES.get(match.values, match.values) + error, *notes])
 
     rows = [(str(match.format), values(match), " ".join(match.presets)) for match in matches]
     print_table(("format", "values", "presets"), rows)
+    if text_dtype:
+        say(f"Text has no dtype; these numbers were read as {text_dtype}.")
     if len({match.format.layout for match in matches}) > 1:
         say(
             "These sizes cannot tell them apart. Give every axis more than one element and more than one block."

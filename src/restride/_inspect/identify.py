@@ -1,32 +1,38 @@
-"""`identify`: which layout and dtype turn a reference tensor into these bytes?"""
+"""`identify`: which layout and dtype turn a reference tensor into these bytes?
+
+It first takes the dump as it is. If no format fits, it scouts: one search for each way of reading the elements,
+in which every guess is tried from many origins at once. The few origins from which a whole layout fits then get the
+usual search.
+"""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import numbers
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._api import Rounding, convert, permute
-from restride._base.dtypes import DTYPES, DType, as_dtype
+from restride._api import convert, permute
+from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._describe.placement import ArraySpec, shown_extents
 from restride._format.drawing.digits import Digits, digits_of, simplified
 from restride._format.formats import Format, as_format, read_sizes, storage_of
 from restride._format.presets import PRESETS
-from restride._inspect.probe import Allowance, Elements, Probe, Reference, as_float64, every_reading
-from restride._inspect.search import Guess, LayoutSearch, TooManyFitsError, spellings
+from restride._inspect import suspects
+from restride._inspect.comparing import compare, is_constant, sizes_for, unpacked
+from restride._inspect.elements import Elements, Reference
+from restride._inspect.match import Match
+from restride._inspect.probe import Origin, Probe, Reading
+from restride._inspect.search import QUICK, THOROUGH, Effort, Guess, LayoutSearch, TooManyFitsError, spellings
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import host_array
 from restride._runtime.arrays import library_of
 
-Values = Literal["equal", "nearest", "toward_zero", "close"]
-
-_ROUNDINGS: tuple[Rounding, ...] = ("nearest", "toward_zero")
 _MAX_ARRANGEMENTS = 24
 _MAX_UNDECIDED = 2
 """Each search that gives up has taken seconds, and the next dtype would fare no better."""
@@ -35,23 +41,7 @@ _TOO_ALIKE = (
     "too many layouts may fit, because the reference's values are too much alike; "
     "run the engine on random values and compare that dump"
 )
-_CHUNK = 1 << 20
-_SAMPLE = 1 << 16
-
-
-@dataclass(frozen=True)
-class Match:
-    """A format that explains a dump."""
-
-    format: Format
-    presets: tuple[str, ...]
-    """The presets with this layout."""
-    values: Values
-    """Whether the dump's values are the reference's, the reference's after a rounding, or only close."""
-    error: float
-    """The largest difference between finite values."""
-    spare_bytes: int
-    """How much longer the dump is than the format."""
+_MAX_SCOUTING_STEPS, _MAX_ORIGINS = 3000, 8
 
 
 @ends_graph
@@ -66,7 +56,8 @@ def identify(
     """Find the formats in which a dump holds the values of a reference tensor.
 
     It tries every dtype with the presets, all orders of the axes, up to three blocks, and aligned rows or
-    planes. Padding may hold anything, and values may have been rounded.
+    planes. Padding may hold anything, and values may have been rounded. If nothing fits, it looks for
+    reversed axes, a header, scaled integers, noise and a few wrong values, and a match's `notes` name them.
 
     Args:
         dump: The bytes to explain, as `bytes` or as an array of any dtype and shape.
@@ -83,17 +74,23 @@ def identify(
         raise ArgumentError(f"tolerance is {tolerance!r}; give a number from 0 to below 1, such as 0.01")
     reference = _read_reference(like, as_format(src), read_sizes(sizes))
     data = _on_host(dump).reshape(-1).view(np.uint8)
-    matches = _matches(data, reference, slack=0)
-    if not matches and tolerance:
-        matches = _matches(data, reference, slack=tolerance * _root_mean_square(reference.values))
-    if any(match.spare_bytes == 0 for match in matches):
-        matches = [match for match in matches if match.spare_bytes == 0]
+    slack = tolerance * reference.root_mean_square
+    matches, gave_up = _plain_matches(data, reference, 0)
+    if not matches and not gave_up and slack:
+        matches, gave_up = _plain_matches(data, reference, slack)
+    matches = matches or _near_matches(data, reference, slack)
+    if gave_up and not matches:
+        raise ArgumentError(_TOO_ALIKE)
+
+    def faults(match: Match) -> tuple[int, ...]:
+        return match.differing, match.spare_bytes > 0, len(match.reversed_axes)
 
     def unlikeliness(match: Match) -> tuple[object, ...]:
         dtype = as_dtype(match.format.dtype)
-        return match.error, match.spare_bytes, dtype != reference.dtype, -dtype.bits
+        return match.error, match.spare_bytes, match.header_bytes, dtype != reference.dtype, -dtype.bits
 
-    return sorted(matches, key=unlikeliness)
+    fewest = min(map(faults, matches), default=None)
+    return sorted((match for match in matches if faults(match) == fewest), key=unlikeliness)
 
 
 def _on_host(array: Any) -> NDArray[Any]:
@@ -114,49 +111,94 @@ def _read_reference(like: Any, src: Format, sizes: dict[str, int]) -> Reference:
     sizes |= shown_extents("the reference", storage_of(Format(src, dtype)), spec, sizes)
     axes = "".join(src.axes)
     if src != Format(axes) or dtype.bits < 8 or sizes.keys() != set(axes) or values.ndim != len(axes):
-        values = convert(values, src, axes, sizes=sizes, dtype=None if src.quant else _unpacked(dtype))
-    if _is_constant(values):
+        values = convert(values, src, axes, sizes=sizes, dtype=None if src.quant else unpacked(dtype))
+    if is_constant(values):
         raise ArgumentError(
             "the reference has no two different values, so every layout would fit; use random values"
         )
-    sample = as_float64(np.random.default_rng(0).choice(values.reshape(-1), _SAMPLE))
-    if np.unique(sample, return_counts=True)[1].max() > _MAX_SHARE_OF_ONE_VALUE * _SAMPLE:
+    reference = Reference(values, as_dtype(values.dtype), dict(zip(axes, values.shape, strict=True)))
+    if (
+        np.unique(reference.sample, return_counts=True)[1].max()
+        > _MAX_SHARE_OF_ONE_VALUE * reference.sample.size
+    ):
         raise ArgumentError(_TOO_ALIKE)
-    return Reference(values, as_dtype(values.dtype), dict(zip(axes, values.shape, strict=True)))
+    return reference
 
 
-def _matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -> list[Match]:
+def _plain_matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -> tuple[list[Match], bool]:
+    """With whether any search gave up."""
     matches: list[Match] = []
     undecided = 0
-    for probe in _probes(dump, reference, slack):
-        is_explained = any(match.spare_bytes == 0 for match in matches)
+    for reading in suspects.plain_readings(reference, slack):
         try:
-            arrangements = _arrangements(probe, is_thorough=not is_explained)
+            matches += _matches(
+                dump, reading, Origin(), reference, QUICK if _fill_dump(matches) else THOROUGH
+            )
         except TooManyFitsError:
             undecided += 1
             if undecided == _MAX_UNDECIDED:
                 break
-            continue
-        for formats in arrangements:
-            if verdict := _compare(dump, next(iter(formats)), reference, probe.allowance):
-                for fmt, presets in formats.items():
-                    spare_bytes = dump.size - fmt.nbytes(_sizes_for(fmt, reference.sizes))
-                    matches.append(Match(fmt, presets, *verdict, spare_bytes))
-    if undecided and not matches:
-        raise ArgumentError(_TOO_ALIKE)
+    return matches, undecided > 0
+
+
+def _near_matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -> list[Match]:
+    matches: list[Match] = []
+    if is_constant(dump):
+        return []
+    for reading in suspects.lenient_readings(dump, reference, slack):
+        # Values that seem wrong as int8 may be right as uint8.
+        if matches and not (min(each.differing for each in matches) and _is_twin(reading, matches[0])):
+            break
+        with contextlib.suppress(TooManyFitsError):
+            matches += _scouted_matches(dump, reading, reference)
     return matches
 
 
-def _probes(dump: NDArray[np.uint8], reference: Reference, slack: float) -> Iterator[Probe]:
-    nonzero = next(chunk[chunk != 0] for chunk in _chunks(reference.values) if chunk.any())[:_SAMPLE]
-    probes = (Probe(dump, elements, reference, slack) for elements in every_reading())
-    return (probe for probe in probes if not probe.allowance.erases(nonzero))
+def _scouted_matches(dump: NDArray[np.uint8], reading: Reading, reference: Reference) -> Iterator[Match]:
+    if not (headers := suspects.headers(dump, reading, reference)):
+        return
+    probe = Probe(dump, reading, reference, headers, suspects.reversals(reference.sizes))
+    # With many origins, each further block lets many more guesses pass. A reading that is mostly padding gets fewer.
+    effort = Effort(2 if probe.capacity < 3 * reference.values.size else 1, steps=_MAX_SCOUTING_STEPS)
+    tried: set[Origin] = set()
+    for guess in LayoutSearch(probe, effort).guesses():
+        origins = sorted(set(probe.origins(guess.digits)) - tried)
+        tried.update(origins)
+        if len(tried) > _MAX_ORIGINS:
+            raise TooManyFitsError
+        found = [each for origin in origins for each in _matches(dump, reading, origin, reference, THOROUGH)]
+        yield from found
+        if _fill_dump(found):
+            return
 
 
-def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple[str, ...]]]:
+def _is_twin(reading: Reading, match: Match) -> bool:
+    return (
+        reading.elements.dtype.is_integer and reading.elements.dtype.bits == as_dtype(match.format.dtype).bits
+    )
+
+
+def _fill_dump(matches: list[Match]) -> bool:
+    return any(match.spare_bytes == 0 for match in matches)
+
+
+def _matches(
+    dump: NDArray[np.uint8], reading: Reading, origin: Origin, reference: Reference, effort: Effort
+) -> Iterator[Match]:
+    data = dump[origin.header :]
+    probe = Probe(data, reading, reference, reversals=[origin.reversed_axes])
+    for formats in _arrangements(probe, effort):
+        if match := compare(data, next(iter(formats)), reading, origin, reference):
+            for fmt, presets in formats.items():
+                spare_bytes = data.size - fmt.nbytes(sizes_for(fmt, reference.sizes))
+                scaled = Format(fmt, quant=match.format.quant)
+                yield replace(match, format=scaled, presets=presets, spare_bytes=spare_bytes)
+
+
+def _arrangements(probe: Probe, effort: Effort) -> list[dict[Format, tuple[str, ...]]]:
     """For each way of placing the elements that passes the probe, its formats and their presets."""
     alike: dict[Digits, list[Guess]] = {}
-    for guess in LayoutSearch(probe, is_thorough=is_thorough).guesses():
+    for guess in LayoutSearch(probe, effort).guesses():
         alike.setdefault(simplified(guess.digits, probe.sizes), []).append(guess)
     if len(alike) > _MAX_ARRANGEMENTS:
         raise TooManyFitsError
@@ -166,7 +208,7 @@ def _arrangements(probe: Probe, *, is_thorough: bool) -> list[dict[Format, tuple
         best = min(guesses, key=lambda guess: (probe.spare_bytes(guess.span), guess.oddness))
         found[digits] = dict.fromkeys(spellings(best, tuple(probe.sizes), probe.elements), ())
     for name, fmt in _presets_for(probe):
-        sizes = _sizes_for(fmt, probe.sizes)
+        sizes = sizes_for(fmt, probe.sizes)
         digits = simplified(digits_of(storage_of(fmt), sizes), sizes)
         if probe.fits(digits):
             formats = found.setdefault(digits, {})
@@ -184,67 +226,9 @@ def _presets_for(probe: Probe) -> Iterator[tuple[str, Format]]:
         named = Format(preset.name, dtype if preset.dtypes or preset.byte_layout else None)
         if (named.dtype and Elements.of(named) != probe.elements) or not long_axes <= set(named.axes):
             continue
-        sizes = _sizes_for(named, probe.sizes)
+        sizes = sizes_for(named, probe.sizes)
         if any(sizes[axis] > 1 for axis in preset.unit_axes):
             continue
         fmt = probe.elements.format(named.layout, align=preset.align, texel=preset.texel)
         if fmt.nbytes(sizes) * 8 // dtype.bits <= probe.capacity:
             yield preset.name, fmt
-
-
-def _sizes_for(fmt: Format, sizes: Mapping[str, int]) -> dict[str, int]:
-    return dict.fromkeys(fmt.axes, 1) | dict(sizes)
-
-
-def _compare(
-    dump: NDArray[np.uint8], fmt: Format, reference: Reference, allowance: Allowance
-) -> tuple[Values, float] | None:
-    """Unpack the whole dump, and say how its values relate to the reference's, if they do."""
-    axes, dtype = "".join(reference.sizes), _unpacked(allowance.stored)
-    found = convert(dump, fmt, axes, sizes=_sizes_for(fmt, reference.sizes), dtype=dtype)
-    # Values that all saturate do so in any layout.
-    if _is_constant(found):
-        return None
-    error = 0.0
-    for ours, theirs in zip(_chunks(found), _chunks(reference.values), strict=True):
-        if not allowance.allows(ours, theirs).all():
-            return None
-        both = np.isfinite(ours) & np.isfinite(theirs)
-        error = max(error, float(abs(ours[both] - theirs[both]).max(initial=0)))
-    if _are_equal(found, reference.values):
-        return "equal", error
-    for rounding in _ROUNDINGS:
-        if _are_equal(found, _rounded(reference, allowance.stored, rounding)):
-            return rounding, error
-    return "close", error
-
-
-def _rounded(reference: Reference, dtype: DType, rounding: Rounding) -> NDArray[Any]:
-    axes = "".join(reference.sizes)
-    values: NDArray[Any] = convert(reference.values, axes, axes, dtype=_unpacked(dtype), rounding=rounding)
-    return values.clip(dtype.lowest, dtype.highest) if dtype.bits < 8 else values
-
-
-def _unpacked(dtype: DType) -> DType:
-    return dtype if dtype.bits >= 8 else DTYPES["int8" if dtype.is_integer else "float16"]
-
-
-def _chunks(values: NDArray[Any]) -> Iterator[NDArray[np.float64]]:
-    flat = values.reshape(-1)
-    return (as_float64(flat[start : start + _CHUNK]) for start in range(0, flat.size, _CHUNK))
-
-
-def _are_equal(left: NDArray[Any], right: NDArray[Any]) -> bool:
-    pairs = zip(_chunks(left), _chunks(right), strict=True)
-    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
-
-
-def _is_constant(values: NDArray[Any]) -> bool:
-    first = as_float64(values.reshape(-1)[:1])
-    return all(((chunk == first) | np.isnan(chunk) & np.isnan(first)).all() for chunk in _chunks(values))
-
-
-def _root_mean_square(values: NDArray[Any]) -> float:
-    with np.errstate(over="ignore"):
-        squares = sum(float(np.square(chunk[np.isfinite(chunk)]).sum()) for chunk in _chunks(values))
-    return math.sqrt(squares / values.size) if math.isfinite(squares) else 0.0

@@ -2,129 +2,66 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._base.dtypes import DTYPES, E2M1, E8M0, DType
 from restride._format.drawing.digits import Digits, simplified
-from restride._format.formats import Format, storage_of
-from restride._format.quant import Quant
 from restride._format.storage import Sizes
+from restride._inspect.elements import Allowance, Elements, Floats, Reference, as_float64
+from restride._inspect.scales import fit_line, may_be_codes
 
 _FEW, _MANY = 48, 4096
+_FRACTIONS = np.random.default_rng(0).random(_MANY)
+_MOST_PAIRS = 64
+"""So many origins get a closer look. If more pass the first, the corner is too plain to tell them apart."""
+A_FEW = 3
 
 
-@dataclass(frozen=True)
-class Reference:
-    """The values to look for, with one dimension for each entry of `sizes`."""
+class Reading(NamedTuple):
+    """What a dump's elements are taken to be."""
 
-    values: NDArray[Any]
-    dtype: DType
-    sizes: Sizes
-
-
-@dataclass(frozen=True)
-class Elements:
-    """One way to read a dump's elements."""
-
-    dtype: DType
-    bitorder: str = "little"
-    zero_point: int = 0
-    """Engines store narrow signed integers as unsigned ones with half the range added."""
-
-    @classmethod
-    def of(cls, fmt: Format) -> Elements:
-        return cls(storage_of(fmt).element, fmt.bitorder, (fmt.quant and fmt.quant.zero_point) or 0)
-
-    @property
-    def values(self) -> DType:
-        """The dtype that has the values that these stand for."""
-        return DTYPES[f"int{self.dtype.bits}"] if self.zero_point else self.dtype
-
-    def format(self, layout: str, **options: Any) -> Format:
-        quant = Quant(1, self.zero_point) if self.zero_point else None
-        return Format(layout, self.dtype, bitorder=self.bitorder, quant=quant, **options)
-
-    def read(self, dump: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.float64]:
-        bits, lowest = self.dtype.bits, self.dtype.lowest
-        if bits >= 8:
-            codes = dump[: dump.size - dump.size % self.dtype.size].view(self.dtype.to_numpy())[offsets]
-        else:
-            byte, shift = np.divmod(offsets * bits, 8)
-            fields = dump[byte] >> (shift if self.bitorder == "little" else 8 - bits - shift)
-            codes = (fields - lowest) % (1 << bits) + lowest
-        with np.errstate(invalid="ignore"):
-            return as_float64(codes) - self.zero_point
+    elements: Elements
+    allowance: Allowance
+    is_scaled: bool = False
+    """Codes of an unknown scale and zero point."""
+    forgives: bool = False
+    """A few values may be wrong."""
 
 
-def every_reading() -> Iterator[Elements]:
-    """The widest first: they leave the least to guess. MX's two types tell nothing without each other."""
-    for dtype in sorted(DTYPES.values(), key=lambda dtype: -dtype.bits):
-        bitorders = ("little", "big") if dtype.bits < 8 else ("little",)
-        zero_points = (0, 1 << dtype.bits - 1) if dtype.kind == "uint" and dtype.bits <= 8 else (0,)
-        if dtype.kind != "opaque" and dtype not in (E2M1, E8M0):
-            yield from (Elements(dtype, *choice) for choice in itertools.product(bitorders, zero_points))
+class Origin(NamedTuple):
+    """Which value comes first, and where."""
 
-
-@dataclass(frozen=True)
-class Allowance:
-    """How far a stored value may lie from the reference's."""
-
-    stored: DType
-    reference: DType
-    slack: float
-    """Beyond one step of rounding."""
-
-    def allows(self, found: NDArray[np.float64], expected: NDArray[np.float64]) -> NDArray[np.bool_]:
-        lowest, highest = _finite_range(self.stored)
-        with np.errstate(invalid="ignore", over="ignore"):
-            wanted = np.clip(expected, lowest, highest)
-            step = _step(self.stored, wanted)
-            if not self.reference.is_integer:
-                step = np.maximum(step, _step(self.reference, wanted))
-            is_near = abs(np.clip(found, lowest, highest) - wanted) < step + self.slack
-        # An integer has no NaN, and a float without infinities overflows to NaN.
-        is_excused = np.isnan(expected) if self.stored.is_integer else np.isnan(found) & (wanted != expected)
-        return np.asarray(is_near | is_excused)
-
-    def erases(self, values: NDArray[np.float64]) -> bool:
-        """Whether most of these may be stored as 0, which they would be in any layout."""
-        return 2 * int(self.allows(np.zeros_like(values), values).sum()) > values.size
-
-
-def _finite_range(dtype: DType) -> tuple[float, float]:
-    if dtype.is_integer:
-        return float(dtype.lowest), float(dtype.highest)
-    return -dtype.largest_float, dtype.largest_float
-
-
-def _step(dtype: DType, values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The distance between the values of a dtype, near each of these."""
-    if dtype.is_integer:
-        return np.ones_like(values)
-    magnitudes = np.maximum(abs(values), math.ldexp(1, 1 - dtype.exponent_bias))
-    return np.asarray(np.ldexp(1.0, np.frexp(magnitudes)[1] - 1 - dtype.mantissa_bits))
+    header: int = 0
+    reversed_axes: tuple[str, ...] = ()
 
 
 class Probe:
-    """A dump read as one dtype, to be compared with the reference at sampled indices."""
+    """Compares a dump with the reference at sampled indices, for each of some headers with each of some reversals."""
 
     def __init__(
-        self, dump: NDArray[np.uint8], elements: Elements, reference: Reference, slack: float
+        self,
+        dump: NDArray[np.uint8],
+        reading: Reading,
+        reference: Reference,
+        headers: Sequence[int] = (0,),
+        reversals: Sequence[tuple[str, ...]] = ((),),
     ) -> None:
-        self.elements, self.sizes = elements, reference.sizes
-        self.allowance = Allowance(elements.values, reference.dtype, slack)
-        self.capacity = dump.size * 8 // elements.dtype.bits
+        self.reading, self.elements, self.sizes = reading, reading.elements, reference.sizes
+        self.capacity = dump.size * 8 // self.elements.dtype.bits
         """How many elements the dump has room for."""
-        self._dump, self._reference = dump, reference
-        self._fractions = np.random.default_rng(0).random(_MANY)
-        self._known: dict[Digits, bool] = {}
+        self._dump, self._reference, self._reversals = dump, reference, reversals
+        self._headers = np.array(headers)[:, None]
+        # A reversal walks the flat reference from another corner, with some strides negated.
+        extents = np.array(list(self.sizes.values()))
+        strides = np.cumprod([1, *extents[:0:-1]])[::-1]
+        is_reversed = np.array([[axis in each for axis in self.sizes] for each in reversals])
+        self._corners = (is_reversed @ ((extents - 1) * strides))[:, None]
+        self._strides = np.where(is_reversed, -strides, strides)
+        self._known: dict[Digits, NDArray[np.intp]] = {}
 
     def spare_bytes(self, span: int) -> int:
         """What is left of the dump after this many elements."""
@@ -132,32 +69,68 @@ class Probe:
 
     def fits(self, digits: Digits) -> bool:
         """Whether the corner of the tensor that these digits reach seems to lie where they say."""
+        return bool(self._pairs(digits).size)
+
+    def origins(self, digits: Digits) -> list[Origin]:
+        """Those from which it does."""
+        return [Origin(self._headers[row].item(), self._reversals[each]) for row, each in self._pairs(digits)]
+
+    def _pairs(self, digits: Digits) -> NDArray[np.intp]:
         digits = simplified(digits, self.sizes)
         if digits not in self._known:
             reach = dict.fromkeys(self.sizes, 1)
             reach |= {axis: min(step * extent, self.sizes[axis]) for axis, step, extent, _ in digits}
-            counts = (_FEW, _MANY) if math.prod(reach.values()) > _FEW else (_FEW,)
-            self._known[digits] = all(self._fit_at(digits, self._sample(reach, count)) for count in counts)
+            self._known[digits] = self._try(digits, reach)
         return self._known[digits]
 
-    def _sample(self, reach: Sizes, count: int) -> dict[str, NDArray[np.intp]]:
-        """Indices within a corner: all of them, or `count` at random."""
+    def _try(self, digits: Digits, reach: Sizes) -> NDArray[np.intp]:
         total = math.prod(reach.values())
-        positions = np.arange(total) if total <= count else (self._fractions[:count] * total).astype(np.intp)
-        return dict(zip(reach, np.unravel_index(positions, tuple(reach.values())), strict=True))
+        # NaNs often come by the row.
+        excuses_nans = self.reading.forgives and 4 * total <= self._reference.values.size
+        pairs = None
+        for count in (_FEW, _MANY)[: 1 + (total > _FEW)]:
+            positions = np.arange(total) if total <= count else (_FRACTIONS[:count] * total).astype(np.intp)
+            indices = dict(zip(reach, np.unravel_index(positions, tuple(reach.values())), strict=True))
+            offsets = np.zeros(positions.size, np.int64)
+            for axis, step, extent, stride in digits:
+                offsets += indices[axis] // step % extent * stride
+            if offsets.max() >= self.capacity:
+                return np.empty((0, 2), np.intp)
+            rows, reversals = (slice(None), slice(None)) if pairs is None else pairs.T
+            found = self.elements.read(self._dump, offsets, self._headers[rows])
+            places = self._corners[reversals] + self._strides[reversals] @ np.array(list(indices.values()))
+            expected = as_float64(self._reference.values.reshape(-1)[places])
+            if pairs is None:
+                pairs = self._first_look(found, expected, excuses_nans)
+            else:
+                pairs = pairs[self._agree(found, expected, excuses_nans)]
+            if not 0 < len(pairs) <= _MOST_PAIRS:
+                break
+        assert pairs is not None
+        return pairs
 
-    def _fit_at(self, digits: Digits, indices: dict[str, NDArray[np.intp]]) -> bool:
-        expected = self._reference.values[tuple(indices.values())]
-        offsets = np.zeros(expected.size, np.int64)
-        for axis, step, extent, stride in digits:
-            offsets += indices[axis] // step % extent * stride
-        if offsets.max() >= self.capacity:
-            return False
-        return bool(
-            self.allowance.allows(self.elements.read(self._dump, offsets), as_float64(expected)).all()
-        )
+    def _first_look(self, found: Floats, expected: Floats, excuses_nans: bool) -> NDArray[np.intp]:
+        if not self.reading.is_scaled:
+            return np.argwhere(self._agree(found[:, None], expected, excuses_nans))
+        if found.shape[-1] <= A_FEW:
+            return np.argwhere(np.ones((len(found), len(expected))))
+        pairs = np.argwhere(may_be_codes(found, expected))
+        return np.asarray(pairs[self._agree(found[pairs[:, 0]], expected[pairs[:, 1]], excuses_nans)])
 
+    def _agree(self, found: Floats, expected: Floats, excuses_nans: bool) -> Any:
+        (elements, allowance, is_scaled, _), forgiven = self.reading, self._forgiven(found.shape[-1])
+        if is_scaled:
+            line = fit_line(found, expected, elements.dtype, self._reference, refits=min(forgiven, 2))
+            expected, allowance = line.codes(expected), line.allowance(allowance)
+        is_right = allowance.allows(found, expected)
+        if excuses_nans and not elements.dtype.is_integer:
+            is_right |= np.isnan(found)
+        return is_right.sum(-1) >= found.shape[-1] - forgiven
 
-def as_float64(values: NDArray[Any]) -> NDArray[np.float64]:
-    with np.errstate(invalid="ignore"):
-        return values.astype(np.float64)
+    def _forgiven(self, count: int) -> int:
+        """The coarser the elements, the more must agree before one may not, or every small corner would fit."""
+        if not self.reading.forgives:
+            return 0
+        bits = self.elements.dtype.bits
+        needed = 16 if bits < 8 else 10 if self.reading.is_scaled else 4 if bits == 8 else 0
+        return min(max(count - needed, 0), A_FEW) + count // 16

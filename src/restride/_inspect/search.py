@@ -14,12 +14,11 @@ from typing import NamedTuple
 from restride._base.arithmetic import ceil_div, round_up
 from restride._format.drawing.digits import AxisDigit, Digits
 from restride._format.formats import Format
-from restride._inspect.probe import Elements, Probe
+from restride._inspect.elements import Elements
+from restride._inspect.probe import Probe
 
 _BLOCK_SIZES = (2, 4, 8, 16, 32, 64, 128, 3, 6, 12, 24)
-_MAX_BLOCKS = 3
 _ALIGNMENTS = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_MAX_STEPS = 20_000
 
 _SELDOM_BLOCKED = "GNDHW"
 """At extent 1 a block of any axis looks the same, so it is put down to the others."""
@@ -56,25 +55,32 @@ class Guess(NamedTuple):
         return math.prod(block.extent for block in self.blocks if block.axis == axis)
 
 
+class Effort(NamedTuple):
+    blocks: int
+    tries_gaps: bool = True
+    steps: int = 20_000
+
+
+THOROUGH, QUICK = Effort(3), Effort(1, tries_gaps=False)
+
+
 class LayoutSearch:
-    """One that is not thorough stops at one block, and tries no gaps."""
+    def __init__(self, probe: Probe, effort: Effort) -> None:
+        self._probe, self._sizes, self._effort = probe, probe.sizes, effort
+        self._steps_left = effort.steps
 
-    def __init__(self, probe: Probe, *, is_thorough: bool) -> None:
-        self._probe, self._sizes, self._is_thorough = probe, probe.sizes, is_thorough
-        self._steps = 0
-
-    def guesses(self) -> list[Guess]:
+    def guesses(self) -> Iterator[Guess]:
         """The layouts that pass the probe. More blocks than one are tried only until one fills the dump."""
-        found: list[Guess] = []
+        fills_dump = False
         blockings = [Guess(())] if self._fits(Guess(())) else []
-        for count in range(_MAX_BLOCKS + 1):
-            fills_dump = any(self._probe.spare_bytes(guess.span) == 0 for guess in found)
-            if count > 1 and (fills_dump or not self._is_thorough):
+        for count in range(self._effort.blocks + 1):
+            if count > 1 and fills_dump:
                 break
             if count:
                 blockings = [grown for guess in blockings for grown in self._with_another_block(guess)]
-            found += (whole for guess in blockings for whole in self._with_outer_pieces(guess))
-        return found
+            for whole in (whole for guess in blockings for whole in self._with_outer_pieces(guess)):
+                fills_dump |= self._probe.spare_bytes(whole.span) == 0
+                yield whole
 
     def _with_another_block(self, guess: Guess) -> Iterator[Guess]:
         for axis, extent in self._sizes.items():
@@ -109,7 +115,7 @@ class LayoutSearch:
     def _strides(self, guess: Guess, axis: str, repeats: int) -> dict[int, tuple[str, str, int] | None]:
         """What the next stride may be: tight, aligned, or whatever makes the tensor fill the dump."""
         strides = {guess.span: guess.gap}
-        if guess.gap or not guess.digits or not self._is_thorough:
+        if guess.gap or not guess.digits or not self._effort.tries_gaps:
             return strides
         bits = self._probe.elements.dtype.bits
         for alignment in _ALIGNMENTS:
@@ -123,8 +129,8 @@ class LayoutSearch:
     def _fits(self, guess: Guess) -> bool:
         if guess.span * math.prod(self._unplaced(guess).values()) > self._probe.capacity:
             return False
-        self._steps += 1
-        if self._steps > _MAX_STEPS:
+        self._steps_left -= 1
+        if self._steps_left < 0:
             raise TooManyFitsError
         return self._probe.fits(guess.digits)
 

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._base.dtypes import DType
+from restride._cli.files import onnx_tensors, printed
 from restride._cli.files.convert import concerning, reader_for
-from restride._cli.files.kinds import KINDS, RAW, Kind, kind_to_read, opened
+from restride._cli.files.kinds import KINDS, RAW, Kind, kind_to_read, open_to_read, opened
 from restride._cli.files.region import Region
 from restride._cli.files.request import check_is_array, read_as
 from restride._cli.files.selection import only
@@ -22,20 +23,33 @@ from restride._cli.text import quoted_path
 from restride._format.formats import Format
 from restride._format.storage import Sizes
 
+TEXT = Kind(printed.read, None)
+_MORE_KINDS = {".pb": Kind(onnx_tensors.read, None), **dict.fromkeys(printed.SUFFIXES, TEXT)}
+_SNIFFED_BYTES = 4096
+
 
 def load_tensor(
     path: Path, patterns: Sequence[str], src: Format | None, dtype: DType | None, sizes: Sizes
 ) -> tuple[NDArray[np.uint8], FormatRecord]:
-    with _one_tensor(path, kind_to_read(path), patterns, sizes) as tensor:
+    kind = _MORE_KINDS.get(path.suffix.lower()) or kind_to_read(path)
+    with _one_tensor(path, kind, patterns, sizes) as tensor:
         record = read_as(tensor, src, dtype, sizes)
         return _bytes_of(tensor), record
 
 
-def load_dump(path: Path, patterns: Sequence[str]) -> NDArray[np.uint8]:
-    """Engines name their dumps in many ways, so a file of no known kind is raw."""
-    with _one_tensor(path, KINDS.get(path.suffix.lower(), RAW), patterns, {}) as tensor:
+def load_dump(path: Path, patterns: Sequence[str]) -> tuple[NDArray[np.uint8], DType | None]:
+    """With the dtype that its numbers were given, if it is text."""
+    with _one_tensor(path, kind := _kind_of_dump(path), patterns, {}) as tensor:
         check_is_array(tensor)
-        return _bytes_of(tensor)
+        return _bytes_of(tensor), tensor.dtype if kind is TEXT else None
+
+
+def _kind_of_dump(path: Path) -> Kind:
+    """Engines name their dumps in many ways, so a file of no known kind is raw, unless it looks like text."""
+    if kind := (KINDS | _MORE_KINDS).get(path.suffix.lower()):
+        return kind
+    with open_to_read(path) as file:
+        return TEXT if printed.is_text(file.read(_SNIFFED_BYTES)) else RAW
 
 
 @contextmanager

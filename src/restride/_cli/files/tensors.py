@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple, TypeGuard
+from typing import IO, Any, NamedTuple, TypeGuard
+
+from numpy.typing import NDArray
 
 from restride._base.arguments import MAX_BYTES
 from restride._base.arithmetic import ceil_div
-from restride._base.dtypes import UINT8, DType
+from restride._base.dtypes import UINT8, DType, as_dtype
 from restride._cli.files.region import Region
 from restride._format.formats import Format, storage_of
 from restride._format.storage import Sizes
@@ -81,6 +84,12 @@ Writer = Callable[[IO[bytes], Sequence[Header], Mapping[str, str]], Regions]
 
 def in_place(file: IO[bytes], start: int, nbytes: int) -> Callable[[], AbstractContextManager[Region]]:
     return lambda: nullcontext(Region(file, start, nbytes))
+
+
+def in_memory(name: str, values: NDArray[Any]) -> FileTensor:
+    """For a file that had to be decoded as a whole."""
+    data = io.BytesIO(values.tobytes())
+    return FileTensor(name, as_dtype(values.dtype), values.shape, open=in_place(data, 0, values.nbytes))
 
 
 def name_after(file: IO[bytes]) -> str:
