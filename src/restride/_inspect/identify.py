@@ -166,7 +166,7 @@ def _scouted_matches(dump: NDArray[np.uint8], reading: Reading, reference: Refer
         tried.update(origins)
         if len(tried) > _MAX_ORIGINS:
             raise TooManyFitsError
-        found = [each for origin in origins for each in _matches(dump, reading, origin, reference, THOROUGH)]
+        found = [each for origin in origins for each in _matches(dump, reading, origin, reference, effort)]
         yield from found
         if _fill_dump(found):
             return
