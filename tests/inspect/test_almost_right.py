@@ -169,6 +169,13 @@ def test_values_within_the_tolerance_of_one_another_prove_nothing(kind):
     assert rs.identify(dump, x if kind == "within a step" else 100 + (x - 100) / 9, "N") == []
 
 
+def test_a_few_plain_values_are_not_picked_out_of_padding():
+    x, dump = np.int16([[0, 0, 0], [0, 1, 0]]), np.zeros(38, "uint8")
+    dump[[2, 3, 27]] = 1, 2, 1
+    assert rs.identify(dump, x, "AB") == []
+    assert best(x.T.copy(), x, "AB").format.layout == "BA"
+
+
 def test_the_same_values_in_a_random_order_match_nothing():
     x = reference(4, 9)
     assert rs.identify(np.random.default_rng(0).permutation(x.ravel()), x, "AB") == []

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._api import Rounding, convert
+from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, DType
 from restride._format.formats import Format
 from restride._format.quant import Quant
@@ -62,7 +63,9 @@ def compare(
     match = replace(match, values="close") if differing else match
 
     is_plain = not (differing or reading.is_scaled or any(origin))
-    if is_plain and not match.spare_bytes and (match.values == "equal" or allowance.is_strict):
+    # However few the values, a dump that is nothing but them is a match.
+    is_all = match.values == "equal" and dump.size == ceil_div(found.size * stored.bits, 8)
+    if is_plain and (is_all or (allowance.is_strict and not match.spare_bytes)):
         return match
     evidence = _evidence(
         sample, line.codes(reference.sample), allowance, found.size - 2 * reading.is_scaled, differing
