@@ -15,7 +15,7 @@ import restride as rs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France, and what is it known for?"
-PAGES, PAGE_TOKENS, NEW_TOKENS = 32, 16, 48
+PAGES, PAGE_TOKENS, NEW_TOKENS = 32, 16, 32
 LAYOUT = "flashinfer.HND"
 
 

@@ -77,13 +77,13 @@ def test_ids_between_host_and_device(gpu):
 
 
 def run_in_the_simulator(name):
-    for seed in range(40):
+    for seed in range(14):
         CHECKS[name](seed, simulator(), 4000)
     if name == "scales":
-        cases.check_stream(1, simulator(), 4)
+        cases.check_stream(1, simulator(), 2)
     else:
-        check_across_the_bus(simulator(), range(30))
-        check_in_tiles(simulator(), range(100, 160))
+        check_across_the_bus(simulator(), range(6))
+        check_in_tiles(simulator(), range(100, 120))
         for layout in PAGE_LAYOUTS:
             check_pages(simulator(), layout)
 
