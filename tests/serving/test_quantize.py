@@ -1,5 +1,7 @@
 """Scales from the data."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -212,3 +214,12 @@ def test_slots_beyond_four_gigabytes(backend):
         cache, "BK; dtype=int8", "BK", index={"B": [pages - 1]}, sizes={"B": pages, "K": 1024}
     )
     assert backend.get(pages_back)[0, -32:].tolist() == np.rint(TOKENS[0, 1] / own[0, 0]).tolist()
+
+
+@pytest.mark.parametrize("options", [{"block": {}}, {"sizes": {}}])
+def test_a_repeated_call_with_an_empty_mapping_needs_no_lowering(cpu, options):
+    x = random(4, 8)
+    rs.quantize(x, "TD", "TD", dtype="int8", **options)
+    with mock.patch("restride._runtime.loading.lower") as lower:
+        rs.quantize(x, "TD", "TD", dtype="int8", **options)
+    lower.assert_not_called()

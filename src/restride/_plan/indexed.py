@@ -58,7 +58,7 @@ def _repeatable(
         return None
     dtype, sizes, _, _, *rules = options
     try:
-        key = format_key(src), format_key(dst), dtype, sizes and tuple(sizes.items()), plan, *rules
+        key = format_key(src), format_key(dst), dtype, tuple((sizes or {}).items()), plan, *rules
         return Call.of_step(key, {SRC: x, DST: out, **arrays, **indexes.by_name()})
     except (AttributeError, TypeError):
         return None

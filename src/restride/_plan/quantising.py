@@ -227,9 +227,9 @@ def quantize(
     dtype, block, symmetric, sizes = options
     call = None
     try:
-        key: Hashable = format_key(src), format_key(dst), dtype, symmetric, block and tuple(block.items())
+        key: Hashable = format_key(src), format_key(dst), dtype, symmetric, tuple((block or {}).items())
         if stream is None and getattr(x, "is_cuda", False):
-            call = Call.of_step((key, sizes and tuple(sizes.items())), {SRC: x, **given, **indexes.by_name()})
+            call = Call.of_step((key, tuple((sizes or {}).items())), {SRC: x, **given, **indexes.by_name()})
     except (AttributeError, TypeError):
         key = None
     if not call or (results := call.repeated()) is None:
