@@ -30,7 +30,6 @@ _quantize_task, _read_task = lru_cache(maxsize=256)(QuantizeTask), lru_cache(max
 
 
 @ends_graph
-@in_default_float_mode
 def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool = True) -> dict[str, Any]:
     """Find a weight's scales, round it to the nearest codes, and pack it.
 
@@ -59,6 +58,7 @@ def quantize_under(w: Any, task: QuantizeTask, peak: float | None) -> dict[str, 
     return _quantize(_quantize_task(task.scheme, task.group, task.is_symmetric, tuple(views)), views)
 
 
+@in_default_float_mode
 def _quantize(task: QuantizeTask, views: dict[str, View], call: Call | None = None) -> dict[str, Any]:
     try:
         return _run(task, views, call)
