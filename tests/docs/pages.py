@@ -29,5 +29,11 @@ def fences_in(page):
     ]
 
 
+def commands_in(fence):
+    commands = re.findall(r"^\$ (.*)", fence.code.replace("\\\n", " "), re.MULTILINE)
+    assert commands, f"the console example at line {fence.line} has no line that starts with $"
+    return commands
+
+
 def prose_of(page):
     return _FENCE.sub("", text_of(page))

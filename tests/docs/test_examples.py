@@ -4,6 +4,7 @@ import filecmp
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,8 @@ import pytest
 from PIL import Image
 
 from restride._cli import main
-from tests.docs.pages import PAGES, fences_in
+from tests.docs.pages import PAGES, commands_in, fences_in
+from tests.docs.readme_model import write_readme_model
 from tests.support.backends import need, open_backend, unavailable
 from tests.support.processes import ROOT
 from tests.weights.checkpoints import float_model, write_folder, write_model
@@ -25,7 +27,7 @@ def _write_models():
 
 
 # The files that a page expects its reader to have.
-GIVEN = {"docs/weights.md": _write_models}
+GIVEN = {"README.md": write_readme_model, "docs/checkpoints.md": _write_models}
 
 # Commands that are shown, but that are long runs of their own in the checkout.
 _NOT_AN_EXAMPLE = re.compile(r"-m benchmarks|pip install|\./run-|examples/")
@@ -52,6 +54,8 @@ def run_python(page, fence, variables):
 def run_command(command):
     if _NOT_AN_EXAMPLE.search(command):
         pytest.skip(f"too long a run for a test: {command}")
+    if command.startswith("cc ") and (os.name == "nt" or not shutil.which("cc")):
+        unavailable("cc", "the example needs cc and a POSIX shell")
     if command.startswith("restride ") and not _NEEDS_A_SHELL.search(command):
         with pytest.raises(SystemExit) as ending:
             main(shlex.split(command, comments=True)[1:])
@@ -67,9 +71,7 @@ def run_example(page, fence, variables):
     if fence.language == "python":
         run_python(page, fence, variables)
         return
-    commands = re.findall(r"^\$ (.*)", fence.code.replace("\\\n", " "), re.MULTILINE)
-    assert commands, f"the console example at line {fence.line} has no line that starts with $"
-    for command in commands:
+    for command in commands_in(fence):
         run_command(command)
 
 

@@ -23,8 +23,8 @@ Names that mean different bytes in different engines (`NC4HW4`, `NHWC8`, `NC1HWC
 oneDNN's tags and TVM's layouts need no preset: write them as they are (`nChw16c`, `gOIhw8i8o`, `NCHW16c`).
 
 A preset that lists dtypes refuses others; write its layout out to use it with any. cuDNN's presets, MNN's quantised
-filters and the [weights of Marlin and llama.cpp](weights.md#kernel-layouts) hold codes, so floats need a
-[`quant`](weights.md#quant).
+filters and the [weights of Marlin and llama.cpp](shards.md#kernel-layouts) hold codes, so floats need a
+[`quant`](codes.md#quant).
 """
 
 WAS_RUN = "Checked by running the engine: against bytes that its own code wrote."
