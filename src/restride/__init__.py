@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from restride._runtime.arrays.cuda_arrays import DeviceArray
     from restride._runtime.devices import DeviceInfo, devices
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",
