@@ -38,8 +38,8 @@ class GpuCosts(NamedTuple):
     tile: float = 30  # To start a tile.
     src_row: float = 1.5  # To start fetching a row.
     src_byte: float = 0.07  # For each byte fetched.
-    src_cut_sector: float = 7  # For a row that starts inside a sector.
-    src_cut_line: float = 0.6  # For one that starts inside a line.
+    src_cut_sector: float = 2  # For a row that starts inside a sector.
+    src_cut_line: float = 1.2  # For one that starts inside a line.
     dst_row: float = 1.1  # These three are the same for a row that is stored.
     dst_cut_sector: float = 42
     dst_cut_line: float = 1.3

@@ -44,8 +44,8 @@ _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
 _GATHERED_BYTES = 16 << 20
 """Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
-_ALIGNED_WORDS, _MISALIGNED_WORDS = 4, 8
-"""Runs that start inside sectors pay at each end, so their tiles are larger."""
+_WORDS, _SAMPLED_WORDS = 4, 8
+"""For each thread of a tile. Those that sample a frame have more to set up, so they take more."""
 _SHORT_SIDE = 4
 """A tile of which only one row in so many exists, as for a batch of one, still beats a gather."""
 
@@ -86,16 +86,13 @@ def _tile_schedule(
     nest, least = whole.with_numbers(unround), tuple(map(int, least))
     if longest:
         nest = _shortened(nest, whole, longest)
-    for words in [knobs.words] if knobs.words else [_ALIGNED_WORDS, _MISALIGNED_WORDS][bool(rule.loader) :]:
-        limits = GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=words))
-        room = _with_slack(limits, whole) if longest else limits
-        ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
-        ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
-        if not ranked:
-            return None
-        is_aligned = surfaces.dst_image or ranked[0].run_alignment % ranked[0].dst_sector == 0
-        if is_aligned or traffic < _LARGE_BYTES:
-            break
+    words = knobs.words or (_SAMPLED_WORDS if rule.loader else _WORDS)
+    limits = GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=words))
+    room = _with_slack(limits, whole) if longest else limits
+    ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
+    ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
+    if not ranked:
+        return None
     if min(wanted := (knobs.src_run, knobs.dst_run)) > 0:
         ranked.sort(
             key=lambda tile: sum(abs(math.log(a / b)) for a, b in zip(_runs(tile), wanted, strict=True))

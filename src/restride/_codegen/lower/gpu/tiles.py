@@ -49,7 +49,7 @@ class GpuKnobs(Knobs):
     choice: int = knob(0, 1, 2, 4, 6, 9)
     """Which tile to take, counting from the one that looks best."""
     words: int = knob(0, 8, 4, 2)
-    """About how many words a thread moves on the tile's wider side. By default, as the tile's alignment suggests."""
+    """About how many words a thread moves on the tile's wider side."""
     order: int = knob(0, 1, 2, 3, 4)
     """A TileOrder's number, or 0 to let `grid_order` choose."""
     threads: int = knob(256, 128, 512, 64)
