@@ -169,6 +169,22 @@ def test_values_within_the_tolerance_of_one_another_prove_nothing(kind):
     assert rs.identify(dump, x if kind == "within a step" else 100 + (x - 100) / 9, "N") == []
 
 
+LEVELS = {
+    "a mask": lambda scores: np.where(np.tri(12, 10, dtype=bool), scores, -1e4),
+    "a mean for each channel": lambda values: values + np.reshape([100, 500, 900], (3, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("kind", LEVELS)
+def test_levels_in_common_prove_nothing_but_hide_no_match(kind):
+    values, others = np.random.default_rng(0).normal(size=(2, 3, 12, 10))
+    x, unrelated, noisy = (
+        LEVELS[kind](each).astype("float32") for each in (values, others, values + others / 50)
+    )
+    assert rs.identify(unrelated, x, "CHW") == []
+    assert best(noisy.transpose(1, 2, 0), x, "CHW").format.layout == "HWC"
+
+
 def test_a_few_plain_values_are_not_picked_out_of_padding():
     x, dump = np.int16([[0, 0, 0], [0, 1, 0]]), np.zeros(38, "uint8")
     dump[[2, 3, 27]] = 1, 2, 1

@@ -26,6 +26,8 @@ _MOST_DIFFERING = 1 / 20
 _PLAIN_EVIDENCE, _ALMOST_EVIDENCE = 30, 44
 """In bits, and well above the logarithm of the number of guesses that each kind of search can make."""
 _PAIRS = 512
+_CROWD, _MOST_IN_CROWDS, _LEAST_IN_ORDER = 1 / 16, 0.75, 0.6
+"""Unrelated values put half of their pairs in order, and noise as large as the allowance leaves 0.7 so."""
 
 
 def compare(
@@ -67,9 +69,10 @@ def compare(
     is_all = match.values == "equal" and dump.size == ceil_div(found.size * stored.bits, 8)
     if is_plain and (is_all or (allowance.is_strict and not match.spare_bytes)):
         return match
-    evidence = _evidence(
-        sample, line.codes(reference.sample), allowance, found.size - 2 * reading.is_scaled, differing
-    )
+    expected = line.codes(reference.sample)
+    if match.values == "close" and _shares_only_levels(sample, expected, allowance):
+        return None
+    evidence = _evidence(sample, expected, allowance, found.size - 2 * reading.is_scaled, differing)
     return match if evidence >= (_PLAIN_EVIDENCE if is_plain else _ALMOST_EVIDENCE) else None
 
 
@@ -85,6 +88,21 @@ def _evidence(found: Floats, expected: Floats, allowance: Allowance, count: int,
         return 0
     shares = (1 - wrong, chance), (wrong, 1 - chance)
     return count * sum(seen * math.log2(seen / usual) for seen, usual in shares if seen)
+
+
+def _shares_only_levels(found: Floats, expected: Floats, allowance: Allowance) -> bool:
+    """Whether the values crowd at a few levels, and are unrelated within each.
+
+    Attention scores with a mask of -10,000 have a tolerance of 70, so any other scores under that mask would pass.
+    """
+    firsts = np.sort(np.unique(expected, return_index=True)[1])[:_PAIRS]
+    found, expected = found[firsts], expected[firsts]
+    is_confused = allowance.allows(found[:, None], expected) & ~np.eye(firsts.size, dtype=bool)
+    if (is_confused.sum(1) > max(_CROWD * firsts.size, A_FEW)).mean() <= _MOST_IN_CROWDS:
+        return False
+    with np.errstate(invalid="ignore"):
+        order = (np.sign(found[:, None] - found) * np.sign(expected[:, None] - expected))[is_confused]
+    return bool((order > 0).sum() < _LEAST_IN_ORDER * (abs(order) > 0).sum())
 
 
 def _with_scale(match: Match, codes: NDArray[Any], values: NDArray[Any], line: Line, dtype: DType) -> Match:
