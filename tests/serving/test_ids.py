@@ -296,7 +296,7 @@ CACHES = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
 @pytest.mark.parametrize("preset", CACHES)
 def test_presets_put_each_element_where_the_engine_looks_for_it(preset, dtype):
     tokens, slots = TOKENS.astype(oracle.numpy_dtype(dtype)), np.array([47, 16, 2])

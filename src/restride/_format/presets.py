@@ -25,18 +25,18 @@ class Preset(NamedTuple):
     """The elements are quantised codes, so a plain cast from floats would be a mistake."""
     dtypes: tuple[str, ...] = ()
     """If the engine defines it only for some."""
-    byte_layout: str | None = None
-    """If one-byte types have another layout."""
+    other_layouts: Mapping[int, str] = {}
+    """For types of so many bits, if those have another."""
 
     @property
     def refuses_some_tensors(self) -> bool:
         return bool(self.unit_axes or self.holds_codes or self.dtypes)
 
     def layout_for(self, dtype: DType | None) -> str:
-        return self.byte_layout if self.byte_layout and dtype and dtype.bits == 8 else self.layout
+        return self.other_layouts.get(dtype.bits, self.layout) if dtype else self.layout
 
     def holds(self, dtype: DType) -> bool:
-        return dtype.name in self.dtypes if self.dtypes else not (self.byte_layout and dtype.bits < 8)
+        return dtype.name in self.dtypes if self.dtypes else not (self.other_layouts and dtype.bits < 8)
 
     def check_holds(self, dtype: DType) -> None:
         if not self.holds(dtype):
@@ -53,7 +53,7 @@ _UINT4_CODES: dict[str, Any] = {"dtype": "uint4", "holds_codes": True}
 _CUDNN_CODES: dict[str, Any] = {**_INT8_CODES, "dtypes": ("int8", "uint8")}
 # TensorRT's versions differ in what they allow, so each of its presets takes what any of them does.
 _HALVES, _HALF_OR_INT8 = ("float16", "bfloat16"), ("float16", "int8")
-_CACHED_BYTES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "int8", "uint8")
+_CACHED_BYTES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8", "uint8")
 
 _TABLE = (
     Preset("mnn.NC4HW4", "CNHW4c", "activations; the batch is inside the channel block"),
@@ -111,9 +111,9 @@ _TABLE = (
     Preset("cublas.block_scales", "RC 32r@1 4r@32 4c", "the 128 x 4 swizzle of block scales"),
     Preset("tflite.PHWC4", "NCHW4c", "GPU delegate activations"),
     Preset("tflite.PHWO4I4", "OHWI4o4i", "GPU delegate filters"),
-    Preset("ascend.NC1HWC0", "NCHW16c", "activations", "float16", byte_layout="NCHW32c"),
-    Preset("ascend.FRACTAL_Z", "IHWO16o16i", "filters", "float16", byte_layout="IHWO16o32i"),
-    Preset("ascend.FRACTAL_NZ", "KM16m16k", "matrices", "float16", byte_layout="KM16m32k"),
+    Preset("ascend.NC1HWC0", "NCHW16c", "activations", "float16", other_layouts={8: "NCHW32c"}),
+    Preset("ascend.FRACTAL_Z", "IHWO16o16i", "filters", "float16", other_layouts={8: "IHWO16o32i"}),
+    Preset("ascend.FRACTAL_NZ", "KM16m16k", "matrices", "float16", other_layouts={8: "KM16m32k"}),
     Preset("marlin.int4", "KN 8n@1 4k@2 4n@16 2k@1 2n@8 2k@8", "4-bit weights", **_UINT4_CODES),
     Preset("marlin.int8", "KN 8n@1 4k@2 4n@16 2n@8 2k@1 2k@8", "8-bit weights", "uint8", holds_codes=True),
     Preset("marlin.scales", "GN 8n@1 8n@8", "the scales of G groups"),
@@ -123,8 +123,8 @@ _TABLE = (
         "vllm.paged_key",
         "THD16t8d",
         "PagedAttention's keys, in pages of 16 tokens and runs of 16 bytes",
-        dtypes=(*_HALVES, *_CACHED_BYTES),
-        byte_layout="THD16t16d",
+        dtypes=("float32", *_HALVES, *_CACHED_BYTES),
+        other_layouts={8: "THD16t16d", 32: "THD16t4d"},
     ),
     Preset("vllm.paged_value", "THD16t", "PagedAttention's values, in pages of 16 tokens"),
     Preset("vllm.flash", "T16tHD", "FlashAttention's keys or values, in pages of 16 tokens"),

@@ -61,7 +61,7 @@ class Storage:
     def with_dtype(self, dtype: DType) -> Storage:
         if dtype == self.dtype:
             return self
-        if self.preset and self.preset.byte_layout:
+        if self.preset and self.preset.other_layouts:
             return replace(self, dtype=dtype, layout=parse_layout(self.preset.layout_for(dtype)))
         return replace(self, dtype=dtype)
 

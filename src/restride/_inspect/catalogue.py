@@ -48,7 +48,7 @@ def entries(words: Iterable[str] = ()) -> list[Entry]:
         vendor, fmt = preset.name.partition(".")[0], Format(preset.name)
         about = preset.about + "".join(f"; {axis} must be 1" for axis in preset.unit_axes)
         about += f"; {' or '.join(preset.dtypes)} only" if preset.dtypes else ""
-        about += f"; {preset.byte_layout} for one-byte types" if preset.byte_layout else ""
+        about += "".join(f"; {layout} for {bits}-bit types" for bits, layout in preset.other_layouts.items())
         text = fmt.layout + options_to_text(storage_of(fmt).options | {"quant": fmt.quant})
         entry = Entry(preset.name, text, about, _ENGINES.get(vendor, Engine(vendor)))
         if all(word in f"{entry.name} {text} {about} {entry.engine.name}".casefold() for word in wanted):

@@ -223,7 +223,7 @@ def _presets_for(probe: Probe) -> Iterator[tuple[str, Format]]:
         dtype = probe.elements.dtype
         if not preset.holds(dtype):
             continue
-        named = Format(preset.name, dtype if preset.dtypes or preset.byte_layout else None)
+        named = Format(preset.name, dtype if preset.dtypes or preset.other_layouts else None)
         if (named.dtype and Elements.of(named) != probe.elements) or not long_axes <= set(named.axes):
             continue
         sizes = sizes_for(named, probe.sizes)
