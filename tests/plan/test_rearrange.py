@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import restride as rs
+from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, machine  # noqa: F401
 from tests.support import oracle
 from tests.support.backends import Placed, need
 from tests.support.cases import restrided
-from tests.support.internals import launches, lowerings, no_programs
+from tests.support.internals import cubin, launches, lowerings, no_programs, work_of
 from tests.support.seeds import for_seeds
 from tests.support.tensors import counting, poisoned
 
@@ -125,6 +126,49 @@ def test_lengths_and_lists_may_change_from_call_to_call(einops, backend):
             expected = einops.rearrange(x, pattern, p=p, q=q)
             for there in (backend.put(x), list(map(backend.put, x))):
                 oracle.assert_same(backend.get(rs.rearrange(there, pattern, p=p, q=q)), expected)
+
+
+LISTS = [
+    (5, "b h w -> b h w", {}),
+    (12, "(r c) h w -> (r h) (c w)", {"r": 3}),
+    (3, "c h w -> h w c", {}),
+]
+
+
+@pytest.mark.parametrize(("length", "pattern", "lengths"), LISTS)
+@pytest.mark.slow("opencl")
+def test_a_list_of_small_arrays_is_one_launch(einops, backend, length, pattern, lengths):
+    x = counting(length, 3, 40, dtype="int16")
+    there = [Placed(backend, each, lead=2 * (at % 3)).array for at, each in enumerate(x)]
+    with launches() as launched:
+        result = rs.rearrange(there, pattern, dtype="float32", **lengths)
+    assert len(launched) == 1
+    oracle.assert_same(backend.get(result), einops.rearrange(x, pattern, **lengths).astype("float32"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "pattern", "lengths", "count"),
+    [
+        ((300, 20), "(a b) c -> b a c", {"a": 6}, 3),
+        ((300, 20), "(a b) c -> b a c", {"a": 2}, 4),
+        ((20, 30, 40), "b h w -> b w h", {}, 2),
+        ((3, 100, 90), "b h w -> b w h", {}, 3),
+        ((3, 100, 90), "c h w -> h w c", {}, 4),
+    ],
+)
+def test_lists_that_are_too_long_or_too_large_for_one_launch(einops, shape, pattern, lengths, count):
+    x = counting(*shape)
+    with launches() as launched:
+        result = rs.rearrange([each.copy() for each in x], pattern, **lengths)
+    assert len(launched) == count
+    oracle.assert_same(result, einops.rearrange(x, pattern, **lengths))
+
+
+@pytest.mark.usefixtures("_nvrtc")
+def test_nvrtc_compiles_a_list():
+    with no_programs():
+        work = work_of(lambda: rs.rearrange(list(counting(100, 4, 32)), "b h w -> h b w", dtype="float16"))
+    assert machine(cubin(work, 90)) == ELF_CUDA
 
 
 def test_a_repeated_call_still_looks_at_its_arguments(einops):

@@ -12,6 +12,9 @@ from restride._describe.nest import DST, SRC, Index, Lookup, Nest, build_nest, p
 from restride._describe.placement import AxisPlacement, Digit, Placement
 from restride._describe.rule import Rule
 
+MEMBERS = "members"
+"""The arrays of a `ListWork`, and the track that counts through them."""
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -89,3 +92,13 @@ class Work:
             read[index.track] = Placement({index.axis: AxisPlacement((Digit(1, index.length, 1),))}, 1)
         nest = build_nest(self.sizes, written, read, may_overshoot=may_overshoot)
         return replace(nest, indexes=tuple(indexes)).shifted(leads) if indexes else nest
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ListWork(Work):
+    """Its source is several arrays with the same strides. `inputs[MEMBERS]` says which of them has an element."""
+
+    room: int
+    """How many the kernel can be passed."""
+    alignment: int
+    """What divides all their addresses."""

@@ -1,13 +1,8 @@
-"""An einops pattern as a task.
-
-Splitting a dimension only gives it more strides. So x and the result are each seen with a dimension for each
-axis, whatever their strides, and what is left to describe is a permutation.
-"""
+"""An einops pattern as a task, and the call that runs it."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,24 +14,19 @@ from restride._base.dtypes import DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._base.lazy import lazy
 from restride._base.recent import Recent
-from restride._base.symbols import hint
-from restride._describe.conversion import Request, describe
-from restride._describe.job import Job, NewArray, Pass, Within
+from restride._describe.job import Job, NewArray, Pass
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
-from restride._describe.work import Work
-from restride._format.formats import storage_of
-from restride._format.patterns import Group, Pattern, read_pattern
+from restride._format.patterns import read_pattern
 from restride._plan.cache import find_program, is_settled
-from restride._plan.conversions import permutation, view_of_out
+from restride._plan.conversions import view_of_out
 from restride._plan.overlap import check_apart
+from restride._plan.pattern_passes import Split, list_job, permuting
 from restride._plan.running import run
 from restride._plan.shortcuts import Shortcut, shortcut_for
 from restride._plan.task import Task, Types
 from restride._runtime.arrays import library_of
-from restride._runtime.host import LINE_BYTES
 
-_STACK = "stack"
 _LONGEST_OPEN_LIST = 64
 """Tracing the extents of more arrays would take longer than making a program for each shape."""
 
@@ -69,12 +59,13 @@ class RearrangeTask(Task):
         pattern = read_pattern(self.pattern, len(shape))
         lengths = pattern.lengths(shape, dict(zip(self.axes, sizes, strict=True)))
         result = self._result(types, tuple(pattern.result_shape(lengths)))
-        target = _Split.of(result, pattern.right, lengths)
+        target = Split.of(result, pattern.right, lengths)
         if self.length is None:
-            work = _permuting(_Split.of(x, pattern.left, lengths), target)
+            work = permuting(Split.of(x, pattern.left, lengths), target)
             job = Job([Pass(work)], apart=[work.source, work.target])
         else:
-            job = self._for_list(types, pattern, target)
+            self._check_list(types)
+            job = list_job({name: types[name] for name in self.sources}, pattern, target)
         return job if self.written else job._replace(new={**job.new, DST: NewArray(result)}, apart=())
 
     def _result(self, types: Types, shape: tuple[int, ...]) -> ArraySpec:
@@ -86,37 +77,6 @@ class RearrangeTask(Task):
         if out and out.shape != shape:
             raise ArgumentError(f"out has shape {out.shape}, but {self.pattern!r} gives shape {shape}")
         return out or ArraySpec.dense(shape, dtype)
-
-    def _for_list(self, types: Types, pattern: Pattern, target: _Split) -> Job:
-        """A pass for each array. Those that have the same strides share their work, and so their kernel."""
-        self._check_list(types)
-        specs, lengths = [types[name].spec for name in self.sources], target.lengths
-        stack = ArraySpec.dense((len(specs), *specs[0].shape), specs[0].dtype)
-        stacked = _Split.of(stack, pattern.left, lengths)
-        # Where the arrays interleave within lines, each pass would touch every line. Stacking them first is quicker.
-        steps = [abs(hint(target.strides[axis])) for axis in pattern.left[0] if hint(lengths[axis]) > 1]
-        is_stacked = min(steps, default=LINE_BYTES) < LINE_BYTES
-        whole, (name, into) = _permuting(stacked, target), (_STACK, stacked) if is_stacked else (DST, target)
-
-        passes: list[Pass] = []
-        kinds: list[ArraySpec] = []
-        works: list[Work] = []
-        places = itertools.product(*(range(lengths[axis]) for axis in pattern.left[0]))
-        for source, spec, place in zip(self.sources, specs, places, strict=True):
-            if spec not in kinds:
-                kinds.append(spec)
-                works.append(_permuting(_Split.of(spec, pattern.left[1:], lengths), into))
-            offset = sum(
-                index * into.strides[axis] for index, axis in zip(place, pattern.left[0], strict=True)
-            )
-            passes.append(
-                Pass(works[kinds.index(spec)], {SRC: [Within(source)], DST: [Within(name, offset)]})
-            )
-        apart = [passes[0].work.source, whole.target, *(each.work.source for each in passes[1:])]
-        if not is_stacked:
-            return Job(passes, apart=apart)
-        last = Pass(whole, {SRC: [Within(_STACK)]})
-        return Job([*passes, last], {_STACK: NewArray(stack, is_temporary=True)}, apart=apart)
 
     def _check_list(self, types: Types) -> None:
         check_alike([(types[name].spec.shape, types[name].spec.dtype) for name in self.sources])
@@ -131,37 +91,6 @@ class RearrangeTask(Task):
                 raise ArgumentTypeError(
                     f"{spoken} is an OpenCL image, but a list and its result must be arrays"
                 )
-
-
-@dataclass(frozen=True)
-class _Split:
-    """An array with a dimension for each of its axes."""
-
-    array: ArraySpec
-    lengths: Mapping[str, int]
-    strides: Mapping[str, int]
-    """Slowest axis first."""
-
-    @classmethod
-    def of(cls, array: ArraySpec, groups: Sequence[Group], lengths: Mapping[str, int]) -> _Split:
-        strides = {
-            axis: stride * math.prod(lengths[faster] for faster in group[at + 1 :])
-            for group, stride in zip(groups, array.strides, strict=True)
-            for at, axis in enumerate(group)
-        }
-        return cls(array, lengths, strides)
-
-    def along(self, axes: Sequence[str]) -> ArraySpec:
-        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.lengths, self.strides))
-        return self.array._replace(shape=shape, strides=strides)
-
-
-def _permuting(source: _Split, target: _Split) -> Work:
-    """Along the source's axes."""
-    read, written = list(source.strides), [axis for axis in target.strides if axis in source.strides]
-    src, dst = map(storage_of, permutation(tuple(map(read.index, written)), len(read)))
-    request = Request(src, dst, source.along(read), target.along(written), target.array.dtype, is_tensor=True)
-    return describe(request).work
 
 
 def check_alike(arrays: Sequence[tuple[tuple[int, ...], object]]) -> None:

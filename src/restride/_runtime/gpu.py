@@ -22,6 +22,7 @@ from restride._runtime.launch import Binary, Launch, Location, Memories, Values
 
 RING_SLOTS, RING_SLOT_BYTES = 4, 16 << 20
 _MAX_KERNELS, _MAX_KEPT_BYTES = 1024, 128 << 10
+_OTHER_PARAMETER_BYTES, _POINTER_BYTES = 768, 16
 
 Wait = Callable[[], object]
 """Returns once a queued command is done."""
@@ -124,6 +125,11 @@ class Gpu(ABC):
         _OPEN[id(self)] = self
         self.constants: Recent[bytes, Location | None] = Recent(64)
         self.compile = lru_cache(maxsize=_MAX_KERNELS)(self._compile)
+
+    @property
+    def max_pointers(self) -> int:
+        """How long a list of arrays a kernel can be passed, beside its other arguments."""
+        return (self.max_parameter_bytes - _OTHER_PARAMETER_BYTES) // _POINTER_BYTES
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"

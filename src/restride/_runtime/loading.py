@@ -8,7 +8,7 @@ from restride._codegen.lower import Schedule, Surfaces, lower
 from restride._codegen.render.llvm import other_memories
 from restride._describe.nest import DST, SRC
 from restride._describe.scaling import ScalingWork
-from restride._describe.work import Work
+from restride._describe.work import ListWork, Work
 from restride._runtime import tuned
 from restride._runtime.cpu import device as cpu
 from restride._runtime.gpu import Gpu, TooManyArgumentsError
@@ -20,7 +20,9 @@ def load(
 ) -> Loaded:
     """By default with the knobs of the nearest tuning result."""
     # The tuner takes only plain conversions, so a result that seems to be for another kind is not.
-    is_tunable = not (work.rule.loader or work.rule.drawing or work.indexes or isinstance(work, ScalingWork))
+    is_tunable = not (
+        work.rule.loader or work.rule.drawing or work.indexes or isinstance(work, (ScalingWork, ListWork))
+    )
     known = (
         None if knobs is not None or not is_tunable else tuned.nearest(*tuning_key(device, work, surfaces))
     )

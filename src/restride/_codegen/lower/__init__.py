@@ -18,7 +18,7 @@ from restride._codegen.lower.teams import can_store_codes, team_schedule
 from restride._codegen.target import CpuTarget, Target
 from restride._describe.rule import FILL
 from restride._describe.scaling import ScalingWork
-from restride._describe.work import Work
+from restride._describe.work import ListWork, Work
 from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
@@ -46,9 +46,9 @@ def lower(
             return schedules.canvas_schedule(work, surfaces, target)
     # Tiles are filled with one value, so only the gather can pad each block with its own.
     work = with_fill_bounds(work)
-    if isinstance(work, ScalingWork):
+    if isinstance(work, (ScalingWork, ListWork)):
         teams = team_schedule(work, target, surfaces)
-        assert teams, "codes that teams cannot store are described as a pass of their own"
+        assert teams, "work that teams cannot do is described as several passes"
         return teams
     if work.indexes:
         with setting_up:

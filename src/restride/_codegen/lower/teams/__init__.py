@@ -10,7 +10,7 @@ On a GPU a run is 8 values, which is one load of 16 bytes. A team of 8 threads t
 *turns*. They pool their largest magnitudes in shared memory, and each then quantises the runs that it holds.
 On a CPU a run is a vector, a team is one thread, and the block is read a second time from the cache.
 
-Work with no scales to find takes only the second step.
+Work with no scales to find, which has ids or a list of sources, takes only the second step.
 """
 
 from restride._codegen.lower.teams.schedule import can_store_codes, team_schedule

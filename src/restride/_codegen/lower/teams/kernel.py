@@ -40,6 +40,7 @@ from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC
 from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, Rule
 from restride._describe.scaling import Finding, Scaling
+from restride._describe.work import MEMBERS
 
 PARTS = Divisor("block_parts")
 """With no scale to find, a large block is shared among teams."""
@@ -88,6 +89,8 @@ class TeamKernel:
     scaling: Scaling | None
     lanes_are_blocks: bool
     """Each lane of a CPU's vector is in a block of its own."""
+    room: int
+    """For a list of sources, or 0."""
 
     def build(self) -> Kernel:
         return _TeamWriter(self).kernel()
@@ -115,7 +118,8 @@ Held = Sequence[Sequence[Variable]]
 class _TeamWriter:
     def __init__(self, key: TeamKernel) -> None:
         self.key, self.code = key, Builder()
-        self.src, self.dst = self.code.memory(SRC, "input"), self.code.memory(DST, "output")
+        self.src = self.code.memory(MEMBERS if key.room else SRC, "input", key.room)
+        self.dst = self.code.memory(DST, "output")
         is_symmetric = not key.scaling or key.scaling.is_symmetric
         self.scaler = Scaler(self.code, key.rule, key.native, key.vector_bytes, is_symmetric=is_symmetric)
 
@@ -222,11 +226,12 @@ class _TeamWriter:
 
     def _load(self, position: Position) -> list[Expr]:
         code, key = self.code, self.key
+        src = self.src[position[MEMBERS].to(I32)] if key.room else self.src
         if not (key.valid or key.exists):
-            return key.src.load(code, self.src, position[SRC])
+            return key.src.load(code, src, position[SRC])
         words = list(map(code.variable, key.src.zeros()))
         with code.when(indexing.within_bounds(code, position, (*key.valid, *key.exists))):
-            self._assign(words, key.src.load(code, self.src, position[SRC]))
+            self._assign(words, key.src.load(code, src, position[SRC]))
         return list(map(code.get, words))
 
     def _assign(self, variables: Sequence[Variable], values: Sequence[Expr]) -> None:

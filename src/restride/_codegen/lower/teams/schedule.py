@@ -21,7 +21,7 @@ from restride._codegen.target import CpuTarget, Target
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks, merge_loops
 from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, Rule
 from restride._describe.scaling import ScalingWork
-from restride._describe.work import Work
+from restride._describe.work import MEMBERS, ListWork, Work
 
 _FOUND = (DST_SCALE, DST_ZERO_POINT, FILL)
 _MOST_LANES, _RUNS_IN_A_CPU_PART = 32, 256
@@ -48,6 +48,7 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
     rule, scaling = work.rule, work.scaling if isinstance(work, ScalingWork) else None
     nest, vector_bytes = placed(work.nest, rule, surfaces), getattr(target, "vector_bytes", 0)
     ids = Ids.of(nest)
+    room, alignment = (work.room, work.alignment) if isinstance(work, ListWork) else (0, WORD_BYTES)
     dividers = {*ids.tracks, *_FOUND * bool(scaling)}
     inner = [loop for loop in nest.loops if not dividers & loop.steps.keys()]
     outer = [loop for loop in nest.loops if dividers & loop.steps.keys()]
@@ -75,6 +76,7 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
         *(each.counter for each in nest.lookups),
         *ids.tracks,
         *[ALONG] * run.overlaps,
+        *[MEMBERS] * bool(room),
     )
     src, dst = (_side(track, nest, rule, run, surfaces, vector_bytes) for track in (SRC, DST))
     key = TeamKernel(
@@ -84,7 +86,7 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
         indexing.index_type(nest, tracks, *indexing.ends_of(work)),
         indexing.index_type_up_to(blocks * parts, runs),
         team,
-        src,
+        src._replace(word_bytes=min(src.word_bytes, alignment)),
         dst,
         # A loop to spare lets one kernel serve a single token too.
         Unravel("block", max(len(outer), 1 + bool(scaling))),
@@ -98,6 +100,7 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
         ids,
         scaling,
         lanes_are_blocks,
+        room,
     )
     arguments = {
         "units": blocks * parts,
