@@ -151,6 +151,7 @@ def test_a_list_of_small_arrays_is_one_launch(einops, backend, length, pattern, 
     [
         ((300, 20), "(a b) c -> b a c", {"a": 6}, 3),
         ((300, 20), "(a b) c -> b a c", {"a": 2}, 4),
+        ((129, 1), "a b -> b a", {}, 2),
         ((20, 30, 40), "b h w -> b w h", {}, 2),
         ((3, 100, 90), "b h w -> b w h", {}, 3),
         ((3, 100, 90), "c h w -> h w c", {}, 4),

@@ -307,3 +307,9 @@ def test_presets_put_each_element_where_the_engine_looks_for_it(preset, dtype):
     cache = rs.convert(tokens, "THD", preset, out=np.zeros_like(expected), out_index={"T": slots})
     oracle.assert_same(cache, expected)
     oracle.assert_same(rs.convert(cache, preset, "THD", index={"T": slots}, sizes={"D": 32}), tokens)
+
+
+@pytest.mark.parametrize("ids", [{1, 2}, iter([1, 2])], ids=["set", "iterator"])
+def test_ids_that_are_no_sequence_are_named(ids):
+    with pytest.raises(rs.ArgumentTypeError, match=r"index\['T'\] must be a list or an array"):
+        rs.convert(TOKENS, "THD", "HTD", index={"T": ids})

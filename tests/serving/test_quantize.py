@@ -223,3 +223,9 @@ def test_a_repeated_call_with_an_empty_mapping_needs_no_lowering(cpu, options):
     with mock.patch("restride._runtime.loading.lower") as lower:
         rs.quantize(x, "TD", "TD", dtype="int8", **options)
     lower.assert_not_called()
+
+
+def test_scales_that_cannot_be_written_are_named():
+    x, scales = np.ones((2, 8), "float32"), np.broadcast_to(np.float32(0), 2)
+    with pytest.raises(rs.ArgumentError, match=r"^scales .* read-only"):
+        rs.quantize(x, "TK", "TK", dtype="int8", block={"T": 1}, scales=scales)

@@ -21,6 +21,8 @@ from restride._describe.placement import ArraySpec, AxisPlacement, Digit, Placem
 from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, Rule
 from restride._describe.work import Work
 
+FOUND = (DST_SCALE, DST_ZERO_POINT, FILL)
+"""The operands that come of a block's values. Its padding holds its zero point."""
 _PARTS, _ENDS = "extremes_of_parts", "ends"
 _HUGE_ELEMENTS, _FEW_BLOCKS, _PART_ELEMENTS = 1 << 20, 128, 1 << 15
 """One team takes a whole block, so a few huge ones would leave most of a device idle."""
@@ -71,8 +73,7 @@ class Blocks(NamedTuple):
 
     @property
     def found(self) -> dict[str, Placement]:
-        names = (DST_SCALE, DST_ZERO_POINT, FILL)
-        return {name: each for name, each in self.work.inputs.items() if name in names}
+        return {name: each for name, each in self.work.inputs.items() if name in FOUND}
 
 
 def middle_code(dtype: DType) -> int:

@@ -39,7 +39,6 @@ ROOMS = (1, 8, 16, 32, 64)
 """How many frames one launch may have room for. Each is a kernel of its own."""
 
 _CPU_WIDTH, _GPU_WIDTH, _GPU_RESIZING_WIDTH = 64, 8, 4
-_OTHER_PARAMETER_BYTES, _POINTER_BYTES = 768, 16
 
 
 class Series(NamedTuple):
@@ -192,7 +191,7 @@ def _any_part(work: Work, first: int, last: int) -> Chunk:
 
 def most_frames(device: Device, arrays: int, pixels: int) -> int:
     """In one launch, whose parameters are limited, and which counts its patches in 31 bits."""
-    pointers = (device.max_parameter_bytes - _OTHER_PARAMETER_BYTES) // _POINTER_BYTES if device else math.inf
+    pointers = device.max_pointers if device else math.inf
     return next((room for room in ROOMS[:0:-1] if room * arrays <= pointers and room * pixels < 1 << 31), 1)
 
 

@@ -60,13 +60,13 @@ def may_be_codes(codes: Floats, values: Floats) -> Any:
         return (codes @ values.T > 0.4 * np.outer(spread, other)) | is_flat[:, None]
 
 
-class Scaling(NamedTuple):
+class FittedScale(NamedTuple):
     scale: float
     zero_point: int
     rounding: Literal["nearest", "toward_zero", "close"]
 
 
-def simplest_scaling(codes: Floats, values: Floats, line: Line, dtype: DType) -> Scaling:
+def simplest_scaling(codes: Floats, values: Floats, line: Line, dtype: DType) -> FittedScale:
     """The scale with the fewest digits that gives just these codes by a rounding, or else the one that fits best.
 
     Each code bounds the slope from both sides. A code of 3 for 0.13 says that it is between 2.5 and 3.5 over 0.13.
@@ -84,8 +84,8 @@ def simplest_scaling(codes: Floats, values: Floats, line: Line, dtype: DType) ->
             if 0 < least <= most < np.inf:
                 shortened = (float(f"{2 / (least + most):.{digits}g}") for digits in range(1, 18))
                 scale = next((each for each in shortened if least <= 1 / each <= most), best)
-                return Scaling(scale, zero_point, rounding)
-    return Scaling(float(f"{best:.{4 if dtype.bits <= 8 else 6}g}"), zero_point, "close")
+                return FittedScale(scale, zero_point, rounding)
+    return FittedScale(float(f"{best:.{4 if dtype.bits <= 8 else 6}g}"), zero_point, "close")
 
 
 def _may_be_clamped(codes: Floats, dtype: DType) -> Any:

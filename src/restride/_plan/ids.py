@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +47,8 @@ class CallIds:
     def _read(self, kind: IndexKind, ids: Any, stream: object) -> View:
         if isinstance(ids, (list, tuple, range)):
             values = _from_list(kind, ids)
-        elif ids is None or isinstance(ids, (int, float, str, slice, np.generic)):
-            raise ArgumentTypeError(f"{kind} must be a list or an array of ids, not {ids!r}")
+        elif ids is None or isinstance(ids, (int, float, str, slice, np.generic, Set, Iterator)):
+            raise ArgumentTypeError(f"{kind} must be a list or an array of ids, not {repr(ids)[:80]}")
         else:
             view = library_of(ids).view(ids, stream)
             if view.memory is not None or view.library.device(view, None):

@@ -34,7 +34,7 @@ from restride._plan.overlap import check_apart
 from restride._plan.repeats import Call
 from restride._plan.running import run
 from restride._plan.task import Task, Types
-from restride._runtime.arrays import ArrayType, library_of
+from restride._runtime.arrays import ArrayType, View, library_of
 from restride._runtime.cpu.float_mode import in_default_float_mode
 
 _WRITTEN = (DST, DST_SCALE, DST_ZERO_POINT)
@@ -255,7 +255,7 @@ def _quantize(
     library, ids, sizes = library_of(x), CallIds(indexes, stream), read_sizes(options.sizes or {})
     views = {
         SRC: library.view(x, stream),
-        **{name: view_of_out(each, stream) for name, each in given.items()},
+        **{name: _view_to_write(name, each, stream) for name, each in given.items()},
     }
     try:
         task = _tasks[key := key and (key, tuple(given), ids.kinds, *sizes)]
@@ -276,3 +276,12 @@ def _quantize(
     if call:
         call.note(program, views, (values,), {name: name for name in results if name in _WRITTEN}, shared)
     return {**results, **shared}
+
+
+def _view_to_write(name: str, array: Any, stream: Any) -> View:
+    try:
+        return view_of_out(array, stream)
+    except (ArgumentError, ArgumentTypeError) as error:
+        if name == DST:
+            raise
+        raise type(error)(f"{_ARGUMENTS[name]} must be fit to be an out: {error}") from None

@@ -19,7 +19,7 @@ def load(
     device: Gpu | None, work: Work, surfaces: Surfaces, knobs: Mapping[str, float] | None = None
 ) -> Loaded:
     """By default with the knobs of the nearest tuning result."""
-    # The tuner takes only plain conversions, so a result that seems to be for another kind is not.
+    # Only plain conversions are tuned, so other work must not pick up a result whose key looks like its own.
     is_tunable = not (
         work.rule.loader or work.rule.drawing or work.indexes or isinstance(work, (ScalingWork, ListWork))
     )

@@ -19,11 +19,10 @@ from restride._codegen.lower.teams.kernel import ALONG, PARTS, Team, TeamKernel
 from restride._codegen.lower.teams.runs import RunSide
 from restride._codegen.target import CpuTarget, Target
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks, merge_loops
-from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, Rule
-from restride._describe.scaling import ScalingWork
+from restride._describe.rule import Rule
+from restride._describe.scaling import FOUND, ScalingWork
 from restride._describe.work import MEMBERS, ListWork, Work
 
-_FOUND = (DST_SCALE, DST_ZERO_POINT, FILL)
 _MOST_LANES, _RUNS_IN_A_CPU_PART = 32, 256
 _WARP, _FEWEST_THREADS, _MOST_THREADS = 32, 128, 256
 _LARGEST_INTERLEAVED_TEAM = 16
@@ -49,10 +48,10 @@ def team_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule | 
     nest, vector_bytes = placed(work.nest, rule, surfaces), getattr(target, "vector_bytes", 0)
     ids = Ids.of(nest)
     room, alignment = (work.room, work.alignment) if isinstance(work, ListWork) else (0, WORD_BYTES)
-    dividers = {*ids.tracks, *_FOUND * bool(scaling)}
+    dividers = {*ids.tracks, *FOUND * bool(scaling)}
     inner = [loop for loop in nest.loops if not dividers & loop.steps.keys()]
     outer = [loop for loop in nest.loops if dividers & loop.steps.keys()]
-    if not scaling and not (inner and inner[0] is nest.loops[0]):
+    if not (scaling or room) and not (inner and inner[0] is nest.loops[0]):
         return None
     if (run := _best_run(nest, rule, inner, outer if scaling else [], vector_bytes)) is None:
         return None
@@ -124,7 +123,7 @@ def can_store_codes(work: ScalingWork) -> bool:
     nest = work.nest
     if any(lookup.array != SRC for lookup in nest.lookups):
         return False
-    inner = [loop for loop in nest.loops if not loop.steps.keys() & {*_FOUND, *Ids.of(nest).tracks}]
+    inner = [loop for loop in nest.loops if not loop.steps.keys() & {*FOUND, *Ids.of(nest).tracks}]
     return _best_run(nest, work.rule, inner, [], 0) is not None
 
 
@@ -142,7 +141,7 @@ def _best_run(
     candidates = [
         *(_longest_run(nest, loop, most, ()) for loop in inner),
         *(_overlapping_run(loop, most) for loop in inner if may_overlap and loop.steps.keys() <= {SRC, DST}),
-        *(_longest_run(nest, loop, most, _FOUND) for loop in outer if vector_bytes),
+        *(_longest_run(nest, loop, most, FOUND) for loop in outer if vector_bytes),
     ]
     units = {SRC: rule.src_unit, DST: rule.dst_unit}
 
