@@ -104,6 +104,13 @@ def test_values_that_have_been_through_a_lower_precision(through):
     assert match.notes == (f"noise as from {through}",)
 
 
+def test_outliers_do_not_hide_noise():
+    x = X.copy()
+    x[..., 5] += 2000
+    match = best(nhwc(x.astype(oracle.numpy_dtype("bfloat16")).astype("float32")), x)
+    assert (str(match.format), match.notes) == ("NHWC; dtype=float32", ("noise as from bfloat16",))
+
+
 def test_a_product_of_factors_in_a_lower_precision():
     left, right = reference(40, 64), reference(30, 64)[::-1].T ** 2
     rounded = (each.astype(oracle.numpy_dtype("bfloat16")).astype("float32") for each in (left, right))

@@ -24,6 +24,7 @@ _MOST_HEADERS = 48
 _PADDINGS = (4, 8, 16, 32, 2, 64, 128, 256)
 _NOISE = 2.0**-5
 """Four steps of bfloat16."""
+_OUTLYING = 4
 
 
 def plain_readings(reference: Reference, slack: float) -> Iterator[Reading]:
@@ -40,7 +41,11 @@ def lenient_readings(dump: NDArray[np.uint8], reference: Reference, slack: float
         dtype = each.elements.dtype
         if slack and not dtype.is_integer and dtype.bits >= 16:
             relative = max(_NOISE, _error_of_float8(dump, each.elements))
-            yield each._replace(allowance=replace(each.allowance, slack=noisy, relative=relative))
+            loose = replace(each.allowance, slack=noisy, relative=relative)
+            # A few huge values, as a language model's activations have, make a slack that hides the usual ones.
+            if (usual := float(np.median(abs(reference.nonzero)))) < _OUTLYING * noisy:
+                yield each._replace(allowance=replace(loose, slack=_NOISE * usual))
+            yield each._replace(allowance=loose)
     for elements in every_reading():
         if elements.dtype.is_integer and 4 <= elements.dtype.bits <= 32 and not elements.zero_point:
             yield Reading(
