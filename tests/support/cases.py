@@ -285,7 +285,7 @@ def schedules(kind, seed=0):
     cpu_knobs = CpuKnobs(tile_bytes=draw.choice([256, 1024, 4096]), stream_from=draw.choice([0, 0, 1 << 30]))
     gpu_knobs = GpuKnobs(threads=draw.choice([8, 32]), words=draw.choice([1, 4]))
     if kind == "large":
-        cpu_knobs = CpuKnobs(cpu_knobs.tile_bytes, stream_from=0)
+        cpu_knobs = CpuKnobs(cpu_knobs.tile_bytes, stream_from=0, in_lines=2)
 
     def lower(real, work, target, surfaces, knobs):
         is_cpu = isinstance(target, CpuTarget)

@@ -25,9 +25,16 @@ class CpuCosts(NamedTuple):
     cast: float = 2  # For each register of floats, if values change.
     gathered_lane: float = 1.5  # To fetch an operand for one lane.
     record_store: float = 1.2  # To store one lane's record on its own.
-    short_src_run: float = 16  # Runs of n bytes slow their side down by this / sqrt(n) of its time.
+    tile: float = 1000  # From here on, in the time that a copy takes for one byte: to start a tile,
+    src_run: float = 10  # a run of the source,
+    dst_run: float = 10  # and one that is flushed.
+    cut_lines: float = 100  # For a run's two ends, if they need plain stores.
+    short_src_run: float = 16  # For each byte of a run of n bytes, this / sqrt(n).
     short_dst_run: float = 8
-    tile_byte: float = 0.8 / (1 << 20)  # The share of time that a tile's byte adds by crowding the cache.
+    short_run_of_lines: float = 1  # The same, where merge streams whole lines.
+    scratch: float = 0.5  # For each byte that passes through scratch memory,
+    spilled_scratch: float = 0.02  # and again if that does not stay in the first-level cache.
+    tile_byte: float = 0.8 / (1 << 20)  # For each byte, this times the tile's bytes, which crowd the cache.
     cache_sets: int = 64  # The shape of the first-level cache.
     cache_ways: int = 8
 
@@ -52,6 +59,11 @@ class GpuCosts(NamedTuple):
 
 
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
+ZEN = CpuCosts(
+    tile=180, src_run=20, dst_run=160, cut_lines=100, short_src_run=4, short_dst_run=5.6, short_run_of_lines=0.7,
+    scratch=0.17, spilled_scratch=0.32, tile_byte=6e-6,
+)  # fmt: skip
+"""Fitted on a Zen 5, where prefetches wait for the same buffers as the first-level cache's other misses."""
 CORTEX = CpuCosts(
     step=4, shuffle=1, cell_load=2, full_record_load=2.5, short_record_load=3, row=1, row_load=2, cast=3,
     gathered_lane=3, record_store=2, cache_sets=128, cache_ways=4,

@@ -12,7 +12,7 @@ from restride._codegen.ir import Op
 from restride._codegen.lower import TABLES
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.render.llvm import render_llvm
-from restride._codegen.target import CORTEX, CpuTarget
+from restride._codegen.target import CORTEX, SKYLAKE, ZEN, CpuTarget
 from restride._runtime.cpu import jit
 from restride._runtime.cpu.threads import MAX_THREADS, allowed_threads, shared_pool
 from restride._runtime.host import address_of_bytes
@@ -38,7 +38,8 @@ def target_of(processor: jit.Processor) -> CpuTarget:
         [Op.DIVIDE, Op.MULTIPLY_PAIRS, *(op for op, name in extensions.items() if processor.has(name))]
     )
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
-    return CpuTarget(vector_bytes, native, streams_quickly=processor.name not in _SLOW_AT_STREAMING)
+    costs = ZEN if processor.name.startswith("znver") else SKYLAKE
+    return CpuTarget(vector_bytes, native, processor.name not in _SLOW_AT_STREAMING, costs=costs)
 
 
 def host_target() -> CpuTarget:

@@ -47,7 +47,7 @@ def ranked_choices(
     ]
     # Arranging is slow, so queue each choice by a lower bound, and price it exactly when it reaches the front.
     queue = sorted(
-        (_cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, target), index, False)
+        (cycles(tiles[choice.lane_levels].fewest_steps(choice), choice, rule, target), index, False)
         for index, choice in enumerate(choices)
     )
     while queue:
@@ -56,7 +56,7 @@ def ranked_choices(
         if is_exact:
             yield choice
         elif arrangement := tiles[choice.lane_levels].arrange(choice):
-            heapq.heappush(queue, (_cycles(arrangement.steps(rule), choice, rule, target), index, True))
+            heapq.heappush(queue, (cycles(arrangement.steps(rule), choice, rule, target), index, True))
 
 
 def _lane_levels(nest: Nest, shape: Shape) -> list[tuple[int, ...]]:
@@ -110,7 +110,7 @@ def _choices(
     ]
     writes = [Write(dst_stride, is_dense=True)] * (1 <= dst_stride <= dst_cell or dst_stride in long_records)
     scattered = [rows for rows in (16, 8, 4, 2, 1) if rows <= min(dst_cell, shortest)]
-    writes += [Write(rows, is_dense=False) for rows in scattered[:1]]
+    writes += [Write(rows, is_dense=False) for rows in (*scattered[:1], *long_records)]
 
     if in_lines:
         writes = [Write(target.line_bytes // rule.dst.size, is_dense=False, is_line=True)]
@@ -130,7 +130,7 @@ def _choices(
             )
 
 
-def _cycles(steps: Steps, choice: Choice, rule: Rule, target: CpuTarget) -> float:
+def cycles(steps: Steps, choice: Choice, rule: Rule, target: CpuTarget) -> float:
     """A rough count of the cycles that a tile takes when its data is in the cache."""
     (_, lanes, read, write, _), costs = choice, target.costs
     src_registers, dst_registers, float_registers = (
@@ -153,7 +153,7 @@ def _cycles(steps: Steps, choice: Choice, rule: Rule, target: CpuTarget) -> floa
     arithmetic = float_registers * per_register
     gathers = costs.gathered_lane * lanes * steps.gathered_operands
     per_row = costs.row + costs.row_load * src_registers + arithmetic + len(rule.tracks) + gathers
-    stores = write.rows if write.is_line else costs.record_store * lanes
+    stores = costs.record_store * lanes * max(1, write.rows * rule.dst.size / target.vector_bytes)
     if write.is_dense:
         cells = write.network * lanes * rule.dst.size / CELL_BYTES
         stores_whole_vectors = write.rows == 1 or write.rows * rule.dst.size > CELL_BYTES

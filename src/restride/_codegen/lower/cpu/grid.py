@@ -152,6 +152,11 @@ class Tile(NamedTuple):
     joins_next: Expr
 
 
+class Following(NamedTuple):
+    origin: dict[str, Expr]
+    shape: Expr
+
+
 @dataclass(frozen=True)
 class TileFinder:
     """Finds a tile by its number. All tracks are the lanes of one vector, so one kernel serves any grid.
@@ -197,8 +202,8 @@ class TileFinder:
     @contextmanager
     def each_tile(
         self, code: Builder, tables: Expr, first: Expr, last: Expr
-    ) -> Iterator[tuple[Tile, dict[str, Expr]]]:
-        """Each tile in a range, with the origin of the one that follows it."""
+    ) -> Iterator[tuple[Tile, Following]]:
+        """Each tile in a range, with the one that follows it."""
         table, vector = Memory.at(tables + code.field("grid", I64)), I64.times(self.width)
         loops = (2 + _MAX_THRESHOLDS) * vector.size
         shapes = code.let(code.field("grid_rank", I64) * vector.size + loops)
@@ -214,25 +219,32 @@ class TileFinder:
                 )
             return code.get(position)
 
-        current = code.variable(locate(first))
-        with code.loop(first, last) as number:
-            position = code.get(current)
-            code.set(current, locate(select(number + 1 < last, number + 1, number)))
+        def shape_at(position: Expr) -> Expr:
             weights, passed = table.load(vector.size, vector), const(0, vector)
             for index in range(_MAX_THRESHOLDS):
                 passed = passed + select(
                     position >= table.load((2 + index) * vector.size, vector), weights, 0
                 )
-            shape = functools.reduce(operator.add, map(passed.lane, range(len(self.tracks), self.width - 1)))
+            number = functools.reduce(operator.add, map(passed.lane, range(len(self.tracks), self.width - 1)))
+            return table.load(shapes + number * 8, I64)
 
-            joined = code.field("joined", I64)
-            along = number - number // joined * joined
-            tile = Tile(
-                number,
-                origin={track: code.let(position.lane(lane)) for lane, track in enumerate(self.tracks)},
-                shape=code.let(table.load(shapes + shape * 8, I64)),
-                joins_previous=code.let((along > 0) & (number > first)),
-                joins_next=code.let((along + 1 < joined) & (number + 1 < last)),
-            )
-            following = code.get(current)
-            yield tile, {track: following.lane(lane) for lane, track in enumerate(self.tracks)}
+        def origin_of(position: Expr) -> dict[str, Expr]:
+            return {track: code.let(position.lane(lane)) for lane, track in enumerate(self.tracks)}
+
+        # Each round finds the tile after its own, so there is one before the first tile.
+        next_position, next_shape = code.variable(const(0, vector)), code.variable(const(0, I64))
+        with code.loop(first - 1, last) as number:
+            position, shape = code.get(next_position), code.get(next_shape)
+            code.set(next_position, following := locate(select(number + 1 < last, number + 1, number)))
+            code.set(next_shape, shape_at(following))
+            with code.when(number >= first):
+                joined = code.field("joined", I64)
+                along = number - number // joined * joined
+                tile = Tile(
+                    number,
+                    origin_of(position),
+                    shape,
+                    joins_previous=code.let((along > 0) & (number > first)),
+                    joins_next=code.let((along + 1 < joined) & (number + 1 < last)),
+                )
+                yield tile, Following(origin_of(following), code.get(next_shape))

@@ -18,7 +18,7 @@ back over its neighbour: no load or store is masked, and none strays.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -35,14 +35,15 @@ from restride._codegen.ir import (
     const,
     minimum,
     parameter,
-    select,
     vector,
 )
-from restride._codegen.lower.bits import pack_lanes, unpack_lanes
+from restride._codegen.lower.bits import unpack_lanes
 from restride._codegen.lower.body import Body
-from restride._codegen.lower.cpu.grid import Tile, TileFinder
+from restride._codegen.lower.cpu.flush import ALL_LINES, Flusher, Streamer, in_pieces
+from restride._codegen.lower.cpu.grid import Following, Tile, TileFinder
 from restride._codegen.lower.cpu.merge import Merger, Merging
 from restride._codegen.lower.cpu.pool import SCRATCH_HEADER_BYTES
+from restride._codegen.lower.cpu.prefetch import Prefetcher
 from restride._codegen.lower.cpu.table_rows import (
     FILLS,
     IS_RAGGED,
@@ -53,6 +54,8 @@ from restride._codegen.lower.cpu.table_rows import (
     SHAPE_COLUMNS,
     SPAN_COLUMNS,
     SPLIT,
+    TURN_COLUMNS,
+    TURNS,
     UNPACK,
     UNPACK_COLUMNS,
     Columns,
@@ -62,7 +65,6 @@ from restride._codegen.lower.cpu.table_rows import (
 from restride._codegen.lower.cpu.transposes import Read, part
 from restride._codegen.lower.frames.drawer import Drawer
 from restride._codegen.lower.ids import Slices
-from restride._codegen.lower.indexing import Position
 from restride._codegen.lower.loaders import loader_for
 from restride._codegen.target import Native
 from restride._describe.nest import DST, SRC
@@ -82,6 +84,8 @@ class CpuTileKernel:
     """If not, merge stores straight into the destination."""
     streams: bool
     """The destination is written past the cache."""
+    prefetched: tuple[str, ...]
+    """The arrays of which the next tile is asked for while this one is made."""
     slices: Slices | None = None
     ragged: CpuTileKernel | None = None
     """How to split and merge the tiles at the edges, if they are too narrow for this one's vectors."""
@@ -93,6 +97,11 @@ class CpuTileKernel:
     @property
     def unpacks(self) -> bool:
         return self.rule.src_unit > 1
+
+    @property
+    def has_two_buffers(self) -> bool:
+        """One tile is streamed from scratch memory while the next is made there."""
+        return self.flushes and self.streams
 
     @property
     def scratch_lead(self) -> int:
@@ -122,36 +131,59 @@ class _TileWriter:
 
     def kernel(self) -> Kernel:
         code, key = self.code, self.key
+        flusher = Flusher(code, self.tables, self.dst, key.rule.dst_packing, key.vector_bytes)
+        streamer = None
+        if key.has_two_buffers:
+            second = self.scratch + code.field("second_buffer", I64)
+            streamer = Streamer(flusher, key.merging.line_bytes, self.scratch, second)
         with self._each_tile(parameter("first"), parameter("last")) as (tile, following):
             shape = self.tables.at(tile.shape, SHAPE_COLUMNS)
-            out = code.let(self.scratch if key.flushes else self.dst + tile.origin[DST])
-            if key.rule.has(FILL) and not key.rule.drawing:
-                self._fill(shape, out)
-            source = code.let(self._source(shape, tile))
-            with code.when(shape[IS_RAGGED].equals(0)) if key.ragged else nullcontext():
-                self.split_and_merge(shape, source, tile, following, out)
-            if key.ragged:
-                with code.otherwise():
-                    _TileWriter(key.ragged, code).split_and_merge(shape, source, tile, following, out)
-            if key.flushes:
-                (self._draw if key.rule.drawing else self._flush)(shape, tile)
+            buffer = streamer.free_buffer() if streamer else self.scratch
+            out = code.let(buffer if key.flushes else self.dst + tile.origin[DST])
+            self._make_tile(shape, tile, following, out, streamer)
+            if streamer:
+                streamer.take(shape, tile)
+            elif key.rule.drawing:
+                self._draw(shape, tile)
+            elif key.flushes:
+                flusher.flush(shape, tile, buffer)
+        if streamer:
+            streamer.stream(const(ALL_LINES, I64))
         code.effect(Op.STORE_FENCE)
         return code.finish("tiles")
 
-    def split_and_merge(
-        self, shape: TableRow, source: Expr, tile: Tile, following: Position, out: Expr
+    def _make_tile(
+        self, shape: TableRow, tile: Tile, following: Following, out: Expr, streamer: Streamer | None
     ) -> None:
-        code, key, merger = self.code, self.key, self._merger(tile, following, out)
-        with code.loop(0, code.let(shape["strips"])) as strip:
-            if key.read:
-                with self._strip(shape, SPLIT, strip, key.split_columns, source) as step:
-                    self._split(key.read, *step)
-            rows = self._stage if key.read else source
-            with self._strip(shape, MERGE, strip, key.merging.columns, rows) as step:
-                merger.merge(*step)
+        code, key = self.code, self.key
+        if key.rule.has(FILL) and not key.rule.drawing:
+            self._fill(shape, out)
+        source = code.let(self._source(shape, tile))
+        writers = [self, _TileWriter(key.ragged, code)] if key.ragged else [self]
+        usual, *ragged = (partial(each.split_and_merge, each._merger(tile, out), source) for each in writers)
+        prefetchers = self._prefetchers(shape, following)
+        with self.tables.each(shape[TURNS, "start"], shape[TURNS, "stop"], TURN_COLUMNS) as turn:
+            for prefetcher in prefetchers:
+                prefetcher.take_turn()
+            with code.when(shape[IS_RAGGED].equals(0)) if ragged else nullcontext():
+                usual(turn)
+            if ragged:
+                with code.otherwise():
+                    ragged[0](turn)
+            if streamer:
+                streamer.stream(turn["lines"], tile)
+
+    def split_and_merge(self, merger: Merger, source: Expr, turn: TableRow) -> None:
+        key = self.key
+        if key.read:
+            with self.tables.each(turn[SPLIT, "start"], turn[SPLIT, "stop"], key.split_columns) as step:
+                self._split(key.read, step, source + step[SRC])
+        rows = self.code.let(self._stage if key.read else source)
+        with self.tables.each(turn[MERGE, "start"], turn[MERGE, "stop"], key.merging.columns) as step:
+            merger.merge(step, rows + step[SRC])
 
     @contextmanager
-    def _each_tile(self, first: Expr, last: Expr) -> Iterator[tuple[Tile, Position]]:
+    def _each_tile(self, first: Expr, last: Expr) -> Iterator[tuple[Tile, Following]]:
         code, finder, slices = self.code, self.key.finder, self.key.slices
         with finder.each_tile(code, self.tables.address, first, last) as (tile, following):
             if not slices:
@@ -163,36 +195,33 @@ class _TileWriter:
                 origin = {track: code.let(tile.origin[track] + own[track]) for track in own}
                 yield (
                     tile._replace(origin=origin),
-                    {track: following[track] + ahead[track] for track in ahead},
+                    following._replace(
+                        origin={track: following.origin[track] + ahead[track] for track in ahead}
+                    ),
                 )
 
     @property
     def _stage(self) -> Expr:
         return self.scratch + self.code.field("stage", I64)
 
-    def _merger(self, tile: Tile, following: Position, out: Expr) -> Merger:
-        code, key = self.code, self.key
-        arrays = {SRC: (self.src, key.rule.src_packing.shift), DST: (self.dst, key.rule.dst_packing.shift)}
-        ahead = {
-            track: code.let(start + (following[track] >> shift))
-            for track, (start, shift) in arrays.items()
-            if track in key.merging.prefetched
-        }
-        held = self.scratch + code.field("held", I64)
+    def _merger(self, tile: Tile, out: Expr) -> Merger:
+        held = self.scratch + self.code.field("held", I64)
         return Merger(
-            code, key.merging, self.body, self.tables, key.vector_bytes, held, tile.origin, out, ahead
+            self.code, self.key.merging, self.body, self.tables, self.key.vector_bytes, held, tile.origin, out
         )
 
-    @contextmanager
-    def _strip(
-        self, shape: TableRow, table: str, strip: Expr, columns: Columns, source: Expr
-    ) -> Iterator[tuple[TableRow, Expr]]:
-        """Each step of one strip, with the address that it reads from."""
-        length = shape[table, "strip"]
-        start = shape[table, "start"] + strip * length
-        self.code.let(source)
-        with self.tables.each(start, minimum(start + length, shape[table, "stop"]), columns) as step:
-            yield step, source + step[SRC]
+    def _prefetchers(self, shape: TableRow, following: Following) -> list[Prefetcher]:
+        rule, tables = self.key.rule, self.tables
+        arrays = {SRC: (self.src, rule.src_packing.shift), DST: (self.dst, rule.dst_packing.shift)}
+        turns = (shape[TURNS, "stop"] - shape[TURNS, "start"]) // tables.row_bytes(TURN_COLUMNS)
+        next_shape = tables.at(following.shape, SHAPE_COLUMNS)
+        return [
+            Prefetcher(
+                self.code, tables, track, start + (following.origin[track] >> shift), next_shape, turns
+            )
+            for track, (start, shift) in arrays.items()
+            if track in self.key.prefetched
+        ]
 
     def _source(self, shape: TableRow, tile: Tile) -> Expr:
         """Where the tile starts, in the source or once it has been brought into scratch memory."""
@@ -222,7 +251,7 @@ class _TileWriter:
                 target, offset << packing.shift, unpack_lanes(source.load(offset, U8.times(width)), packing)
             )
 
-        self._in_pieces(end - first + (packing.per_byte - 1) >> packing.shift, unpack)
+        in_pieces(code, end - first + (packing.per_byte - 1) >> packing.shift, self.key.vector_bytes, unpack)
 
     def _draw(self, shape: TableRow, tile: Tile) -> None:
         code, drawing = self.code, self.key.rule.drawing
@@ -242,70 +271,17 @@ class _TileWriter:
             self.code.store(stage, index * row_type.size, row)
 
     def _fill(self, shape: TableRow, out: Expr) -> None:
-        size = self.key.rule.dst.size
+        code, size = self.code, self.key.rule.dst.size
         count = self.key.vector_bytes // size
         # The two halves of a complex number may have different fills.
         fills = max(self.key.rule.operand(FILL).inline, 1)
         halves = vector([const(lane % fills * size, I64) for lane in range(count)])
-        pattern = self.code.let(self.body.fill({FILL: halves}).spread(count).view(U8))
+        pattern = code.let(self.body.fill({FILL: halves}).spread(count).view(U8))
         with self.tables.each(shape[FILLS, "start"], shape[FILLS, "stop"], SPAN_COLUMNS) as span:
-            self._write_span(out + span[OUT], span["length"], lambda _, width: part(pattern, 0, width))
-
-    def _flush(self, shape: TableRow, tile: Tile) -> None:
-        """A line that two tiles share waits in scratch memory, before its run, for the second to finish it."""
-        code, width, packing = self.code, self.key.vector_bytes, self.key.rule.dst_packing
-        line_bytes = self.key.merging.line_bytes
-        with self.tables.each(shape[RUNS, "start"], shape[RUNS, "stop"], SPAN_COLUMNS) as run:
-            begin = code.let(self.dst + (tile.origin[DST] + run[DST] >> packing.shift))
-            end = code.let(begin + (run["length"] + (packing.per_byte - 1) >> packing.shift))
-            to_scratch = code.let(self.scratch + run[OUT] - (begin << packing.shift))
-
-            def staged(address: Expr) -> Memory:
-                return Memory.at((address << packing.shift) + to_scratch)
-
-            def piece(address: Expr, size: int) -> Expr:
-                return pack_lanes(staged(address).load(0, U8.times(size * packing.per_byte)), packing)
-
-            def copy(start: Expr, stop: Expr) -> None:
-                self._write_span(start, stop - start, lambda offset, size: piece(start + offset, size))
-
-            if packing.per_byte > 1:
-                with code.loop(run["length"], end - begin << packing.shift) as spare:
-                    code.store(staged(begin), spare, const(0, U8))
-            if not self.key.streams:
-                copy(begin, end)
-                return
-            rounded_up = minimum(begin + (line_bytes - 1) & -line_bytes, end)
-            first_line = code.let(select(tile.joins_previous, begin & -line_bytes, rounded_up))
-            past_lines = code.let(first_line + (end - first_line & -line_bytes))
-            with code.when(begin < first_line):
-                copy(begin, first_line)
-            with code.loop(first_line, past_lines, line_bytes) as line:
-                for offset in range(0, line_bytes, width):
-                    code.store(Memory.at(line), offset, piece(line + offset, width), streaming=True)
-            with code.when(past_lines < end):
-                with code.when(tile.joins_next):
-                    line_type = U8.times(line_bytes * packing.per_byte)
-                    code.store(staged(begin), -line_type.size, staged(end).load(-line_type.size, line_type))
-                with code.otherwise():
-                    copy(past_lines, end)
-
-    def _write_span(self, start: Expr, length: Expr, piece: Callable[[Expr, int], Expr]) -> None:
-        target = Memory.at(self.code.let(start))
-        self._in_pieces(length, lambda offset, width: self.code.store(target, offset, piece(offset, width)))
-
-    def _in_pieces(self, length: Expr, act: Callable[[Expr, int], None]) -> None:
-        """Cover exactly `length` bytes with the widest pieces that fit; the last may overlap the one before."""
-        code = self.code
-
-        def with_widths(widths: Sequence[int]) -> None:
-            width = widths[0]
-            with code.when(length >= width):
-                with code.loop(0, length - width, width) as offset:
-                    act(offset, width)
-                act(length - width, width)
-            if widths[1:]:
-                with code.otherwise():
-                    with_widths(widths[1:])
-
-        with_widths([width for width in (64, 32, 16, 8, 4, 2, 1) if width <= self.key.vector_bytes])
+            target = Memory.at(code.let(out + span[OUT]))
+            in_pieces(
+                code,
+                span["length"],
+                self.key.vector_bytes,
+                lambda offset, width: code.store(target, offset, part(pattern, 0, width)),
+            )

@@ -6,24 +6,20 @@ LLVM's time grows faster than a step's length, so whatever would be long is writ
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from restride._base.arithmetic import round_up
-from restride._codegen.ir import I64, Builder, Expr, Memory, Op, const, instructions, vector
+from restride._codegen.ir import I64, Builder, Expr, Memory, const, instructions, vector
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.cpu.table_rows import OUT, Columns, TableRow, TableRows
-from restride._codegen.lower.cpu.transposes import CELL_BYTES, Write, interleave
+from restride._codegen.lower.cpu.transposes import CELL_BYTES, MOST_ROWS_IN_REGISTERS, Write, interleave
 from restride._codegen.lower.indexing import Position
-from restride._describe.nest import DST, SRC
+from restride._describe.nest import SRC
 from restride._describe.rule import FILL, Rule
 
 _MAX_UNROLLED_INSTRUCTIONS = 400
 """Rows that would take more are slow enough to hide the cost of a loop."""
-_MAX_UNROLLED_PREFETCHES = 20
 
 
 @dataclass(frozen=True)
@@ -36,8 +32,6 @@ class Merging:
     """The operands that differ between the lanes of one vector: in any way, or by one value each."""
     row_operands: tuple[str, ...]
     """Those that differ between the rows of one step. The others are read once for all rows."""
-    prefetched: tuple[str, ...]
-    """The arrays of which the next tile is asked for while this one is merged."""
     line_bytes: int
     spreads: bool = False
     """All lanes of a row are one element of the source."""
@@ -52,15 +46,9 @@ class Merging:
         return 2 * self.write.rows * self.row_bytes
 
     @property
-    def rounds(self) -> int:
-        """A step stores and prefetches by turns, so many times."""
-        return CELL_BYTES // self.rule.dst.size if self.write.is_line else 1
-
-    @property
     def columns(self) -> Columns:
         patterns = ("rows",) * bool(self.row_columns) + ("lanes",) * bool(self.lane_columns)
-        ahead = (column for track in self.prefetched for column in self.prefetch_columns(track))
-        return (SRC, OUT, *self.rule.tracks, *patterns, *ahead)
+        return (SRC, OUT, *self.rule.tracks, *patterns)
 
     @property
     def row_columns(self) -> Columns:
@@ -73,12 +61,6 @@ class Merging:
         """Where the lanes of a vector lie from its first."""
         tracks = (*self.gathered_operands, *(() if self.write.is_dense else (OUT,)))
         return tuple(itertools.product(tracks, range(self.lanes)))
-
-    def prefetch_columns(self, track: str) -> Columns:
-        """Lines of the next tile that each step asks for, with some to spare for ragged rows."""
-        touched = self.write.rows * self.lanes * self.rule.element_bytes[track == DST]
-        lines = round_up(math.ceil(touched * 9 / (8 * self.line_bytes)), self.rounds)
-        return tuple((f"{track} ahead", line) for line in range(lines))
 
 
 class _MergeStep(NamedTuple):
@@ -102,8 +84,6 @@ class Merger:
     held: Expr
     origin: Position
     out: Expr
-    ahead: Mapping[str, Expr]
-    """The address of the next tile in each array that is prefetched."""
 
     def merge(self, offsets: TableRow, source: Expr) -> None:
         key = self.key
@@ -115,22 +95,20 @@ class Merger:
             position={track: self.origin[track] + offsets[track] for track in key.rule.tracks},
         )
         target = Memory.at(self.out + offsets[OUT])
-        if key.write.is_line:
+        if key.write.is_line and key.write.rows > MOST_ROWS_IN_REGISTERS:
             self._stream_lines(step, target)
             return
-        self._prefetch(step, 0)
         rows = self._rows(step, 0, key.write.rows)
         key.write.store_rows(self.code, target, rows, partial(step.lanes.item, OUT), key.line_bytes)
 
     def _stream_lines(self, step: _MergeStep, target: Memory) -> None:
-        """A line may have more rows than there are registers, so each of its cells is transposed apart and waits."""
+        """These lines have more rows than there are registers, so each of their cells is transposed apart and waits."""
         code, key, size = self.code, self.key, self.key.rule.dst.size
         cell, held = CELL_BYTES // size, Memory.at(self.held + key.held_bytes // 2)
         with code.loop(0, const(key.write.rows, I64), cell) as first:
             for index, cells in enumerate(interleave(self._rows(step, first, cell))):
                 code.store(held, (first + index) * key.row_bytes, cells)
-        with code.loop(0, const(key.rounds, I64)) as round_:
-            self._prefetch(step, round_)
+        with code.loop(0, const(cell, I64)) as round_:
             for lane in range(0, key.lanes, cell):
                 line = [
                     held.load((round_ + row) * key.row_bytes + lane * size, self.body.dst_type.times(cell))
@@ -159,15 +137,3 @@ class Merger:
             step.rows.item(SRC, index), self.body.src_type.times(1 if key.spreads else lanes)
         )
         return self.body(stored.spread(lanes), position, valid)
-
-    def _prefetch(self, step: _MergeStep, round_: Expr | int) -> None:
-        code = self.code
-        for track, address in self.ahead.items():
-            count = len(self.key.prefetch_columns(track)) // self.key.rounds
-            offset_of = partial(step.offsets.item, f"{track} ahead")
-            if count <= _MAX_UNROLLED_PREFETCHES:
-                for index in range(count):
-                    code.effect(Op.PREFETCH, address + offset_of(round_ * count + index))
-            else:
-                with code.loop(0, const(count, I64)) as line:
-                    code.effect(Op.PREFETCH, address + offset_of(line + round_ * count))

@@ -20,7 +20,7 @@ from restride._codegen.lower.cpu.open_schedule import structure_schedule
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
-from restride._codegen.lower.cpu.tiles import CpuKnobs, line_tile_extents, ranked_tiles, should_stream
+from restride._codegen.lower.cpu.tiles import CpuKnobs, ranked_tiles, should_stream
 from restride._codegen.lower.frames.drawer import in_rows
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.schedule import Schedule
@@ -42,13 +42,11 @@ class _Group(NamedTuple):
     choice: Choice
     tiles: dict[Shape, Arrangement]
 
-    def merging(self, rule: Rule, prefetched: tuple[str, ...], line_bytes: int) -> Merging:
+    def merging(self, rule: Rule, line_bytes: int) -> Merging:
         (_, lanes, _, write, spreads), tiles = self.choice, self.tiles.values()
         strides = {track: set().union(*(tile.lane_strides(track) for tile in tiles)) for track in rule.tracks}
         by_row = tuple(track for track in rule.tracks if any(tile.differs_by_row(track) for tile in tiles))
-        return Merging(
-            rule, lanes, write, *operands_in_lanes(rule, strides), by_row, prefetched, line_bytes, spreads
-        )
+        return Merging(rule, lanes, write, *operands_in_lanes(rule, strides), by_row, line_bytes, spreads)
 
 
 def cpu_schedule(
@@ -57,10 +55,7 @@ def cpu_schedule(
     knobs = replace(knobs, vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
     target = target._replace(vector_bytes=knobs.vector_bytes)
     nest, rule = widened(in_rows(work).nest, work.rule)
-    tiles = [(extents, False) for extents in ranked_tiles(nest, rule, knobs, target.costs)]
-    may_make_lines = tiles and dst_alignment >= target.line_bytes and knobs.in_lines
-    if may_make_lines and (flat := line_tile_extents(nest, rule, tiles[0][0], target.line_bytes, knobs)):
-        tiles.insert(0, (flat, True))
+    tiles = ranked_tiles(nest, rule, knobs, target, dst_alignment)
     tried = (
         _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles
     )
@@ -148,21 +143,19 @@ def _assemble(
     crowding = (_crowds_the_cache(tile, target) for tile in arranged.values())
     needs_scratch = streams or rule.dst_unit > 1 or any(crowding)
     streams |= choice.write.is_line
-    prefetched = _prefetched(nest, rule, knobs, streams=streams)
     key = CpuTileKernel(
         target.native,
         target.vector_bytes,
         choice.read,
-        groups[0].merging(rule, prefetched, line),
+        groups[0].merging(rule, line),
         finder=TileFinder.for_grid(grid, tracks),
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,
         streams=streams,
+        prefetched=_prefetched(nest, rule, knobs, streams=streams),
     )
     for second in groups[1:]:
-        key = replace(
-            key, ragged=replace(key, read=second.choice.read, merging=second.merging(rule, prefetched, line))
-        )
+        key = replace(key, ragged=replace(key, read=second.choice.read, merging=second.merging(rule, line)))
     tables = Tables(key)
     offsets = {
         shape: tables.add_shape(tile, is_ragged=shape not in groups[0].tiles)
@@ -174,7 +167,8 @@ def _assemble(
         return None
 
     # Scratch memory holds the output, then the rows of one merge step, those that split makes, and any unpacked source.
-    held = round_up(reach(largest, OUT)[1] + line, line)
+    second_buffer = round_up(reach(largest, OUT)[1] + line, line) + line * rule.dst_packing.per_byte
+    held = second_buffer * (1 + key.has_two_buffers)
     stage = round_up(held + max(each.merging.held_bytes for each in (key, key.ragged or key)), line)
     below, above = (abs(end) + rule.src_unit for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, line)
@@ -184,7 +178,7 @@ def _assemble(
     grid_table = tables.add_integers(key.finder.table(grid, [offsets[shape] for shape in shapes]))
     runs_join = _runs_join(grid, tables.run_lengths, line * rule.dst_packing.per_byte)
     arguments = key.finder.arguments(grid, grid_table, runs_join=runs_join)
-    arguments |= {"held": held, "stage": stage, "unpacked": unpacked}
+    arguments |= {"second_buffer": second_buffer, "held": held, "stage": stage, "unpacked": unpacked}
     return Schedule(
         key,
         arguments,

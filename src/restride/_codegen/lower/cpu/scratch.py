@@ -10,7 +10,7 @@ from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.tiling import Extents, by_stride
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 
-SCRATCH_BYTES = 1 << 20
+SCRATCH_BYTES = 2 << 20
 """What each thread has for a tile. Only the part that is used gets real memory."""
 
 

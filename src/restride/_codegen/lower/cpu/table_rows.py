@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
@@ -14,16 +15,12 @@ OUT = "out"
 RAW = "raw"
 """The source's own offsets, where SRC has those of its unpacked copy."""
 
-UNPACK, SPLIT, MERGE, FILLS, RUNS = "unpack", "split", "merge", "fills", "runs"
+UNPACK, FILLS, TURNS, RUNS, SPLIT, MERGE = "unpack", "fills", "turns", "runs", "split", "merge"
 IS_RAGGED = "is ragged"
-SHAPE_COLUMNS = (
-    *((table, column) for table in (UNPACK, SPLIT, MERGE, FILLS, RUNS) for column in ("start", "stop")),
-    (SPLIT, "strip"),
-    (MERGE, "strip"),
-    "strips",
-    IS_RAGGED,
-)
-"""What the kernel reads about each shape of tile. A strip is as much as is split before it is merged."""
+SHAPE_COLUMNS = (*itertools.product((UNPACK, FILLS, TURNS, RUNS, SRC, DST), ("start", "stop")), IS_RAGGED)
+"""What the kernel reads about each shape of tile. The tables SRC and DST have its lines in those arrays."""
+TURN_COLUMNS = (*itertools.product((SPLIT, MERGE), ("start", "stop")), "lines")
+"""A turn takes some steps of split, then some of merge, and then streams some lines of the tile before."""
 SPAN_COLUMNS = (OUT, DST, "length")
 UNPACK_COLUMNS = (SRC, RAW, "length")
 
@@ -59,8 +56,10 @@ class TableRows:
     def at(self, offset: Expr, columns: Columns) -> TableRow:
         return TableRow(self.address + offset, columns, self._entry)
 
+    def row_bytes(self, columns: Columns) -> int:
+        return len(columns) * self._entry.size
+
     @contextmanager
     def each(self, start: Expr, stop: Expr, columns: Columns) -> Iterator[TableRow]:
-        size = len(columns) * self._entry.size
-        with self._code.loop(self.address + start, self.address + stop, size) as address:
+        with self._code.loop(self.address + start, self.address + stop, self.row_bytes(columns)) as address:
             yield TableRow(address, columns, self._entry)

@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.lower.cpu.arrangement import Arrangement, Indices
+from restride._codegen.lower.cpu.flush import ALL_LINES
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.merge import Merging
+from restride._codegen.lower.cpu.prefetch import lines_to_prefetch
 from restride._codegen.lower.cpu.table_rows import (
     FILLS,
     IS_RAGGED,
@@ -22,6 +24,8 @@ from restride._codegen.lower.cpu.table_rows import (
     SHAPE_COLUMNS,
     SPAN_COLUMNS,
     SPLIT,
+    TURN_COLUMNS,
+    TURNS,
     UNPACK,
     UNPACK_COLUMNS,
     Columns,
@@ -30,6 +34,7 @@ from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL
 
 _STRIP_BYTES = 2 << 10
+_LINES_IN_A_TURN = 8
 _SPAN_COST_IN_BYTES = 200
 """Filling this many more bytes takes about as long as starting another span."""
 
@@ -56,21 +61,26 @@ class Tables:
         runs, fills = self._spans(tile)
         self.run_lengths.append(set(runs["length"].tolist()))
         self.run_starts.update(runs[DST].tolist())
-        tables = {FILLS: self._add(SPAN_COLUMNS, fills), UNPACK: range(0), SPLIT: range(0), MERGE: range(0)}
+        tables = {FILLS: self._add(SPAN_COLUMNS, fills), UNPACK: range(0)}
         tables[RUNS] = self._add(SPAN_COLUMNS, runs) if self._key.flushes else range(0)
 
-        blocks = len(tile.blocks)
-        per_strip = self._blocks_per_strip(tile)
-        if blocks:
-            tables[MERGE] = self._add(self._merging.columns, self._merge_steps(tile, per_strip))
+        per_strip, steps = self._blocks_per_strip(tile), {SPLIT: range(0), MERGE: range(0)}
+        if len(tile.blocks):
+            steps[MERGE] = self._add(self._merging.columns, self._merge_steps(tile, per_strip))
             if self._key.unpacks:
                 tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
             if self._key.read:
-                tables[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
-        shape: dict[Hashable, int] = {"strips": ceil_div(blocks, per_strip), IS_RAGGED: is_ragged}
+                steps[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
+        tables[TURNS] = self._add(
+            TURN_COLUMNS, self._turns(tile, per_strip, steps, int(runs["length"].sum()))
+        )
+        for track in (SRC, DST):
+            tables[track] = (
+                self._append(self._lines(tile, track)) if track in self._key.prefetched else range(0)
+            )
+        shape: dict[Hashable, int] = {IS_RAGGED: is_ragged}
         for name, table in tables.items():
             shape |= {(name, "start"): table.start, (name, "stop"): table.stop}
-            shape[name, "strip"] = len(table) // max(blocks, 1) * per_strip
         return self._add(SHAPE_COLUMNS, shape).start
 
     def _append(self, values: NDArray[Any]) -> range:
@@ -115,6 +125,42 @@ class Tables:
         self.stage_bytes = max(self.stage_bytes, count * staged)
         return count
 
+    def _lines(self, tile: Arrangement, track: str) -> NDArray[Any]:
+        key = self._key
+        if track == DST:
+            offsets = np.add.outer(tile.rows[DST], tile.lanes[DST]).ravel() >> key.rule.dst_packing.shift
+        else:
+            offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
+        return lines_to_prefetch(offsets, self._merging.line_bytes).astype(f"i{key.entry.size}")
+
+    def _turns(self, tile: Arrangement, per_strip: int, steps: Mapping[str, range], length: int) -> Table:
+        """A strip is split before it is merged. Where lines are streamed meanwhile, a long one takes several turns."""
+        key, blocks = self._key, len(tile.blocks)
+        per_block = {SPLIT: len(tile.windows), MERGE: len(tile.groups)}
+        weights = {SPLIT: key.read.rows if key.read else 0, MERGE: self._merging.write.rows}
+        strip = np.arange(blocks) // per_strip
+        stages = np.repeat([0, 1], [blocks * count for count in per_block.values()])
+        strips = np.concatenate([strip.repeat(count) for count in per_block.values()])
+        order = np.lexsort((stages, strips))
+        stages, strips = stages[order], strips[order]
+        work = np.take(list(weights.values()), stages).cumsum()
+        lines = (
+            length
+            // (self._merging.line_bytes * key.rule.dst_packing.per_byte)
+            * (key.has_two_buffers or bool(key.prefetched))
+        )
+        due = work * lines // work[-1:]
+        is_last = np.diff(strips) | np.diff(due // _LINES_IN_A_TURN)
+        stops = np.append(np.flatnonzero(is_last) + 1, len(stages))
+        table: dict[Hashable, ArrayLike] = {
+            "lines": np.append(np.diff(due[stops[:-1] - 1], prepend=0), ALL_LINES)
+        }
+        for stage, (name, rows) in enumerate(steps.items()):
+            taken = np.append(0, stages == stage).cumsum()[np.append(0, stops)]
+            offsets = rows.start + taken * (len(rows) // max(taken[-1], 1))
+            table |= {(name, "start"): offsets[:-1], (name, "stop"): offsets[1:]}
+        return table
+
     def _split_steps(self, tile: Arrangement, per_strip: int) -> Table:
         block, window = np.indices((len(tile.blocks), len(tile.windows))).reshape(2, -1)
         lanes = tile.lanes[SRC][tile.blocks]
@@ -156,15 +202,6 @@ class Tables:
             steps["rows"] = self._add_patterns(merging.row_columns, _from_first(rows) | flags)[group]
         if merging.lane_columns:
             steps["lanes"] = self._add_patterns(merging.lane_columns, _from_first(lanes))[block]
-        for track in merging.prefetched:
-            if track == DST:
-                offsets = np.add.outer(tile.rows[DST], tile.lanes[DST]).ravel() >> key.rule.dst_packing.shift
-            else:
-                offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
-            lines, columns = _lines(offsets, merging.line_bytes), merging.prefetch_columns(track)
-            slots = len(group) * len(columns)
-            spread = lines[np.arange(slots) * len(lines) // slots].reshape(len(group), -1)
-            steps |= dict(zip(columns, spread.T, strict=True))
         return steps
 
     def _merge_order(self, tile: Arrangement, per_strip: int) -> tuple[Indices, Indices]:
@@ -219,12 +256,3 @@ def _source_runs(tile: Arrangement, size: int) -> Table:
     firsts = np.flatnonzero(np.diff(raw - staged, prepend=raw[0] - staged[0] - 1))
     lasts = np.append(firsts[1:], len(raw)) - 1
     return {SRC: staged[firsts], RAW: raw[firsts], "length": raw[lasts] + size - raw[firsts]}
-
-
-def _lines(offsets: Indices, line_bytes: int) -> Indices:
-    """Some of the offsets, in order, that touch every line that all do, however the tile is aligned."""
-    offsets = np.sort(offsets)
-    starts_run = np.diff(offsets, prepend=offsets[0] - 2 * line_bytes) > line_bytes
-    line = (offsets - offsets[starts_run][starts_run.cumsum() - 1]) // line_bytes
-    lines: Indices = offsets[starts_run | (np.diff(line, prepend=0) > 0) | np.roll(starts_run, -1)]
-    return lines

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._codegen.lower.cpu.grid import Grid, tile_count
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
-from restride._codegen.target import SKYLAKE, CpuCosts, CpuTarget
-from restride._describe.nest import DST, SRC, Nest, reach
+from restride._codegen.target import CpuTarget
+from restride._describe.nest import DST, SRC, Loop, Nest, reach
 from restride._describe.rule import Grouping, Rule
 
 _MAX_PERIOD = 1 << 12
@@ -20,14 +22,15 @@ _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
 _FEWEST_STREAMED_LINES = 8
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
-_LINE_TILE_FLATNESS = 16
-"""Streaming whole lines is as fast in short runs as in long ones, and reading is not."""
+_TILE_BYTES, _DST_WEIGHTS = [size << 10 for size in (8, 16, 32, 64, 128)], (1 / 16, 1 / 4, 1, 4)
+_LINE_TILE_FLATNESS = 4
+"""Streaming whole lines suffers less from short runs than reading does."""
 
 
 @dataclass(frozen=True)
 class CpuKnobs(Knobs):
     tile_bytes: int = knob(64 << 10, 32 << 10, 128 << 10, 16 << 10, 256 << 10)
-    """Of the wider side. A large conversion may take twice as much."""
+    """Of the wider side. For large work the cost model chooses this and the next, unless they were changed."""
     dst_weight: float = knob(0.25, 1, 4)
     """How much longer the destination's runs should be than the source's."""
     stream_from: int = knob(16 << 20, 0, 1 << 62)
@@ -38,34 +41,69 @@ class CpuKnobs(Knobs):
     follows_dst: int = knob(0, 1)
     """Whether tiles run in the destination's order, and not the source's."""
     max_threads: int = knob(0, 1, 8, 4, 2)
-    in_lines: int = knob(1, 0)
-    """Whether merge streams whole lines itself, where that is possible."""
+    in_lines: int = knob(1, 0, 2)
+    """Whether merge streams whole lines itself: never, where the cost model says so, or wherever it can."""
     prefetch_from: int = 4 << 20
     """Fewer bytes may well be in the cores' own caches."""
 
 
-def ranked_tiles(nest: Nest, rule: Rule, knobs: CpuKnobs, costs: CpuCosts = SKYLAKE) -> list[Extents]:
-    """Tiles to try, best first. One more doubling may finish a loop, and so join many runs into one."""
-    variants = [knobs]
-    if rule.src_unit == rule.dst_unit == 1 and _is_large(nest, rule, knobs):
-        variants = [
-            replace(knobs, tile_bytes=knobs.tile_bytes * larger, dst_weight=knobs.dst_weight / flatter)
-            for larger in (1, 2)
-            for flatter in (1, 4)
-        ]
-    tiles = dict.fromkeys(_grown(nest, rule, variant) for variant in variants)
-    return sorted((tile for tile in tiles if tile is not None), key=partial(_cost, nest, rule, costs))
+class TileChoice(NamedTuple):
+    extents: Extents
+    in_lines: bool = False
+    """Merge makes whole lines of the destination, and streams them itself."""
 
 
-def _cost(nest: Nest, rule: Rule, costs: CpuCosts, extents: Extents) -> float:
-    """What short runs and a crowded cache add to the time of an element."""
-    weights = {SRC: costs.short_src_run, DST: costs.short_dst_run}
-    short_runs = sum(
-        weights[track] * size / math.sqrt(run_elements(nest.loops, extents, track) * size)
-        for track, size in zip((SRC, DST), rule.element_bytes, strict=True)
+def ranked_tiles(
+    nest: Nest, rule: Rule, knobs: CpuKnobs, target: CpuTarget, dst_alignment: int
+) -> list[TileChoice]:
+    """Tiles to try, best first. Only large work repays the time that it takes to compare several."""
+    usual = _grown(nest, rule, knobs)
+    if not (usual and rule.src_unit == rule.dst_unit == 1 and _is_large(nest, rule, knobs)):
+        return [TileChoice(usual)] if usual else []
+    sizes = _TILE_BYTES if knobs.tile_bytes == CpuKnobs.tile_bytes else [knobs.tile_bytes]
+    weights = _DST_WEIGHTS if knobs.dst_weight == CpuKnobs.dst_weight else [knobs.dst_weight]
+    variants = [replace(knobs, tile_bytes=size, dst_weight=weight) for size in sizes for weight in weights]
+    tiles = [TileChoice(_grown(nest, rule, each) or usual) for each in variants]
+    is_aligned = dst_alignment >= target.line_bytes
+    may_make_lines = is_aligned and knobs.in_lines and _has_short_runs(nest, rule, usual)
+    if may_make_lines and (line := _one_line(nest, rule, target.line_bytes)):
+        tiles += (
+            TileChoice(_grown_in_lines(nest, rule, line, target.line_bytes, each), True) for each in variants
+        )
+    ranked = sorted(dict.fromkeys(tiles), key=partial(tile_cost, nest, rule, target, is_aligned))
+    return sorted(ranked, key=lambda tile: knobs.in_lines == 2 and not tile.in_lines)
+
+
+def tile_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile: TileChoice) -> float:
+    """The share that a tile's shape adds to the time of a copy."""
+    (extents, in_lines), costs, line = tile, target.costs, target.line_bytes
+    src_share, dst_share = (size / sum(rule.element_bytes) for size in rule.element_bytes)
+    src_run, dst_run = (
+        run_elements(nest.loops, extents, track) * size
+        for track, size in ((SRC, rule.src.size), (DST, rule.dst.size))
     )
-    both_sides = sum(rule.element_bytes)
-    return short_runs / both_sides + math.prod(extents) * both_sides * costs.tile_byte
+    nbytes = math.prod(extents) * sum(rule.element_bytes)
+    cost = costs.tile / nbytes + costs.tile_byte * nbytes
+    cost += src_share * (costs.short_src_run / math.sqrt(src_run) + costs.src_run / src_run)
+    if in_lines:
+        return cost + dst_share * costs.short_run_of_lines / math.sqrt(dst_run)
+    starts = (nest.origin[DST], *(loop.steps[DST] for loop in nest.loops if loop.steps[DST] >= dst_run))
+    # Tiles that follow one another along the destination share their lines, so only the ends of all are cut.
+    joined = next(
+        (at for at in by_stride(nest.loops, DST) if tile_count(nest.loops[at].extent, extents[at]) > 1), None
+    )
+    row_of_tiles = [
+        loop if at == joined else Loop(extents[at], loop.steps) for at, loop in enumerate(nest.loops)
+    ]
+    cuts_lines = not is_aligned or math.gcd(*starts) % line != 0
+    spills = 3 * nbytes * dst_share > costs.cache_sets * costs.cache_ways * line
+    return cost + dst_share * (
+        costs.scratch
+        + costs.spilled_scratch * spills
+        + costs.short_dst_run / math.sqrt(dst_run)
+        + costs.dst_run / dst_run
+        + costs.cut_lines * cuts_lines / _dense_bytes(row_of_tiles, rule)
+    )
 
 
 def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
@@ -126,28 +164,14 @@ def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
 
 
 def _evened(whole: int, extent: int) -> int:
-    """A tile prefetches the next as if that had its own shape, so a loop with few tiles is cut into equal ones."""
+    """A loop with few tiles is cut into equal ones, since a short last one would have short runs."""
     count = tile_count(whole, extent)
     if count > _FEW_TILES:
         return extent
     return min(round_up(ceil_div(whole, count), max(extent // 8, 1)), whole)
 
 
-def line_tile_extents(
-    nest: Nest, rule: Rule, usual: Extents, line_bytes: int, knobs: CpuKnobs
-) -> Extents | None:
-    """A tile that makes whole lines of the destination, for a large transpose whose usual tile has short runs there."""
-    is_plain = rule.src_unit == rule.dst_unit == 1 and not (nest.valid or nest.exists or nest.lookups)
-    if not (is_plain and _is_large(nest, rule, knobs) and _has_short_runs(nest, rule, usual)):
-        return None
-    line = _one_line(nest, rule.dst.size, line_bytes)
-    if line is None:
-        return None
-    # Vectors that overlap at the end of the source's fastest loop would stream many lines twice.
-    (lanes, steps), per_line = nest.loops[by_stride(nest.loops, SRC)[0]], math.prod(line)
-    if steps[DST] < line_bytes or (lanes % per_line and lanes < 2 * per_line):
-        return None
-
+def _grown_in_lines(nest: Nest, rule: Rule, line: Extents, line_bytes: int, knobs: CpuKnobs) -> Extents:
     def fits(extents: Extents) -> bool:
         return math.prod(extents) * max(rule.src.size, rule.dst.size) <= knobs.tile_bytes
 
@@ -158,9 +182,11 @@ def line_tile_extents(
     )
 
 
-def _one_line(nest: Nest, size: int, line_bytes: int) -> Extents | None:
-    """The tile that makes one line of the destination, if such tiles make all of it."""
-    extents, length = [1] * len(nest.loops), size
+def _one_line(nest: Nest, rule: Rule, line_bytes: int) -> Extents | None:
+    """The tile that makes one line of the destination, if the nest is a transpose and such tiles make all of it."""
+    if nest.valid or nest.exists or nest.lookups or nest.origin[DST] % line_bytes:
+        return None
+    extents, length = [1] * len(nest.loops), rule.dst.size
     for level in by_stride(nest.loops, DST):
         extent, steps = nest.loops[level]
         if length < line_bytes and steps[DST] == length:
@@ -170,24 +196,28 @@ def _one_line(nest: Nest, size: int, line_bytes: int) -> Extents | None:
                 return None
         elif steps[DST] % line_bytes:
             return None
-    return tuple(extents) if length == line_bytes and nest.origin[DST] % line_bytes == 0 else None
+    # Vectors that overlap at the end of the source's fastest loop would stream many lines twice.
+    (lanes, steps), per_line = nest.loops[by_stride(nest.loops, SRC)[0]], math.prod(extents)
+    if length != line_bytes or steps[DST] < line_bytes or (lanes % per_line and lanes < 2 * per_line):
+        return None
+    return tuple(extents)
 
 
 def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) -> bool:
     if rule.drawing or not _is_large(grid.nest, rule, knobs):
         return False
     # Between gaps, only the lines that a run fills could be streamed, and the others must be read anyway.
-    if _dense_bytes(grid.nest, rule) < _FEWEST_STREAMED_LINES * target.line_bytes:
+    if _dense_bytes(grid.nest.loops, rule) < _FEWEST_STREAMED_LINES * target.line_bytes:
         return False
     spread = reach(tile_loops(grid.nest, grid.extents), DST)[1] / (math.prod(grid.extents) * rule.dst.size)
     is_scattered = _has_short_runs(grid.nest, rule, grid.extents) and spread > _WIDE_SPREAD
     return target.streams_quickly or is_scattered or not knobs.stream_from
 
 
-def _dense_bytes(nest: Nest, rule: Rule) -> int:
+def _dense_bytes(loops: Sequence[Loop], rule: Rule) -> int:
     """How far the destination goes without a gap."""
     length = rule.dst.size
-    for extent, steps in (nest.loops[level] for level in by_stride(nest.loops, DST)):
+    for extent, steps in (loops[level] for level in by_stride(loops, DST)):
         if abs(steps[DST]) <= length:
             length += (extent - 1) * abs(steps[DST])
     return length // rule.dst_packing.per_byte

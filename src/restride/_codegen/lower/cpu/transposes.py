@@ -22,7 +22,7 @@ from typing import NamedTuple
 from restride._base.arithmetic import power_of_two_from
 from restride._codegen.ir import Builder, Expr, Memory, Type, shuffle, uint, vector
 
-CELL_BYTES = 16
+CELL_BYTES, MOST_ROWS_IN_REGISTERS = 16, 16
 
 LaneOffset = Callable[[int], Expr]
 """Where the record of each lane lies, in bytes from the first."""
@@ -99,9 +99,12 @@ class Write(NamedTuple):
         lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
         cell = CELL_BYTES // size
         if self.rows > cell:
-            assert self.is_dense, "other records of several cells are lines"
+            count = lanes if self.is_dense else min(lanes, self.rows)
             for offset, whole in _long_records(rows, line_bytes):
-                code.store(memory, offset, whole)
+                for first in range(0, lanes, count):
+                    lane, within = divmod(offset + first * size, self.rows * size)
+                    target = offset if self.is_dense else offset_of(lane) + within
+                    code.store(memory, target, part(whole, first, count), streaming=self.is_line)
             return
         per_cell = cell // self.network
         vectors = interleave([*rows, *[rows[0]] * (self.network - self.rows)])
