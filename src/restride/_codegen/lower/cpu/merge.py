@@ -35,6 +35,8 @@ class Merging:
     line_bytes: int
     spreads: bool = False
     """All lanes of a row are one element of the source."""
+    data_rows: int | None = None
+    """If all records start with so many rows of data and end in padding, as RGB does in blocks of 4."""
 
     @property
     def row_bytes(self) -> int:
@@ -131,7 +133,10 @@ class Merger:
         for track in key.gathered_operands:
             position[track] = vector([position[track] + step.lanes[track, lane] for lane in range(lanes)])
         valid = None
-        if ("valid", 0) in key.row_columns:
+        if key.data_rows and isinstance(index, int):
+            if index >= key.data_rows:
+                return self.body.fill(position).spread(lanes)
+        elif ("valid", 0) in key.row_columns:
             valid = step.rows.item("valid", index).to(self.body.dst_type).spread(lanes).differs(0)
         stored = step.source.load(
             step.rows.item(SRC, index), self.body.src_type.times(1 if key.spreads else lanes)

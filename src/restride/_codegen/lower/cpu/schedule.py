@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from restride._base.arithmetic import round_up
 from restride._codegen.ir import I32, I64
 from restride._codegen.lower.cpu.arrangement import Arrangement, Arranger, Choice, operands_in_lanes
@@ -34,6 +36,8 @@ from restride._describe.work import Work
 __all__ = ["CpuKnobs", "cpu_schedule"]
 
 _MAX_SHAPES, _MAX_DISTINCT_SHAPES = 4096, 64
+_SHORT_RECORD = 4
+"""Up to this many rows there are so few ways to pad that each may have its own kernel."""
 
 
 class _Group(NamedTuple):
@@ -46,7 +50,15 @@ class _Group(NamedTuple):
         (_, lanes, _, write, spreads), tiles = self.choice, self.tiles.values()
         strides = {track: set().union(*(tile.lane_strides(track) for tile in tiles)) for track in rule.tracks}
         by_row = tuple(track for track in rule.tracks if any(tile.differs_by_row(track) for tile in tiles))
-        return Merging(rule, lanes, write, *operands_in_lanes(rule, strides), by_row, line_bytes, spreads)
+        valid = np.concatenate([tile.rows.valid[tile.groups] for tile in tiles])
+        count = int(valid[:1].sum())
+        is_padded_alike = (
+            count < write.rows <= _SHORT_RECORD and (valid == (np.arange(write.rows) < count)).all()
+        )
+        return Merging(
+            rule, lanes, write, *operands_in_lanes(rule, strides), by_row, line_bytes, spreads,
+            data_rows=count if is_padded_alike else None,
+        )  # fmt: skip
 
 
 def cpu_schedule(
