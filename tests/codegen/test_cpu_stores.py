@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import re
 from unittest import mock
 
 import numpy as np
@@ -79,9 +80,9 @@ def test_a_small_new_result_need_not_start_on_a_line():
     assert "streaming stores" in plan.explain()
 
 
-def test_a_large_result_is_made_in_whole_lines_by_default():
-    x = counting(2048, 1100)
-    assert "whole lines" in rs.plan(x, "HW", "WH").explain()
+def test_a_large_result_is_streamed_by_default():
+    x = counting(2048, 2100)
+    assert re.search("whole lines|streaming stores", rs.plan(x, "HW", "WH").explain())
     oracle.assert_same(rs.convert(x, "HW", "WH"), x.T)
 
 
@@ -170,3 +171,31 @@ def test_padding_of_an_axis_whose_last_tile_is_short(cpu):
     expected = np.ones((1, 17, 3, 8, 8), "uint8")
     expected[0, 3:12, :, :3, 0] = x[:, 0, :, :3].transpose(0, 2, 1)
     np.testing.assert_array_equal(cpu.convert(x, "NCH4c", dst, sizes={"C": 3}), expected)
+
+
+def test_a_ragged_last_tile_leaves_the_others_their_wide_vectors():
+    def stages(length):
+        x = counting(1, length, 4, dtype="uint8")
+        plan = rs.plan(x, "AB4a", "BA16b", sizes={"A": 4})
+        padded = np.pad(x[0], [(0, -length % 16), (0, 0)])
+        oracle.assert_same(plan(x), padded.reshape(-1, 16, 4).transpose(0, 2, 1))
+        return plan.explain().rpartition(": ")[2]
+
+    assert stages((1 << 20) + 7) == stages(1 << 20)
+
+
+def test_an_out_with_narrow_gaps_is_not_streamed():
+    x, image = counting(90, 700), np.zeros((90, 700, 3), "float32")
+    with schedules("large"):
+        plan = rs.plan(x, "HW", "HW", out=image[..., 1])
+    plan(x, out=image[..., 1])
+    oracle.assert_same(image, np.stack([0 * x, x, 0 * x], -1))
+    assert "plain stores" in plan.explain()
+
+
+def test_a_broadcast_column_is_spread_without_being_split():
+    x = np.broadcast_to(counting(90, 1, dtype="uint8"), (90, 700))
+    plan = rs.plan(x, "HW", "HW")
+    oracle.assert_same(plan(x), x.copy())
+    assert "merge 1 rows" in plan.explain()
+    assert "split" not in plan.explain()

@@ -12,7 +12,7 @@ import pytest
 import restride as rs
 from restride._base.dtypes import UINT8
 from restride._base.symbols import Trace
-from restride._codegen.lower.cpu import pool
+from restride._codegen.lower.cpu import array_calls, pool
 from restride._describe.placement import ArraySpec
 from restride._plan import Options, describe_on_host
 from restride._runtime.cpu import jit
@@ -79,7 +79,7 @@ def test_an_unresolved_call_would_be_seen(platform):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_pool_compiles(platform):
-    kernels = pool.build_run(), pool.build_run_alone(16), pool.build_work()
+    kernels = pool.build_run(), array_calls.build_run_on_arrays(16), pool.build_work()
     assert undefined_symbols(object_for(PLATFORMS[platform], *kernels)) == []
 
 

@@ -10,7 +10,7 @@ import pytest
 import restride as rs
 from tests.codegen.test_other_targets import ELF_CUDA, _nvrtc, machine  # noqa: F401
 from tests.support import oracle
-from tests.support.backends import Placed, need
+from tests.support.backends import Placed, need, open_backend
 from tests.support.cases import restrided
 from tests.support.internals import cubin, launches, lowerings, no_programs, work_of
 from tests.support.seeds import for_seeds
@@ -117,6 +117,20 @@ def test_new_sizes_are_one_launch_and_soon_need_no_new_program(einops):
 
 
 @pytest.mark.slow("opencl")
+@pytest.mark.parametrize("kind", ["numpy", "cpu", "cuda"])
+def test_each_new_size_may_be_repeated(kind):
+    torch = None if kind == "numpy" else need("torch")
+    if kind == "cuda":
+        open_backend("cuda")
+    with no_programs():
+        for rows in (3, 4, 9, 6, 700, 5000):
+            x = counting(rows, 6)
+            given = torch.from_numpy(x).to(kind) if torch else x
+            for _ in range(4):
+                result = rs.rearrange(given, "a b -> b a")
+                oracle.assert_same(result.cpu().numpy() if torch else result, x.T)
+
+
 def test_lengths_and_lists_may_change_from_call_to_call(einops, backend):
     for p, q, h in [(2, 2, 3), (4, 2, 3), (3, 5, 2), (1, 7, 1), (6, 1, 9)][
         : 3 if backend.compiles_slowly else None

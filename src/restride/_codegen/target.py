@@ -37,6 +37,7 @@ class CpuCosts(NamedTuple):
     tile_byte: float = 0.8 / (1 << 20)  # For each byte, this times the tile's bytes, which crowd the cache.
     cache_sets: int = 64  # The shape of the first-level cache.
     cache_ways: int = 8
+    cache_bytes: int = 16 << 20  # What work can count on in the last level.
 
 
 class GpuCosts(NamedTuple):
@@ -61,7 +62,7 @@ class GpuCosts(NamedTuple):
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
 ZEN = CpuCosts(
     tile=180, src_run=20, dst_run=160, cut_lines=100, short_src_run=4, short_dst_run=5.6, short_run_of_lines=0.7,
-    scratch=0.17, spilled_scratch=0.32, tile_byte=6e-6,
+    scratch=0.17, spilled_scratch=0.32, tile_byte=6e-6, cache_bytes=32 << 20,
 )  # fmt: skip
 """Fitted on a Zen 5, where prefetches wait for the same buffers as the first-level cache's other misses."""
 CORTEX = CpuCosts(

@@ -7,6 +7,7 @@ its own again, when it has run for about as long as making one takes.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -43,8 +44,7 @@ class _Kind:
 
 
 _exact: Recent[Hashable, Program] = Recent(256)
-_bound: Recent[Hashable, list[Any]] = Recent(1024)
-"""Each program with the number of calls that it has left."""
+_bound: Recent[Hashable, Program] = Recent(1024)
 _kinds: Recent[Hashable, _Kind] = Recent(256)
 
 
@@ -69,24 +69,18 @@ def find_program(
         raise
     if task.is_exact or task.tune != "none":
         pass
-    elif (entry := _bound.get(key)) is None:
+    elif (program := _bound.get(key)) is None:
         kind_key = (call, *[(len(view.signature[0]), view.signature[2:]) for view in views])
         numbers = numbers_of(views, sizes)
         kind = _kinds.get(kind_key) or _kinds.keep(kind_key, _Kind(numbers))
         if program := _bind(kind, numbers, task, views, library, device, stream):
-            return _bound.keep(key, [program, _patience(program)])[0]  # type: ignore[no-any-return]
-    elif entry[1]:
-        entry[1] -= 1
-        return entry[0]  # type: ignore[no-any-return]
+            return _bound.keep(key, program._replace(calls_left=itertools.repeat(True, _patience(program))))
+    elif next(program.calls_left or iter(()), False):
+        return program
     types, target_device = _checked_types(task, views, device, stream)
     program = build_program(task, task.describe(types, sizes), types, target_device, library)
     _bound.pop(key, None)
     return _exact.keep(key, program)
-
-
-def is_settled(program: Program) -> bool:
-    """Whether calls can go on using it without coming here, where it would be replaced in time."""
-    return not program.setting.is_open or _patience(program) > 1 << 14
 
 
 def _bind(

@@ -34,7 +34,7 @@ from restride._format.formats import (
 from restride._format.notation import Layout, Piece
 from restride._format.quant import has_arrays
 from restride._format.storage import RGBA, Storage
-from restride._plan.cache import find_program, is_settled
+from restride._plan.cache import find_program
 from restride._plan.devices import stream_or_queue
 from restride._plan.ids import spec_of
 from restride._plan.operands import OperandKind, Operands, values_key
@@ -258,7 +258,7 @@ def convert(
     results = run(program, views, (values,), stream)
     # Arrays of scales may change, and should be free to go.
     if key is not None and not (_has_arrays(src) or _has_arrays(dst)):
-        if key in _seen and is_settled(program):
+        if key in _seen:
             _shortcuts.keep(key, shortcut_for(program, views, values, {}))
         _seen.keep(key, None)
     return results[DST] if out is None else out

@@ -6,7 +6,7 @@ each call; all that stays the same is in its `Setting`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,10 +56,6 @@ class Setting:
         return any(not index.is_checked for each in self.loaded for index in each.work.indexes)
 
     @lazy
-    def is_open(self) -> bool:
-        return any(each.work.nest.is_open for each in self.loaded)
-
-    @lazy
     def has_stored_tuning(self) -> bool:
         return any(each.has_stored_tuning for each in self.loaded)
 
@@ -81,6 +77,8 @@ class Program(NamedTuple):
     """Of the job's `apart`."""
     traffic: int
     id_extents: tuple[int, ...]
+    calls_left: Iterator[bool] | None = None
+    """Each call takes one. When they run out, the cache makes a program for exactly these extents."""
 
 
 def build_program(task: Task, job: Job, types: Types, device: Device, library: Library) -> Program:

@@ -18,7 +18,7 @@ from restride._describe.job import Job, NewArray, Pass
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec
 from restride._format.patterns import read_pattern
-from restride._plan.cache import find_program, is_settled
+from restride._plan.cache import find_program
 from restride._plan.conversions import view_of_out
 from restride._plan.overlap import check_apart
 from restride._plan.pattern_passes import Split, list_job, permuting
@@ -149,6 +149,5 @@ def rearrange(x: Any, pattern: str, dtype: Any, out: Any, lengths: Mapping[str, 
     results = run(program, views, ({},))
     # A length in a tensor may change while its key does not.
     if key is not None and all(isinstance(each, numbers.Integral) for each in lengths.values()):
-        has_come_back = key in shortcuts and is_settled(program)
-        shortcuts.keep(key, shortcut_for(program, views, {}, {}) if has_come_back else None)
+        shortcuts.keep(key, shortcut_for(program, views, {}, {}) if key in shortcuts else None)
     return results[DST] if out is None else out

@@ -58,7 +58,7 @@ def run(  # noqa: C901 (each further call would cost every launch time)
     stored: Mapping[str, Location] = {},
 ) -> dict[str, Any]:
     """Returns the new arrays. `stored` has copies on the device of operands that would otherwise be uploaded."""
-    setting, allocations, route, footprints, _, _ = program
+    setting, allocations, route, footprints, _, _, _ = program
     if len(footprints) == 2:
         check_apart(views[SRC], footprints[0], views[DST], footprints[1])
     memories = _Memories(views, **setting.constants)

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from restride._describe.nest import DST, SRC
+from restride._describe.placement import ArraySpec
 from restride._plan.direct import Direct
 from restride._plan.mapped_files import shifts_into_one_file
 from restride._plan.program import Program
 from restride._runtime.arrays import Library, View, line_offset, numpy_arrays
 from restride._runtime.cpu.device import whole_job
-from restride._runtime.cpu.threads import shared_pool
-from restride._runtime.host import address_of
+from restride._runtime.cpu.threads import OtherArraysError, shared_pool
 from restride._runtime.launch import Launch, Location, Memories, Values
 
 Shortcut = Callable[[Any, Any], Any]
@@ -33,7 +33,16 @@ def no_shortcut(x: Any, out: Any) -> None:
 def shortcut_for(
     program: Program, views: Mapping[str, View], values: Values, stored: Mapping[str, Location]
 ) -> Shortcut:
-    """For operands that are all on the host, and that stay as they are."""
+    """For operands that are all on the host, and that stay as they are. It lasts as long as the program does."""
+    shortcut, calls_left = _shortcut_for(program, views, values, stored), program.calls_left
+    if calls_left is None or shortcut is no_shortcut:
+        return shortcut
+    return lambda x, out: shortcut(x, out) if next(calls_left, False) else None
+
+
+def _shortcut_for(
+    program: Program, views: Mapping[str, View], values: Values, stored: Mapping[str, Location]
+) -> Shortcut:
     route, gpu = program.route, program.setting.gpu
     if (
         type(route) is not Direct
@@ -53,6 +62,11 @@ def shortcut_for(
     return no_shortcut
 
 
+def _result_spec(program: Program) -> ArraySpec:
+    """The setting's own has the extents of whichever call came first."""
+    return program.allocations[0].spec if program.allocations else program.setting.types[DST].spec
+
+
 def _numpy(
     program: Program,
     launch: Launch,
@@ -62,35 +76,31 @@ def _numpy(
     overlapping: range,
 ) -> Shortcut:
     """`overlapping` holds the distances from x to out at which they may share bytes."""
-    pool, job, threads = shared_pool(), whole_job(launch, operands, values), launch.width
-    x_signature, run = views[SRC].signature, pool.on_arrays(job, threads, owner=(launch, operands))
-    if DST not in views:
-        empty = numpy_arrays.maker_of(program.allocations[0].spec)
+    x, spec, into_line = views[SRC].array, _result_spec(program), program.setting.types[DST].misalignment
+    empty = None if DST in views else numpy_arrays.maker_of(spec)
+    out = spec if empty else views[DST].array
+    layouts = (x.shape, x.strides), (out.shape, out.strides)
+    job = whole_job(launch, operands, values)
+    run = shared_pool().on_arrays(job, launch.width, layouts, overlapping, None if empty else into_line)
+    x_dtype, out_dtype = x.dtype, out.dtype
 
-        def into_new(x: Any, out: None) -> Any:
-            if type(x) is not np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
+    def shortcut(x: Any, out: Any) -> Any:
+        if type(x) is not np.ndarray or x.dtype != x_dtype:
+            return None
+        if not empty:
+            if type(out) is not np.ndarray or out.dtype != out_dtype:
                 return None
-            result = empty()
-            run(x, result)
-            return result
+            if out.base is not None and x.base is not None and shifts_into_one_file(x, out):
+                return None
+        try:
+            run(x, result := empty() if empty else out)
+        except OtherArraysError:
+            return None
+        return result
 
-        return into_new
-    out_signature, into_line = views[DST].signature, program.setting.types[DST].misalignment
-
-    def into_out(x: Any, out: Any) -> Any:
-        if not type(x) is type(out) is np.ndarray or (x.shape, x.strides, x.dtype) != x_signature:
-            return None
-        if (out.shape, out.strides, out.dtype) != out_signature or not out.flags.writeable:
-            return None
-        dst = address_of(out)
-        if dst - address_of(x) in overlapping or (into_line is not None and line_offset(dst) != into_line):
-            return None
-        if out.base is not None and x.base is not None and shifts_into_one_file(x, out):
-            return None
-        run(x, out)
-        return out
-
-    return into_out
+    # The job holds bare addresses of these.
+    shortcut.__dict__["owners"] = launch, operands
+    return shortcut
 
 
 def _address(library: Library, tensor: Any, signature: object) -> int:
@@ -111,7 +121,7 @@ def _pytorch_on_cpu(
 ) -> Shortcut:
     library, run, job = views[SRC].library, shared_pool().run, whole_job(launch, operands, values)
     x_signature, out_signature = views[SRC].signature, DST in views and views[DST].signature
-    spec, *_, into_line = program.setting.types[DST]
+    spec, into_line = _result_spec(program), program.setting.types[DST].misalignment
 
     def shortcut(x: Any, out: Any) -> Any:
         if not (src := _address(library, x, x_signature)):
@@ -150,7 +160,7 @@ def _pytorch_on_cuda(
         kernel.values.pack(values),
     ]
     x_signature, out_signature = views[SRC].signature, DST in views and views[DST].signature
-    spec, place = program.setting.types[DST].spec, views[SRC].array.device
+    spec, place = _result_spec(program), views[SRC].array.device
     shape, dtype = spec.shape or [()], getattr(torch, spec.dtype.name, None)
 
     def shortcut(x: Any, out: Any) -> Any:

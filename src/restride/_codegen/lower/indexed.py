@@ -74,7 +74,7 @@ def _tile_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule |
     if isinstance(target, CpuTarget):
         # Whether the cache holds the result is a question of all slices.
         knobs = CpuKnobs(
-            stream_from=_ALWAYS if work.traffic >= CpuKnobs.stream_from else _NEVER,
+            stream_from=_ALWAYS if work.traffic >= target.costs.cache_bytes else _NEVER,
             prefetch_from=_ALWAYS if work.traffic >= CpuKnobs.prefetch_from else _NEVER,
         )
         schedule = cpu_schedule(one, target, knobs, _alignment(across, DST, surfaces.dst_alignment))

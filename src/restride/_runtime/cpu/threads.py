@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 from restride._base.errors import ArgumentError
 from restride._codegen.lower.cpu import pool
+from restride._codegen.lower.cpu.array_calls import Guard, build_run_on_arrays
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES
 from restride._codegen.render.llvm import PARAMETERS, render_llvm
 from restride._runtime.cpu import jit
-from restride._runtime.host import DATA_FIELD, address_of, aligned_bytes
+from restride._runtime.host import DATA_FIELD, LINE_BYTES, address_of, aligned_bytes
 
 MAX_THREADS = 256
 _ALL_CORES = set(range(getattr(os, "process_cpu_count", os.cpu_count)() or 1))
 
 _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
 """ctypes releases the GIL around such a call."""
-_ArrayFunction = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+_ArrayFunction = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+"""Each argument takes time, so the number of helpers is passed only if there may be any."""
 
 
 _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(
@@ -57,6 +60,15 @@ def _python_api(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
+@cache
+def _python_address(name: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+
+
+class OtherArraysError(Exception):
+    """A job was given arrays that it was not made for, and has left them alone."""
+
+
 def new_scratch() -> ctypes.c_void_p:
     """The pointer owns the memory. So a call in progress keeps it, even once Python has cleared its thread away."""
     memory = aligned_bytes(pool.SCRATCH_HEADER_BYTES + SCRATCH_BYTES)
@@ -74,11 +86,11 @@ class Pool:
     def __init__(self) -> None:
         processor = jit.host_processor()
         source = render_llvm(
-            [pool.build_run(), pool.build_run_alone(DATA_FIELD), pool.build_work()], x86=processor.is_x86
+            [pool.build_run(), build_run_on_arrays(DATA_FIELD), pool.build_work()], x86=processor.is_x86
         )
-        self._library = jit.load(jit.cached_object(source, processor), ["run", "run_alone", "work"])
+        self._library = jit.load(jit.cached_object(source, processor), ["run", "run_on_arrays", "work"])
         self._run = _Function(self._library.addresses["run"])
-        self._run_alone = _ArrayFunction(self._library.addresses["run_alone"])
+        self._run_on_arrays = _ArrayFunction(self._library.addresses["run_on_arrays"])
         self._words = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES).view("uint64")
         self._address = address_of(self._words)
         self._scratch = _Scratch()
@@ -92,20 +104,40 @@ class Pool:
         helpers = self._ready_workers(useful_threads) if useful_threads > 1 else 0
         self._run(job, src, dst, self._scratch.address, self._address, helpers)
 
-    def on_arrays(self, job: bytes, useful_threads: int, owner: object) -> Callable[[Any, Any], None]:
-        """A job as a function of two NumPy arrays. For one thread, it is the quickest call that ctypes can make."""
-        run, scratch = self._run_alone, self._scratch
-
-        def alone(source: Any, target: Any) -> None:
-            run(job, source, target, scratch.address)
-
-        def shared(source: Any, target: Any) -> None:
-            self.run(job, address_of(source), address_of(target), useful_threads)
-
-        call = shared if useful_threads > 1 else alone
-        # The job holds bare addresses of what its owner keeps alive.
-        call.__dict__["owner"] = owner
-        return call
+    def on_arrays(
+        self,
+        job: bytes,
+        useful_threads: int,
+        layouts: Sequence[tuple[Sequence[int], Sequence[int]]],
+        overlapping: range,
+        into_line: int | None,
+    ) -> Callable[[Any, Any], None]:
+        """A job as a function of two NumPy arrays, which must have these shapes and strides."""
+        guard = Guard(
+            src_rank=len(layouts[0][0]),
+            dst_rank=len(layouts[1][0]),
+            overlaps_from=overlapping.start,
+            overlaps_before=overlapping.stop,
+            line_mask=0 if into_line is None else 2 * LINE_BYTES - 1,
+            line_offset=into_line or 0,
+            pool=self._address if useful_threads > 1 else 0,
+            run=self._library.addresses["run"],
+            release_gil=_python_address("PyEval_SaveThread"),
+            take_gil=_python_address("PyEval_RestoreThread"),
+            raise_error=_python_address("PyErr_SetNone"),
+            error=id(OtherArraysError),
+        )
+        numbers = [*guard, *(number for shape, strides in layouts for number in (*shape, *strides))]
+        block, run, scratch = (
+            struct.pack(f"{len(numbers)}q", *numbers) + job,
+            self._run_on_arrays,
+            self._scratch,
+        )
+        if useful_threads > 1:
+            return lambda x, out: run(
+                block, x, out, scratch.address, ctypes.c_int64(self._ready_workers(useful_threads))
+            )
+        return lambda x, out: run(block, x, out, scratch.address)
 
     def for_compiled_callers(self, useful_threads: int) -> tuple[int, int, int]:
         """The address of the compiled `run`, and its last two arguments."""
@@ -121,7 +153,7 @@ class Pool:
             (pool.RELEASE_LOCK, "PyThread_release_lock"),
             (pool.GET_THREAD_ID, "PyThread_get_thread_native_id"),
         ):
-            self._words[offset // 8] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+            self._words[offset // 8] = _python_address(name)
 
     def _ready_workers(self, useful_threads: int) -> int:
         """Have workers ready for a job, and say how many it may use."""

@@ -85,15 +85,6 @@ def build_run() -> Kernel:
     return code.finish("run")
 
 
-def build_run_alone(data_field: int) -> Kernel:
-    """run_alone(job, src, dst, scratch, _, _), where src and dst are objects that hold their data's address."""
-    code = Builder()
-    job, src, dst, scratch, _, _ = _parameters()
-    src, dst = (Memory.at(array).load(data_field, I64) for array in (src, dst))
-    _call_kernel(code, job, src, dst, scratch, const(0, I64), Memory.at(job).load(_UNITS, I64))
-    return code.finish("run_alone")
-
-
 def build_work() -> Kernel:
     """work(slot), which never returns, unless another thread has the slot already."""
     code = Builder()

@@ -22,7 +22,7 @@ from restride._codegen.lower.cpu.open_schedule import structure_schedule
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
-from restride._codegen.lower.cpu.tiles import CpuKnobs, ranked_tiles, should_stream
+from restride._codegen.lower.cpu.tiles import CpuKnobs, prefetched, ranked_tiles, should_stream
 from restride._codegen.lower.frames.drawer import in_rows
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.schedule import Schedule
@@ -64,7 +64,7 @@ class _Group(NamedTuple):
 def cpu_schedule(
     work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs(), dst_alignment: int = 1
 ) -> Schedule:
-    knobs = replace(knobs, vector_bytes=min(target.vector_bytes, knobs.vector_bytes))
+    knobs = knobs.on(target)
     target = target._replace(vector_bytes=knobs.vector_bytes)
     nest, rule = widened(in_rows(work).nest, work.rule)
     tiles = ranked_tiles(nest, rule, knobs, target, dst_alignment)
@@ -164,7 +164,7 @@ def _assemble(
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,
         streams=streams,
-        prefetched=_prefetched(nest, rule, knobs, streams=streams),
+        prefetched=prefetched(grid, rule, knobs, streams=streams),
     )
     for second in groups[1:]:
         key = replace(key, ragged=replace(key, read=second.choice.read, merging=second.merging(rule, line)))
@@ -198,13 +198,6 @@ def _assemble(
         _summary(grid, key),
         bytes(tables),
     )
-
-
-def _prefetched(nest: Nest, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tuple[str, ...]:
-    if nest.positions * sum(rule.element_bytes) < knobs.prefetch_from:
-        return ()
-    wanted = {SRC: not rule.loader, DST: not (streams or rule.drawing)}
-    return tuple(track for track in wanted if wanted[track])
 
 
 def _crowds_the_cache(tile: Arrangement, target: CpuTarget) -> bool:

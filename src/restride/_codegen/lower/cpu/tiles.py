@@ -34,7 +34,7 @@ class CpuKnobs(Knobs):
     dst_weight: float = knob(0.25, 1, 4)
     """How much longer the destination's runs should be than the source's."""
     stream_from: int = knob(16 << 20, 0, 1 << 62)
-    """With this many bytes read and written, the result would not stay in the cache anyway."""
+    """With this many bytes read and written, the result would not stay in the cache. By default, as the target says."""
     choice: int = knob(0, 1, 2)
     """Which arrangement of lanes to take, counting from the one that looks cheapest."""
     vector_bytes: int = knob(64, 32)
@@ -45,6 +45,15 @@ class CpuKnobs(Knobs):
     """Whether merge streams whole lines itself: never, where the cost model says so, or wherever it can."""
     prefetch_from: int = 4 << 20
     """Fewer bytes may well be in the cores' own caches."""
+
+    def on(self, target: CpuTarget) -> CpuKnobs:
+        """With what depends on the processor settled."""
+        is_default = self.stream_from == CpuKnobs.stream_from
+        return replace(
+            self,
+            vector_bytes=min(target.vector_bytes, self.vector_bytes),
+            stream_from=target.costs.cache_bytes if is_default else self.stream_from,
+        )
 
 
 class TileChoice(NamedTuple):
@@ -212,6 +221,22 @@ def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) ->
     spread = reach(tile_loops(grid.nest, grid.extents), DST)[1] / (math.prod(grid.extents) * rule.dst.size)
     is_scattered = _has_short_runs(grid.nest, rule, grid.extents) and spread > _WIDE_SPREAD
     return target.streams_quickly or is_scattered or not knobs.stream_from
+
+
+def prefetched(grid: Grid, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tuple[str, ...]:
+    """Within the last-level cache, a CPU follows long runs best by itself."""
+    nest = grid.nest
+    if nest.positions * sum(rule.element_bytes) < knobs.prefetch_from:
+        return ()
+    wanted = {SRC: not rule.loader, DST: not (streams or rule.drawing)}
+    return tuple(
+        track
+        for track, size in zip(wanted, rule.element_bytes, strict=True)
+        if wanted[track]
+        and (
+            _is_large(nest, rule, knobs) or run_elements(nest.loops, grid.extents, track) * size < _RUN_BYTES
+        )
+    )
 
 
 def _dense_bytes(loops: Sequence[Loop], rule: Rule) -> int:

@@ -1,0 +1,70 @@
+"""A job as a call on two NumPy arrays. Comparing their shapes in Python would take longer than a small job does.
+
+The call starts with the GIL held. It is passed a `Guard`, which is followed by the extents and the strides of each
+array, and then by the pool's job.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from restride._codegen.ir import I32, I64, Builder, Kernel, Memory, Op, intrinsic, parameter, select
+
+# NumPy's ABI fixes these fields of an array, which follow the header that every object has.
+_DATA, _RANK, _SHAPE, _STRIDES, _FLAGS = 0, 8, 16, 24, 48
+_WRITEABLE = 0x400
+
+
+class Guard(NamedTuple):
+    """Every field has 64 bits."""
+
+    src_rank: int
+    dst_rank: int
+    overlaps_from: int
+    overlaps_before: int
+    """The distances from the source to the destination at which they may share bytes."""
+    line_mask: int
+    line_offset: int
+    """The bits of the destination's address that the kernel counts on, and their values."""
+    pool: int
+    """0 for a job that needs no helpers."""
+    run: int
+    release_gil: int
+    take_gil: int
+    raise_error: int
+    error: int
+    """For arrays that are not as expected, and which are then left alone."""
+
+
+def build_run_on_arrays(header_bytes: int) -> Kernel:
+    """run_on_arrays(guard, x, out, scratch, helpers)"""
+    code = Builder()
+    start, x, out, scratch, helpers = map(parameter, ("arguments", "src", "dst", "scratch", "first"))
+    guard = SimpleNamespace(
+        **{name: code.let(Memory.at(start).load(8 * index, I64)) for index, name in enumerate(Guard._fields)}
+    )
+    arrays = [Memory.at(each + header_bytes) for each in (x, out)]
+    src, dst = (code.let(array.load(_DATA, I64)) for array in arrays)
+    matches = code.variable(
+        ((dst - src < guard.overlaps_from) | (dst - src >= guard.overlaps_before))
+        & (dst & guard.line_mask).equals(guard.line_offset)
+        & (arrays[1].load(_FLAGS, I32) & _WRITEABLE).differs(0)
+    )
+    expected = start + 8 * len(Guard._fields)
+    for array, rank in zip(arrays, (guard.src_rank, guard.dst_rank), strict=True):
+        has_rank = code.let(array.load(_RANK, I32).to(I64).equals(rank))
+        code.set(matches, code.get(matches) & has_rank)
+        for field in (_SHAPE, _STRIDES):
+            with code.loop(0, select(has_rank, rank * 8, 0), 8) as at:
+                found = Memory.at(array.load(field, I64)).load(at, I64)
+                code.set(matches, code.get(matches) & found.equals(Memory.at(expected).load(at, I64)))
+            expected = code.let(expected + rank * 8)
+    with code.when(code.get(matches)):
+        thread = code.let(intrinsic(Op.CALL, I64, guard.release_gil))
+        helpers = select(guard.pool.differs(0), helpers, 0)
+        code.effect(Op.CALL, guard.run, expected, src, dst, scratch, guard.pool, helpers)
+        code.effect(Op.CALL, guard.take_gil, thread)
+    with code.otherwise():
+        code.effect(Op.CALL, guard.raise_error, guard.error)
+    return code.finish("run_on_arrays")
