@@ -14,7 +14,7 @@ from restride._runtime.cpu import device
 from tests.support import oracle
 from tests.support.backends import Placed
 from tests.support.cases import random_case, random_quantised_case, schedules
-from tests.support.internals import older_x86
+from tests.support.internals import lowerings, older_x86
 from tests.support.seeds import for_seeds
 from tests.support.tensors import counting, poisoned
 
@@ -174,14 +174,12 @@ def test_padding_of_an_axis_whose_last_tile_is_short(cpu):
 
 
 def test_a_ragged_last_tile_leaves_the_others_their_wide_vectors():
-    def stages(length):
-        x = counting(1, length, 4, dtype="uint8")
+    x = counting(1, (1 << 20) + 1, 4, dtype="uint8")
+    with lowerings() as made:
         plan = rs.plan(x, "AB4a", "BA16b", sizes={"A": 4})
-        padded = np.pad(x[0], [(0, -length % 16), (0, 0)])
-        oracle.assert_same(plan(x), padded.reshape(-1, 16, 4).transpose(0, 2, 1))
-        return plan.explain().rpartition(": ")[2]
-
-    assert stages((1 << 20) + 7) == stages(1 << 20)
+    oracle.assert_same(plan(x), np.pad(x[0], [(0, 15), (0, 0)]).reshape(-1, 16, 4).transpose(0, 2, 1))
+    assert made[0].key.ragged
+    assert made[0].key.merging.lanes >= 16
 
 
 def test_an_out_with_narrow_gaps_is_not_streamed():

@@ -235,3 +235,19 @@ def test_a_jax_array_is_not_written():
 def test_a_read_only_frame_is_refused():
     with pytest.raises(rs.ArgumentError, match="read-only"):
         rs.to_frame(np.zeros((2, 2), np.float32), "HW", rs.Frame(bytes(4), "gray", 2, 2), channels="gray")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64", "int16"])
+@pytest.mark.parametrize(("name", "channels"), [("rgb24", "rgb"), ("rgb24", "bgr"), ("bgr24", "rgb")])
+@pytest.mark.parametrize(
+    "options", [{}, {"mean": [9, 20, 3], "std": [2, 3, 0.5]}], ids=["plain", "normalised"]
+)
+def test_one_packed_frame_gets_the_bytes_that_it_would_in_a_list(dtype, name, channels, options):
+    values = np.random.default_rng(0).uniform(-20, 280, (3, 6, 70))
+    values[0, 0, :6] = 0.5 + 1e-12, 1.5, 2.5, 254.5, *([0, 0] if dtype == "int16" else [np.nan, np.inf])
+    x, memory = values.astype(dtype), np.full((3, 6, 75, 3), 7, np.uint8)
+    alone, *listed = (rs.Frame(each[::-1, :70], name) for each in memory)
+    rs.to_frame(x, "CHW", alone, channels=channels, **options)
+    rs.to_frame(np.stack([x, x]), "NCHW", listed, channels=channels, **options)
+    oracle.assert_same(memory[0], memory[1])
+    assert (memory[0, :, 70:] == 7).all()

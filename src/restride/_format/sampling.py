@@ -45,6 +45,8 @@ class Sampling(NamedTuple):
     width: int
     orientation: Orientation = UPRIGHT
     mapping: str = CROP
+    enlarges: bool = False
+    """On a CPU: the result has more rows than the crop."""
 
     @property
     def patch_bytes(self) -> int:

@@ -14,7 +14,7 @@ from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._base.recent import Recent
 from restride._describe.placement import ArraySpec
 from restride._format.pixels import Component, Pixels
-from restride._frames.form import Form, Plane, home_of, read_side
+from restride._frames.form import FORMS_KEPT, Form, Plane, home_of, read_side
 from restride._plan import permutation
 from restride._runtime.arrays import View, library_of
 
@@ -33,7 +33,7 @@ class Stack(NamedTuple):
     stride: int
 
 
-_stacks: Recent[Hashable, Stack] = Recent(1024)
+_stacks: Recent[Hashable, Stack] = Recent(FORMS_KEPT)
 
 
 def as_array(source: Any, *, wants_alpha: bool | None) -> Any:

@@ -21,6 +21,8 @@ from restride._frames.shapes import is_stack, size_from_shapes, unstacked
 from restride._runtime.arrays import View
 
 MAX_SIDE = (1 << 15) - 1
+FORMS_KEPT = 2048
+"""In caches. One list may have a form for each picture, and each is asked for several times."""
 """Keeps the exact coordinates of a resize within 31 bits."""
 _HAS_OWN_STRIDES = "data is an array with gaps, which has its own strides; give none, and no offsets"
 
@@ -77,7 +79,7 @@ class Form:
         return [Span(min(span.start for span in each), max(span.stop for span in each)) for each in by_array]
 
 
-_shared = lru_cache(maxsize=256)(Form)
+_shared = lru_cache(maxsize=FORMS_KEPT)(Form)
 
 
 def turning(rotate: object, mirror: object) -> Callable[[Form], Form] | None:

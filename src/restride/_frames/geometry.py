@@ -12,7 +12,7 @@ import numpy as np
 
 from restride._api import permute
 from restride._base.errors import ArgumentError, ArgumentTypeError
-from restride._frames.form import MAX_SIDE, read_side
+from restride._frames.form import FORMS_KEPT, MAX_SIDE, read_side
 from restride._plan import host_array
 from restride._runtime.arrays import library_of
 
@@ -76,7 +76,7 @@ def paired(name: str, frames: Sequence[_Frame], items: Sequence[_Item]) -> list[
     return list(zip(frames, items, strict=True))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=FORMS_KEPT)
 def _sized_cut(
     frame: Size,
     box: tuple[float, ...] | None,

@@ -12,7 +12,7 @@ from restride._codegen.lower.frames.sampler import ACROSS, DOWN
 from restride._format.pixels import LUMA, UPRIGHT, Pixels
 from restride._format.sampling import COPY, NEAREST
 from restride._frames import colour
-from restride._frames.form import Form
+from restride._frames.form import FORMS_KEPT, Form
 from restride._frames.geometry import Box
 
 Numbers = dict[str, float]
@@ -26,7 +26,7 @@ class Coding(NamedTuple):
     numbers: Numbers
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=FORMS_KEPT)
 def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
     pixels = form.pixels
     if channels == LUMA:

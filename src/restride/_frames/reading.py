@@ -174,6 +174,7 @@ def _alike(
         filter_,
         is_odd,
         coding.has_short_rows,
+        enlarges=not device and picture.height > crop.height,
     )
     values = (
         coding.numbers | cropping(crop) | placing(picture, reading.size, lead, patch_width(device, filter_))
@@ -261,7 +262,8 @@ def _resizing(
     # A copy must know at which columns neighbours share their chroma.
     is_copy = not (is_box or pixels.is_yuv) and all(cut.crop[2:] == cut.picture[2:] for _, cut in distinct)
     filter_, mapping = COPY if is_copy else reading.interpolation, BOX if is_box else CROP
+    enlarges = not device and all(cut.picture.height > cut.crop.height for _, cut in distinct)
     sampling = Sampling(
-        pixels, channels, filter_, False, has_short_rows, frames, 1, form.orientation, mapping
+        pixels, channels, filter_, False, has_short_rows, frames, 1, form.orientation, mapping, enlarges
     )
     return sampling, cut_records(pictures, channels)

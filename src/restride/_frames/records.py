@@ -13,7 +13,7 @@ from restride._codegen.lower.frames import records
 from restride._codegen.lower.frames.records import FIRST, RECORDS, SECOND, WEIGHTS
 from restride._codegen.lower.frames.weights import AXIS, WeightsKernel, table_bytes
 from restride._format.sampling import NEAREST
-from restride._frames.form import Form
+from restride._frames.form import FORMS_KEPT, Form
 from restride._frames.geometry import Box, Cut, Size
 from restride._frames.numbers import coding_of, cropping, picturing
 from restride._runtime.cpu.device import run_units
@@ -28,7 +28,7 @@ _BYTES_IN_A_WEIGHTS_TIME = 16
 """Working out a byte of weights takes about as long as copying so many."""
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=FORMS_KEPT)
 def _frame_part(form: Form, channels: str) -> bytes:
     return records.FRAME.pack(_UNUSED | coding_of(form, channels, draws=False).numbers)
 
@@ -49,6 +49,7 @@ def _place_part(picture: Box) -> bytes:
     return records.PLACE.pack(picturing(picture))
 
 
+@lru_cache(maxsize=FORMS_KEPT)
 def _cut_part(cut: Cut) -> bytes:
     crop, picture, fractions, _ = cut
     x, y, width, height = fractions or (0, 0, crop.width, crop.height)

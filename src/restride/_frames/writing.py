@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from restride._api import convert
 from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError
-from restride._describe.nest import SRC
+from restride._describe.nest import DST, SRC
 from restride._describe.placement import ArraySpec, place, shown_extents
 from restride._describe.rule import FILL
 from restride._format.formats import Format, storage_of
-from restride._format.pixels import LUMA
+from restride._format.pixels import LUMA, UPRIGHT
 from restride._format.storage import Storage
 from restride._frames.frame import tag_written
 from restride._frames.geometry import Box, Cut, Size, placed
@@ -23,8 +23,9 @@ from restride._frames.lists import Frames
 from restride._frames.numbers import coding_of, drawing
 from restride._frames.reading import Reading, read, stream_on
 from restride._frames.tasks import FIRST_FRAME, PICTURES, Series, frames_task, patch_width, room_for
-from restride._plan import Options, find_program, read_call, run
+from restride._plan import Options, find_program, read_call, run, view_of_out
 from restride._runtime.arrays import Device, View, library_of
+from restride._runtime.host import array_at
 
 _OPAQUE = FLOAT32.encode(255)
 _AS_THEY_ARE = {1: LUMA, 3: "RGB", 4: "RGBA"}
@@ -118,6 +119,37 @@ def _resize_and_draw(
         first += count
 
 
+def _converted(x: Any, fmt: Format, options: Options, frames: Frames, channels: str) -> bool:
+    """One frame whose bytes are the tensor's channels is a tensor too, and a CPU writes that twice as fast."""
+    (form, count), *others = frames.series
+    pixels, plane = form.pixels, form.planes[0]
+    offsets = [each.offset for name in channels for each in pixels.components if each.name == name]
+    is_plain = (
+        pixels.bits == 8 and len(form.planes) == 1 and form.orientation == UPRIGHT and not pixels.is_yuv
+    )
+    if (
+        others
+        or count > 1
+        or not is_plain
+        or len(pixels.components) != 3
+        or offsets not in ([0, 1, 2], [2, 1, 0])
+    ):
+        return False
+    strides = 0, plane.stride, pixels.components[0].step, offsets[1] - offsets[0]
+    array = array_at(frames.first.address + offsets[0], (1, form.height, form.width, 3), strides, "u1")
+    task, operands, extents = read_call(fmt, "NHWC", options, None, has_out=True, denormalises=True)
+    views = {SRC: library_of(x).view(x, None), DST: view_of_out(array, None), **operands.views}
+    program = find_program(task, list(views.values()), extents, library_of(x))
+    conversion = program.setting.job.about
+    if conversion.work.rule.is_wide or conversion.work.rule.src.bits > 32:
+        # Drawing rounds to float32 first.
+        return False
+    frames.check_apart_from(views[SRC], program.footprints[0])
+    run(program._replace(footprints=()), views, [operands.values_for(conversion)])
+    frames.first.library.written(frames.first.array)
+    return True
+
+
 def _draw(
     x: Any,
     fmt: Format,
@@ -128,6 +160,8 @@ def _draw(
     stream: Any,
 ) -> None:
     options = Options(sizes=sizes, mean=writing.mean, std=writing.std, checks_units=frames.run_to_255)
+    if not (device or stream) and _converted(x, fmt, options, frames, writing.channels):
+        return
     tensor, operands, extents = read_call(fmt, PICTURES, options, stream, has_out=True, denormalises=True)
     codings = [coding_of(form, writing.channels, draws=True) for form, _ in frames.series]
     is_aligned, is_one = device is not None and frames.have_aligned_rows(), len(frames.series) == 1

@@ -18,7 +18,7 @@ back over its neighbour: no load or store is masked, and none strays.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -132,6 +132,7 @@ class _TileWriter:
     def kernel(self) -> Kernel:
         code, key = self.code, self.key
         flusher = Flusher(code, self.tables, self.dst, key.rule.dst_packing, key.vector_bytes)
+        loader = key.rule.loader and loader_for(code, key.rule.loader, key.native, key.vector_bytes)
         streamer = None
         if key.has_two_buffers:
             second = self.scratch + code.field("second_buffer", I64)
@@ -140,7 +141,10 @@ class _TileWriter:
             shape = self.tables.at(tile.shape, SHAPE_COLUMNS)
             buffer = streamer.free_buffer() if streamer else self.scratch
             out = code.let(buffer if key.flushes else self.dst + tile.origin[DST])
-            self._make_tile(shape, tile, following, out, streamer)
+            if key.rule.has(FILL) and not key.rule.drawing:
+                self._fill(shape, out)
+            source = code.let(self._source(shape, tile, loader.patches if loader else self._unpack))
+            self._take_turns(shape, tile, following, source, out, streamer)
             if streamer:
                 streamer.take(shape, tile)
             elif key.rule.drawing:
@@ -152,13 +156,16 @@ class _TileWriter:
         code.effect(Op.STORE_FENCE)
         return code.finish("tiles")
 
-    def _make_tile(
-        self, shape: TableRow, tile: Tile, following: Following, out: Expr, streamer: Streamer | None
+    def _take_turns(
+        self,
+        shape: TableRow,
+        tile: Tile,
+        following: Following,
+        source: Expr,
+        out: Expr,
+        streamer: Streamer | None,
     ) -> None:
         code, key = self.code, self.key
-        if key.rule.has(FILL) and not key.rule.drawing:
-            self._fill(shape, out)
-        source = code.let(self._source(shape, tile))
         writers = [self, _TileWriter(key.ragged, code)] if key.ragged else [self]
         usual, *ragged = (partial(each.split_and_merge, each._merger(tile, out), source) for each in writers)
         prefetchers = self._prefetchers(shape, following)
@@ -223,7 +230,7 @@ class _TileWriter:
             if track in self.key.prefetched
         ]
 
-    def _source(self, shape: TableRow, tile: Tile) -> Expr:
+    def _source(self, shape: TableRow, tile: Tile, unpack: Callable[[Expr, Expr, Expr], None]) -> Expr:
         """Where the tile starts, in the source or once it has been brought into scratch memory."""
         if not self.key.unpacks:
             return self.src + tile.origin[SRC]
@@ -235,10 +242,7 @@ class _TileWriter:
                 self.code.let(begin + run["length"]),
             )
             to_scratch = self.code.let(start + run[SRC] - begin)
-            loader = self.key.rule.loader and loader_for(
-                self.code, self.key.rule.loader, self.key.native, self.key.vector_bytes
-            )
-            (loader.patches if loader else self._unpack)(first, end, to_scratch)
+            unpack(first, end, to_scratch)
         return start
 
     def _unpack(self, first: Expr, end: Expr, to_scratch: Expr) -> None:

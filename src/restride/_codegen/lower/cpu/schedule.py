@@ -19,7 +19,12 @@ from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.merge import Merging
 from restride._codegen.lower.cpu.open_schedule import structure_schedule
-from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES, with_output_in_scratch, with_source_in_scratch
+from restride._codegen.lower.cpu.scratch import (
+    ROW_MEMORY_BYTES,
+    SCRATCH_BYTES,
+    with_output_in_scratch,
+    with_source_in_scratch,
+)
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
 from restride._codegen.lower.cpu.tiles import CpuKnobs, prefetched, ranked_tiles, should_stream
@@ -184,7 +189,7 @@ def _assemble(
     stage = round_up(held + max(each.merging.held_bytes for each in (key, key.ragged or key)), line)
     below, above = (abs(end) + rule.src_unit for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, line)
-    if key.scratch_lead + unpacked + above + line > SCRATCH_BYTES:
+    if key.scratch_lead + unpacked + above + line > SCRATCH_BYTES - ROW_MEMORY_BYTES:
         return None
 
     grid_table = tables.add_integers(key.finder.table(grid, [offsets[shape] for shape in shapes]))

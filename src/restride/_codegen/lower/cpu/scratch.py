@@ -12,6 +12,8 @@ from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 
 SCRATCH_BYTES = 2 << 20
 """What each thread has for a tile. Only the part that is used gets real memory."""
+ROW_MEMORY_BYTES = 256 << 10
+"""At its end, for rows of a frame that outlast a tile."""
 
 
 def with_output_in_scratch(nest: Nest, extents: Extents, size: int, per_byte: int, line: int) -> Nest:

@@ -35,11 +35,11 @@ class Planes:
     def locate(self, offset: Expr, patch_bytes: int) -> tuple[Expr, Expr]:
         """A patch's row of patches in its frame, and its place in that row."""
         rows, column = PATCHES_PER_ROW.divmod(self._code, (offset >> patch_bytes.bit_length() - 1).to(I32))
-        self._frame, row = ROWS_PER_FRAME.divmod(self._code, rows)
+        self.frame, row = ROWS_PER_FRAME.divmod(self._code, rows)
         return row, column
 
     def choose(self, frame: Expr) -> None:
-        self._frame, key = frame, self._key
+        self.frame, key = frame, self._key
         if isinstance(key, Drawing) or not key.frames.has_records:
             return
         records, start = (
@@ -68,7 +68,7 @@ class Planes:
                 "output" if isinstance(self._key, Drawing) else "input",
                 count if count > 1 else 0,
             )
-            self._memories[array] = every[self._frame] if count > 1 else every
+            self._memories[array] = every[self.frame] if count > 1 else every
         return self._memories[array]
 
     def row(self, plane: int, row: Expr) -> Expr:

@@ -27,8 +27,9 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.frames.reader import Pixel, Reader, Row, Samples
+from restride._codegen.lower.frames.row_memory import RowMemory
 from restride._codegen.lower.indexing import Divisor, is_below
-from restride._format.sampling import BILINEAR, BOX, COPY, Sampling, channel_slots
+from restride._format.sampling import BILINEAR, BOX, COPY, CROP, Sampling, channel_slots
 
 ACROSS, DOWN = Divisor("across", is_value=True), Divisor("down", is_value=True)
 """Twice the width and the height of the picture in the result, the denominators of its coordinates in the crop."""
@@ -62,6 +63,10 @@ class Sampler:
         self._reader = Reader(
             self._planes, key.pixels, key.channels, lanes, has_short_rows=key.has_short_rows
         )
+        reuses_rows = (
+            key.enlarges and (key.filter, key.mapping) == (BILINEAR, CROP) and not key.orientation.transposes
+        )
+        self._memory = RowMemory(code, lanes, len(key.channels)) if reuses_rows and lanes > 1 else None
 
     def patch(self, offset: Expr, store: Callable[[Expr, Expr], None]) -> None:
         """Make the patch at an offset of the source. `store` is given each piece with its offset in the patch."""
@@ -186,7 +191,22 @@ class Sampler:
         return _Rows(taps, [] if orientation.transposes else list(map(self._reader.row, taps.indices)))
 
     def _anywhere(self, rows: _Rows, x: Expr) -> Pixel:
-        orientation, down = self._key.orientation, rows.taps.weight
+        def one_row(start: Row) -> Pixel:
+            return self._across(rows._replace(starts=[start]), x)[0]
+
+        if self._memory:
+            resized = [
+                self._memory.recall(self._planes.frame, index, x.lane(0), partial(one_row, start))
+                for index, start in zip(rows.taps.indices, rows.starts, strict=True)
+            ]
+        else:
+            resized = self._across(rows, x)
+        pixel = between(resized, rows.taps.weight, is_float=self._key.pixels.is_float)
+        return self._reader.or_border(is_below(x, self._planes.number("width")), self._reader.settled(pixel))
+
+    def _across(self, rows: _Rows, x: Expr) -> list[Pixel]:
+        """Each of the rows, resized."""
+        orientation = self._key.orientation
         columns, across, are_inside = self._stored(
             self._taps(x, "width", ACROSS), "width", is_reversed=orientation.reverses_x
         )
@@ -202,9 +222,7 @@ class Sampler:
             enumerate(rows.taps.are_inside), enumerate(are_inside)
         ):
             pixels[row][column] = self._reader.or_border(is_row & is_column, pixels[row][column])
-        is_float = self._key.pixels.is_float
-        pixel = between([between(row, across, is_float=is_float) for row in pixels], down, is_float=is_float)
-        return self._reader.or_border(is_below(x, self._planes.number("width")), self._reader.settled(pixel))
+        return [between(row, across, is_float=self._key.pixels.is_float) for row in pixels]
 
     def _neighbours(self, row: Row, x: Expr, count: int) -> list[Samples]:
         column, order = x + self._planes.number("start_width"), range(count)
