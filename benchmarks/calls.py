@@ -24,6 +24,15 @@ import restride
 print(middle - start, time.perf_counter() - middle)
 """
 
+_FIRST_CALL = """
+import time, numpy
+x = numpy.zeros((1, 64, 56, 56), "float32")
+start = time.perf_counter()
+import restride
+restride.convert(x, "NCHW", "NHWC")
+print(time.perf_counter() - start)
+"""
+
 _FIRST_CALLS = """
 import time, numpy, restride as rs
 start = time.perf_counter()
@@ -65,8 +74,13 @@ def _in_new_processes(code, *, keeps_cache=False):
     """The median of each number that some code prints."""
     runs = []
     with tempfile.TemporaryDirectory() as folder:
-        for run in range(3):
-            environment = os.environ | {"RESTRIDE_CACHE_DIR": f"{folder}/{0 if keeps_cache else run}"}
+        for run in range(5):
+            environment = os.environ | {
+                "RESTRIDE_CACHE_DIR": f"{folder}/{0 if keeps_cache else run}",
+                # An installed package has been compiled to bytecode.
+                "PYTHONPYCACHEPREFIX": f"{folder}/bytecode",
+                "PYTHONDONTWRITEBYTECODE": "",
+            }
             output = subprocess.run(
                 [sys.executable, "-c", code], env=environment, capture_output=True, check=True
             )
@@ -85,6 +99,10 @@ def calls(device):
         yield "tiny, convert", turn_about({"restride": lambda: rs.convert(x, "NCHW", "NHWC"), **theirs})
         yield "tiny, plan", turn_about({"restride": lambda: plan(x), **theirs})
         yield "import", dict(zip(("numpy", "restride"), _in_new_processes(_IMPORT), strict=True))
+        yield (
+            "import and first call, warm cache",
+            {"restride": max(_in_new_processes(_FIRST_CALL, keeps_cache=True))},
+        )
     for cache, keeps_cache in (("empty", False), ("warm", True)):
         start, first = _in_new_processes(_FIRST_CALLS.format(device=device), keeps_cache=keeps_cache)
         yield f"start, {cache} cache", {"restride": start}

@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import statistics
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from benchmarks.trials import Pass, Trials
 from restride._codegen.lower.cpu import choices, schedule, tiles
 from restride._codegen.target import CpuCosts
 from restride._runtime.cpu import device as cpu
+from tests.support.internals import older_x86
 
 _FITTED = [name for name in CpuCosts._fields if not name.startswith("cache_")]
 _BYTES, _CACHED_BYTES, _ARRANGEMENTS, _TURNS = 256 << 20, 1 << 20, 3, 3
@@ -132,10 +134,12 @@ def main():
     parser.add_argument("step", choices=["measure", "solve"])
     parser.add_argument("files", nargs="+", type=Path, help="of timings; measure adds to the first")
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 120), metavar=("FIRST", "COUNT"))
+    parser.add_argument("--avx2", action="store_true", help="measure as if the processor had no AVX-512")
     arguments = parser.parse_args()
     first, count = arguments.seeds
     if arguments.step == "measure":
-        measure(arguments.files[0], range(first, first + count))
+        with older_x86("avx2") if arguments.avx2 else nullcontext():
+            measure(arguments.files[0], range(first, first + count))
     else:
         solve(arguments.files)
 
