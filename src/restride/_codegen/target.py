@@ -13,7 +13,7 @@ Native = AbstractSet[Op]
 
 
 class CpuCosts(NamedTuple):
-    """What the CPU's cost models charge, in cycles unless noted. The defaults were fitted on one Skylake Xeon."""
+    """What the CPU's cost models charge, in cycles unless noted. The defaults suit a Skylake Xeon."""
 
     step: float = 2  # To start a step of split or merge.
     shuffle: float = 0.5  # For each register, in each round of a transpose.
@@ -60,11 +60,15 @@ class GpuCosts(NamedTuple):
 
 
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
+# `python -m benchmarks.fit` gave these two. On both, small tiles win: prefetches wait behind other misses of the cache.
 ZEN = CpuCosts(
-    tile=180, src_run=20, dst_run=160, cut_lines=100, short_src_run=4, short_dst_run=5.6, short_run_of_lines=0.7,
-    scratch=0.17, spilled_scratch=0.32, tile_byte=6e-6, cache_bytes=32 << 20,
+    tile=180, src_run=28, dst_run=160, cut_lines=400, short_src_run=8, short_dst_run=8, short_run_of_lines=0.7,
+    scratch=0.17, spilled_scratch=0.64, tile_byte=6e-6, cache_bytes=32 << 20,
 )  # fmt: skip
-"""Fitted on a Zen 5, where prefetches wait for the same buffers as the first-level cache's other misses."""
+EMERALD_RAPIDS = CpuCosts(
+    tile=250, src_run=110, dst_run=230, cut_lines=4500, short_src_run=5.6, short_dst_run=5.6, short_run_of_lines=1,
+    scratch=0.26, spilled_scratch=0.64, tile_byte=6e-6,
+)  # fmt: skip
 CORTEX = CpuCosts(
     step=4, shuffle=1, cell_load=2, full_record_load=2.5, short_record_load=3, row=1, row_load=2, cast=3,
     gathered_lane=3, record_store=2, cache_sets=128, cache_ways=4,

@@ -12,7 +12,7 @@ from restride._codegen.ir import Op
 from restride._codegen.lower import TABLES
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.render.llvm import render_llvm
-from restride._codegen.target import CORTEX, SKYLAKE, ZEN, CpuTarget
+from restride._codegen.target import CORTEX, EMERALD_RAPIDS, ZEN, CpuTarget
 from restride._runtime.cpu import jit
 from restride._runtime.cpu.threads import MAX_THREADS, allowed_threads, shared_pool
 from restride._runtime.host import address_of_bytes
@@ -38,8 +38,11 @@ def target_of(processor: jit.Processor) -> CpuTarget:
         [Op.DIVIDE, Op.MULTIPLY_PAIRS, *(op for op, name in extensions.items() if processor.has(name))]
     )
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
-    costs = ZEN if processor.name.startswith("znver") else SKYLAKE
-    return CpuTarget(vector_bytes, native, processor.name not in _SLOW_AT_STREAMING, costs=costs)
+    if processor.name in _SLOW_AT_STREAMING:
+        return CpuTarget(vector_bytes, native, streams_quickly=False)
+    return CpuTarget(
+        vector_bytes, native, costs=ZEN if processor.name.startswith("znver") else EMERALD_RAPIDS
+    )
 
 
 def host_target() -> CpuTarget:
