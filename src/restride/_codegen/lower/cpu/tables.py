@@ -34,7 +34,8 @@ from restride._describe.nest import DST, SRC
 from restride._describe.rule import FILL
 
 _STRIP_BYTES = 2 << 10
-_LINES_IN_A_TURN = 8
+_LINES_IN_A_TURN = 16
+"""Prefetched or streamed. With more, a core runs out of buffers for them and waits."""
 _SPAN_COST_IN_BYTES = 200
 """Filling this many more bytes takes about as long as starting another span."""
 
@@ -57,27 +58,29 @@ class Tables:
 
     def add_shape(self, tile: Arrangement, *, is_ragged: bool) -> int:
         """Write all that the kernel needs for one shape, and return where it starts."""
-        self._key = (is_ragged and self._usual.ragged) or self._usual
+        self._key = key = (is_ragged and self._usual.ragged) or self._usual
         runs, fills = self._spans(tile)
         self.run_lengths.append(set(runs["length"].tolist()))
         self.run_starts.update(runs[DST].tolist())
-        tables = {FILLS: self._add(SPAN_COLUMNS, fills), UNPACK: range(0)}
-        tables[RUNS] = self._add(SPAN_COLUMNS, runs) if self._key.flushes else range(0)
+        tables = dict.fromkeys((UNPACK, SPLIT, MERGE, RUNS, SRC, DST), range(0))
+        tables[FILLS] = self._add(SPAN_COLUMNS, fills)
+        if key.flushes:
+            tables[RUNS] = self._add(SPAN_COLUMNS, runs)
 
-        per_strip, steps = self._blocks_per_strip(tile), {SPLIT: range(0), MERGE: range(0)}
+        per_strip = self._blocks_per_strip(tile)
         if len(tile.blocks):
-            steps[MERGE] = self._add(self._merging.columns, self._merge_steps(tile, per_strip))
-            if self._key.unpacks:
-                tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, self._key.rule.src.size))
-            if self._key.read:
-                steps[SPLIT] = self._add(self._key.split_columns, self._split_steps(tile, per_strip))
-        tables[TURNS] = self._add(
-            TURN_COLUMNS, self._turns(tile, per_strip, steps, int(runs["length"].sum()))
+            tables[MERGE] = self._add(self._merging.columns, self._merge_steps(tile, per_strip))
+            if key.unpacks:
+                tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, key.rule.src.size))
+            if key.read:
+                tables[SPLIT] = self._add(key.split_columns, self._split_steps(tile, per_strip))
+        tables |= {track: self._append(self._lines(tile, track)) for track in key.prefetched}
+        streamed = (
+            int(runs["length"].sum())
+            * key.streams
+            // (self._merging.line_bytes * key.rule.dst_packing.per_byte)
         )
-        for track in (SRC, DST):
-            tables[track] = (
-                self._append(self._lines(tile, track)) if track in self._key.prefetched else range(0)
-            )
+        tables[TURNS] = self._add(TURN_COLUMNS, self._turns(tile, per_strip, tables, streamed))
         shape: dict[Hashable, int] = {IS_RAGGED: is_ragged}
         for name, table in tables.items():
             shape |= {(name, "start"): table.start, (name, "stop"): table.stop}
@@ -133,33 +136,24 @@ class Tables:
             offsets = _of_data(tile, RAW if key.unpacks else SRC) >> key.rule.src_packing.shift
         return lines_to_prefetch(offsets, self._merging.line_bytes).astype(f"i{key.entry.size}")
 
-    def _turns(self, tile: Arrangement, per_strip: int, steps: Mapping[str, range], length: int) -> Table:
-        """A strip is split before it is merged. Where lines are streamed meanwhile, a long one takes several turns."""
-        key, blocks = self._key, len(tile.blocks)
-        per_block = {SPLIT: len(tile.windows), MERGE: len(tile.groups)}
-        weights = {SPLIT: key.read.rows if key.read else 0, MERGE: self._merging.write.rows}
-        strip = np.arange(blocks) // per_strip
-        stages = np.repeat([0, 1], [blocks * count for count in per_block.values()])
-        strips = np.concatenate([strip.repeat(count) for count in per_block.values()])
-        order = np.lexsort((stages, strips))
-        stages, strips = stages[order], strips[order]
-        work = np.take(list(weights.values()), stages).cumsum()
-        lines = (
-            length
-            // (self._merging.line_bytes * key.rule.dst_packing.per_byte)
-            * (key.has_two_buffers or bool(key.prefetched))
-        )
-        due = work * lines // work[-1:]
-        is_last = np.diff(strips) | np.diff(due // _LINES_IN_A_TURN)
-        stops = np.append(np.flatnonzero(is_last) + 1, len(stages))
-        table: dict[Hashable, ArrayLike] = {
-            "lines": np.append(np.diff(due[stops[:-1] - 1], prepend=0), ALL_LINES)
-        }
-        for stage, (name, rows) in enumerate(steps.items()):
-            taken = np.append(0, stages == stage).cumsum()[np.append(0, stops)]
-            offsets = rows.start + taken * (len(rows) // max(taken[-1], 1))
-            table |= {(name, "start"): offsets[:-1], (name, "stop"): offsets[1:]}
-        return table
+    def _turns(self, tile: Arrangement, per_strip: int, tables: Mapping[str, range], streamed: int) -> Table:
+        """A turn ends with its strip, or once it has done enough work to prefetch and stream some more lines."""
+        read, strip_of_block = self._key.read, np.arange(len(tile.blocks)) // per_strip
+        strips = np.append(strip_of_block.repeat(len(tile.windows)), strip_of_block.repeat(len(tile.groups)))
+        order = np.argsort(strips, kind="stable")
+        merges = order >= len(tile.blocks) * len(tile.windows)
+        work = np.where(merges, self._merging.write.rows, read.rows if read else 0).cumsum()
+
+        lines = streamed + (len(tables[SRC]) + len(tables[DST])) // self._key.entry.size
+        ends_turn = np.diff(strips[order]) | np.diff(work * lines // (work[-1:] * _LINES_IN_A_TURN))
+        stops = np.flatnonzero(ends_turn) + 1
+        due = work[stops - 1] * streamed // work[-1:]
+        turns: dict[Hashable, ArrayLike] = {"lines": np.append(np.diff(due, prepend=0), ALL_LINES)}
+        for name, is_own in ((SPLIT, ~merges), (MERGE, merges)):
+            taken = np.append(0, is_own).cumsum()[[0, *stops, len(order)]]
+            offsets = tables[name].start + taken * (len(tables[name]) // max(taken[-1], 1))
+            turns |= {(name, "start"): offsets[:-1], (name, "stop"): offsets[1:]}
+        return turns
 
     def _split_steps(self, tile: Arrangement, per_strip: int) -> Table:
         block, window = np.indices((len(tile.blocks), len(tile.windows))).reshape(2, -1)

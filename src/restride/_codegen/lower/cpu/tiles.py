@@ -224,19 +224,15 @@ def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) ->
 
 
 def prefetched(grid: Grid, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tuple[str, ...]:
-    """Within the last-level cache, a CPU follows long runs best by itself."""
-    nest = grid.nest
-    if nest.positions * sum(rule.element_bytes) < knobs.prefetch_from:
+    """Within the last-level cache, a CPU follows long runs on both sides best by itself."""
+    nest, sides = grid.nest, zip((SRC, DST), rule.element_bytes, strict=True)
+    shortest = min(run_elements(nest.loops, grid.extents, track) * size for track, size in sides)
+    if nest.positions * sum(rule.element_bytes) < knobs.prefetch_from or (
+        shortest >= _RUN_BYTES and not _is_large(nest, rule, knobs)
+    ):
         return ()
     wanted = {SRC: not rule.loader, DST: not (streams or rule.drawing)}
-    return tuple(
-        track
-        for track, size in zip(wanted, rule.element_bytes, strict=True)
-        if wanted[track]
-        and (
-            _is_large(nest, rule, knobs) or run_elements(nest.loops, grid.extents, track) * size < _RUN_BYTES
-        )
-    )
+    return tuple(track for track in wanted if wanted[track])
 
 
 def _dense_bytes(loops: Sequence[Loop], rule: Rule) -> int:
