@@ -6,9 +6,14 @@ import statistics
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+_HEAD = """# Benchmark results
+
+`python -m benchmarks.report` wrote this file; [Performance](../docs/performance.md) explains the groups and the method.
+Figures are fractions of a copy's speed. In a row that has no copy, restride is 1."""
 PAIR_HEAD = ("restride", "beside", "its time", "over ours")
 _ROW, _PANEL, _LABELS, _TOP = 15, 250, 150, 62
 _LONGEST = 1.25
+_CHARTED = ("large", "engines")
 _OURS, _THEIRS = "#2a6fdb", "#e08a1e"
 
 
@@ -65,18 +70,41 @@ def pair_table(rows):
 
 
 def table(rows):
+    times = {case: f"{seconds['restride'] * 1e6:,.1f} us" for case, seconds in rows.items()}
     rows = {case: with_best_peer(ratios(seconds)) for case, seconds in rows.items()}
     rows |= {f"**{label}**": row for label, row in summaries(list(rows.values())).items()}
     names = sorted(rows["**worst**"], key=lambda name: name == "best peer")
     lines = [
-        [case, *(f"{row[name]:.2f}" if name in row else "" for name in names)] for case, row in rows.items()
+        [case, times.get(case, ""), *(f"{row[name]:.2f}" if name in row else "" for name in names)]
+        for case, row in rows.items()
     ]
-    return _markdown(["", *names], lines)
+    return _markdown(["", "time", *names], lines)
+
+
+def _machine(run):
+    return f"{run['device'].partition(':')[0]}: {';'.join(run['hardware'].split(',')[0].split(';')[:2])}"
+
+
+def document(runs):
+    """Runs on one machine share a section, in which a later table replaces an earlier one of its group."""
+    machines = {}
+    for run in runs:
+        machines.setdefault(_machine(run), {}).update(run["seconds"])
+    parts = [_HEAD]
+    for machine, groups in machines.items():
+        parts.append(f"## {machine}")
+        for group, rows in groups.items():
+            parts += f"### {group}", (pair_table if is_paired(group) else table)(rows)
+    return "\n\n".join(parts)
 
 
 def chart(runs):
     """A panel for each run: restride as a bar, and the best peer as a mark."""
-    cases = list(runs[0]["seconds"]["large"])
+    panels = [
+        (run, {name: row for group in _CHARTED for name, row in run["seconds"][group].items()})
+        for run in runs
+    ]
+    cases = list(panels[0][1])
     width, height = _LABELS + (_PANEL + 20) * len(runs), _TOP + _ROW * len(cases) + 24
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
 
@@ -88,11 +116,11 @@ def chart(runs):
     text(290, 16, "● the fastest peer", f'fill="{_THEIRS}"')
     for index, case in enumerate(cases):
         text(_LABELS - 8, _TOP + _ROW * index + 9, case, 'text-anchor="end"')
-    for panel, run in enumerate(runs):
+    for panel, (run, rows) in enumerate(panels):
         left, scale = _LABELS + (_PANEL + 20) * panel, _PANEL / _LONGEST
-        text(left, _TOP - 12, ";".join(run["hardware"].split(",")[0].split(";")[:2]), 'font-weight="bold"')
+        text(left, _TOP - 12, _machine(run), 'font-weight="bold"')
         for index, case in enumerate(cases):
-            row, y = ratios(run["seconds"]["large"][case]), _TOP + _ROW * index
+            row, y = ratios(rows[case]), _TOP + _ROW * index
             ours = min(row.pop("restride"), _LONGEST) * scale
             parts.append(f'<rect x="{left}" y="{y}" width="{ours:.1f}" height="10" fill="{_OURS}"/>')
             if row:
@@ -112,16 +140,12 @@ def chart(runs):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument(
-        "--chart", type=Path, help="write an SVG of the group large, which each file must have"
-    )
+    parser.add_argument("--chart", type=Path, help="write an SVG of the files that have large and engines")
     arguments = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in arguments.files]
-    for run in runs:
-        for group, rows in run["seconds"].items():
-            print(f"{group}, {run['hardware']}\n\n{(pair_table if is_paired(group) else table)(rows)}\n")
+    print(document(runs))
     if arguments.chart:
-        arguments.chart.write_text(chart(runs))
+        arguments.chart.write_text(chart([run for run in runs if run["seconds"].keys() >= {*_CHARTED}]))
 
 
 if __name__ == "__main__":

@@ -34,15 +34,18 @@ def turn_about(calls):
 
 
 def in_turns(clocks, turns=3):
-    """The best reading of each clock. They take turns, so that all meet the same disturbances.
+    """The clocks take turns, so that all meet the same disturbances. Each keeps its median ratio to restride.
 
     One that takes several times as long as restride is read only once.
     """
-    seconds = {name: clock() for name, clock in clocks.items()}
-    close = [name for name in clocks if seconds[name] < _FAR_BEHIND * seconds["restride"]]
-    for name in close * (turns - 1):
-        seconds[name] = min(seconds[name], clocks[name]())
-    return seconds
+    first = {name: clock() for name, clock in clocks.items()}
+    close = [name for name in clocks if first[name] < _FAR_BEHIND * first["restride"]]
+    readings = [first, *({name: clocks[name]() for name in close} for _ in range(turns - 1))]
+    ours = statistics.median(each["restride"] for each in readings)
+    return {
+        name: ours * statistics.median(each[name] / each["restride"] for each in readings if name in each)
+        for name in clocks
+    }
 
 
 def median_turn(clocks, turns=5):

@@ -60,3 +60,20 @@ def test_serving_runs_only_the_rows_asked_for(tmp_path):
         "step, scales from the data",
         "step, one given scale",
     ]
+
+
+@pytest.mark.slow
+def test_cliffs_has_numpy_beside_each_seed(tmp_path):
+    path = tmp_path / "run.json"
+    run_module("benchmarks", "cliffs", "--seeds", 1, 2, "--only", "seed", "--json", path)
+    rows = json.loads(path.read_text())["seconds"]["cliffs"]
+    assert [{"restride", "numpy"} <= row.keys() for row in rows.values()] == [True, True]
+
+
+@pytest.mark.slow
+def test_costs_are_fitted_to_what_was_measured(tmp_path):
+    path = tmp_path / "timings.jsonl"
+    run_module("benchmarks.fit", "measure", path, "--seeds", 0, 2)
+    printed = run_module("benchmarks.fit", "solve", path)
+    assert printed.count("behind the best on 1 cases") == 4
+    assert "short_src_run=" in printed

@@ -11,6 +11,9 @@ A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one ro
 
 Where each record is a whole line of the destination, merge streams it there, and nothing is flushed.
 
+Split and merge go in short *turns*. Between two, a few lines of the next tile are prefetched and a few of the one
+before are streamed, so that memory is read and written all the time.
+
 The kernel knows no shapes. Each stage runs down a table of steps that `tables` has worked out, so that odd
 extents, padding and blocks that do not nest cost it nothing. Where a step would not fit, the table moves it
 back over its neighbour: no load or store is masked, and none strays.
