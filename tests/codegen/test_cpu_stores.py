@@ -197,3 +197,13 @@ def test_a_broadcast_column_is_spread_without_being_split():
     oracle.assert_same(plan(x), x.copy())
     assert "merge 1 rows" in plan.explain()
     assert "split" not in plan.explain()
+
+
+def test_a_reversed_out_is_written_in_long_runs():
+    x, memory = counting(90, 700), np.zeros((90, 700), "float32")
+    with schedules("large"), lowerings() as made:
+        rs.convert(x[:, ::-1], "HW", "HW", out=memory[:, ::-1])
+    oracle.assert_same(memory, x)
+    assert "merge 1 rows" in made[0].summary
+    assert "split" not in made[0].summary
+    assert " x " not in made[0].summary

@@ -34,7 +34,7 @@ from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.tiling import Extents, tile_loops
 from restride._codegen.lower.widening import widened
 from restride._codegen.target import CpuTarget
-from restride._describe.nest import DST, SRC, Nest, reach
+from restride._describe.nest import DST, SRC, Loop, Nest, merge_loops, reach
 from restride._describe.rule import Rule
 from restride._describe.work import Work
 
@@ -71,7 +71,7 @@ def cpu_schedule(
 ) -> Schedule:
     knobs = knobs.on(target)
     target = target._replace(vector_bytes=knobs.vector_bytes)
-    nest, rule = widened(in_rows(work).nest, work.rule)
+    nest, rule = widened(_forwards(in_rows(work).nest, work.rule), work.rule)
     tiles = ranked_tiles(nest, rule, knobs, target, dst_alignment)
     tried = (
         _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles
@@ -79,6 +79,15 @@ def cpu_schedule(
     direct = None if knobs.choice else structure_schedule(work, target)
     schedule = direct or next(filter(None, tried), None) or gather_schedule(work, target.native)
     return replace(schedule, max_threads=knobs.max_threads)
+
+
+def _forwards(nest: Nest, rule: Rule) -> Nest:
+    """With loops turned round so that the destination is written upwards, in which way alone it has runs."""
+    free = {SRC, DST, *rule.tracks} if rule.src_unit == rule.dst_unit == 1 else set()
+    turned = [loop for loop in nest.loops if loop.steps[DST] < 0 and loop.steps.keys() <= free]
+    origin = sum((loop.steps * (loop.extent - 1) for loop in turned), nest.origin)
+    loops = (Loop(loop.extent, loop.steps * -1) if loop in turned else loop for loop in nest.loops)
+    return replace(nest, loops=merge_loops(loops), origin=origin) if turned else nest
 
 
 def _tile_schedule(

@@ -87,6 +87,7 @@ def tile_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile:
     """The share that a tile's shape adds to the time of a copy."""
     (extents, in_lines), costs, line = tile, target.costs, target.line_bytes
     src_share, dst_share = (size / sum(rule.element_bytes) for size in rule.element_bytes)
+    src_share /= _repeats(nest)
     src_run, dst_run = (
         run_elements(nest.loops, extents, track) * size
         for track, size in ((SRC, rule.src.size), (DST, rule.dst.size))
@@ -131,7 +132,7 @@ def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
     )
     if math.prod(start) > _MAX_PERIOD:
         return None
-    (src_bytes, dst_bytes), dst_weight = rule.element_bytes, knobs.dst_weight
+    (src_bytes, dst_bytes), dst_weight = rule.element_bytes, knobs.dst_weight * _repeats(nest)
     if isinstance(rule.loader, Grouping):
         # Scales are found for a vector of groups at once, so a run has as many. Packed codes still need long runs.
         start = tuple(
@@ -225,7 +226,8 @@ def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) ->
 
 def prefetched(grid: Grid, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tuple[str, ...]:
     """Within the last-level cache, a CPU follows long runs on both sides best by itself."""
-    nest, sides = grid.nest, zip((SRC, DST), rule.element_bytes, strict=True)
+    nest, (src_bytes, dst_bytes) = grid.nest, rule.element_bytes
+    sides = (SRC, src_bytes * _repeats(nest)), (DST, dst_bytes)
     shortest = min(run_elements(nest.loops, grid.extents, track) * size for track, size in sides)
     if nest.positions * sum(rule.element_bytes) < knobs.prefetch_from or (
         shortest >= _RUN_BYTES and not _is_large(nest, rule, knobs)
@@ -242,6 +244,11 @@ def _dense_bytes(loops: Sequence[Loop], rule: Rule) -> int:
         if abs(steps[DST]) <= length:
             length += (extent - 1) * abs(steps[DST])
     return length // rule.dst_packing.per_byte
+
+
+def _repeats(nest: Nest) -> int:
+    """How often each element of a broadcast source is read. Its runs matter so much the less."""
+    return math.prod(loop.extent for loop in nest.loops if loop.steps.keys() == {DST})
 
 
 def _is_large(nest: Nest, rule: Rule, knobs: CpuKnobs) -> bool:
