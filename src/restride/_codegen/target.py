@@ -60,15 +60,13 @@ class GpuCosts(NamedTuple):
 
 
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
-# `python -m benchmarks.fit` gave these two. On both, small tiles win: prefetches wait behind other misses of the cache.
-ZEN = CpuCosts(
-    tile=180, src_run=28, dst_run=160, cut_lines=400, short_src_run=8, short_dst_run=8, short_run_of_lines=0.7,
-    scratch=0.17, spilled_scratch=0.64, tile_byte=6e-6, cache_bytes=32 << 20,
-)  # fmt: skip
 EMERALD_RAPIDS = CpuCosts(
     tile=250, src_run=110, dst_run=230, cut_lines=4500, short_src_run=5.6, short_dst_run=5.6, short_run_of_lines=1,
     scratch=0.26, spilled_scratch=0.64, tile_byte=6e-6,
 )  # fmt: skip
+"""From `python -m benchmarks.fit`. Small tiles win, since prefetches wait behind the first-level cache's misses."""
+ZEN = EMERALD_RAPIDS._replace(cache_bytes=32 << 20)
+"""A Zen 5's own fit chose no better tiles, with AVX-512 or with AVX2."""
 CORTEX = CpuCosts(
     step=4, shuffle=1, cell_load=2, full_record_load=2.5, short_record_load=3, row=1, row_load=2, cast=3,
     gathered_lane=3, record_store=2, cache_sets=128, cache_ways=4,

@@ -46,7 +46,7 @@ from restride._codegen.lower.cpu.flush import ALL_LINES, Flusher, Streamer, in_p
 from restride._codegen.lower.cpu.grid import Following, Tile, TileFinder
 from restride._codegen.lower.cpu.merge import Merger, Merging
 from restride._codegen.lower.cpu.pool import SCRATCH_HEADER_BYTES
-from restride._codegen.lower.cpu.prefetch import Prefetcher
+from restride._codegen.lower.cpu.prefetch import prefetching
 from restride._codegen.lower.cpu.table_rows import (
     FILLS,
     IS_RAGGED,
@@ -55,6 +55,7 @@ from restride._codegen.lower.cpu.table_rows import (
     RAW,
     RUNS,
     SHAPE_COLUMNS,
+    SHARES,
     SPAN_COLUMNS,
     SPLIT,
     TURN_COLUMNS,
@@ -170,11 +171,11 @@ class _TileWriter:
     ) -> None:
         code, key = self.code, self.key
         writers = [self, _TileWriter(key.ragged, code)] if key.ragged else [self]
-        usual, *ragged = (partial(each.split_and_merge, each._merger(tile, out), source) for each in writers)
-        prefetchers = self._prefetchers(shape, following)
+        prefetch = self._prefetching(shape, following)
+        usual, *ragged = (
+            partial(each.split_and_merge, each._merger(tile, out, prefetch), source) for each in writers
+        )
         with self.tables.each(shape[TURNS, "start"], shape[TURNS, "stop"], TURN_COLUMNS) as turn:
-            for prefetcher in prefetchers:
-                prefetcher.take_turn()
             with code.when(shape[IS_RAGGED].equals(0)) if ragged else nullcontext():
                 usual(turn)
             if ragged:
@@ -185,6 +186,8 @@ class _TileWriter:
 
     def split_and_merge(self, merger: Merger, source: Expr, turn: TableRow) -> None:
         key = self.key
+        if not key.merging.rounds:
+            merger.prefetch()
         if key.read:
             with self.tables.each(turn[SPLIT, "start"], turn[SPLIT, "stop"], key.split_columns) as step:
                 self._split(key.read, step, source + step[SRC])
@@ -214,24 +217,22 @@ class _TileWriter:
     def _stage(self) -> Expr:
         return self.scratch + self.code.field("stage", I64)
 
-    def _merger(self, tile: Tile, out: Expr) -> Merger:
-        held = self.scratch + self.code.field("held", I64)
+    def _merger(self, tile: Tile, out: Expr, prefetch: Callable[[], None]) -> Merger:
+        code, key = self.code, self.key
+        held = self.scratch + code.field("held", I64)
         return Merger(
-            self.code, self.key.merging, self.body, self.tables, self.key.vector_bytes, held, tile.origin, out
+            code, key.merging, self.body, self.tables, key.vector_bytes, held, tile.origin, out, prefetch
         )
 
-    def _prefetchers(self, shape: TableRow, following: Following) -> list[Prefetcher]:
-        rule, tables = self.key.rule, self.tables
+    def _prefetching(self, shape: TableRow, following: Following) -> Callable[[], None]:
+        rule, next_shape = self.key.rule, self.tables.at(following.shape, SHAPE_COLUMNS)
         arrays = {SRC: (self.src, rule.src_packing.shift), DST: (self.dst, rule.dst_packing.shift)}
-        turns = (shape[TURNS, "stop"] - shape[TURNS, "start"]) // tables.row_bytes(TURN_COLUMNS)
-        next_shape = tables.at(following.shape, SHAPE_COLUMNS)
-        return [
-            Prefetcher(
-                self.code, tables, track, start + (following.origin[track] >> shift), next_shape, turns
-            )
+        addresses = {
+            track: start + (following.origin[track] >> shift)
             for track, (start, shift) in arrays.items()
             if track in self.key.prefetched
-        ]
+        }
+        return prefetching(self.code, self.tables, addresses, next_shape, shape[SHARES])
 
     def _source(self, shape: TableRow, tile: Tile, unpack: Callable[[Expr, Expr, Expr], None]) -> Expr:
         """Where the tile starts, in the source or once it has been brought into scratch memory."""

@@ -6,6 +6,7 @@ LLVM's time grows faster than a step's length, so whatever would be long is writ
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -48,6 +49,12 @@ class Merging:
         return 2 * self.write.rows * self.row_bytes
 
     @property
+    def rounds(self) -> int:
+        """If a step's lines have too many rows for the registers, it streams them in so many rounds. Else 0."""
+        is_held = self.write.is_line and self.write.rows > MOST_ROWS_IN_REGISTERS
+        return is_held * CELL_BYTES // self.rule.dst.size
+
+    @property
     def columns(self) -> Columns:
         patterns = ("rows",) * bool(self.row_columns) + ("lanes",) * bool(self.lane_columns)
         return (SRC, OUT, *self.rule.tracks, *patterns)
@@ -86,6 +93,8 @@ class Merger:
     held: Expr
     origin: Position
     out: Expr
+    prefetch: Callable[[], None]
+    """Takes a share of the next tile. A step that has rounds is too long to leave that to the turns."""
 
     def merge(self, offsets: TableRow, source: Expr) -> None:
         key = self.key
@@ -97,20 +106,21 @@ class Merger:
             position={track: self.origin[track] + offsets[track] for track in key.rule.tracks},
         )
         target = Memory.at(self.out + offsets[OUT])
-        if key.write.is_line and key.write.rows > MOST_ROWS_IN_REGISTERS:
+        if key.rounds:
             self._stream_lines(step, target)
             return
         rows = self._rows(step, 0, key.write.rows)
         key.write.store_rows(self.code, target, rows, partial(step.lanes.item, OUT), key.line_bytes)
 
     def _stream_lines(self, step: _MergeStep, target: Memory) -> None:
-        """These lines have more rows than there are registers, so each of their cells is transposed apart and waits."""
+        """Each cell of the lines is transposed apart, and waits in scratch memory."""
         code, key, size = self.code, self.key, self.key.rule.dst.size
         cell, held = CELL_BYTES // size, Memory.at(self.held + key.held_bytes // 2)
         with code.loop(0, const(key.write.rows, I64), cell) as first:
             for index, cells in enumerate(interleave(self._rows(step, first, cell))):
                 code.store(held, (first + index) * key.row_bytes, cells)
-        with code.loop(0, const(cell, I64)) as round_:
+        with code.loop(0, const(key.rounds, I64)) as round_:
+            self.prefetch()
             for lane in range(0, key.lanes, cell):
                 line = [
                     held.load((round_ + row) * key.row_bytes + lane * size, self.body.dst_type.times(cell))

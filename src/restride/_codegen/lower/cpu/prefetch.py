@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 
 from restride._codegen.ir import Builder, Expr, Op, minimum
@@ -12,24 +14,26 @@ PREFETCH_COLUMNS = tuple(range(4))
 """Several lines to a row, so that the loop costs little."""
 
 
-class Prefetcher:
-    def __init__(
-        self, code: Builder, tables: TableRows, track: str, address: Expr, shape: TableRow, turns: Expr
-    ) -> None:
-        """The address and the shape are the next tile's."""
-        start, row_bytes = shape[track, "start"], tables.row_bytes(PREFETCH_COLUMNS)
-        self._code, self._tables, self._address = code, tables, code.let(address)
-        self._next, self._stop = code.variable(start), code.let(shape[track, "stop"])
-        self._share = code.let(((self._stop - start) // row_bytes + turns - 1) // turns * row_bytes)
+def prefetching(
+    code: Builder, tables: TableRows, addresses: Mapping[str, Expr], shape: TableRow, shares: Expr
+) -> Callable[[], None]:
+    """A function that takes the next of so many shares. The addresses and the shape are the next tile's."""
+    row_bytes, arrays = tables.row_bytes(PREFETCH_COLUMNS), []
+    for track, address in addresses.items():
+        start, end = shape[track, "start"], code.let(shape[track, "stop"])
+        share = ((end - start) // row_bytes + shares - 1) // shares * row_bytes
+        arrays.append((code.let(address), code.variable(start), code.let(share), end))
 
-    def take_turn(self) -> None:
-        code = self._code
-        first = code.get(self._next)
-        stop = code.let(minimum(first + self._share, self._stop))
-        with self._tables.each(first, stop, PREFETCH_COLUMNS) as lines:
-            for column in PREFETCH_COLUMNS:
-                code.effect(Op.PREFETCH, self._address + lines[column])
-        code.set(self._next, stop)
+    def take_share() -> None:
+        for address, next_row, share, end in arrays:
+            first = code.get(next_row)
+            stop = code.let(minimum(first + share, end))
+            with tables.each(first, stop, PREFETCH_COLUMNS) as lines:
+                for column in PREFETCH_COLUMNS:
+                    code.effect(Op.PREFETCH, address + lines[column])
+            code.set(next_row, stop)
+
+    return take_share
 
 
 def lines_to_prefetch(offsets: Indices, line_bytes: int) -> Indices:

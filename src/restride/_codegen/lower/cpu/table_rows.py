@@ -16,8 +16,12 @@ RAW = "raw"
 """The source's own offsets, where SRC has those of its unpacked copy."""
 
 UNPACK, FILLS, TURNS, RUNS, SPLIT, MERGE = "unpack", "fills", "turns", "runs", "split", "merge"
-IS_RAGGED = "is ragged"
-SHAPE_COLUMNS = (*itertools.product((UNPACK, FILLS, TURNS, RUNS, SRC, DST), ("start", "stop")), IS_RAGGED)
+IS_RAGGED, SHARES = "is ragged", "shares of prefetching"
+SHAPE_COLUMNS = (
+    *itertools.product((UNPACK, FILLS, TURNS, RUNS, SRC, DST), ("start", "stop")),
+    IS_RAGGED,
+    SHARES,
+)
 """What the kernel reads about each shape of tile. The tables SRC and DST have its lines in those arrays."""
 TURN_COLUMNS = (*itertools.product((SPLIT, MERGE), ("start", "stop")), "lines")
 """A turn takes some steps of split, then some of merge, and then streams some lines of the tile before."""

@@ -22,6 +22,7 @@ from restride._codegen.lower.cpu.table_rows import (
     RAW,
     RUNS,
     SHAPE_COLUMNS,
+    SHARES,
     SPAN_COLUMNS,
     SPLIT,
     TURN_COLUMNS,
@@ -81,7 +82,9 @@ class Tables:
             // (self._merging.line_bytes * key.rule.dst_packing.per_byte)
         )
         tables[TURNS] = self._add(TURN_COLUMNS, self._turns(tile, per_strip, tables, streamed))
-        shape: dict[Hashable, int] = {IS_RAGGED: is_ragged}
+        rounds = len(tile.blocks) * len(tile.groups) * self._merging.rounds
+        turns = len(tables[TURNS]) // (len(TURN_COLUMNS) * key.entry.size)
+        shape: dict[Hashable, int] = {IS_RAGGED: is_ragged, SHARES: rounds or turns}
         for name, table in tables.items():
             shape |= {(name, "start"): table.start, (name, "stop"): table.stop}
         return self._add(SHAPE_COLUMNS, shape).start
