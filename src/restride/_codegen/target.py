@@ -33,7 +33,7 @@ class CpuCosts(NamedTuple):
     short_dst_run: float = 8
     short_run_of_lines: float = 1  # The same, where merge streams whole lines.
     scratch: float = 0.5  # For each byte that passes through scratch memory,
-    spilled_scratch: float = 0.02  # and again if that does not stay in the first-level cache.
+    spilled_scratch: float = 0.02  # and again if its two buffers outgrow the first-level cache.
     tile_byte: float = 0.8 / (1 << 20)  # For each byte, this times the tile's bytes, which crowd the cache.
     cache_sets: int = 64  # The shape of the first-level cache.
     cache_ways: int = 8

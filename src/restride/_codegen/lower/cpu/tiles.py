@@ -106,7 +106,7 @@ def tile_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile:
         loop if at == joined else Loop(extents[at], loop.steps) for at, loop in enumerate(nest.loops)
     ]
     cuts_lines = not is_aligned or math.gcd(*starts) % line != 0
-    spills = 3 * nbytes * dst_share > costs.cache_sets * costs.cache_ways * line
+    spills = 2 * nbytes * dst_share > costs.cache_sets * costs.cache_ways * line
     return cost + dst_share * (
         costs.scratch
         + costs.spilled_scratch * spills
