@@ -15,7 +15,11 @@ _FAR_BEHIND = 3
 def wall_clock(call, finish=lambda result: None, rounds=_ROUNDS):
     """The median of several rounds, each long enough for the clock. `finish` waits for queued work."""
 
+    # As in a user's loop, each result lasts until the next one is there, also from round to round.
+    result = None
+
     def seconds(count):
+        nonlocal result
         start = time.perf_counter()
         for _ in range(count):
             result = call()

@@ -1,5 +1,6 @@
 """How a stream's inputs are drawn and its calls are timed."""
 
+import gc
 import math
 import random
 import time
@@ -31,6 +32,8 @@ def each_once(bench, call, inputs):
 
     half = len(inputs) // 2
     seconds(inputs[:half])
+    # With PyTorch imported, one full collection takes longer than all the calls.
+    gc.collect()
     return seconds(inputs[half:])
 
 
