@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 from pathlib import Path
 from xml.sax.saxutils import escape
@@ -82,7 +83,8 @@ def table(rows):
 
 
 def _machine(run):
-    return f"{run['device'].partition(':')[0]}: {';'.join(run['hardware'].split(',')[0].split(';')[:2])}"
+    kind, (name, *features) = run["device"].partition(":")[0], re.split(r"[;,] | \(", run["hardware"])
+    return f"{name}, {features[0] if kind == 'cpu' else kind}"
 
 
 def document(runs):

@@ -16,7 +16,9 @@ import restride as rs
 from tests.cli.samples import assert_equal, counting, link
 
 X = counting(2, 3)
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(rs.__file__).parents[1])}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(Path(rs.__file__).parents[1]), *filter(None, sys.path)])
+}
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.safetensors", "x.bin"])

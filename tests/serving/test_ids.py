@@ -111,9 +111,11 @@ def test_of_repeated_slots_on_the_host_the_last_wins(backend):
     oracle.assert_same(cache.read(), with_tokens(empty_cache(), tokens, slots))
 
 
-@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
-def test_ids_may_be_of_another_library(library):
-    ids = need(library).asarray(np.int32([2, 0]))
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_ids_may_be_of_another_library(name):
+    library, ids = need(name), np.int32([2, 0])
+    # By default JAX would put them on a GPU.
+    ids = library.device_put(ids, library.devices("cpu")[0]) if name == "jax" else library.asarray(ids)
     oracle.assert_same(rs.convert(TOKENS, "THD", "THD", index={"t": ids}), TOKENS[[2, 0]])
 
 
