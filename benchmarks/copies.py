@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.timing import aligned_empty, wall_clock
 from restride._codegen.ir import I64, U8, Builder, Memory, Op, const, parameter
 from restride._runtime.cpu.device import host_target, run_units
+from restride._runtime.host import address_of_function
 
 _UNIT_BYTES, _LINE_BYTES = 16 << 10, 64
 
@@ -28,7 +29,7 @@ class _Copy(NamedTuple):
                         code.store(Memory.at(dst + at), within, value, streaming=True)
             code.effect(Op.STORE_FENCE)
         else:
-            memmove = const(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value, I64)
+            memmove = const(address_of_function(ctypes.memmove), I64)
             code.effect(Op.CALL, memmove, dst + start, src + start, length)
         return code.finish("copy")
 

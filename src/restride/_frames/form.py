@@ -21,9 +21,9 @@ from restride._frames.shapes import is_stack, size_from_shapes, unstacked
 from restride._runtime.arrays import View
 
 MAX_SIDE = (1 << 15) - 1
+"""Keeps the exact coordinates of a resize within 31 bits."""
 FORMS_KEPT = 2048
 """In caches. One list may have a form for each picture, and each is asked for several times."""
-"""Keeps the exact coordinates of a resize within 31 bits."""
 _HAS_OWN_STRIDES = "data is an array with gaps, which has its own strides; give none, and no offsets"
 
 

@@ -119,24 +119,25 @@ def _resize_and_draw(
         first += count
 
 
-def _converted(x: Any, fmt: Format, options: Options, frames: Frames, channels: str) -> bool:
-    """One frame whose bytes are the tensor's channels is a tensor too, and a CPU writes that twice as fast."""
+def _as_array(frames: Frames, channels: str) -> Any:
+    """In NHWC, if there is one frame on the host, and its bytes are three channels in either order. Else None."""
     (form, count), *others = frames.series
-    pixels, plane = form.pixels, form.planes[0]
+    pixels = form.pixels
+    if others or count > 1 or form.orientation != UPRIGHT or len(form.planes) > 1:
+        return None
+    if pixels.bits != 8 or pixels.is_yuv or len(pixels.components) != 3:
+        return None
     offsets = [each.offset for name in channels for each in pixels.components if each.name == name]
-    is_plain = (
-        pixels.bits == 8 and len(form.planes) == 1 and form.orientation == UPRIGHT and not pixels.is_yuv
-    )
-    if (
-        others
-        or count > 1
-        or not is_plain
-        or len(pixels.components) != 3
-        or offsets not in ([0, 1, 2], [2, 1, 0])
-    ):
+    if offsets not in ([0, 1, 2], [2, 1, 0]):
+        return None
+    strides = 0, form.planes[0].stride, pixels.components[0].step, offsets[1] - offsets[0]
+    return array_at(frames.first.address + offsets[0], (1, form.height, form.width, 3), strides, "u1")
+
+
+def _converted(x: Any, fmt: Format, options: Options, frames: Frames, channels: str) -> bool:
+    """Whether the frame could be written as a tensor, which a CPU does twice as fast as it draws."""
+    if (array := _as_array(frames, channels)) is None:
         return False
-    strides = 0, plane.stride, pixels.components[0].step, offsets[1] - offsets[0]
-    array = array_at(frames.first.address + offsets[0], (1, form.height, form.width, 3), strides, "u1")
     task, operands, extents = read_call(fmt, "NHWC", options, None, has_out=True, denormalises=True)
     views = {SRC: library_of(x).view(x, None), DST: view_of_out(array, None), **operands.views}
     program = find_program(task, list(views.values()), extents, library_of(x))

@@ -30,6 +30,10 @@ def address_of_bytes(data: bytes) -> int:
     return address_of(np.frombuffer(data, np.uint8))
 
 
+def address_of_function(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:
     """New memory that starts on a cache line, which NumPy's own arrays do not."""
     if count < _REUSED_BYTES.start:

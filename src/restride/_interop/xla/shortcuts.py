@@ -39,7 +39,7 @@ from restride._plan import Prepared, host_bytes
 from restride._runtime.cpu import jit
 from restride._runtime.cpu.device import whole_job
 from restride._runtime.cpu.threads import new_scratch, shared_pool
-from restride._runtime.host import LINE_BYTES, address_of_bytes
+from restride._runtime.host import LINE_BYTES, address_of_bytes, address_of_function
 from restride._runtime.launch import Launch
 
 _BUCKETS, _FIELD_BYTES, _STACK_FIELDS = 1024, 8, 64
@@ -133,7 +133,7 @@ class Handler:
             with code.otherwise():
                 code.set(needs_python, const(0, BOOL))
         with code.when(code.get(needs_python)):
-            python = const(_address_of_function(self._python), I64)
+            python = const(address_of_function(self._python), I64)
             code.set(error, intrinsic(Op.CALL, I64, python, frame, code.get(number), code.get(stream)))
         code.store(Memory.at(stack), 0, code.get(error))
         return code.finish("dispatch")
@@ -238,7 +238,7 @@ def _cuda_launch(prepared: Prepared, launch: Launch, kept: list[object]) -> dict
     pointers = _fields(*map(address_of_bytes, others), 0)
     kept += stored, others, pointers
     return {
-        "launcher": _address_of_function(ctypes.CDLL("libcuda.so.1").cuLaunchKernel),
+        "launcher": address_of_function(ctypes.CDLL("libcuda.so.1").cuLaunchKernel),
         "kernel": function.handle,
         "width": launch.width,
         "threads": kernel.threads,
@@ -252,7 +252,3 @@ def _at(address: Expr, offset: Expr | int = 0) -> Expr:
 
 def _fields(*values: int) -> Any:
     return (ctypes.c_int64 * len(values))(*values)
-
-
-def _address_of_function(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

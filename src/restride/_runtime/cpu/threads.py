@@ -17,7 +17,7 @@ from restride._codegen.lower.cpu.array_calls import Guard, build_run_on_arrays
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES
 from restride._codegen.render.llvm import PARAMETERS, render_llvm
 from restride._runtime.cpu import jit
-from restride._runtime.host import DATA_FIELD, LINE_BYTES, address_of, aligned_bytes
+from restride._runtime.host import DATA_FIELD, LINE_BYTES, address_of, address_of_function, aligned_bytes
 
 MAX_THREADS = 256
 _ALL_CORES = set(range(getattr(os, "process_cpu_count", os.cpu_count)() or 1))
@@ -58,11 +58,6 @@ def _affinity() -> set[int]:
 
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-@cache
-def _python_address(name: str) -> int:
-    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
 class OtherArraysError(Exception):
@@ -122,9 +117,9 @@ class Pool:
             line_offset=into_line or 0,
             pool=self._address if useful_threads > 1 else 0,
             run=self._library.addresses["run"],
-            release_gil=_python_address("PyEval_SaveThread"),
-            take_gil=_python_address("PyEval_RestoreThread"),
-            raise_error=_python_address("PyErr_SetNone"),
+            release_gil=address_of_function(ctypes.pythonapi.PyEval_SaveThread),
+            take_gil=address_of_function(ctypes.pythonapi.PyEval_RestoreThread),
+            raise_error=address_of_function(ctypes.pythonapi.PyErr_SetNone),
             error=id(OtherArraysError),
         )
         numbers = [*guard, *(number for shape, strides in layouts for number in (*shape, *strides))]
@@ -153,7 +148,7 @@ class Pool:
             (pool.RELEASE_LOCK, "PyThread_release_lock"),
             (pool.GET_THREAD_ID, "PyThread_get_thread_native_id"),
         ):
-            self._words[offset // 8] = _python_address(name)
+            self._words[offset // 8] = address_of_function(ctypes.pythonapi[name])
 
     def _ready_workers(self, useful_threads: int) -> int:
         """Have workers ready for a job, and say how many it may use."""

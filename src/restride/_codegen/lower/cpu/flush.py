@@ -84,6 +84,8 @@ class _Waiting(NamedTuple):
     line: Variable
     past_lines: Variable
     to_buffer: Variable
+    joins_previous: Variable
+    joins_next: Variable
 
 
 class Streamer:
@@ -91,23 +93,20 @@ class Streamer:
         """The last two are the addresses of the buffers."""
         code = flusher.code
         self._flusher, self._code, self._line_bytes, self._both = flusher, code, line_bytes, first + second
-        self._waiting = _Waiting(code.variable(second), *(code.variable(const(0, I64)) for _ in range(6)))
-        self._joins = [code.variable(const(0, BOOL)) for _ in range(2)]
+        self._waiting = _Waiting(*map(code.variable, (second, *[const(0, I64)] * 6, *[const(0, BOOL)] * 2)))
 
     def free_buffer(self) -> Expr:
         return self._both - self._code.get(self._waiting.buffer)
 
     def take(self, shape: TableRow, tile: Tile) -> None:
         """The tile in the free buffer is made, and the one before it has left."""
-        waiting = self._waiting
-        for variable, value in (
-            (waiting.buffer, self.free_buffer()),
-            (waiting.origin, tile.origin[DST]),
-            (waiting.run, shape[RUNS, "start"]),
-            (waiting.past_runs, shape[RUNS, "stop"]),
-            *zip(self._joins, (tile.joins_previous, tile.joins_next), strict=True),
-        ):
-            self._code.set(variable, value)
+        code, waiting = self._code, self._waiting
+        code.set(waiting.buffer, self.free_buffer())
+        code.set(waiting.origin, tile.origin[DST])
+        code.set(waiting.run, shape[RUNS, "start"])
+        code.set(waiting.past_runs, shape[RUNS, "stop"])
+        code.set(waiting.joins_previous, tile.joins_previous)
+        code.set(waiting.joins_next, tile.joins_next)
 
     def stream(self, lines: Expr, making: Tile | None = None) -> None:
         """So many more of the waiting tile, or all that it has left."""
@@ -130,22 +129,18 @@ class Streamer:
     def _start_run(self, making: Tile | None) -> None:
         """Its ends get plain stores, unless they share their lines with this thread's neighbouring tiles."""
         code, flusher, waiting, line_bytes = self._code, self._flusher, self._waiting, self._line_bytes
-        row, buffer, (joins_previous, joins_next) = (
-            code.get(waiting.run),
-            code.get(waiting.buffer),
-            self._joins,
-        )
+        row, buffer = code.get(waiting.run), code.get(waiting.buffer)
         code.set(waiting.run, row + flusher.tables.row_bytes(SPAN_COLUMNS))
         begin, end, to_buffer = flusher.locate(
             flusher.tables.at(row, SPAN_COLUMNS), code.get(waiting.origin), buffer
         )
         rounded_up = minimum(begin + (line_bytes - 1) & -line_bytes, end)
-        first_line = code.let(select(code.get(joins_previous), begin & -line_bytes, rounded_up))
+        first_line = code.let(select(code.get(waiting.joins_previous), begin & -line_bytes, rounded_up))
         past_lines = code.let(first_line + (end - first_line & -line_bytes))
         with code.when(begin < first_line):
             flusher.copy(begin, first_line, to_buffer)
         with code.when(past_lines < end):
-            with code.when(code.get(joins_next)):
+            with code.when(code.get(waiting.joins_next)):
                 # The line waits just before the same run of the next tile, which will finish it.
                 line_type = U8.times(line_bytes * flusher.packing.per_byte)
                 unfinished = flusher.staged(end, to_buffer).load(-line_type.size, line_type)
@@ -159,5 +154,6 @@ class Streamer:
             for edge, inside, is_joined in ((begin, 0, making.joins_previous), (end, -1, making.joins_next)):
                 with code.when(~is_joined & (edge + distance & line_bytes - 1).differs(0)):
                     code.effect(Op.PREFETCH, edge + distance + inside)
-        for variable, value in zip(waiting[-3:], (first_line, past_lines, to_buffer), strict=True):
-            code.set(variable, value)
+        code.set(waiting.line, first_line)
+        code.set(waiting.past_lines, past_lines)
+        code.set(waiting.to_buffer, to_buffer)
