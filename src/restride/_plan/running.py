@@ -13,7 +13,7 @@ from restride._plan.overlap import check_apart
 from restride._plan.program import NewMemory, Program, Setting
 from restride._runtime.arrays import View
 from restride._runtime.gpu import Gpu, Queue
-from restride._runtime.host import address_of, address_of_bytes, aligned_bytes
+from restride._runtime.host import address_of, address_of_bytes, fresh_bytes
 from restride._runtime.launch import Located, Location, Values
 
 
@@ -40,7 +40,7 @@ class _Memories(dict[str, Located]):
             elif self.queue:
                 self[name] = self.queue.temporary(spec.nbytes)
             else:
-                self[name] = Location(address_of(temporary := aligned_bytes(spec.nbytes)), temporary)
+                self[name] = Location(address_of(temporary := fresh_bytes(spec.nbytes)), temporary)
             return self[name]
         raise KeyError(wanted)
 

@@ -37,14 +37,14 @@ def address_of_function(function: Any) -> int:
 def aligned_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:
     """New memory that starts on a cache line, which NumPy's own arrays do not."""
     if count < _REUSED_BYTES.start:
-        return _allocate(count, zeroed=zeroed)
+        return fresh_bytes(count, zeroed=zeroed)
     # A spare block that does not serve goes first, so that it never adds to the peak.
     with suppress(IndexError):
         spare = _Loan.spare.pop()
         if not zeroed and count <= len(spare) <= count + count // 8:
             return np.asarray(_Loan(spare, count))
         del spare
-    memory = _allocate(count, zeroed=zeroed)
+    memory = fresh_bytes(count, zeroed=zeroed)
     return np.asarray(_Loan(memory, count)) if count in _REUSED_BYTES else memory
 
 
@@ -60,7 +60,8 @@ class _Loan:
         self.spare.append(self._memory)
 
 
-def _allocate(count: int, *, zeroed: bool) -> NDArray[np.uint8]:
+def fresh_bytes(count: int, *, zeroed: bool = False) -> NDArray[np.uint8]:
+    """The same, but it leaves the spare block alone. A temporary would throw away the one that its result is to get."""
     try:
         memory = (np.zeros if zeroed else np.empty)(count + LINE_BYTES, np.uint8)
     except MemoryError:

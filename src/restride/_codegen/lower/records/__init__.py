@@ -5,7 +5,7 @@ expert, in a tensor of its own or within records. A kernel walks the rows a *spa
 neighbours that a CPU holds in vectors and a GPU's thread in its registers.
 """
 
-from restride._codegen.lower.records.decoding import CODE_FIELDS, FAULT, Decode, Reading, Transcode, Writing
+from restride._codegen.lower.records.decoding import Decode
 from restride._codegen.lower.records.encoding import Encode
 from restride._codegen.lower.records.loader import AHEAD
 from restride._codegen.lower.records.maths import (
@@ -19,8 +19,10 @@ from restride._codegen.lower.records.maths import (
     Terms,
 )
 from restride._codegen.lower.records.measuring import Peaks
+from restride._codegen.lower.records.reader import CODE_FIELDS, Reading
 from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
 from restride._codegen.lower.records.sweep import USUAL_GROUPS, Extents, Sweep
+from restride._codegen.lower.records.transcoding import FAULT, Transcode, Writing
 from restride._codegen.lower.schedule import SweepWork
 
 __all__ = [

@@ -24,9 +24,9 @@ from restride._codegen.ir import (
     shuffle,
 )
 from restride._codegen.lower.records.blocks import SPAN, Block, block_schedule
-from restride._codegen.lower.records.decoding import Reading, store_codes, store_shared
 from restride._codegen.lower.records.maths import Group, Maths, Rounding
 from restride._codegen.lower.records.measuring import Measure, refuse_unless
+from restride._codegen.lower.records.reader import Reading
 from restride._codegen.lower.records.slots import EXPERT, Row, Slot
 from restride._codegen.lower.records.sweep import (
     PREFETCH_BYTES,
@@ -81,7 +81,7 @@ class Encode(NamedTuple):
         with block.gathering_records(dst.codes[0]):
             with code.when(block.is_leader):
                 corner = block.row(dst.shared, has_tall_blocks=dst.has_tall_blocks)
-                store_shared(corner, dst.shared, block.left, block.span, stored)
+                corner.store_shared(dst.shared, block.left, block.span, stored)
             for row, column, weights in block.spans(dst.codes):
                 self.write_codes(row, column, weights, terms)
 
@@ -117,7 +117,7 @@ class Encode(NamedTuple):
             low, high = (self.codes_of(row, half.to(U16), shared) for half in (pairs, pairs >> 16))
             row.store(slot, column, (low | high << 4).to(U8))
         else:
-            store_codes(row, self.dst.codes, column, [self.codes_of(row, each, terms) for each in weights])
+            row.store_codes(self.dst.codes, column, [self.codes_of(row, each, terms) for each in weights])
 
 
 class EncodeBatches(NamedTuple):
@@ -179,7 +179,7 @@ class EncodeBatches(NamedTuple):
         code, dst, (stored, terms) = row.code, self.encode.dst, fit
         if self.has_whole_batches and span <= SPAN and not dst.codes[0].record[0]:
             # A loop over such short groups would cost as much as their codes.
-            store_shared(row, dst.shared, first * span, span, stored)
+            row.store_shared(dst.shared, first * span, span, stored)
             for at in range(0, span * row.machine.vector_bytes // 4, SPAN):
                 owners = [(at + index) // span for index in range(SPAN)]
                 own_terms = [term if term.type.lanes == 1 else shuffle(term, term, owners) for term in terms]
@@ -191,7 +191,7 @@ class EncodeBatches(NamedTuple):
                 return values if values.type.lanes == 1 else code.let(values.lane(index - first))
 
             start, own_terms = index * span, [*map(own, terms)]
-            store_shared(row, dst.shared, start, span, {name: own(bits) for name, bits in stored.items()})
+            row.store_shared(dst.shared, start, span, {name: own(bits) for name, bits in stored.items()})
             if span <= SPAN:
                 self._write_codes(row, start, span, own_terms, ahead)
             else:

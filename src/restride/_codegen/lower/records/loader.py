@@ -8,7 +8,6 @@ from __future__ import annotations
 from restride._base.dtypes import Packing
 from restride._codegen.ir import I32, I64, U8, Builder, Expr, Memory, Type
 from restride._codegen.lower.bits import pack_lanes
-from restride._codegen.lower.records.decoding import store_shared
 from restride._codegen.lower.records.encoding import Encode, EncodeBatches
 from restride._codegen.lower.records.slots import Row
 from restride._codegen.lower.records.sweep import Machine
@@ -40,6 +39,6 @@ class GroupLoader:
         column = (offset * (8 // bits)).to(I32)
         start = column & -self._group
         stored, terms = encode.fit(self._code, self._batches.measured(row, [start], self._group))
-        store_shared(row, encode.dst.shared, start, self._group, stored)
+        row.store_shared(encode.dst.shared, start, self._group, stored)
         [weights] = row.load_each(encode.src, column, type_.bits // bits)
         return pack_lanes(encode.codes_of(row, weights, terms).to(U8), Packing(8 // bits)).view(type_)

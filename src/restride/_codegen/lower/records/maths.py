@@ -171,6 +171,11 @@ class Terms(NamedTuple):
         product = (level - zero if isinstance(zero, Expr) or zero else level) * self.scale
         return product if self.bias is None else step(product) + self.bias
 
+    def lane(self, index: int) -> Terms:
+        """One group's, from vectors that have several."""
+        zero = self.zero.lane(index) if isinstance(self.zero, Expr) else self.zero
+        return Terms(self.scale.lane(index), zero, None if self.bias is None else self.bias.lane(index))
+
 
 Fields = Any
 """Has an attribute for each field of a group: a float32, an int32, or for a table a function of an index. It also has

@@ -12,13 +12,13 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DType, Packing
 from restride._base.lazy import lazy
-from restride._codegen.ir import I32, I64, U8, U32, Builder, Expr, Memory, const, shuffle, uint, vector
+from restride._codegen.ir import I32, I64, U8, U32, Builder, Expr, Memory, Type, const, shuffle, uint, vector
 from restride._codegen.lower.bits import pack_lanes, split_bits, word_type
 from restride._codegen.lower.indexing import Divisor
 from restride._codegen.lower.records.sweep import OUTPUTS, Machine
@@ -170,11 +170,11 @@ class Row:
     def store(self, slot: Slot, column: Expr, stored: Expr) -> None:
         self.code.store(self._output(slot), self.locate(slot, column)[0], stored)
 
-    def load_each(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
-        """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as uint32."""
+    def load_each(self, slot: Slot, column: Expr, count: int, lane: Type = U32) -> list[Expr]:
+        """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as `lane`."""
         memory, bits = self.code.memory(slot.memory, "input"), slot.dtype.bits
         offset, first_bit = self.locate(slot, column)
-        if bits == 3:
+        if bits == 3 and (self.machine.threads or count < 8):
             return self._load_3_bits(slot, column, count)
         if bits >= 8 and not self.machine.threads:
             return [memory.load(offset, uint(bits).times(count))]
@@ -189,17 +189,16 @@ class Row:
             found = [words[byte // 4] >> 8 * (byte % 4) + (bit ^ flip) & mask for byte, bit in places]
             return [each.to(uint(bits)) for each in found] if bits >= 8 else found
         loaded = memory.load(offset, U8.times(nbytes)).spread(max(nbytes, 2))
-        holders = shuffle(loaded, loaded, (byte for byte, _ in places))
-        shifts = vector([const(bit ^ flip, U32) for _, bit in places])
-        return [holders.to(U32) >> shifts + first_bit & mask]
+        # A lane gets the bytes from its field's first on, since 3 bits may cross into the next.
+        picks = (min(byte + at, nbytes - 1) for byte, _ in places for at in range(lane.size))
+        shifts = vector([const(bit ^ flip, lane) for _, bit in places])
+        if count < 8 or count < slot.run * 8 // bits:
+            shifts += first_bit.to(lane)
+        return [shuffle(loaded, loaded, picks).view(lane) >> shifts & mask]
 
     def _load_3_bits(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
-        """Up to 16. They may cross into the next byte, but not out of the three that 8 of them fill."""
+        """Up to 8. They may cross into the next byte, but not out of the three that 8 of them fill."""
         memory, offset = self.code.memory(slot.memory, "input"), self.locate(slot, column >> 3 << 3)[0]
-        if count == 16:
-            # Two words that overlap stay within the six bytes.
-            words = vector([memory.load(offset + at, U32).spread(8) for at in (0, 2)])
-            return [words >> vector([const(3 * lane - 16 * (lane // 8), U32) for lane in range(16)]) & 7]
         [word] = _load_words(memory, offset, 3, 1)
         found = [word >> ((column & 7) + index).to(U32) * 3 & 7 for index in range(count)]
         return found if self.machine.threads else [vector(found)]
@@ -226,6 +225,24 @@ class Row:
         else:
             low, high = (shuffle(first, first, range(at, at + slot.run)) for at in (0, slot.run))
             self.code.store(memory, offset, (low | high << 4).to(U8))
+
+    def store_shared(
+        self, slots: Sequence[Slot], column: Expr, span: int, stored: Mapping[str, Expr]
+    ) -> None:
+        """A field that several spans share is stored by the first."""
+        for slot in slots:
+            if slot.per == span:
+                self.store(slot, column, stored[slot.name])
+            else:
+                with self.code.when(self.is_first(slot, column)):
+                    self.store(slot, column, stored[slot.name])
+
+    def store_codes(self, slots: Sequence[Slot], column: Expr, codes: Sequence[Expr]) -> None:
+        """Each slot takes its share of the bits, from the lowest."""
+        for slot in slots:
+            mask = (1 << slot.dtype.bits) - 1
+            self.store_each(slot, column, [each & mask for each in codes] if len(slots) > 1 else codes)
+            codes = [each >> slot.dtype.bits for each in codes]
 
     def _store_words(
         self, memory: Memory, offset: Expr, words: list[Expr], nbytes: int, alignment: int
