@@ -27,12 +27,12 @@ def or_epsilon(scale: Expr, maths: Maths) -> Expr:
 
 def _fit_fp8(g: Group) -> Fitted:
     scale = or_epsilon(g.maths.rounded(g.maths.divide(g.peak, 448)), g.maths)
-    return Fitted({"scale": scale}, [scale])
+    return Fitted({"scale": scale}, g.maths.model_divisor(scale))
 
 
-def _fp8_code(maths: Maths, w: Expr, scale: Expr) -> Expr:
+def _fp8_code(maths: Maths, w: Expr, *divisor: Expr) -> Expr:
     # Adding 0 takes the sign from a zero.
-    return maths.float_code(maths.quotient(w, scale) + 0.0, E4M3)
+    return maths.float_code(maths.quotient(w, *divisor) + 0.0, E4M3)
 
 
 def _fit_deepseek(g: Group) -> Fitted:

@@ -127,12 +127,16 @@ def _fit_ct(g: Group, *, is_symmetric: bool) -> Fitted:
         zero = maths.nearest(maths.rounded(-8.0 - steps), -8, 7).to(F32)
         zero = select(low.equals(0.0) & scale.equals(0.0), 0.0, zero)
     scale = or_epsilon(scale, maths)
-    return Fitted({"scale": scale, "zero": zero + 8.0}, [scale] if is_symmetric else [scale, zero])
+    divisor = maths.model_divisor(scale)
+    return Fitted({"scale": scale, "zero": zero + 8.0}, divisor if is_symmetric else [zero, *divisor])
 
 
-def _ct_code(maths: Maths, w: Expr, scale: Expr, zero: Expr | None = None) -> Expr:
-    steps = maths.quotient(w, scale)
-    return maths.nearest(steps if zero is None else maths.rounded(steps + zero), -8, 7) + 8
+def _ct_code(maths: Maths, w: Expr, *divisor: Expr) -> Expr:
+    return maths.nearest(maths.quotient(w, *divisor), -8, 7) + 8
+
+
+def _ct_shifted_code(maths: Maths, w: Expr, zero: Expr, *divisor: Expr) -> Expr:
+    return maths.nearest(maths.rounded(maths.quotient(w, *divisor) + zero), -8, 7) + 8
 
 
 def _mlx(width: int) -> Scheme:
@@ -224,7 +228,7 @@ _CT_INT4 = Scheme(
         Tensor(SHAPE, container=DTYPES["int64"], shape=lambda layer: (2,)),
     ],
     groups=(128,), rounding=Rounding(partial(_fit_ct, is_symmetric=True), _ct_code),
-    asymmetric=Rounding(partial(_fit_ct, is_symmetric=False), _ct_code, Statistic.RANGE),
+    asymmetric=Rounding(partial(_fit_ct, is_symmetric=False), _ct_shifted_code, Statistic.RANGE),
     method=COMPRESSED, settings={"format": "pack-quantized", "type": "int", "num_bits": 4, "strategy": "group"},
     **_with_zero_points(),
 )  # fmt: skip

@@ -33,14 +33,9 @@ class Decode(NamedTuple):
             nbytes >= _STREAMED_BYTES and dst_alignment >= 64 and self.part >= 16 and self.dst.dtype.bits < 64
         )
         machine = Machine.of(target, streams=streams)
-        # A thread stores one word, beside its neighbour's. A CPU unrolls whole records, whose offsets are constants.
-        span = (
-            min(self.part, 8)
-            if machine.threads
-            else math.gcd(extents.k, 256)
-            if self.part >= 16
-            else self.part
-        )
+        # A thread stores one word, beside its neighbour's. A CPU unrolls records, so that their offsets are constants.
+        unrolled = math.gcd(extents.k, 256) if self.part >= 16 else self.part
+        span = min(self.part, 8) if machine.threads else unrolled
         return span_schedule(self, extents, machine, span, _TURNS)
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
@@ -76,6 +71,7 @@ class Decode(NamedTuple):
                 values = []
 
     def _look_up(self, reader: Reader, maths: Maths, start: Expr, span: int) -> None:
+        """A group has only 16 values, so each is scaled and rounded once."""
         row, parts = reader.row, reader.terms_of_parts(start, span, self.part)
         tables = [maths.cast(self._value(maths, terms, reader.every_level()), maths.dtype) for terms in parts]
         for offset in range(0, span, LOOKED_UP):

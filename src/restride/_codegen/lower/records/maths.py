@@ -51,14 +51,19 @@ class Maths(NamedTuple):
             return ((magnitude + ruler - ruler).view(U32) | value.view(U32) & _SIGN).view(F32)
         return self.number(self.stored(value, dtype), dtype)
 
-    def quotient(self, value: Expr, scale: Expr) -> Expr:
-        """Of two numbers of the model's type, rounded to it. Where it can, it multiplies by the scale's inverse."""
-        if self.dtype == BFLOAT16:
-            # No quotient of 8 bits by 8 bits comes near a tie, so the product's last bits do not matter.
-            boost = select(scale < 2.0**-64, const(2.0**64, F32), 1.0)
-            product = value * boost * self.divide(1, scale * boost)
-            return (product.view(U32) + 0x7FFF & 0xFFFF0000).view(F32)
-        return self.rounded(self.steps(value, *self.divisor(scale, self.dtype)))
+    def model_divisor(self, scale: Expr) -> list[Expr]:
+        """What `quotient` needs to know of a scale."""
+        if self.dtype != BFLOAT16:
+            return self.divisor(scale, self.dtype)
+        boost = select(scale < 2.0**-64, const(2.0**64, F32), 1.0)
+        return [boost, self.divide(1, scale * boost)]
+
+    def quotient(self, value: Expr, *divisor: Expr) -> Expr:
+        """Of two numbers of the model's type, rounded to it."""
+        if self.dtype != BFLOAT16:
+            return self.rounded(self.steps(value, *divisor))
+        # No quotient of 8 bits by 8 bits comes near a tie, so a product's last bits do not matter.
+        return (functools.reduce(operator.mul, divisor, value).view(U32) + 0x7FFF & 0xFFFF0000).view(F32)
 
     def divisor(self, step: Expr, dtype: DType = FLOAT32) -> list[Expr]:
         """What `steps` needs to know of a group's step, which is a number of that dtype, and below 2**126.
