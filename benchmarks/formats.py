@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import restride as rs
+from benchmarks import integer_libraries
 from benchmarks.benches import BENCHES
 from benchmarks.devices import check
 from benchmarks.streams.method import beside_copy
@@ -19,8 +20,7 @@ from tests.weights import formats, oracles
 from tests.weights.reference import gptq_words
 
 SHAPE = (11008, 4096)
-DTYPES = ("bfloat16", "float16")
-_ON_THE_CPU_ONLY = ("mlx", "q", "iq", "mxfp4_gguf", "nvfp4_gguf")
+_ON_THE_CPU_ONLY = ("mlx", "q", "iq", "mxfp4_gguf", "nvfp4_gguf", "matmulnbits")
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
@@ -31,6 +31,12 @@ def _weight(dtype):
 
 def _check_values(result, expected):
     assert np.array_equal(result, expected), "restride gave a wrong result"
+
+
+def _check_near(name, tensors, scheme, w):
+    sample = np.float32(w[-64:])
+    error = np.linalg.norm(rs.weights.dequantize(tensors, scheme, k=w.shape[1])[-64:] - sample)
+    assert error < 0.15 * np.linalg.norm(sample), f"{name} gave a wrong result"
 
 
 class _Rows:
@@ -56,9 +62,8 @@ class _Rows:
         return None, None
 
     def _quantiser(self, name, w):
-        return self._library(
-            name, lambda: partial(oracles.QUANTISERS[name], oracles.as_torch(w).to(self._device))
-        )
+        prepare = integer_libraries.QUANTISERS.get(name) or partial(partial, oracles.QUANTISERS[name])
+        return self._library(name, lambda: prepare(oracles.as_torch(w).to(self._device)))
 
     def _timed(self, call, arrays, library):
         seconds = beside_copy(self._bench, call, sum(each.nbytes for each in arrays))
@@ -66,7 +71,13 @@ class _Rows:
 
     def _reading(self, scheme, tensors, expected, library=None):
         on_device = {key: each if key == _STATE else self._put(each) for key, each in tensors.items()}
-        call = partial(rs.weights.dequantize, on_device, scheme, dtype=expected.dtype)
+        call = partial(
+            rs.weights.dequantize,
+            on_device,
+            scheme,
+            dtype=expected.dtype,
+            k=expected.shape[1] if scheme == "matmulnbits" else None,
+        )
         _check_values(self._get(call()), expected)
         return self._timed(call, [expected, *tensors.values()], library)
 
@@ -74,12 +85,15 @@ class _Rows:
         scheme = name.split()[0]
         call = partial(rs.weights.quantize, self._put(w), scheme, symmetric=name == scheme)
         tensors = {key: self._get(each) for key, each in call().items()}
-        sample = np.float32(w[-64:])
-        error = np.linalg.norm(rs.weights.dequantize(tensors, scheme)[-64:] - sample)
-        assert error < 0.15 * np.linalg.norm(sample), "restride gave a wrong result"
+        _check_near("restride", tensors, scheme, w)
         library, theirs = self._quantiser(name, w)
-        for key, values in theirs[0].items() if theirs and self._device == "cpu" else ():
-            check("restride", tensors[key], oracles.as_numpy(values))
+        if theirs and name in integer_libraries.QUANTISERS:
+            _check_near(
+                "the library", {key: oracles.as_numpy(each) for key, each in theirs.items()}, scheme, w
+            )
+        elif theirs and self._device == "cpu":
+            for key, values in theirs[0].items():
+                check("restride", tensors[key], oracles.as_numpy(values))
         return self._timed(call, [w, *tensors.values()], library)
 
     def dequantize(self, name, w):
@@ -90,6 +104,22 @@ class _Rows:
         if library and self._device == "cpu":
             _check_values(expected, library().float().numpy().astype(w.dtype))
         return self._reading(scheme, tensors, expected, library)
+
+    def _reading_integers(self, scheme, tensors, expected):
+        def prepare():
+            theirs = {key: oracles.as_torch(each).to(self._device) for key, each in tensors.items()}
+            return integer_libraries.READERS[scheme](theirs)
+
+        library, values = self._library(scheme, prepare)
+        if library:
+            _check_values(oracles.as_numpy(values), expected)
+        return self._reading(scheme, tensors, expected, library)
+
+    def integers(self, scheme, w):
+        tensors = rs.weights.quantize(w, scheme)
+        return self._reading_integers(
+            scheme, tensors, rs.weights.dequantize(tensors, scheme, dtype=w.dtype, k=w.shape[1])
+        )
 
     def records(self, scheme, w):
         """Those that ggml wrote, over and over."""
@@ -121,7 +151,7 @@ class _Rows:
             "scales": np.full((k // 128, n), 1 / 64, np.float16),
         }
         values = ((codes - zeros.repeat(128, 1)) / 64).astype(w.dtype)
-        return self._reading("gptq_v2", tensors, np.resize(values, w.shape))
+        return self._reading_integers("gptq_v2", tensors, np.resize(values, w.shape))
 
 
 def rows(device, is_wanted, with_libraries):
@@ -135,9 +165,14 @@ def rows(device, is_wanted, with_libraries):
             )
             for case in formats.READ_ONLY
         },
+    }
+    # Their scales are float16. They come last, since GPTQModel patches transformers.
+    integer_jobs = {
+        **{f"quantize {name}": partial(measures.quantize, name) for name in integer_libraries.QUANTISERS},
+        **{f"dequantize {name}": partial(measures.integers, name) for name in integer_libraries.READERS},
         **{f"dequantize gptq {bits}-bit": partial(measures.gptq, bits) for bits in (2, 3, 8)},
     }
-    for dtype in DTYPES:
-        for job, measure in jobs.items():
+    for dtype, listed in (("bfloat16", jobs), ("float16", jobs | integer_jobs)):
+        for job, measure in listed.items():
             if is_wanted(name := f"{job}, {dtype}"):
                 yield name, measure(_weight(dtype))
