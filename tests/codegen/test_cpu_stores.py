@@ -193,7 +193,8 @@ def test_an_out_with_narrow_gaps_is_not_streamed():
 
 def test_a_broadcast_column_is_spread_without_being_split():
     x = np.broadcast_to(counting(90, 1, dtype="uint8"), (90, 700))
-    plan = rs.plan(x, "HW", "HW")
+    with schedules("large"):
+        plan = rs.plan(x, "HW", "HW")
     oracle.assert_same(plan(x), x.copy())
     assert "merge 1 rows" in plan.explain()
     assert "split" not in plan.explain()

@@ -1,5 +1,7 @@
 """The one large block that is kept for the next result is never one that is still in use."""
 
+import weakref
+
 import numpy as np
 
 import restride as rs
@@ -15,6 +17,15 @@ def test_a_freed_result_lends_its_memory_to_the_next():
     address = transposed(1).ctypes.data
     elsewhere = np.ones(SHAPE, np.float32)
     assert transposed(2).ctypes.data == address != elsewhere.ctypes.data
+
+
+def test_a_large_temporary_leaves_that_memory_to_the_result():
+    """These weights are strided, so they are first copied."""
+    blocks = np.zeros((4096, 2 * 34 * 128), np.uint8)[:, ::2]
+    first = rs.weights.dequantize({"blocks": blocks}, "q8_0")
+    memory = weakref.ref(first.base.base._memory)
+    del first
+    assert np.shares_memory(rs.weights.dequantize({"blocks": blocks}, "q8_0"), memory())
 
 
 def test_a_view_keeps_its_memory():

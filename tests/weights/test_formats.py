@@ -35,6 +35,12 @@ def check_reads(backend, case):
     np.testing.assert_array_equal(backend.get(result), values_of(case), strict=True)
 
 
+def check_rounds_once(cpu, case, dtype):
+    """A CPU looks these up in a table of each group's values."""
+    result = dequantize(guarded(cpu, tensors_of(case)), scheme_of(case), dtype=dtype)
+    np.testing.assert_array_equal(result, values_of(case).astype(result.dtype))
+
+
 def check_writes(backend, case):
     result = quantize(Placed(backend, input_of(case)).array, scheme_of(case), **options_of(case))
     assert_tensors(result, tensors_of(case), backend.get)
@@ -44,6 +50,11 @@ def check_writes(backend, case):
 @pytest.mark.parametrize("case", CASES)
 def test_values_are_the_librarys(device, case):
     check_reads(device, case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_narrow_values_are_the_librarys_rounded_once(cpu, case):
+    check_rounds_once(cpu, case, "bfloat16")
 
 
 @pytest.mark.sanitizer
@@ -58,6 +69,7 @@ def test_as_built_for_older_x86(cpu, processor):
     with older_x86(processor):
         for case in CASES:
             check_reads(cpu, case)
+            check_rounds_once(cpu, case, "float16")
         for case in WRITTEN:
             check_writes(cpu, case)
 
@@ -216,6 +228,7 @@ def test_gptq_of_other_bit_widths(backend, scheme, bits):
     for order in (layer.g_idx, rng.permutation(layer.g_idx)):
         result = dequantize(on(backend, tensors | {"g_idx": order}), scheme)
         oracle.assert_same(backend.get(result), layer.dense(order).astype("f4"))
+    oracle.assert_same(dequantize(tensors, scheme, dtype="float16"), layer.dense(layer.g_idx).astype("f2"))
 
 
 def test_3_bit_zero_points_in_a_stack_and_in_doubt():

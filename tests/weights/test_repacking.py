@@ -133,6 +133,20 @@ def test_what_would_be_lost(src, options, dst, message):
         repack(layer_in(src, **options), src, dst)
 
 
+def test_only_the_codes_that_occur_must_keep_their_values(backend):
+    """The bias, -8 x scale, is exact, and so is its sum with code 8 x scale. That with code 9 x scale is rounded."""
+    tensors = {
+        "weight_packed": np.full((1, 4), 0x88888888, np.uint32).view(np.int32),
+        "weight_scale": np.float32([[1 + 2**-23]]),
+        "weight_shape": np.int64([1, 32]),
+    }
+    result = repack(on(backend, tensors), "ct_int4", "mlx4")
+    assert not backend.get(dequantize(result, "mlx4")).any()
+    tensors["weight_packed"][0, 3] |= 1
+    with pytest.raises(rs.ArgumentError, match="would round"):
+        repack(on(backend, tensors), "ct_int4", "mlx4")
+
+
 def test_nvfp4_goes_to_gguf_only_in_whole_records():
     with pytest.raises(rs.ArgumentError, match="K = 48, but nvfp4_gguf needs a multiple of 64"):
         repack(quantize(weight(k=48), "nvfp4_modelopt"), "nvfp4_modelopt", "nvfp4_gguf")

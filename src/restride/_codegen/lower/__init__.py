@@ -12,7 +12,14 @@ from restride._base.setting_up import setting_up
 from restride._codegen.lower.cpu.open_schedule import open_schedule
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
 from restride._codegen.lower.gather import gather_schedule
-from restride._codegen.lower.schedule import TABLES, KernelKey, NeedsExactSizesError, Schedule, SweepWork
+from restride._codegen.lower.schedule import (
+    MEMMOVE,
+    TABLES,
+    KernelKey,
+    NeedsExactSizesError,
+    Schedule,
+    SweepWork,
+)
 from restride._codegen.lower.surfaces import WORD_BYTES, Channel, Image, Surfaces
 from restride._codegen.lower.teams import can_store_codes, team_schedule
 from restride._codegen.target import CpuTarget, Target
@@ -22,7 +29,7 @@ from restride._describe.work import ListWork, Work
 from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
-    "TABLES",
+    "MEMMOVE", "TABLES",
     "WORD_BYTES", "Channel", "CpuKnobs", "Image", "KernelKey", "NeedsExactSizesError",
     "Schedule", "Surfaces", "can_store_codes", "lower", "with_fill_bounds",
 ]  # fmt: skip

@@ -12,7 +12,8 @@ from restride._describe.work import Work
 if TYPE_CHECKING:
     from restride._codegen.lower.records.sweep import Extents, Sweep
 
-TABLES = "tables_address"
+TABLES, MEMMOVE = "tables_address", "memmove_address"
+"""Arguments that the CPU's runtime adds."""
 
 
 class NeedsExactSizesError(Exception):

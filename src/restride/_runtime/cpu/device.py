@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import struct
 from functools import lru_cache
@@ -9,19 +10,20 @@ from functools import lru_cache
 from restride._base.replay import defer
 from restride._base.symbols import larger, smaller
 from restride._codegen.ir import Op
-from restride._codegen.lower import TABLES
+from restride._codegen.lower import MEMMOVE, TABLES
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.render.llvm import render_llvm
 from restride._codegen.target import CORTEX, EMERALD_RAPIDS, ZEN, CpuTarget
 from restride._runtime.cpu import jit
 from restride._runtime.cpu.threads import MAX_THREADS, allowed_threads, shared_pool
-from restride._runtime.host import address_of_bytes
+from restride._runtime.host import address_of_bytes, address_of_function
 from restride._runtime.launch import Binary, Launch, Memories, Values
 
 _BYTES_PER_THREAD = 192 << 10
 """Below this share of bytes read and written, waking another thread costs more than it saves."""
 _LONG_CHUNK_BYTES = 2 << 20
 """Within a chunk, tiles prefetch for one another and hand on the lines that they share."""
+_MEMMOVE = address_of_function(ctypes.memmove)
 _HEADER = struct.Struct("3q")
 _SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
 """On these Xeons a core's streaming stores reach little more than half the speed of its loads."""
@@ -71,7 +73,7 @@ def job_for(binary: Binary, schedule: Schedule, traffic: int) -> tuple[int, byte
     threads = smaller(smaller(schedule.max_threads or MAX_THREADS, units), traffic // _BYTES_PER_THREAD)
     long_chunk = larger(1, units * _LONG_CHUNK_BYTES // larger(traffic, 1))
     header = defer(_HEADER.pack, binary.function.addresses[binary.kernel.name], units, long_chunk)
-    arguments = {**schedule.arguments, TABLES: address_of_bytes(schedule.tables)}
+    arguments = {**schedule.arguments, TABLES: address_of_bytes(schedule.tables), MEMMOVE: _MEMMOVE}
     return threads, defer(operator.add, header, binary.kernel.arguments.pack_wrapped(arguments))
 
 

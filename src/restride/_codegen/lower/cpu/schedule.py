@@ -19,6 +19,7 @@ from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.merge import Merging
 from restride._codegen.lower.cpu.open_schedule import structure_schedule
+from restride._codegen.lower.cpu.runs import run_schedule
 from restride._codegen.lower.cpu.scratch import (
     ROW_MEMORY_BYTES,
     SCRATCH_BYTES,
@@ -69,9 +70,12 @@ class _Group(NamedTuple):
 def cpu_schedule(
     work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs(), dst_alignment: int = 1
 ) -> Schedule:
+    nest, rule = widened(_forwards(in_rows(work).nest, work.rule), work.rule)
+    # All knobs but one are those of tiles.
+    if replace(knobs, max_threads=0) == CpuKnobs() and (runs := run_schedule(nest, rule, target)):
+        return replace(runs, max_threads=knobs.max_threads or runs.max_threads)
     knobs = knobs.on(target)
     target = target._replace(vector_bytes=knobs.vector_bytes)
-    nest, rule = widened(_forwards(in_rows(work).nest, work.rule), work.rule)
     tiles = ranked_tiles(nest, rule, knobs, target, dst_alignment)
     tried = (
         _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles

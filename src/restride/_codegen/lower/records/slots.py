@@ -192,7 +192,7 @@ class Row:
         # A lane gets the bytes from its field's first on, since 3 bits may cross into the next.
         picks = (min(byte + at, nbytes - 1) for byte, _ in places for at in range(lane.size))
         shifts = vector([const(bit ^ flip, lane) for _, bit in places])
-        if count < 8 or count < slot.run * 8 // bits:
+        if count < slot.run * 8 // bits:
             shifts += first_bit.to(lane)
         return [shuffle(loaded, loaded, picks).view(lane) >> shifts & mask]
 
