@@ -25,6 +25,8 @@ _MAX_BINDERS = 64
 """For one kind of call. Shapes that none of them takes get programs of their own."""
 _PATIENCE_ON_CPU, _PATIENCE_ON_GPU = 1 << 30, 1 << 35
 """The bytes that pass in some tens of milliseconds."""
+_SMALL_BYTES, _SLOWNESS_OF_SMALL = 64 << 10, 16
+"""The CPU's open kernel for small work may go an element at a time."""
 
 
 class _Kind:
@@ -124,4 +126,7 @@ def _patience(program: Program) -> int:
     setting = program.setting
     if setting.has_stored_tuning:
         return 0
-    return (_PATIENCE_ON_GPU if setting.gpu else _PATIENCE_ON_CPU) // (program.traffic + 1)
+    if setting.gpu:
+        return _PATIENCE_ON_GPU // (program.traffic + 1)
+    slowness = _SLOWNESS_OF_SMALL if program.traffic < _SMALL_BYTES else 1
+    return _PATIENCE_ON_CPU // (slowness * program.traffic + 1)

@@ -19,7 +19,7 @@ from restride._plan.mapped_files import shifts_into_one_file
 from restride._plan.program import Program
 from restride._runtime.arrays import Library, View, line_offset, numpy_arrays
 from restride._runtime.cpu.device import whole_job
-from restride._runtime.cpu.threads import OtherArraysError, shared_pool
+from restride._runtime.cpu.threads import shared_pool
 from restride._runtime.launch import Launch, Location, Memories, Values
 
 Shortcut = Callable[[Any, Any], Any]
@@ -90,13 +90,11 @@ def _numpy(
         if not empty:
             if type(out) is not np.ndarray or out.dtype != out_dtype:
                 return None
-            if out.base is not None and x.base is not None and shifts_into_one_file(x, out):
+            # Most views are of an array that owns its memory, and so of no file.
+            owner = out.base.base if type(out.base) is np.ndarray else out.base
+            if owner is not None and shifts_into_one_file(x, out):
                 return None
-        try:
-            run(x, result := empty() if empty else out)
-        except OtherArraysError:
-            return None
-        return result
+        return result if run(x, result := empty() if empty else out) else None
 
     # The job holds bare addresses of these.
     shortcut.__dict__["owners"] = launch, operands

@@ -56,6 +56,22 @@ def render_llvm(kernels: Sequence[Kernel], *, x86: bool) -> str:
     return "\n".join([*functions, *sorted(declarations), "!0 = !{i32 1}", ""])
 
 
+def render_entry(name: str, kernel: Kernel, parameters: int, fields: int) -> str:
+    """A function of up to three integers, for a caller that wants a result.
+
+    Kernels return nothing and have no stack, so it lends one as `scratch`, and returns the first 64-bit field of that.
+    """
+    given = [f"i64 %{each}" for each in PARAMETERS[:parameters]]
+    return f"""define i64 @{name}({", ".join(given)}) nounwind {{
+  %fields = alloca i64, i32 {fields}
+  %stack = ptrtoint i64* %fields to i64
+  call void @{kernel.name}({", ".join([*given, *["i64 0"] * (3 - parameters)])}, i64 %stack, i64 0, i64 0)
+  %result = load i64, i64* %fields
+  ret i64 %result
+}}
+"""
+
+
 def _spell(type_: Type, scalar: str = "") -> str:
     scalar = scalar or (
         {32: "float", 64: "double"}[type_.bits] if type_.kind == "float" else f"i{type_.bits}"

@@ -32,7 +32,7 @@ from restride._codegen.ir import (
     parameter,
 )
 from restride._codegen.lower import WORD_BYTES
-from restride._codegen.render.llvm import render_llvm
+from restride._codegen.render.llvm import render_entry, render_llvm
 from restride._describe.nest import DST, SRC
 from restride._interop.xla.frames import Api, Attributes, Buffer, Buffers, Frame, Scalar, StreamRequest
 from restride._plan import Prepared, host_bytes
@@ -48,17 +48,6 @@ _SRC_BITS, _DST_BITS = WORD_BYTES - 1, 2 * LINE_BYTES - 1
 
 Python = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(Frame), ctypes.c_int64, ctypes.c_size_t)
 """Takes the frame, the call's number and the stream. It returns an error, or None."""
-
-# Kernels return nothing and have no stack, so this lends them one, and returns its first field.
-_ENTRY = """
-define i64 @handle(i64 %frame) nounwind {{
-  %fields = alloca i64, i32 {fields}
-  %stack = ptrtoint i64* %fields to i64
-  call void @dispatch(i64 %frame, i64 0, i64 0, i64 %stack, i64 0, i64 0)
-  %error = load i64, i64* %fields
-  ret i64 %error
-}}
-"""
 
 
 class _Shortcut(NamedTuple):
@@ -94,7 +83,8 @@ class Handler:
         self._free = _fields(*(each.value or 0 for each in self._scratches))
 
         processor = jit.host_processor()
-        source = render_llvm([self._dispatch()], x86=processor.is_x86) + _ENTRY.format(fields=_STACK_FIELDS)
+        source = render_llvm([dispatch := self._dispatch()], x86=processor.is_x86)
+        source += render_entry("handle", dispatch, 1, _STACK_FIELDS)
         self._code = jit.load(jit.to_object(source, processor), ["handle"])
         self.function = ctypes.c_void_p(self._code.addresses["handle"])
         # XLA may call it until the process is gone, so it must outlive the interpreter's clean-up.

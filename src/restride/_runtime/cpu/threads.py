@@ -8,24 +8,40 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
+
+import numpy as np
 
 from restride._base.errors import ArgumentError
 from restride._codegen.lower.cpu import pool
 from restride._codegen.lower.cpu.array_calls import Guard, build_run_on_arrays
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES
-from restride._codegen.render.llvm import PARAMETERS, render_llvm
+from restride._codegen.render.llvm import PARAMETERS, render_entry, render_llvm
 from restride._runtime.cpu import jit
 from restride._runtime.host import DATA_FIELD, LINE_BYTES, address_of, address_of_function, aligned_bytes
 
 MAX_THREADS = 256
 _ALL_CORES = set(range(getattr(os, "process_cpu_count", os.cpu_count)() or 1))
 
+_affinity: Callable[[], set[int]] = (
+    partial(os.sched_getaffinity, 0) if hasattr(os, "sched_getaffinity") else lambda: _ALL_CORES
+)
+
 _Function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(PARAMETERS))
 """ctypes releases the GIL around such a call."""
-_ArrayFunction = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
-"""Each argument takes time, so the number of helpers is passed only if there may be any."""
+_METH_FASTCALL = 0x80
+
+
+class _MethodDef(ctypes.Structure):
+    """Python's own, which is part of its stable ABI."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
 
 _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(
@@ -52,40 +68,38 @@ def _threads_for(cores: int, ours: bytes | None, openmps: bytes | None) -> int:
     return min(int(asked) or cores, cores) if asked.isdecimal() else cores
 
 
-def _affinity() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else _ALL_CORES
-
-
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-class OtherArraysError(Exception):
-    """A job was given arrays that it was not made for, and has left them alone."""
+_new_builtin = _python_api(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
 
 
 def new_scratch() -> ctypes.c_void_p:
     """The pointer owns the memory. So a call in progress keeps it, even once Python has cleared its thread away."""
     memory = aligned_bytes(pool.SCRATCH_HEADER_BYTES + SCRATCH_BYTES)
     pointer = ctypes.c_void_p(address_of(memory) + pool.SCRATCH_HEADER_BYTES)
-    pointer.__dict__["memory"] = memory
+    pointer.__dict__["memory"] = memory[pool.SCRATCH_HEADER_BYTES :]
     return pointer
 
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.address = new_scratch()
+        self.memory = self.address.__dict__["memory"]
 
 
 class Pool:
     def __init__(self) -> None:
         processor = jit.host_processor()
-        source = render_llvm(
-            [pool.build_run(), build_run_on_arrays(DATA_FIELD), pool.build_work()], x86=processor.is_x86
-        )
-        self._library = jit.load(jit.cached_object(source, processor), ["run", "run_on_arrays", "work"])
+        on_arrays = build_run_on_arrays(DATA_FIELD)
+        source = render_llvm([pool.build_run(), on_arrays, pool.build_work()], x86=processor.is_x86)
+        source += render_entry("builtin", on_arrays, 3, 1)
+        self._library = jit.load(jit.cached_object(source, processor), ["run", "builtin", "work"])
         self._run = _Function(self._library.addresses["run"])
-        self._run_on_arrays = _ArrayFunction(self._library.addresses["run_on_arrays"])
+        self._method = _MethodDef(b"run", self._library.addresses["builtin"], _METH_FASTCALL)
         self._words = aligned_bytes(pool.WORKERS + MAX_THREADS * pool.WORKER_BYTES).view("uint64")
         self._address = address_of(self._words)
         self._scratch = _Scratch()
@@ -106,8 +120,8 @@ class Pool:
         layouts: Sequence[tuple[Sequence[int], Sequence[int]]],
         overlapping: range,
         into_line: int | None,
-    ) -> Callable[[Any, Any], None]:
-        """A job as a function of two NumPy arrays, which must have these shapes and strides."""
+    ) -> Callable[[Any, Any], bool]:
+        """A job as a function of two NumPy arrays. It says whether they had these shapes and strides, and so it ran."""
         guard = Guard(
             src_rank=len(layouts[0][0]),
             dst_rank=len(layouts[1][0]),
@@ -115,24 +129,19 @@ class Pool:
             overlaps_before=overlapping.stop,
             line_mask=0 if into_line is None else 2 * LINE_BYTES - 1,
             line_offset=into_line or 0,
-            pool=self._address if useful_threads > 1 else 0,
+            pool=self._address,
             run=self._library.addresses["run"],
             release_gil=address_of_function(ctypes.pythonapi.PyEval_SaveThread),
             take_gil=address_of_function(ctypes.pythonapi.PyEval_RestoreThread),
-            raise_error=address_of_function(ctypes.pythonapi.PyErr_SetNone),
-            error=id(OtherArraysError),
+            read_integer=address_of_function(ctypes.pythonapi.PyLong_AsLongLong),
+            make_bool=address_of_function(ctypes.pythonapi.PyBool_FromLong),
         )
         numbers = [*guard, *(number for shape, strides in layouts for number in (*shape, *strides))]
-        block, run, scratch = (
-            struct.pack(f"{len(numbers)}q", *numbers) + job,
-            self._run_on_arrays,
-            self._scratch,
-        )
+        block = np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers) + job, np.uint8)
+        run, scratch = _new_builtin(ctypes.addressof(self._method), block, None), self._scratch
         if useful_threads > 1:
-            return lambda x, out: run(
-                block, x, out, scratch.address, ctypes.c_int64(self._ready_workers(useful_threads))
-            )
-        return lambda x, out: run(block, x, out, scratch.address)
+            return lambda x, out: run(x, out, scratch.memory, self._ready_workers(useful_threads))
+        return lambda x, out: run(x, out, scratch.memory, 0)
 
     def for_compiled_callers(self, useful_threads: int) -> tuple[int, int, int]:
         """The address of the compiled `run`, and its last two arguments."""
@@ -154,15 +163,16 @@ class Pool:
         """Have workers ready for a job, and say how many it may use."""
         cores = _affinity()
         wanted = min(useful_threads, allowed_threads(cores)) - 1
-        if self._workers < wanted or self._cores != cores:
-            with self._starting, contextlib.suppress(OSError):
-                if self._cores != cores and all(ids := self.thread_ids()):
-                    self._cores = cores
-                    for thread in ids:
-                        os.sched_setaffinity(thread, cores)
-                # If the system gives no more threads, those that there are do the work.
-                while self._workers < wanted and self._start_worker():
-                    self._workers += 1
+        if self._workers >= wanted and self._cores == cores:
+            return wanted
+        with self._starting, contextlib.suppress(OSError):
+            if self._cores != cores and all(ids := self.thread_ids()):
+                self._cores = cores
+                for thread in ids:
+                    os.sched_setaffinity(thread, cores)
+            # If the system gives no more threads, those that there are do the work.
+            while self._workers < wanted and self._start_worker():
+                self._workers += 1
         return min(wanted, self._workers)
 
     def thread_ids(self) -> list[int]:

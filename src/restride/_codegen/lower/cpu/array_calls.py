@@ -1,7 +1,7 @@
 """A job as a call on two NumPy arrays. Comparing their shapes in Python would take longer than a small job does.
 
-The call starts with the GIL held. It is passed a `Guard`, which is followed by the extents and the strides of each
-array, and then by the pool's job.
+So would ctypes, so this is the body of a built-in function, which starts with the GIL held. That is bound to an array
+of bytes: a `Guard`, the extents and the strides of each array, and then the pool's job.
 """
 
 from __future__ import annotations
@@ -28,19 +28,19 @@ class Guard(NamedTuple):
     line_offset: int
     """The bits of the destination's address that the kernel counts on, and their values."""
     pool: int
-    """0 for a job that needs no helpers."""
     run: int
     release_gil: int
     take_gil: int
-    raise_error: int
-    error: int
-    """For arrays that are not as expected, and which are then left alone."""
+    read_integer: int
+    make_bool: int
 
 
 def build_run_on_arrays(header_bytes: int) -> Kernel:
-    """run_on_arrays(guard, x, out, scratch, helpers)"""
+    """run(x, out, scratch, helpers) is False for arrays that are not as expected, and leaves them alone."""
     code = Builder()
-    start, x, out, scratch, helpers = map(parameter, ("arguments", "src", "dst", "scratch", "first"))
+    bound, given, result = map(parameter, ("arguments", "src", "scratch"))
+    x, out, scratch, helpers = (Memory.at(given).load(8 * index, I64) for index in range(4))
+    start = code.let(Memory.at(bound + header_bytes).load(_DATA, I64))
     guard = SimpleNamespace(
         **{name: code.let(Memory.at(start).load(8 * index, I64)) for index, name in enumerate(Guard._fields)}
     )
@@ -61,10 +61,10 @@ def build_run_on_arrays(header_bytes: int) -> Kernel:
                 code.set(matches, code.get(matches) & found.equals(Memory.at(expected).load(at, I64)))
             expected = code.let(expected + rank * 8)
     with code.when(code.get(matches)):
+        count = code.let(intrinsic(Op.CALL, I64, guard.read_integer, helpers))
+        memory = code.let(Memory.at(scratch + header_bytes).load(_DATA, I64))
         thread = code.let(intrinsic(Op.CALL, I64, guard.release_gil))
-        helpers = select(guard.pool.differs(0), helpers, 0)
-        code.effect(Op.CALL, guard.run, expected, src, dst, scratch, guard.pool, helpers)
+        code.effect(Op.CALL, guard.run, expected, src, dst, memory, guard.pool, count)
         code.effect(Op.CALL, guard.take_gil, thread)
-    with code.otherwise():
-        code.effect(Op.CALL, guard.raise_error, guard.error)
+    code.store(Memory.at(result), 0, intrinsic(Op.CALL, I64, guard.make_bool, code.get(matches).to(I64)))
     return code.finish("run_on_arrays")
