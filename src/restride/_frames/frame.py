@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -256,20 +256,25 @@ class Frame:
         return f"<Frame {self.width} x {self.height} {self.pixel_format}{colour}{marked}, strides {self.strides}>"
 
 
-def add_views(frame: Frame, views: list[View], stream: object, *, is_written: bool, is_traced: bool) -> Form:
-    """One of each of its arrays, from the first plane in it."""
-    if frame._av:
-        frame._follow_av(is_written=is_written)
-    for array, view, start in frame._known:
-        # A tracer would not see the kernel. Viewing the tensor again is what refuses the call.
-        if is_traced or view.array is not array or not view.library.is_current(view):
-            view = _viewed_again(frame, array, view, stream, is_written=is_written)
-        if is_written:
-            _check_writable(array, view)
-        views.append(view._replace(address=view.address + start) if start else view)
-    if is_written and not frame._may_be_written:
-        _check_may_be_written(frame, views[-len(frame._known) :])
-    return frame._form
+def add_views(
+    frames: Iterable[Frame], views: list[View], stream: object, *, is_written: bool, is_traced: bool
+) -> list[Form]:
+    """One of each of their arrays, from the first plane in it."""
+    forms = []
+    for frame in frames:
+        if frame._av:
+            frame._follow_av(is_written=is_written)
+        for array, view, start in frame._known:
+            # A tracer would not see the kernel. Viewing the tensor again is what refuses the call.
+            if is_traced or view.array is not array or not view.library.is_current(view):
+                view = _viewed_again(frame, array, view, stream, is_written=is_written)
+            if is_written:
+                _check_writable(array, view)
+            views.append(view._replace(address=view.address + start) if start else view)
+        if is_written and not frame._may_be_written:
+            _check_may_be_written(frame, views[-len(frame._known) :])
+        forms.append(frame._form)
+    return forms
 
 
 def first_array(frame: Frame) -> Any:

@@ -55,6 +55,9 @@ def read_cuts(
     """The result's size, and a cut for each of its pictures. `frames` has the size of each frame."""
     boxes, sides = _read_boxes(crop), _read_sides(size)
     pairs = paired("crop", frames, boxes)
+    if pairs and pairs.count(pairs[0]) == len(pairs):
+        result, cut = _sized_cut(*pairs[0], sides, fit, may_cross)
+        return result, [cut] * len(pairs)
     found = {pair: _sized_cut(*pair, sides, fit, may_cross) for pair in dict.fromkeys(pairs)}
     (width, height), *others = {size for size, _ in found.values()} or [sides]
     if others or width is None or height is None:

@@ -36,27 +36,24 @@ class Frames:
         seen_as: Callable[[Form], Form] | None = None,
     ) -> None:
         is_list = isinstance(given, (list, tuple))
-        self.sources, self._are_written, self._seen_as = (
-            list(given) if is_list else [given],
-            are_written,
-            seen_as,
-        )
-        if not self.sources:
+        if is_list and not given:
             raise ArgumentError("the list of frames is empty")
+        self._are_written, self._seen_as = are_written, seen_as
+        self.sources: list[Any] = []
         self._forms: list[Form] = []
         self._views: list[View] = []
         self.stack: Stack | None = None
-        self._place_of = _place_in_memory
-        first = self.sources[0]
+        first = given[0] if is_list else given
         is_traced = isinstance(first, Frame) and is_tracked(first_array(first))
-        for index, source in enumerate(self.sources):
-            if isinstance(source, Frame):
-                self._forms.append(
-                    add_views(source, self._views, stream, is_written=are_written, is_traced=is_traced)
+        for kind, group in itertools.groupby(given if is_list else [given], type):
+            if issubclass(kind, Frame):
+                sources = list(group)
+                self._forms += add_views(
+                    sources, self._views, stream, is_written=are_written, is_traced=is_traced
                 )
-                self._place_of = place_of if maps_file(source) else self._place_of
             else:
-                self.sources[index] = self._add_array(source, stream, wants_alpha=wants_alpha)
+                sources = [self._add_array(each, stream, wants_alpha=wants_alpha) for each in group]
+            self.sources += sources
         if self.stack and is_list:
             raise ArgumentError(
                 "an array in a list must be one picture, (H, W) or (H, W, C); pass a stack alone"
@@ -81,9 +78,6 @@ class Frames:
         self._forms.append(stack.form)
         self._views.append(view)
         self.stack = self.stack if stack.length is None else stack
-        self._place_of = (
-            place_of if type(array) is not np.ndarray or array.base is not None else self._place_of
-        )
         return array
 
     @property
@@ -166,6 +160,11 @@ class Frames:
             )
 
     @lazy
+    def _place_of(self) -> Callable[[View], tuple[Hashable, int]]:
+        """Looking for files takes long, so it is left out unless a source may show one."""
+        return place_of if any(map(_may_map_file, self.sources)) else _place_in_memory
+
+    @lazy
     def _extents(self) -> list[tuple[Hashable, int, int]]:
         """The memory of each array's planes, with their lowest address and that past their highest."""
         places = map(self._place_of, self._views)
@@ -176,17 +175,24 @@ class Frames:
 
     def _may_overlap(self) -> bool:
         """Planes of one frame may well interleave, as Android's do."""
-        numbers = (number for number, form in enumerate(self._forms) for _ in form.spans)
-        ordered = sorted(
+        numbers = [number for number, form in enumerate(self._forms) for _ in form.spans]
+        ordered = [
             (hash(memory), start, stop, number)
             for (memory, start, stop), number in zip(self._extents, numbers, strict=True)
-        )
-        reached: tuple[int, int, int] = (0, 0, -1)
-        for memory, start, stop, number in ordered:
-            if memory == reached[0] and start < reached[1] and number != reached[2]:
+        ]
+        last_memory, reach, owner = 0, 0, -1
+        for memory, start, stop, number in sorted(ordered):
+            if memory == last_memory and start < reach and number != owner:
                 return True
-            reached = max(reached, (memory, stop, number)) if memory == reached[0] else (memory, stop, number)
+            if memory != last_memory or stop > reach:
+                last_memory, reach, owner = memory, stop, number
         return False
+
+
+def _may_map_file(source: Any) -> bool:
+    if isinstance(source, Frame):
+        return maps_file(source)
+    return type(source) is not np.ndarray or source.base is not None
 
 
 def _place_in_memory(view: View) -> tuple[Hashable, int]:

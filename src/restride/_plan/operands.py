@@ -47,7 +47,7 @@ from restride._runtime.arrays import ArrayType, Device, Library, View, library_o
 from restride._runtime.host import address_of_bytes, array_at
 
 _EXACT_IN_FLOAT32 = (FLOAT32, FLOAT16, BFLOAT16)
-_MAX_KEYED_VALUES = 4096
+_MAX_KEYED_VALUES, _MAX_CHECKED = 4096, 8
 
 
 class OperandKind(NamedTuple):
@@ -111,7 +111,8 @@ class Operands:
         )
         if dst and coding_of(dst).half_away and DST_SCALE in self._given:
             self.views[DST_SCALE] = host_values(_inverse_scales(self._given[DST_SCALE]))
-        self._checked: list[tuple[Conversion | None, dict[str, bytes]]] = [(None, {})]
+        self._checked: dict[int, tuple[Conversion, dict[str, bytes]]] = {}
+        """By their ids. A stream of shapes or crops may go back and forth between a few programs."""
 
     def without_arrays(self, src: Format, dst: Format) -> Operands | None:
         """What later calls can share, with a hole for each array of scales. None if such an array shapes more."""
@@ -166,7 +167,7 @@ class Operands:
 
     def values_for(self, conversion: Conversion) -> dict[str, bytes]:
         """Those on the host, checked, with the fill. To check those on a device would mean waiting for it."""
-        known, values = self._checked[0]
+        known, values = self._checked.get(id(conversion), (None, {}))
         if known is not conversion:
             views = {
                 name: view
@@ -179,7 +180,9 @@ class Operands:
             if fill is None and conversion.fills_with_zero_point and zero_point is not None:
                 fill = zero_point.item()
             values[FILL] = b"" if fill is None else dtype.encode(fill)
-            self._checked[0] = conversion, values
+            if len(self._checked) >= _MAX_CHECKED:
+                self._checked.clear()
+            self._checked[id(conversion)] = conversion, values
         return values
 
     def _check(self, conversion: Conversion, on_host: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ class PyTorch(Library):
         return ArraySpec(tuple(tensor.shape), tuple(stride * dtype.size for stride in tensor.stride()), dtype)
 
     def is_current(self, view: View) -> bool:
-        tensor, _, (shape, strides, *_), address, _ = view
+        tensor, _, (shape, strides, _, _), address, _ = view
         return bool(tensor.data_ptr() == address and tensor.shape == shape and tensor.stride() == strides)
 
     def stride_unit(self, view: View) -> int:

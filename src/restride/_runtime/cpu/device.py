@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 import struct
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from restride._base.replay import defer
 from restride._base.symbols import larger, smaller
@@ -30,6 +30,7 @@ _SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
 _NEON = frozenset([Op.DIVIDE, Op.MULTIPLY_ADD, Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF, Op.ROUND_TO_SHORT])
 
 
+@cache
 def target_of(processor: jit.Processor) -> CpuTarget:
     if not processor.is_x86:
         # These cores notice a stream of stores by themselves.
