@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 import warnings
 from functools import partial
 
@@ -61,6 +62,12 @@ def _known():
     )
 
 
+def _after_a_rest(call):
+    """PyTorch's threads spin for some milliseconds after its turn, and would take a core from the next one's."""
+    time.sleep(0.05)
+    return wall_clock(call, rounds=3)
+
+
 def _timed(x, out):
     axes = "ABCD"[: x.ndim]
     calls = {
@@ -75,7 +82,7 @@ def _timed(x, out):
             with warnings.catch_warnings(action="ignore"):
                 calls["torch"] = partial(torch.from_numpy(out).copy_, torch.from_numpy(x))
     check("restride", calls["restride"](), x.astype(out.dtype, order="C"))
-    return in_turns({name: partial(wall_clock, call, rounds=3) for name, call in calls.items()})
+    return in_turns({name: partial(_after_a_rest, call) for name, call in calls.items()})
 
 
 def rows(seeds, is_wanted):
