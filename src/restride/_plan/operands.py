@@ -12,6 +12,7 @@ import numpy as np
 
 from restride._base.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, UINT8, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.recent import Recent
 from restride._describe.conversion import CHANNELS, Conversion, OperandSpec
 from restride._describe.indexes import IndexKind
 from restride._describe.placement import ArraySpec
@@ -111,7 +112,7 @@ class Operands:
         )
         if dst and coding_of(dst).half_away and DST_SCALE in self._given:
             self.views[DST_SCALE] = host_values(_inverse_scales(self._given[DST_SCALE]))
-        self._checked: dict[int, tuple[Conversion, dict[str, bytes]]] = {}
+        self._checked: Recent[int, tuple[Conversion, dict[str, bytes]]] = Recent(_MAX_CHECKED)
         """By their ids. A stream of shapes or crops may go back and forth between a few programs."""
 
     def without_arrays(self, src: Format, dst: Format) -> Operands | None:
@@ -180,9 +181,7 @@ class Operands:
             if fill is None and conversion.fills_with_zero_point and zero_point is not None:
                 fill = zero_point.item()
             values[FILL] = b"" if fill is None else dtype.encode(fill)
-            if len(self._checked) >= _MAX_CHECKED:
-                self._checked.clear()
-            self._checked[id(conversion)] = conversion, values
+            self._checked.keep(id(conversion), (conversion, values))
         return values
 
     def _check(self, conversion: Conversion, on_host: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ class _Span(NamedTuple):
 
 
 class Writing(NamedTuple):
-    """The same for a scheme that is written."""
+    """A scheme that is written."""
 
     reading: Reading
     hold: Callable[[Terms, Fields], Mapping[str, Expr]]
