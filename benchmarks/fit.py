@@ -49,9 +49,9 @@ def _timed(trials, pass_, candidates):
 def _tiles(trials, pass_, target):
     with mock.patch.object(schedule, "ranked_tiles", wraps=tiles.ranked_tiles) as ranking:
         trials.load(pass_, {})
-    nest, rule, *_, alignment = arguments = ranking.call_args.args
+    nest, rule, *_, into_line = arguments = ranking.call_args.args
     for tile in tiles.ranked_tiles(*arguments):
-        cost = partial(tiles.tile_cost, nest, rule, is_aligned=alignment >= target.line_bytes, tile=tile)
+        cost = partial(tiles.tile_cost, nest, rule, is_aligned=into_line == 0, tile=tile)
         with mock.patch.object(schedule, "ranked_tiles", return_value=[tile]):
             yield _terms(cost, target), trials.load(pass_, {})
 

@@ -41,7 +41,9 @@ class Pass:
         else:
             lead = _NUMPY_MISALIGNMENT * case.numpy_out
             self.offsets = {SRC: src_offset + _NUMPY_MISALIGNMENT, DST: dst_offset + lead}
-            self.surfaces = Surfaces(dst_alignment=1 if self.offsets[DST] % 64 else 64)
+            self.surfaces = Surfaces(
+                dst_alignment=1 if self.offsets[DST] % 16 else 64, dst_offset=self.offsets[DST] % 64
+            )
 
 
 class Trials:

@@ -59,16 +59,78 @@ def test_random_transposes(cpu, level):
     assert any(made_lines)
 
 
-@pytest.mark.parametrize("planned", [0, 16])
-def test_a_plan_takes_an_out_that_starts_anywhere_in_a_line(cpu, planned):
-    x = counting(48, 300)
+@pytest.mark.parametrize(
+    ("height", "planned", "makes_lines"), [(48, 0, True), (48, 16, False), (96, 16, True), (96, 4, False)]
+)
+def test_a_plan_takes_an_out_that_starts_anywhere_in_a_line(cpu, height, planned, makes_lines):
+    x = counting(height, 300)
     with schedules("large"):
         plan = rs.plan(x, "HW", "WH", out=out_like(cpu, x.T, planned).array)
-        assert ("whole lines" in plan.explain()) == (planned == 0)
-        for lead in (0, 16, 32, 4, 1, 0):
+        assert ("whole lines" in plan.explain()) == makes_lines
+        for lead in (planned, planned, 0, 16, 32, 48, 80, 4, 1, 0):
             out = out_like(cpu, x.T, lead)
             plan(x, out=out.array)
             oracle.assert_same(out.read(), x.T)
+
+
+def check_rows_with_ends(cpu, seed, line_bytes=64):
+    """Whether it made whole lines. The rows are a window of a wider array, whose other elements must stay."""
+    draw = random.Random(seed)
+    given, wanted = draw.choice(DTYPES), draw.choice(DTYPES)
+    size, block = np.dtype(wanted).itemsize, draw.choice([1, 1, 2, 4])
+    per_line = line_bytes // size // block
+    pitch = per_line * draw.randint(8, 10)
+    first = 0 if block * size > 16 else draw.randrange(0, per_line + 1, 16 // (block * size))
+    window = draw.choice([slice(None), slice(first, pitch - draw.randrange(per_line))])
+    shape = draw.randint(1, 3), draw.randint(130, 300), pitch, block
+    whole = out_like(cpu, np.empty(shape, wanted), draw.randrange(0, 2 * line_bytes, 16)).array
+    expected, out = whole.copy(), whole[:, :, window]
+    order = (0, 3, 2, 1)
+    x = oracle.random_values(np.random.default_rng(seed), [out.size], given).reshape(
+        out.transpose(order).shape
+    )
+    options, rules = {}, {}
+    if draw.random() < 0.4:
+        options = {"mean": np.arange(x.shape[2], dtype="float32"), "std": 2}
+        rules = {"mean": options["mean"][:, None], "std": 2}
+    expected[:, :, window] = oracle.convert_values(x.transpose(order), wanted, **rules)
+
+    with schedules("large", seed), lowerings() as made:
+        rs.convert(x, "NBCW", "NWCB", out=out, **options)
+    oracle.assert_same(whole, expected)
+    return "whole lines" in made[0].summary and made[0].key.ragged is not None
+
+
+@pytest.mark.parametrize("level", [None, "baseline", "avx2"])
+def test_rows_that_start_or_end_within_lines(cpu, level):
+    made_lines = []
+    with older_x86(level) if level else contextlib.nullcontext():
+        for_seeds(
+            6 if level else 16,
+            f"ends {level}",
+            lambda seed: made_lines.append(check_rows_with_ends(cpu, seed)),
+        )
+    assert sum(made_lines) > len(made_lines) / 2
+
+
+def test_a_large_out_from_numpy_gets_whole_lines_by_default_and_when_tuned(cpu):
+    x = counting(1024, 4400)
+    for tune in ("none", "fast"):
+        out = out_like(cpu, x.T, 16)
+        plan = rs.plan(x, "HW", "WH", out=out.array, tune=tune)
+        plan(x, out=out.array)
+        oracle.assert_same(out.read(), x.T)
+        if tune == "none":
+            assert "whole lines" in plan.explain()
+
+
+def test_small_outs_share_a_program_wherever_they_start(cpu):
+    x = counting(50, 301)
+    with lowerings() as made:
+        for lead in range(0, 128, 16):
+            out = out_like(cpu, x.T, lead)
+            oracle.assert_same(rs.convert(x, "HW", "WH", out=out.array), x.T)
+    assert len(made) == 1
 
 
 def test_a_small_new_result_need_not_start_on_a_line():

@@ -302,8 +302,8 @@ def schedules(kind, seed=0):
             with mock.patch("restride._codegen.lower.gpu.schedule._LARGE_BYTES", draw.choice([0, 1 << 30])):
                 return gpu_schedule(work, surfaces, target, gpu_knobs)
         if kind != "default" and is_cpu and not work.nest.is_open:
-            return cpu_schedule(work, target, cpu_knobs, surfaces.dst_alignment)
+            return cpu_schedule(work, target, cpu_knobs, surfaces.dst_into(target.line_bytes))
         return real(work, target, surfaces, knobs)
 
-    with lowering_with(lower):
+    with lowering_with(lower), mock.patch("restride._runtime.arrays.view._STREAMED_ELEMENTS", 0):
         yield

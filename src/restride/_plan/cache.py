@@ -59,7 +59,7 @@ def find_program(
     stream: Any = None,
 ) -> Program:
     """The views are those of `task.arrays`. `library` is the source's own, even if it is viewed through another."""
-    into_line = line_offset(views[1].address) if DST in task.written[:1] else None
+    into_line = line_offset(views[1]) if DST in task.written[:1] else None
     call = (task, library, device, stream and queue_only(stream), into_line)
     key = (call, tuned.generation, sizes, *[view.signature for view in views])
     try:

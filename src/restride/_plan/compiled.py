@@ -91,7 +91,7 @@ class Compiled:
         views = {SRC: self.view(x, stream)} | ({} if out is None else {DST: view_of_out(out, stream)})
         key = (
             *[view.signature for view in views.values()],
-            out is not None and line_offset(views[DST].address),
+            out is not None and line_offset(views[DST]),
         )
         program = self._by_signature.get(key) or self._by_signature.setdefault(key, self._program_for(views))
         views |= self._operand_views

@@ -48,10 +48,12 @@ class Linker:
     def _surfaces(self, device: Device, src: Within, dst: Within) -> Surfaces:
         types = [self.types.get(each.array) or self.types[NOTHING] for each in (src, dst)]
         if device is None:
-            is_known = dst.array in self.types and not (
-                types[1].device or dst.offset or types[1].misalignment is None
+            offset = types[1].misalignment
+            if dst.array not in self.types or types[1].device or dst.offset or offset is None:
+                return Surfaces()
+            return Surfaces(
+                dst_alignment=LINE_BYTES if offset else 2 * LINE_BYTES, dst_offset=offset % LINE_BYTES
             )
-            return Surfaces(dst_alignment=types[1].misalignment or 2 * LINE_BYTES if is_known else 1)
         # An array on the host is read from an aligned copy.
         types = [type_ if type_.device else type_._replace(misalignment=0) for type_ in types]
         types = [

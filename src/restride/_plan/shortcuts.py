@@ -17,9 +17,10 @@ from restride._describe.placement import ArraySpec
 from restride._plan.direct import Direct
 from restride._plan.mapped_files import shifts_into_one_file
 from restride._plan.program import Program
-from restride._runtime.arrays import Library, View, line_offset, numpy_arrays
+from restride._runtime.arrays import Library, View, numpy_arrays
 from restride._runtime.cpu.device import whole_job
 from restride._runtime.cpu.threads import shared_pool
+from restride._runtime.host import LINE_BYTES
 from restride._runtime.launch import Launch, Location, Memories, Values
 
 Shortcut = Callable[[Any, Any], Any]
@@ -127,7 +128,7 @@ def _pytorch_on_cpu(
         if out_signature:
             if not (dst := _address(library, out, out_signature)) or dst - src in overlapping:
                 return None
-            if into_line is not None and line_offset(dst) != into_line:
+            if into_line is not None and dst % (2 * LINE_BYTES) != into_line:
                 return None
             library.written(out)
         else:

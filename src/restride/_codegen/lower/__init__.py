@@ -34,7 +34,7 @@ __all__ = [
     "Schedule", "Surfaces", "can_store_codes", "lower", "with_fill_bounds",
 ]  # fmt: skip
 
-_GATHERING_THREADS = 64
+_GATHERING_THREADS, _WIDEST_VECTOR = 64, 64
 
 
 def lower(
@@ -42,7 +42,9 @@ def lower(
 ) -> Schedule:
     """`knobs` are those that the tuner would have otherwise than their defaults."""
     if isinstance(work, SweepWork):
-        return work.sweep.schedule(work.extents, target, surfaces.dst_alignment)
+        return work.sweep.schedule(
+            work.extents, target, starts_on_line=surfaces.dst_into(_WIDEST_VECTOR) == 0
+        )
     if isinstance(loader := work.rule.loader, (Sampling, Resampling)):
         with setting_up:
             from restride._codegen.lower.frames import canvas, schedules
@@ -71,7 +73,9 @@ def lower(
     elif work.nest.is_open:
         return replace(open_schedule(work, target), max_threads=CpuKnobs.from_changes(knobs).max_threads)
     else:
-        schedule = cpu_schedule(work, target, CpuKnobs.from_changes(knobs), surfaces.dst_alignment)
+        schedule = cpu_schedule(
+            work, target, CpuKnobs.from_changes(knobs), surfaces.dst_into(target.line_bytes)
+        )
     return replace(schedule, summary=f"{schedule.summary}; tuned") if knobs else schedule
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from restride._base.symbols import known_divisor
 from restride._codegen.lower import indexing
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.schedule import CpuKnobs, cpu_schedule
@@ -20,7 +19,7 @@ from restride._codegen.lower.schedule import Schedule
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces
 from restride._codegen.lower.teams import team_schedule
 from restride._codegen.target import CpuTarget, Target
-from restride._describe.nest import DST, SRC, Nest
+from restride._describe.nest import DST, SRC
 from restride._describe.placement import Placement
 from restride._describe.work import Work
 
@@ -77,12 +76,15 @@ def _tile_schedule(work: Work, target: Target, surfaces: Surfaces) -> Schedule |
             stream_from=_ALWAYS if work.traffic >= target.costs.cache_bytes else _NEVER,
             prefetch_from=_ALWAYS if work.traffic >= CpuKnobs.prefetch_from else _NEVER,
         )
-        schedule = cpu_schedule(one, target, knobs, _alignment(across, DST, surfaces.dst_alignment))
+        lie_alike = across.steps_by(DST, target.line_bytes)
+        schedule = cpu_schedule(
+            one, target, knobs, surfaces.dst_into(target.line_bytes) if lie_alike else None
+        )
         if not isinstance(schedule.key, CpuTileKernel):
             return None
         key, tracks = replace(schedule.key, slices=slices), schedule.key.finder.tracks
     else:
-        if any(_alignment(across, track, WORD_BYTES) < WORD_BYTES for track in (SRC, DST)):
+        if not all(across.steps_by(track, WORD_BYTES) for track in (SRC, DST)):
             return None
         schedule = gpu_schedule(one, surfaces, target)
         if not isinstance(schedule.key, GpuTileKernel):
@@ -111,8 +113,3 @@ def _one_slice(work: Work) -> Work:
 
     inputs = {name: unpadded(name, each) for name, each in work.inputs.items()}
     return Work({**work.sizes, **dict.fromkeys(axes, 1)}, work.rule, work.target.without(axes), inputs)
-
-
-def _alignment(across: Nest, track: str, most: int) -> int:
-    """What divides the offset of every slice."""
-    return known_divisor(most, across.step_divisor(track))

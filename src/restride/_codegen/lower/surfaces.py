@@ -71,7 +71,11 @@ class Surfaces(NamedTuple):
     misalignments: tuple[int, int] | None = (0, 0)
     """On a GPU, how far each lies into a word; the kernel is passed that word. None if nothing is known."""
     dst_alignment: int = 1
-    """On a CPU, what is known to divide the destination's address."""
+    dst_offset: int = 0
+    """On a CPU, the destination is known to start so far past a multiple of that."""
+
+    def dst_into(self, line_bytes: int) -> int | None:
+        return self.dst_offset % line_bytes if self.dst_alignment >= line_bytes else None
 
     @property
     def channels(self) -> tuple[Channel | None, Channel | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from restride._runtime.host import LINE_BYTES
 
 Device = Gpu | None
 """None is the host."""
+_ALLOCATORS_ALIGNMENT, _STREAMED_ELEMENTS = 16, 1 << 18
 
 
 class View(NamedTuple):
@@ -122,7 +124,7 @@ class ArrayType(NamedTuple):
     @classmethod
     def of(cls, view: View, device: Device) -> ArrayType:
         library = view.library
-        misalignment = library.misalignment(view) if device else line_offset(view.address)
+        misalignment = library.misalignment(view) if device else line_offset(view)
         return cls(
             library.spec(view), device, library.channel(view), library.is_open_to_host(view), misalignment
         )
@@ -137,6 +139,7 @@ class ArrayType(NamedTuple):
         return f"{kind} of {dtype} with shape {shape} and strides {strides} on {self.device or 'cpu'}"
 
 
-def line_offset(address: int) -> int | None:
-    """Only whole lines matter on a CPU, and some have lines twice as long as others."""
-    return None if address % LINE_BYTES else address & LINE_BYTES
+def line_offset(view: View) -> int | None:
+    """Each offset gets a program, so it is told only where it may matter. Some CPUs have lines twice as long."""
+    matters = not view.address % _ALLOCATORS_ALIGNMENT and math.prod(view.signature[0]) >= _STREAMED_ELEMENTS
+    return view.address % (2 * LINE_BYTES) if matters else None

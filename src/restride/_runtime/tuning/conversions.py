@@ -61,6 +61,7 @@ def _search(loaded: Loaded, queue: Queue | None, level: str) -> Winner[Knobs]:
         nbytes, start = _bytes_and_start(placement, images.get(name))
         contents = random_bytes(nbytes) if name in images else _ordinary(nbytes)
         memories[name] = DeviceMemory(queue, contents, images.get(name)) if queue else HostMemory(contents)
+        start += surfaces.dst_offset if name == DST else 0
         starts[name] = Location(memories[name].start.address + start, memories[name].start.memory)
     values = {operand.name: _ordinary(32).tobytes() for operand in work.rule.operands}
 

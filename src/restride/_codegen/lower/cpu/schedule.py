@@ -28,11 +28,11 @@ from restride._codegen.lower.cpu.scratch import (
 )
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
-from restride._codegen.lower.cpu.tiles import CpuKnobs, prefetched, ranked_tiles, should_stream
+from restride._codegen.lower.cpu.tiles import CpuKnobs, TileChoice, prefetched, ranked_tiles, should_stream
 from restride._codegen.lower.frames.drawer import in_rows
 from restride._codegen.lower.gather import gather_schedule
 from restride._codegen.lower.schedule import Schedule
-from restride._codegen.lower.tiling import Extents, tile_loops
+from restride._codegen.lower.tiling import tile_loops
 from restride._codegen.lower.widening import widened
 from restride._codegen.target import CpuTarget
 from restride._describe.nest import DST, SRC, Loop, Nest, merge_loops, reach
@@ -68,18 +68,17 @@ class _Group(NamedTuple):
 
 
 def cpu_schedule(
-    work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs(), dst_alignment: int = 1
+    work: Work, target: CpuTarget, knobs: CpuKnobs = CpuKnobs(), into_line: int | None = None
 ) -> Schedule:
+    """`into_line` is how far into a line the destination starts, if that is known."""
     nest, rule = widened(_forwards(in_rows(work).nest, work.rule), work.rule)
     # All knobs but one are those of tiles.
     if replace(knobs, max_threads=0) == CpuKnobs() and (runs := run_schedule(nest, rule, target)):
         return replace(runs, max_threads=knobs.max_threads or runs.max_threads)
     knobs = knobs.on(target)
     target = target._replace(vector_bytes=knobs.vector_bytes)
-    tiles = ranked_tiles(nest, rule, knobs, target, dst_alignment)
-    tried = (
-        _tile_schedule(nest, rule, extents, target, knobs, in_lines=in_lines) for extents, in_lines in tiles
-    )
+    tiles = ranked_tiles(nest, rule, knobs, target, into_line)
+    tried = (_tile_schedule(nest, rule, tile, target, knobs) for tile in tiles)
     direct = None if knobs.choice else structure_schedule(work, target)
     schedule = direct or next(filter(None, tried), None) or gather_schedule(work, target.native)
     return replace(schedule, max_threads=knobs.max_threads)
@@ -95,14 +94,15 @@ def _forwards(nest: Nest, rule: Rule) -> Nest:
 
 
 def _tile_schedule(
-    nest: Nest, rule: Rule, extents: Extents, target: CpuTarget, knobs: CpuKnobs, *, in_lines: bool
+    nest: Nest, rule: Rule, tile: TileChoice, target: CpuTarget, knobs: CpuKnobs
 ) -> Schedule | None:
     if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
         return None
     is_unpacked = rule.src_unit > 1
     if is_unpacked and any(lookup.array == SRC for lookup in nest.lookups):
         return None
-    grid = Grid.over(nest, extents, DST if knobs.follows_dst else SRC)
+    nest = tile.lines.aligned(nest) if tile.lines else nest
+    grid = Grid.over(nest, tile.extents, DST if knobs.follows_dst else SRC)
     shapes = list(grid.shapes()) if grid.shape_count <= _MAX_SHAPES else []
     distinct = list(dict.fromkeys(shapes))
     if not 0 < len(distinct) <= _MAX_DISTINCT_SHAPES:
@@ -126,7 +126,7 @@ def _tile_schedule(
 
     # A second choice for the ragged tiles takes as long to compile as the first, which only large work repays.
     may_have_two = nest.positions * sum(rule.element_bytes) >= min(knobs.prefetch_from, knobs.stream_from)
-    ranked = choices(distinct, in_lines=in_lines)
+    ranked = choices(distinct, in_lines=bool(tile.lines))
     passed_over = list(itertools.islice(ranked, knobs.choice))
     for choice in itertools.chain(ranked, passed_over):
         groups = [_Group(choice, arranged(distinct, choice))]
@@ -173,6 +173,7 @@ def _assemble(
     crowding = (_crowds_the_cache(tile, target) for tile in arranged.values())
     needs_scratch = streams or rule.dst_unit > 1 or any(crowding)
     streams |= choice.write.is_line
+    has_plain_stores = not streams or (choice.write.is_line and len(groups) > 1)
     key = CpuTileKernel(
         target.native,
         target.vector_bytes,
@@ -182,7 +183,7 @@ def _assemble(
         entry=I32 if farthest < 1 << 29 else I64,
         flushes=needs_scratch and not choice.write.is_line,
         streams=streams,
-        prefetched=prefetched(grid, rule, knobs, streams=streams),
+        prefetched=prefetched(grid, rule, knobs, has_plain_stores=has_plain_stores),
     )
     for second in groups[1:]:
         key = replace(key, ragged=replace(key, read=second.choice.read, merging=second.merging(rule, line)))

@@ -75,7 +75,8 @@ class Tables:
                 tables[UNPACK] = self._add(UNPACK_COLUMNS, _source_runs(tile, key.rule.src.size))
             if key.read:
                 tables[SPLIT] = self._add(key.split_columns, self._split_steps(tile, per_strip))
-        tables |= {track: self._append(self._lines(tile, track)) for track in key.prefetched}
+        prefetched = (track for track in key.prefetched if track == SRC or not self._merging.write.is_line)
+        tables |= {track: self._append(self._lines(tile, track)) for track in prefetched}
         streamed = (
             int(runs["length"].sum())
             * key.streams

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._codegen.lower.cpu.grid import Grid, tile_count
+from restride._codegen.lower.cpu.lines import Lines, find_lines
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
 from restride._codegen.target import CpuTarget
@@ -58,12 +59,12 @@ class CpuKnobs(Knobs):
 
 class TileChoice(NamedTuple):
     extents: Extents
-    in_lines: bool = False
-    """Merge makes whole lines of the destination, and streams them itself."""
+    lines: Lines | None = None
+    """If merge makes whole lines of the destination, and streams them itself."""
 
 
 def ranked_tiles(
-    nest: Nest, rule: Rule, knobs: CpuKnobs, target: CpuTarget, dst_alignment: int
+    nest: Nest, rule: Rule, knobs: CpuKnobs, target: CpuTarget, into_line: int | None
 ) -> list[TileChoice]:
     """Tiles to try, best first. Only large work repays the time that it takes to compare several."""
     usual = _grown(nest, rule, knobs)
@@ -73,19 +74,16 @@ def ranked_tiles(
     weights = _DST_WEIGHTS if knobs.dst_weight == CpuKnobs.dst_weight else [knobs.dst_weight]
     variants = [replace(knobs, tile_bytes=size, dst_weight=weight) for size in sizes for weight in weights]
     tiles = [TileChoice(_grown(nest, rule, each) or usual) for each in variants]
-    is_aligned = dst_alignment >= target.line_bytes
-    may_make_lines = is_aligned and knobs.in_lines and _has_short_runs(nest, rule, usual)
-    if may_make_lines and (line := _one_line(nest, rule, target.line_bytes)):
-        tiles += (
-            TileChoice(_grown_in_lines(nest, rule, line, target.line_bytes, each), True) for each in variants
-        )
-    ranked = sorted(dict.fromkeys(tiles), key=partial(tile_cost, nest, rule, target, is_aligned))
-    return sorted(ranked, key=lambda tile: knobs.in_lines == 2 and not tile.in_lines)
+    may_make_lines = knobs.in_lines and _has_short_runs(nest, rule, usual)
+    if may_make_lines and (lines := find_lines(nest, rule.dst.size, target.line_bytes, into_line)):
+        tiles += (TileChoice(_grown_in_lines(nest, rule, lines, each), lines) for each in variants)
+    ranked = sorted(dict.fromkeys(tiles), key=partial(tile_cost, nest, rule, target, into_line == 0))
+    return sorted(ranked, key=lambda tile: knobs.in_lines == 2 and not tile.lines)
 
 
 def tile_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile: TileChoice) -> float:
     """The share that a tile's shape adds to the time of a copy."""
-    (extents, in_lines), costs, line = tile, target.costs, target.line_bytes
+    (extents, lines), costs, line = tile, target.costs, target.line_bytes
     src_share, dst_share = (size / sum(rule.element_bytes) for size in rule.element_bytes)
     src_share /= _repeats(nest)
     src_run, dst_run = (
@@ -95,7 +93,7 @@ def tile_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile:
     nbytes = math.prod(extents) * sum(rule.element_bytes)
     cost = costs.tile / nbytes + costs.tile_byte * nbytes
     cost += src_share * (costs.short_src_run / math.sqrt(src_run) + costs.src_run / src_run)
-    if in_lines:
+    if lines:
         return cost + dst_share * costs.short_run_of_lines / math.sqrt(dst_run)
     starts = (nest.origin[DST], *(loop.steps[DST] for loop in nest.loops if loop.steps[DST] >= dst_run))
     # Tiles that follow one another along the destination share their lines, so only the ends of all are cut.
@@ -181,36 +179,18 @@ def _evened(whole: int, extent: int) -> int:
     return min(round_up(ceil_div(whole, count), max(extent // 8, 1)), whole)
 
 
-def _grown_in_lines(nest: Nest, rule: Rule, line: Extents, line_bytes: int, knobs: CpuKnobs) -> Extents:
+def _grown_in_lines(nest: Nest, rule: Rule, lines: Lines, knobs: CpuKnobs) -> Extents:
     def fits(extents: Extents) -> bool:
-        return math.prod(extents) * max(rule.src.size, rule.dst.size) <= knobs.tile_bytes
+        # With more lines of a row, a ragged tile at its end would take some whole ones with it.
+        spares_lines = lines.lead is None or extents[lines.level] == lines.extents[lines.level]
+        return spares_lines and math.prod(extents) * max(rule.src.size, rule.dst.size) <= knobs.tile_bytes
 
-    grown = grow_tile(nest, rule, fits, dst_weight=knobs.dst_weight / _LINE_TILE_FLATNESS, start=line)
+    weight = knobs.dst_weight / _LINE_TILE_FLATNESS
+    grown = grow_tile(nest, rule, fits, dst_weight=weight, start=lines.extents)
     return tuple(
-        extent if loop.steps[DST] % line_bytes else _evened(loop.extent, extent)
-        for loop, extent in zip(nest.loops, grown, strict=True)
+        extent if in_line > 1 else _evened(loop.extent, extent)
+        for loop, extent, in_line in zip(nest.loops, grown, lines.extents, strict=True)
     )
-
-
-def _one_line(nest: Nest, rule: Rule, line_bytes: int) -> Extents | None:
-    """The tile that makes one line of the destination, if the nest is a transpose and such tiles make all of it."""
-    if nest.valid or nest.exists or nest.lookups or nest.origin[DST] % line_bytes:
-        return None
-    extents, length = [1] * len(nest.loops), rule.dst.size
-    for level in by_stride(nest.loops, DST):
-        extent, steps = nest.loops[level]
-        if length < line_bytes and steps[DST] == length:
-            extents[level] = min(extent, line_bytes // length)
-            length *= extents[level]
-            if extent % extents[level] or line_bytes % length:
-                return None
-        elif steps[DST] % line_bytes:
-            return None
-    # Vectors that overlap at the end of the source's fastest loop would stream many lines twice.
-    (lanes, steps), per_line = nest.loops[by_stride(nest.loops, SRC)[0]], math.prod(extents)
-    if length != line_bytes or steps[DST] < line_bytes or (lanes % per_line and lanes < 2 * per_line):
-        return None
-    return tuple(extents)
 
 
 def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) -> bool:
@@ -224,7 +204,7 @@ def should_stream(grid: Grid, rule: Rule, target: CpuTarget, knobs: CpuKnobs) ->
     return target.streams_quickly or is_scattered or not knobs.stream_from
 
 
-def prefetched(grid: Grid, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tuple[str, ...]:
+def prefetched(grid: Grid, rule: Rule, knobs: CpuKnobs, *, has_plain_stores: bool) -> tuple[str, ...]:
     """Within the last-level cache, a CPU follows long runs on both sides best by itself."""
     nest, (src_bytes, dst_bytes) = grid.nest, rule.element_bytes
     sides = (SRC, src_bytes * _repeats(nest)), (DST, dst_bytes)
@@ -233,7 +213,7 @@ def prefetched(grid: Grid, rule: Rule, knobs: CpuKnobs, *, streams: bool) -> tup
         shortest >= _RUN_BYTES and not _is_large(nest, rule, knobs)
     ):
         return ()
-    wanted = {SRC: not rule.loader, DST: not (streams or rule.drawing)}
+    wanted = {SRC: not rule.loader, DST: has_plain_stores and not rule.drawing}
     return tuple(track for track in wanted if wanted[track])
 
 

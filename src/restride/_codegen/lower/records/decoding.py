@@ -27,10 +27,10 @@ class Decode(NamedTuple):
     rounds_products: bool = False
     """To the result's dtype, before a bias is added."""
 
-    def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
+    def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule:
         nbytes = extents.experts * extents.n * extents.k * self.dst.dtype.size
         streams = (
-            nbytes >= _STREAMED_BYTES and dst_alignment >= 64 and self.part >= 16 and self.dst.dtype.bits < 64
+            nbytes >= _STREAMED_BYTES and starts_on_line and self.part >= 16 and self.dst.dtype.bits < 64
         )
         machine = Machine.of(target, streams=streams)
         # A thread stores one word, beside its neighbour's. A CPU unrolls records, so that their offsets are constants.

@@ -56,7 +56,7 @@ class Encode(NamedTuple):
     is_checked: bool
     """What is not finite sets the alarm."""
 
-    def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
+    def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule:
         is_cpu, group = isinstance(target, CpuTarget), extents.group
         if self.has_one_scale:
             return block_schedule(self, extents, target, 1, SEGMENT if is_cpu else SPAN)

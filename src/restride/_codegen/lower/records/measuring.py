@@ -92,7 +92,7 @@ class Peaks(NamedTuple):
     is_checked: bool
     """One that is not finite sets the alarm."""
 
-    def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
+    def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule:
         # The pass that follows starts with the same weights.
         return block_schedule(self, extents, target, 1, extents.group, is_backwards=True)
 

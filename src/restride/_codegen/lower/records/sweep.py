@@ -73,7 +73,7 @@ class Machine(NamedTuple):
 class Sweep(Protocol):
     """What a pass does, on any device."""
 
-    def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule: ...
+    def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule: ...
 
 
 class SpanWriter(Protocol):

@@ -60,7 +60,7 @@ class Transcode(NamedTuple):
     scales: Slot | None = None
     """Beside `dst`, it has the largest of those for each expert."""
 
-    def schedule(self, extents: Extents, target: Target, dst_alignment: int) -> Schedule:
+    def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule:
         return span_schedule(self, extents, Machine.of(target), self.span)
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
