@@ -124,6 +124,29 @@ def test_a_large_out_from_numpy_gets_whole_lines_by_default_and_when_tuned(cpu):
             assert "whole lines" in plan.explain()
 
 
+@pytest.mark.parametrize("level", [None, "avx2"])
+@pytest.mark.parametrize(
+    ("shape", "src", "dst", "given", "wanted"),
+    [
+        ((70_001,), "C", "C", "float32", "float16"),
+        ((2, 32, 1024), "NCW", "NCW16c", "float32", "float32"),
+        ((1, 3, 40_003), "NCW", "NWC4c", "uint8", "uint8"),
+        ((2, 4096, 3), "NWC", "NCW", "uint8", "float16"),
+    ],
+)
+def test_dense_records_are_streamed_as_they_are_made(cpu, level, shape, src, dst, given, wanted):
+    x = oracle.random_values(np.random.default_rng(0), [math.prod(shape)], given).reshape(shape)
+    with schedules("gather"):
+        expected = rs.convert(x, src, dst, dtype=wanted)
+    with older_x86(level) if level else contextlib.nullcontext(), schedules("large"), lowerings() as made:
+        for lead in (0, 16):
+            out = out_like(cpu, expected, lead)
+            rs.convert(x, src, dst, out=out.array)
+            oracle.assert_same(out.read(), expected)
+    is_wide = device.host_target().vector_bytes >= 32
+    assert not is_wide or ["whole lines" in each.summary for each in made] == [True, False]
+
+
 def test_small_outs_share_a_program_wherever_they_start(cpu):
     x = counting(50, 301)
     with lowerings() as made:

@@ -191,7 +191,7 @@ class Builder:
         self._body.append(Assign(variable, value))
 
     def store(self, memory: Memory, offset: Expr | int, value: Expr, *, streaming: bool = False) -> None:
-        """A streaming store bypasses the cache. It must be aligned to its size, as must any store on a GPU."""
+        """A streaming store bypasses the cache. Like any on a GPU, it must be aligned to its size, or to 64 bytes."""
         offset = offset if isinstance(offset, Expr) else const(offset, I64)
         self._body.append(Store(memory, offset, value, streaming))
 

@@ -172,7 +172,7 @@ class _LlvmFunction:
                     self._held[variable] = self._value(value)
                 case ir.Store(memory, offset, value, streaming):
                     pointer = self._pointer(memory, offset, value.type)
-                    hint = f"align {value.type.size}, !nontemporal !0" if streaming else "align 1"
+                    hint = f"align {min(value.type.size, 64)}, !nontemporal !0" if streaming else "align 1"
                     self._emit(f"store {self._typed(value)}, {pointer}, {hint}")
                 case ir.Effect(op, args):
                     self._effect(op, args)

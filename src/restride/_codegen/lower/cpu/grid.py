@@ -92,6 +92,15 @@ class Grid:
         return math.prod(len(counter.cases) for counter in self.counters)
 
     @property
+    def share_at_edges(self) -> float:
+        """About how many of the tiles have another shape than the first."""
+        return sum(
+            len(counter.thresholds)
+            / math.prod(loop.extent for loop in self.loops if counter.track in loop.steps)
+            for counter in self.counters
+        )
+
+    @property
     def largest_extents(self) -> Extents:
         return tuple(max(extent, self._last_extent(level)) for level, extent in enumerate(self.extents))
 

@@ -9,7 +9,7 @@ A tile is seen as *rows* of *lanes*: a vector holds neighbouring lanes of one ro
     flush   takes a tile that merge left in scratch memory to the destination: to stream it in whole lines,
             to pack elements that share bytes, or to draw it into a frame.
 
-Where each record is a whole line of the destination, merge streams it there, and nothing is flushed.
+Where a step makes whole lines of the destination, merge streams them there, and nothing is flushed.
 
 Split and merge go in short *turns*. Between two, a few lines of the next tile are prefetched and a few of the one
 before are streamed, so that memory is read and written all the time.
@@ -92,7 +92,7 @@ class CpuTileKernel:
     """The arrays of which the next tile is asked for while this one is made."""
     slices: Slices | None = None
     ragged: CpuTileKernel | None = None
-    """How to split and merge the tiles at the edges, if they are too narrow for this one's vectors."""
+    """How to split and merge the tiles at the edges, if this one's vectors or whole lines do not fit them."""
 
     @property
     def rule(self) -> Rule:

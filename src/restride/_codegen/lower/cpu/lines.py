@@ -1,6 +1,7 @@
-"""Finding the whole lines in a transpose's destination, which merge can stream without scratch memory.
+"""Finding whole lines in the destination, which merge can stream without scratch memory.
 
-NumPy's large arrays start 16 bytes into a line of 64. A row of 256 floats in one of them is
+A transpose's tiles are cut to fit them. NumPy's large arrays start 16 bytes into a line of 64. A row of 256
+floats in one of them is
 
     12 floats | 15 whole lines of 16 | 4 floats
 
@@ -11,15 +12,21 @@ then fall on lines. The first and the last are ragged, and get plain stores.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from restride._base.arithmetic import round_up
+from restride._codegen.lower.cpu.arrangement import Arrangement, Choice
+from restride._codegen.lower.cpu.grid import Grid, Shape
 from restride._codegen.lower.tiling import Extents, by_stride
 from restride._describe.nest import DST, SRC, Bound, Loop, Nest
 
 _FEWEST_LINES_BETWEEN_ENDS = 6
 """A line with plain stores must first be read, which shorter rows do not repay."""
+_MOST_PLAIN_TILES = 1 / 16
 _COUNTER = "along_row"
 
 
@@ -67,3 +74,27 @@ def find_lines(nest: Nest, size: int, line_bytes: int, into_line: int | None) ->
     if within_step or (has_ends and extent < _FEWEST_LINES_BETWEEN_ENDS * extents[row]):
         return None
     return Lines(tuple(extents), row, lead if has_ends else None)
+
+
+def shapes_in_lines(
+    grid: Grid, choice: Choice, tiles: Mapping[Shape, Arrangement], size: int, line_bytes: int, into_line: int
+) -> list[Shape]:
+    """Those whose dense records happen to fill whole lines at every step, and each line once.
+
+    The others would get plain stores, so there are none unless those are few.
+    """
+    write, origin = choice.write, into_line + grid.nest.origin[DST]
+    offsets = (origin, choice.lanes * write.rows * size, *(loop.steps[DST] for loop in grid.loops))
+    if not write.is_dense or write.rows < write.network or math.gcd(*offsets) % line_bytes:
+        return []
+
+    def makes_lines(tile: Arrangement) -> bool:
+        starts = np.add.outer(tile.rows[DST][tile.groups[:, 0]], tile.lanes[DST][tile.blocks[:, 0]])
+        covers_once = tile.groups.size * tile.blocks.size == len(tile.rows) * len(tile.lanes)
+        return covers_once and not (starts % line_bytes).any()
+
+    found = [shape for shape, tile in tiles.items() if makes_lines(tile)]
+    is_nearly_all = set(found) == set(grid.shapes()) or (
+        next(grid.shapes()) in found and grid.share_at_edges <= _MOST_PLAIN_TILES
+    )
+    return found if is_nearly_all else []

@@ -17,6 +17,7 @@ from restride._codegen.lower.cpu.arrangement import Arrangement, Arranger, Choic
 from restride._codegen.lower.cpu.choices import ranked_choices
 from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
+from restride._codegen.lower.cpu.lines import shapes_in_lines
 from restride._codegen.lower.cpu.merge import Merging
 from restride._codegen.lower.cpu.open_schedule import structure_schedule
 from restride._codegen.lower.cpu.runs import run_schedule
@@ -78,7 +79,7 @@ def cpu_schedule(
     knobs = knobs.on(target)
     target = target._replace(vector_bytes=knobs.vector_bytes)
     tiles = ranked_tiles(nest, rule, knobs, target, into_line)
-    tried = (_tile_schedule(nest, rule, tile, target, knobs) for tile in tiles)
+    tried = (_tile_schedule(nest, rule, tile, target, knobs, into_line) for tile in tiles)
     direct = None if knobs.choice else structure_schedule(work, target)
     schedule = direct or next(filter(None, tried), None) or gather_schedule(work, target.native)
     return replace(schedule, max_threads=knobs.max_threads)
@@ -94,7 +95,7 @@ def _forwards(nest: Nest, rule: Rule) -> Nest:
 
 
 def _tile_schedule(
-    nest: Nest, rule: Rule, tile: TileChoice, target: CpuTarget, knobs: CpuKnobs
+    nest: Nest, rule: Rule, tile: TileChoice, target: CpuTarget, knobs: CpuKnobs, into_line: int | None
 ) -> Schedule | None:
     if not (nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)):
         return None
@@ -135,8 +136,22 @@ def _tile_schedule(
             seconds = (_Group(each, arranged(left, each)) for each in choices(left, in_lines=False))
             groups += itertools.islice((each for each in seconds if len(each.tiles) == len(left)), 1)
         if not left or groups[1:]:
+            if into_line is not None and knobs.in_lines and should_stream(grid, rule, target, knobs):
+                groups = _streaming(grid, groups, rule, line, into_line)
             return _assemble(grid, nest, shapes, groups, rule, target, knobs)
     return None
+
+
+def _streaming(grid: Grid, groups: list[_Group], rule: Rule, line: int, into_line: int) -> list[_Group]:
+    """With merge streaming its dense records itself, if nearly all are whole lines."""
+    (choice, tiles), *ragged = groups
+    in_lines = rule.dst_unit == 1 and shapes_in_lines(grid, choice, tiles, rule.dst.size, line, into_line)
+    if not in_lines or (ragged and len(in_lines) < len(tiles)):
+        return groups
+    if others := {shape: tile for shape, tile in tiles.items() if shape not in in_lines}:
+        ragged = [_Group(choice, others)]
+    streaming = choice._replace(write=choice.write._replace(is_line=True))
+    return [_Group(streaming, {shape: tiles[shape] for shape in in_lines}), *ragged]
 
 
 def _share_of_data(nest: Nest, shape: Shape) -> float:

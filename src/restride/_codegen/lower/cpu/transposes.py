@@ -84,7 +84,7 @@ class Write(NamedTuple):
     is_dense: bool
     """Each record starts where the one before ends."""
     is_line: bool = False
-    """Each record is a whole line of the destination, and merge streams it there."""
+    """Each record, or else all dense ones together, make whole lines of the destination. Merge streams them there."""
 
     @property
     def network(self) -> int:
@@ -94,7 +94,7 @@ class Write(NamedTuple):
         self, code: Builder, memory: Memory, rows: Sequence[Expr], offset_of: LaneOffset, line_bytes: int
     ) -> None:
         if self.rows == 1 and self.is_dense:
-            code.store(memory, 0, rows[0])
+            code.store(memory, 0, rows[0], streaming=self.is_line)
             return
         lanes, size = rows[0].type.lanes, rows[0].type.bits // 8
         cell = CELL_BYTES // size
@@ -109,17 +109,16 @@ class Write(NamedTuple):
         per_cell = cell // self.network
         vectors = interleave([*rows, *[rows[0]] * (self.network - self.rows)])
         if self.rows < self.network:
-            kept = [lane for lane in range(cell) if lane % self.network < self.rows]
-            order = [*kept, *[None] * (cell - len(kept))]
+            used = [lane for lane in range(cell) if lane % self.network < self.rows]
+            order = [*used, *[None] * (cell - len(used))]
             vectors = [_rearrange(records, [order] * (lanes // cell)) for records in vectors]
 
         for lane in range(0, lanes, per_cell):
             records = part(vectors[lane % cell // per_cell], lane - lane % cell, cell)
             if self.is_dense:
                 # What a cell holds beyond its records is overwritten by the next, and cut off at the end.
-                code.store(
-                    memory, lane * self.rows * size, part(records, 0, min(cell, (lanes - lane) * self.rows))
-                )
+                kept = part(records, 0, min(cell, (lanes - lane) * self.rows))
+                code.store(memory, lane * self.rows * size, kept, streaming=self.is_line)
             elif per_cell == 1:
                 code.store(memory, offset_of(lane), records)
             else:
