@@ -75,7 +75,7 @@ def measure(path, seeds):
     listed = cases.listed_cases("ttc")
     for seed in seeds:
         large = random_case(seed, _BYTES) if seed % 4 else listed[seed // 4 % len(listed)]
-        jobs = [("tile", _tiles, replace(large, numpy_out=seed % 2))]
+        jobs = [("tile", _tiles, replace(large, numpy_out=(seed + seed // 4) % 2))]
         jobs.append(("arrangement", _arrangements, random_case(seed, _CACHED_BYTES)))
         for model, candidates, case in jobs:
             pass_ = Pass(case, is_on_gpu=False)
@@ -94,9 +94,29 @@ def _slowdowns(rows, constants, softness=0.0):
         yield shares @ times / shares.sum() - times.min()
 
 
+def _regress(rows, first):
+    """Least squares on the differences between a case's candidates, minding the fast ones most."""
+    terms, times = [], []
+    for row in rows:
+        slowness = row["seconds"] / np.min(row["seconds"])
+        weights = slowness**-3 / len(slowness) ** 0.25
+        for all_, own in ((terms, row["terms"][:, :-1].T), (times, slowness)):
+            all_.append(((own - np.average(own, -1, weights**2, keepdims=True)) * weights).T)
+    terms, times = np.concatenate(terms), np.concatenate(times)
+    scales = abs(terms).max(axis=0)
+    used = np.flatnonzero(scales)
+    constants = np.where(scales, 0.0, first)
+    while (found := np.linalg.lstsq(terms[:, used] / scales[used], times)[0]).min() < 0:
+        used = np.delete(used, found.argmin())
+    constants[used] = found / scales[used]
+    return constants
+
+
 def _descend(rows, first):
+    """Arrangements differ in too many ways for least squares, so this searches near the first constants."""
+
     def loss(constants):
-        pull = _PULL * abs(np.log(constants / first)).sum()
+        pull = _PULL * abs(np.log(constants[first > 0] / first[first > 0])).sum()
         return statistics.mean(_slowdowns(rows, constants, _SOFTNESS)) + pull
 
     best, least = first, loss(first)
@@ -115,9 +135,9 @@ def solve(paths):
         # A tile's cost is what it adds to a copy's.
         row["terms"][:, -1] += row["model"] == "tile"
     first = fitted = np.array([getattr(cpu.host_target().costs, name) for name in _FITTED], float)
-    for model in ("tile", "arrangement"):
+    for model, solver in (("tile", _regress), ("arrangement", _descend)):
         own = [row for row in rows if row["model"] == model]
-        fitted = _descend([row for row in own if row["seed"] % 3], fitted)
+        fitted = solver([row for row in own if row["seed"] % 3], fitted)
         for label, constants in (("now", first), ("fitted", fitted)):
             slowdowns = list(_slowdowns([row for row in own if not row["seed"] % 3], constants))
             mean, worst = np.expm1([statistics.mean(slowdowns), max(slowdowns)])
@@ -133,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
     parser.add_argument("step", choices=["measure", "solve"])
     parser.add_argument("files", nargs="+", type=Path, help="of timings; measure adds to the first")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 120), metavar=("FIRST", "COUNT"))
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 360), metavar=("FIRST", "COUNT"))
     parser.add_argument("--avx2", action="store_true", help="measure as if the processor had no AVX-512")
     arguments = parser.parse_args()
     first, count = arguments.seeds

@@ -276,3 +276,11 @@ def test_refusals_name_the_axis_and_the_lengths(x, pattern, options, problem):
     with launches() as launched, pytest.raises(rs.Error, match=problem):
         rs.rearrange(x, pattern, **options)
     assert not launched
+
+
+def test_a_length_that_is_no_integer_is_refused_after_its_equal_has_been_repeated():
+    x = np.arange(12.0)
+    for _ in range(3):
+        np.testing.assert_array_equal(rs.rearrange(x, "(a p) -> p a", p=2), x.reshape(6, 2).T)
+    with pytest.raises(rs.Error, match=r"2\.0"):
+        rs.rearrange(x, "(a p) -> p a", p=2.0)

@@ -39,7 +39,10 @@ def rearrange(x: Any, /, pattern: str, *, dtype: Any = None, out: Any = None, **
     elif is_tracked(x) or not _is_tensor(x):
         return _rearrange_other(x, pattern, dtype, out, lengths)
     try:
-        key = tuned.generation, pattern, x.shape, x.dtype, dtype, out is None, *lengths.items()
+        key = tuned.generation, pattern, x.shape, x.dtype, dtype, out is None
+        if lengths:
+            # 2.0 equals 2, but is refused.
+            key = key, *lengths.items(), *map(type, lengths.values())
         shortcut = rearranging.shortcuts.get(key)
     except TypeError:
         key = shortcut = None

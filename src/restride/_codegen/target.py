@@ -30,10 +30,13 @@ class CpuCosts(NamedTuple):
     dst_run: float = 10  # and one that is flushed.
     cut_lines: float = 100  # For a run's two ends, if they need plain stores.
     short_src_run: float = 16  # For each byte of a run of n bytes, this / sqrt(n).
+    many_src_runs: float = 0  # The same again, if there are more than the processor follows by itself,
+    left_src_run: float = 0  # and again if the next tile does not continue them.
     short_dst_run: float = 8
     short_run_of_lines: float = 1  # The same, where merge streams whole lines.
     scratch: float = 0.5  # For each byte that passes through scratch memory,
-    spilled_scratch: float = 0.02  # and again if its two buffers outgrow the first-level cache.
+    spilled_scratch: float = 0.02  # again if its two buffers outgrow the first-level cache,
+    crowded_scratch: float = 0  # and for each time that they double, from half of that to twice.
     tile_byte: float = 0.8 / (1 << 20)  # For each byte, this times the tile's bytes, which crowd the cache.
     cache_sets: int = 64  # The shape of the first-level cache.
     cache_ways: int = 8
@@ -65,6 +68,11 @@ EMERALD_RAPIDS = CpuCosts(
     scratch=0.26, spilled_scratch=0.64, tile_byte=6e-6,
 )  # fmt: skip
 """From `python -m benchmarks.fit`. Small tiles win, since prefetches wait behind the first-level cache's misses."""
+ICE_LAKE = CpuCosts(
+    tile=0, src_run=0, dst_run=48, cut_lines=85, short_src_run=0, many_src_runs=1.9, left_src_run=3.7, short_dst_run=0,
+    short_run_of_lines=0.16, scratch=0, spilled_scratch=0.046, crowded_scratch=0.11, tile_byte=3.8e-7,
+)  # fmt: skip
+"""From the same script."""
 ZEN = EMERALD_RAPIDS._replace(cache_bytes=32 << 20)
 """A Zen 5's own fit chose no better tiles, with AVX-512 or with AVX2."""
 CORTEX = CpuCosts(

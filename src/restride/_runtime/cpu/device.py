@@ -13,7 +13,7 @@ from restride._codegen.ir import Op
 from restride._codegen.lower import MEMMOVE, TABLES
 from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.render.llvm import render_llvm
-from restride._codegen.target import CORTEX, EMERALD_RAPIDS, ZEN, CpuTarget
+from restride._codegen.target import CORTEX, EMERALD_RAPIDS, ICE_LAKE, ZEN, CpuTarget
 from restride._runtime.cpu import jit
 from restride._runtime.cpu.threads import MAX_THREADS, allowed_threads, shared_pool
 from restride._runtime.host import address_of_bytes, address_of_function
@@ -27,6 +27,7 @@ _MEMMOVE = address_of_function(ctypes.memmove)
 _HEADER = struct.Struct("3q")
 _SLOW_AT_STREAMING = ("skylake-avx512", "cascadelake", "cooperlake")
 """On these Xeons a core's streaming stores reach little more than half the speed of its loads."""
+_FAMILIES = {"znver": ZEN, "icelake": ICE_LAKE}
 _NEON = frozenset([Op.DIVIDE, Op.MULTIPLY_ADD, Op.HALF_TO_FLOAT, Op.FLOAT_TO_HALF, Op.ROUND_TO_SHORT])
 
 
@@ -43,9 +44,8 @@ def target_of(processor: jit.Processor) -> CpuTarget:
     vector_bytes = 64 if processor.has("avx512bw") else 32 if processor.has("avx2") else 16
     if processor.name in _SLOW_AT_STREAMING:
         return CpuTarget(vector_bytes, native, streams_quickly=False)
-    return CpuTarget(
-        vector_bytes, native, costs=ZEN if processor.name.startswith("znver") else EMERALD_RAPIDS
-    )
+    fitted = (costs for family, costs in _FAMILIES.items() if processor.name.startswith(family))
+    return CpuTarget(vector_bytes, native, costs=next(fitted, EMERALD_RAPIDS))
 
 
 def host_target() -> CpuTarget:

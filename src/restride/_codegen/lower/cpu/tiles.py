@@ -13,7 +13,7 @@ from restride._codegen.lower.cpu.grid import Grid, tile_count
 from restride._codegen.lower.cpu.lines import Lines, find_lines
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.tiling import Extents, by_stride, grow_tile, run_elements, tile_loops
-from restride._codegen.target import CpuTarget
+from restride._codegen.target import CpuCosts, CpuTarget
 from restride._describe.nest import DST, SRC, Loop, Nest, reach
 from restride._describe.rule import Grouping, Rule
 
@@ -21,11 +21,15 @@ _MAX_PERIOD = 1 << 12
 _FEW_TILES = 8
 _LONG_RUN_BYTES, _WIDE_SPREAD = 1 << 10, 16
 _FEWEST_STREAMED_LINES = 8
+_FOLLOWED_RUNS = 32
+"""A Xeon's own prefetcher follows so many."""
 _RUN_BYTES = 4 << 10
 """A tile stops growing once its runs are this long on both sides."""
 _TILE_BYTES, _DST_WEIGHTS = [size << 10 for size in (8, 16, 32, 64, 128)], (1 / 16, 1 / 4, 1, 4)
 _LINE_TILE_FLATNESS = 4
 """Streaming whole lines suffers less from short runs than reading does."""
+_LINE_TILE_BYTES = 24 << 10
+"""Larger tiles of whole lines were up to a fifth slower on an Ice Lake, and seldom faster."""
 
 
 @dataclass(frozen=True)
@@ -76,42 +80,61 @@ def ranked_tiles(
     tiles = [TileChoice(_grown(nest, rule, each) or usual) for each in variants]
     may_make_lines = knobs.in_lines and _has_short_runs(nest, rule, usual)
     if may_make_lines and (lines := find_lines(nest, rule.dst.size, target.line_bytes, into_line)):
-        tiles += (TileChoice(_grown_in_lines(nest, rule, lines, each), lines) for each in variants)
+        grown = [_grown_in_lines(nest, rule, lines, each) for each in variants]
+        most = max(_LINE_TILE_BYTES // max(rule.src.size, rule.dst.size), math.prod(grown[0]))
+        tiles += (TileChoice(extents, lines) for extents in grown if math.prod(extents) <= most)
     ranked = sorted(dict.fromkeys(tiles), key=partial(tile_cost, nest, rule, target, into_line == 0))
     return sorted(ranked, key=lambda tile: knobs.in_lines == 2 and not tile.lines)
 
 
 def tile_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile: TileChoice) -> float:
     """The share that a tile's shape adds to the time of a copy."""
-    (extents, lines), costs, line = tile, target.costs, target.line_bytes
+    costs, nbytes = target.costs, math.prod(tile.extents) * sum(rule.element_bytes)
     src_share, dst_share = (size / sum(rule.element_bytes) for size in rule.element_bytes)
-    src_share /= _repeats(nest)
-    src_run, dst_run = (
-        run_elements(nest.loops, extents, track) * size
-        for track, size in ((SRC, rule.src.size), (DST, rule.dst.size))
+    return (
+        costs.tile / nbytes
+        + costs.tile_byte * nbytes
+        + src_share / _repeats(nest) * _reading_cost(nest, rule, costs, tile.extents)
+        + dst_share * _writing_cost(nest, rule, target, is_aligned, tile)
     )
-    nbytes = math.prod(extents) * sum(rule.element_bytes)
-    cost = costs.tile / nbytes + costs.tile_byte * nbytes
-    cost += src_share * (costs.short_src_run / math.sqrt(src_run) + costs.src_run / src_run)
+
+
+def _reading_cost(nest: Nest, rule: Rule, costs: CpuCosts, extents: Extents) -> float:
+    elements = run_elements(nest.loops, extents, SRC)
+    run, are_many = elements * rule.src.size, math.prod(extents) > elements * _FOLLOWED_RUNS
+    # The next tile lies further along the destination, which may or may not continue the source's runs.
+    are_left = _first_cut(nest, extents, SRC) != _first_cut(nest, extents, DST)
+    shortness = costs.short_src_run + costs.many_src_runs * are_many + costs.left_src_run * are_left
+    return shortness / math.sqrt(run) + costs.src_run / run
+
+
+def _writing_cost(nest: Nest, rule: Rule, target: CpuTarget, is_aligned: bool, tile: TileChoice) -> float:
+    (extents, lines), costs, line = tile, target.costs, target.line_bytes
+    run = run_elements(nest.loops, extents, DST) * rule.dst.size
     if lines:
-        return cost + dst_share * costs.short_run_of_lines / math.sqrt(dst_run)
-    starts = (nest.origin[DST], *(loop.steps[DST] for loop in nest.loops if loop.steps[DST] >= dst_run))
+        return costs.short_run_of_lines / math.sqrt(run)
+    starts = (nest.origin[DST], *(loop.steps[DST] for loop in nest.loops if loop.steps[DST] >= run))
+    cuts_lines = not is_aligned or math.gcd(*starts) % line != 0
     # Tiles that follow one another along the destination share their lines, so only the ends of all are cut.
-    joined = next(
-        (at for at in by_stride(nest.loops, DST) if tile_count(nest.loops[at].extent, extents[at]) > 1), None
-    )
+    joined = _first_cut(nest, extents, DST)
     row_of_tiles = [
         loop if at == joined else Loop(extents[at], loop.steps) for at, loop in enumerate(nest.loops)
     ]
-    cuts_lines = not is_aligned or math.gcd(*starts) % line != 0
-    spills = 2 * nbytes * dst_share > costs.cache_sets * costs.cache_ways * line
-    return cost + dst_share * (
+    of_cache = 2 * math.prod(extents) * rule.dst.size / (costs.cache_sets * costs.cache_ways * line)
+    return (
         costs.scratch
-        + costs.spilled_scratch * spills
-        + costs.short_dst_run / math.sqrt(dst_run)
-        + costs.dst_run / dst_run
+        + costs.spilled_scratch * (of_cache > 1)
+        + costs.crowded_scratch * min(max(math.log2(2 * of_cache), 0), 2)
+        + costs.short_dst_run / math.sqrt(run)
+        + costs.dst_run / run
         + costs.cut_lines * cuts_lines / _dense_bytes(row_of_tiles, rule)
     )
+
+
+def _first_cut(nest: Nest, extents: Extents, track: str) -> int | None:
+    """The fastest loop on a track that has several tiles."""
+    levels = by_stride(nest.loops, track)
+    return next((at for at in levels if tile_count(nest.loops[at].extent, extents[at]) > 1), None)
 
 
 def _grown(nest: Nest, rule: Rule, knobs: CpuKnobs) -> Extents | None:
