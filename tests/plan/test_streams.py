@@ -167,3 +167,22 @@ def test_scales_may_move_between_the_host_and_a_device(gpu):
         quant = rs.Quant(gpu.put(scales) if is_on_device else scales, turn % 2, blocks)
         codes = gpu.get(rs.convert(gpu.put(x), "NK", rs.Format("NK", "int16", quant=quant)))
         assert np.array_equal(codes, x * 2**turn + turn % 2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "shapes"),
+    [
+        ("A8bB", "uint4", [(70, 1), (33, 3), (33, 20)]),
+        ("8aBA", "int2", [(33, 4), (4, 1), (33, 2)]),
+        ("4a2bAB", "int4", [(2, 8), (4, 8), (1, 2)]),
+    ],
+)
+@pytest.mark.slow("opencl")
+def test_elements_share_bytes_where_an_open_count_of_blocks_is_1(backend, layout, dtype, shapes):
+    fmt, rng = rs.Format(layout, dtype), np.random.default_rng(0)
+    with internals.no_programs():
+        for shape in shapes:
+            x = rng.integers(0, 2, shape).astype("float32")
+            codes = rs.plan(x, "AB", layout, dtype="int8")(x).astype(oracle.numpy_dtype(dtype))
+            stored = backend.convert(x, "AB", fmt)
+            oracle.assert_same(stored.ravel(), oracle.pack_bits(codes.ravel(), "little"))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from restride._base.arithmetic import ceil_div
-from restride._base.symbols import is_known
+from restride._base.symbols import is_known, known_divisor
 from restride._codegen.ir import (
     I32,
     U8,
@@ -225,11 +225,15 @@ def gather_schedule(
 
 def _run_length(nest: Nest, rule: Rule) -> int:
     """How many elements lie end to end in a destination whose elements share bytes."""
-    length = 1
-    for loop in nest.loops:
-        if rule.dst_packing.per_byte == 1 or not is_known(loop.steps[DST], length * rule.dst.size):
+    length, per_byte = 1, rule.dst_packing.per_byte
+    for extent, steps in nest.loops if per_byte > 1 else ():
+        # A run may be ended early only where a byte starts. Anywhere else, open extents need a guard.
+        step, dense = steps[DST], length * rule.dst.size
+        starts_byte = known_divisor(step) % per_byte == 0
+        if is_known(step, dense) or (not starts_byte and step == dense):
+            length *= extent
+        elif starts_byte or extent != 1:
             break
-        length *= loop.extent
     return length
 
 
