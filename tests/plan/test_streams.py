@@ -184,5 +184,5 @@ def test_elements_share_bytes_where_an_open_count_of_blocks_is_1(backend, layout
         for shape in shapes:
             x = rng.integers(0, 2, shape).astype("float32")
             codes = rs.plan(x, "AB", layout, dtype="int8")(x).astype(oracle.numpy_dtype(dtype))
-            stored = backend.convert(x, "AB", fmt)
+            stored = backend.get(rs.convert(backend.put(x), "AB", fmt))
             oracle.assert_same(stored.ravel(), oracle.pack_bits(codes.ravel(), "little"))
