@@ -73,17 +73,17 @@ def test_a_plan_takes_an_out_that_starts_anywhere_in_a_line(cpu, height, planned
             oracle.assert_same(out.read(), x.T)
 
 
-def check_rows_with_ends(cpu, seed, line_bytes=64):
+def check_rows_with_ends(cpu, seed):
     """Whether it made whole lines. The rows are a window of a wider array, whose other elements must stay."""
     draw = random.Random(seed)
     given, wanted = draw.choice(DTYPES), draw.choice(DTYPES)
     size, block = np.dtype(wanted).itemsize, draw.choice([1, 1, 2, 4])
-    per_line = line_bytes // size // block
+    per_line = 64 // size // block
     pitch = per_line * draw.randint(8, 10)
     first = 0 if block * size > 16 else draw.randrange(0, per_line + 1, 16 // (block * size))
     window = draw.choice([slice(None), slice(first, pitch - draw.randrange(per_line))])
     shape = draw.randint(1, 3), draw.randint(130, 300), pitch, block
-    whole = out_like(cpu, np.empty(shape, wanted), draw.randrange(0, 2 * line_bytes, 16)).array
+    whole = out_like(cpu, np.empty(shape, wanted), draw.randrange(0, 128, 16)).array
     expected, out = whole.copy(), whole[:, :, window]
     order = (0, 3, 2, 1)
     x = oracle.random_values(np.random.default_rng(seed), [out.size], given).reshape(

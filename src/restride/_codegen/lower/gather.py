@@ -226,7 +226,9 @@ def gather_schedule(
 def _run_length(nest: Nest, rule: Rule) -> int:
     """How many elements lie end to end in a destination whose elements share bytes."""
     length, per_byte = 1, rule.dst_packing.per_byte
-    for extent, steps in nest.loops if per_byte > 1 else ():
+    if per_byte == 1:
+        return length
+    for extent, steps in nest.loops:
         # A run may be ended early only where a byte starts. Anywhere else, open extents need a guard.
         step, dense = steps[DST], length * rule.dst.size
         starts_byte = known_divisor(step) % per_byte == 0

@@ -94,7 +94,8 @@ def shapes_in_lines(
         return covers_once and not (starts % line_bytes).any()
 
     found = [shape for shape, tile in tiles.items() if makes_lines(tile)]
-    is_nearly_all = set(found) == set(grid.shapes()) or (
-        next(grid.shapes()) in found and grid.share_at_edges <= _MOST_PLAIN_TILES
+    shapes = list(grid.shapes())
+    is_nearly_all = set(found) == set(shapes) or (
+        shapes[0] in found and grid.share_at_edges <= _MOST_PLAIN_TILES
     )
     return found if is_nearly_all else []
