@@ -231,7 +231,22 @@ def test_gptq_of_other_bit_widths(backend, scheme, bits):
     oracle.assert_same(dequantize(tensors, scheme, dtype="float16"), layer.dense(layer.g_idx).astype("f2"))
 
 
-def test_3_bit_zero_points_in_a_stack_and_in_doubt():
+@pytest.mark.parametrize(("k", "group"), [(96, 12), (192, 32), (384, 128)])
+def test_a_stack_of_3_bit_layers(backend, k, group):
+    rng = np.random.default_rng(0)
+    codes, zeros = rng.integers(0, 8, (3, 96, k)), rng.integers(0, 8, (3, 96, k // group))
+    scales = rng.uniform(1, 2, zeros.shape).astype(np.float16)
+    tensors = {
+        "qweight": np.stack([gptq_words(each, 3).T for each in codes]),
+        "qzeros": np.stack([gptq_words(each.T, 3) for each in zeros]),
+        "scales": scales.swapaxes(1, 2).copy(),
+    }
+    expected = np.float32(codes - zeros.repeat(group, 2)) * scales.repeat(group, 2)
+    result = dequantize(on(backend, tensors), "gptq_v2", dtype="float16")
+    oracle.assert_same(backend.get(result), np.float16(expected))
+
+
+def test_3_bit_zero_points_in_a_stack_and_in_doubt(backend):
     rng = np.random.default_rng(0)
     codes, zeros = rng.integers(0, 8, (2, 32, 64)), rng.integers(1, 8, (2, 32, 8))
     zeros[1, 21, 3] = 8
@@ -240,10 +255,12 @@ def test_3_bit_zero_points_in_a_stack_and_in_doubt():
         "qzeros": np.stack([gptq_words(each.T - 1, 3) for each in zeros]),
         "scales": np.ones((2, 8, 32), np.float16),
     }
+    tensors = on(backend, tensors)
     with pytest.raises(rs.ArgumentError, match="stores 7 for group 3 of output 21 of expert 1"):
         dequantize(tensors, "gptq")
-    np.testing.assert_array_equal(dequantize(tensors, "gptq", stored_15=16), codes - zeros.repeat(8, 2))
-    np.testing.assert_array_equal(dequantize(tensors, "gptq", stored_15=0), codes - zeros.repeat(8, 2) % 8)
+    for stored_15, meant in ((16, zeros), (0, zeros % 8)):
+        result = backend.get(dequantize(tensors, "gptq", stored_15=stored_15))
+        np.testing.assert_array_equal(result, codes - meant.repeat(8, 2))
 
 
 def test_a_zero_point_of_0_that_borrowed_from_its_neighbour(backend):

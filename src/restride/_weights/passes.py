@@ -95,7 +95,7 @@ def sizes_of(tensor: Tensor, layer: Layer, scheme: Scheme) -> dict[str, int]:
 
 class Passes:
     def __init__(self, types: Types) -> None:
-        self._types = types
+        self._types, self.are_on_gpu = types, next(iter(types.values())).device is not None
         self._passes: list[Pass] = []
         self._values: list[Mapping[str, Any]] = []
         self._new: dict[str, NewArray] = {}
@@ -123,9 +123,9 @@ class Passes:
 
     def given(self, name: str, alignment: int = WORD_BYTES, dtype: DType | None = None) -> Part:
         """One of the caller's arrays; or a copy, if it is strided, misaligned, byte-swapped or of another dtype."""
-        type_, is_on_gpu = self._types[name], next(iter(self._types.values())).device is not None
+        type_ = self._types[name]
         spec, dense = type_.spec, ArraySpec.dense(type_.spec.shape, type_.spec.dtype)
-        if is_on_gpu and not type_.device:
+        if self.are_on_gpu and not type_.device:
             # It is uploaded without its gaps.
             spec = dense._replace(byte_swapped=spec.byte_swapped)
         is_aligned = not type_.device or (
@@ -263,8 +263,16 @@ class Memories:
     def peak_slot(self, part: Part) -> Slot:
         return self.slot(Slot("peak", FLOAT32, EXPERT), part, part.spec.shape[0])
 
-    def reading(self, passes: Passes, layer: Layer, scheme: Scheme, parts: Mapping[str, Part]) -> Reading:
-        """`parts` has each of the layer's tensors in rows."""
+    def reading(
+        self,
+        passes: Passes,
+        layer: Layer,
+        scheme: Scheme,
+        parts: Mapping[str, Part],
+        *,
+        in_columns: bool = False,
+    ) -> Reading:
+        """`parts` has each of the layer's tensors in rows, or else those of them in columns that the scheme has so."""
         slots, defaults = [], []
         # A kernel for one usual size finds a group by a shift, where others divide.
         has_fixed_groups = scheme.block_rows == 1 and layer.group in USUAL_GROUPS
@@ -281,9 +289,10 @@ class Memories:
                     dtype.kind == "float" and dtype.exponent_bias >= FLOAT32.exponent_bias
                 )
                 per = layer.group if field.per == GROUP and has_fixed_groups else field.per
-                slots.append(
-                    self.slot(field._replace(dtype=dtype, per=per), part, 1 if per == TABLE else rows)
+                found = field._replace(
+                    dtype=dtype, per=per, in_columns=in_columns and not tensor.lies_in_rows
                 )
+                slots.append(self.slot(found, part, 1 if per == TABLE else rows))
         if scheme.table:
             slots.append(
                 self.slot(

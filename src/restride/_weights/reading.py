@@ -132,7 +132,9 @@ class _Source:
             self._dequantize_in_tiles(result.shaped((layer.experts, layer.n, layer.k)))
             return
         bound, extents = Memories(), extents_of(layer, scheme)
-        src = bound.reading(passes, layer, scheme, self._in_rows())
+        in_columns = scheme.code_bits == 3 and passes.are_on_gpu
+        parts = self._in_columns() if in_columns else self._in_rows()
+        src = bound.reading(passes, layer, scheme, parts, in_columns=in_columns)
         dst = bound.slot(Slot(WEIGHTS, dtype), result, layer.experts * layer.n, DST)
         rounds_products = scheme.rounds_products and dtype == layer.scale_dtype and dtype.bits == 16
         passes.sweep(Decode(src, dst, src.part(extents), rounds_products), bound, extents, dtype)
@@ -269,6 +271,19 @@ class _Source:
                 room = passes.rows_for(tensor, layer, self._scheme)
                 self._move(tensor, room)
                 parts[tensor.key] = room.part
+        return parts
+
+    def _in_columns(self) -> dict[str, Part]:
+        """A GPU reads GPTQ's 3-bit codes and their scales where they lie. Only the zero points take passes."""
+        layer, scheme, zeros = self._layer, self._scheme, self._scheme.holders[ZERO]
+        parts = {
+            each.key: self.passes.given(each.key) for each in scheme.holders.values() if each is not zeros
+        }
+        if scheme.zero_offset:
+            parts[zeros.key] = self.passes.temporary((layer.experts, layer.groups, layer.n), UINT8)
+            self._move(zeros, Laid(parts[zeros.key], storage("EKN", UINT8)))
+        else:
+            parts[zeros.key] = self.passes.given(zeros.key) if zeros.lies_in_rows else self._laid(zeros).part
         return parts
 
     def _check_usual_order(self, scrap: Part) -> None:

@@ -36,7 +36,7 @@ class Decode(NamedTuple):
         # A thread stores one word, beside its neighbour's. A CPU unrolls records, so that their offsets are constants.
         unrolled = math.gcd(extents.k, 256) if self.part >= 16 else self.part
         span = min(self.part, 8) if machine.threads else unrolled
-        return span_schedule(self, extents, machine, span, _TURNS)
+        return span_schedule(self, extents, machine, span, _TURNS, in_columns=self.src.codes[0].in_columns)
 
     def write(self, code: Builder, key: SpanKernel, number: Expr, first: Expr, stop: Expr) -> None:
         machine, dtype = key.machine, self.dst.dtype

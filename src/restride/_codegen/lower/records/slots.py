@@ -18,8 +18,22 @@ from typing import Any, NamedTuple
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DType, Packing
 from restride._base.lazy import lazy
-from restride._codegen.ir import I32, I64, U8, U32, Builder, Expr, Memory, Type, const, shuffle, uint, vector
-from restride._codegen.lower.bits import pack_lanes, split_bits, word_type
+from restride._codegen.ir import (
+    I32,
+    I64,
+    U8,
+    U32,
+    U64,
+    Builder,
+    Expr,
+    Memory,
+    Type,
+    const,
+    shuffle,
+    uint,
+    vector,
+)
+from restride._codegen.lower.bits import join_bits, pack_lanes, split_bits, word_type
 from restride._codegen.lower.indexing import Divisor
 from restride._codegen.lower.records.sweep import OUTPUTS, Machine
 from restride._codegen.lower.surfaces import WORD_BYTES
@@ -43,6 +57,12 @@ class Slot(NamedTuple):
     offset: int = 0
     alignment: int = WORD_BYTES
     """What divides the start of every row, or of the field in every record."""
+    in_columns: bool = False
+    """Its matrix is transposed, as in GPTQ: a row's int32 of codes, or its groups' fields, lie one below another."""
+
+    @property
+    def column_bytes(self) -> int:
+        return 4 if self.per == 1 else self.dtype.size
 
     def place(self, index: Any) -> tuple[Any, Any]:
         """The byte at which a field starts, and the bit. The index is a number or an expression."""
@@ -88,10 +108,18 @@ class Row:
         """Find where the row starts in each memory, ahead of the loop over its spans."""
         for slot in slots:
             if slot.per != TABLE and slot.memory not in self._starts:
-                row = self.block if slot.per == GROUP else self.expert if slot.per == EXPERT else self.number
-                self._starts[slot.memory] = self.code.let(
-                    row.to(I64) * self.code.field(f"{slot.memory}_pitch", I64)
-                )
+                self._starts[slot.memory] = self.code.let(self._start(slot))
+
+    def _start(self, slot: Slot) -> Expr:
+        pitch = self.code.field(f"{slot.memory}_pitch", I64)
+        if slot.in_columns:
+            return (self.number - self.output).to(I64) * pitch + self.output.to(I64) * slot.column_bytes
+        row = self.block if slot.per == GROUP else self.expert if slot.per == EXPERT else self.number
+        return row.to(I64) * pitch
+
+    def _offset(self, slot: Slot, byte: Expr) -> Expr:
+        """From the row's start, of a byte at which a word of codes or a group's field starts."""
+        return byte.to(I64) * self.code.field(OUTPUTS.name, I32).to(I64) if slot.in_columns else byte.to(I64)
 
     def divert(self, memory: str, target: Memory, origin: Expr | int = 0) -> None:
         """Stores to a memory go to another, which stands for its bytes from `origin` on."""
@@ -159,7 +187,7 @@ class Row:
         index = self._group.divmod(self.code, column)[0] if slot.per == GROUP else column >> _log2(slot.per)
         index = index & slot.distinct - 1 if slot.distinct else index
         byte, bit = slot.place(index if weights else index.to(I64))
-        return start + byte.to(I64), bit.to(U32) if isinstance(bit, Expr) else const(0, U32)
+        return start + self._offset(slot, byte), bit.to(U32) if isinstance(bit, Expr) else const(0, U32)
 
     def load(self, slot: Slot, column: Expr) -> Expr:
         """The bits of a field that some weights share."""
@@ -173,9 +201,9 @@ class Row:
     def load_each(self, slot: Slot, column: Expr, count: int, lane: Type = U32) -> list[Expr]:
         """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as `lane`."""
         memory, bits = self.code.memory(slot.memory, "input"), slot.dtype.bits
-        offset, first_bit = self.locate(slot, column)
         if bits == 3 and (self.machine.threads or count < 8):
             return self._load_3_bits(slot, column, count)
+        offset, first_bit = self.locate(slot, column)
         if bits >= 8 and not self.machine.threads:
             return [memory.load(offset, uint(bits).times(count))]
         places = [slot.place(index) for index in range(count)]
@@ -197,10 +225,13 @@ class Row:
         return [shuffle(loaded, loaded, picks).view(lane) >> shifts & mask]
 
     def _load_3_bits(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
-        """Up to 8. They may cross into the next byte, but not out of the three that 8 of them fill."""
-        memory, offset = self.code.memory(slot.memory, "input"), self.locate(slot, column >> 3 << 3)[0]
-        [word] = _load_words(memory, offset, 3, 1)
-        found = [word >> ((column & 7) + index).to(U32) * 3 & 7 for index in range(count)]
+        """Up to 8, from the int32 in which they start and the one in which they end. Three of those hold 32."""
+        memory, start = self.code.memory(slot.memory, "input"), self._starts[slot.memory]
+        bit = (column & 31) * 3
+        words = ((column >> 5) * 3 + (each >> 5) for each in (bit, bit + (3 * count - 1)))
+        both = join_bits([memory.load(start + self._offset(slot, word * 4), U32) for word in words])
+        codes = (both >> (bit & 31).to(U64)).to(U32)
+        found = [codes >> 3 * index & 7 for index in range(count)]
         return found if self.machine.threads else [vector(found)]
 
     def store_each(

@@ -90,12 +90,12 @@ class SpanKernel(NamedTuple):
     index_type: Type
     turns: int = 1
     """A GPU's thread has a span in each of so many parts of its row."""
+    in_columns: bool = False
 
     def build(self) -> Kernel:
         code = Builder()
         with self._units(code) as unit:
-            row, first = UNITS_PER_ROW.divmod(code, unit)
-            row, first = row.to(I32), first.to(I32)
+            row, first = self._place(code, unit)
             if self.machine.threads:
                 self.writer.write(code, self, row, first, first + 1)
             else:
@@ -105,6 +105,16 @@ class SpanKernel(NamedTuple):
         if self.machine.streams:
             code.effect(Op.STORE_FENCE)
         return code.finish(type(self.writer).__name__.lower(), self.machine.threads or 1)
+
+    def _place(self, code: Builder, unit: Expr) -> tuple[Expr, Expr]:
+        """A unit's row, and its number in that row."""
+        if self.in_columns:
+            # A warp is 8 rows of 4 spans, so that both its loads and its stores fill whole sectors.
+            band, number = UNITS_PER_ROW.divmod(code, (unit >> 5) * 4 + (unit & 3))
+            row = band * 8 + (unit >> 2 & 7)
+        else:
+            row, number = UNITS_PER_ROW.divmod(code, unit)
+        return row.to(I32), number.to(I32)
 
     @contextmanager
     def _units(self, code: Builder) -> Iterator[Expr]:
@@ -128,15 +138,22 @@ class SpanKernel(NamedTuple):
 
 
 def span_schedule(
-    writer: SpanWriter, extents: Extents, machine: Machine, span: int, turns: int = 1
+    writer: SpanWriter,
+    extents: Extents,
+    machine: Machine,
+    span: int,
+    turns: int = 1,
+    *,
+    in_columns: bool = False,
 ) -> Schedule:
+    """`in_columns` is for a GPU, and for a multiple of 8 rows that have a multiple of 4 spans."""
     spans = extents.k // span
-    turns = math.gcd(spans, turns) if machine.threads else 1
+    turns = math.gcd(spans // 4 if in_columns else spans, turns) if machine.threads else 1
     per_row = spans // turns if machine.threads else ceil_div(extents.k, SEGMENT)
     units = extents.experts * extents.n * per_row
     arguments = {**extents.arguments, **UNITS_PER_ROW.arguments(per_row), "units": units, "row_spans": spans}
     return Schedule(
-        SpanKernel(writer, machine, span, index_type_up_to(units), turns),
+        SpanKernel(writer, machine, span, index_type_up_to(units), turns, in_columns),
         arguments,
         ceil_div(units, machine.threads or 1),
         f"spans of {span} weights",
