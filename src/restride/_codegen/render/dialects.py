@@ -77,6 +77,7 @@ CUDA = Dialect(
             'asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" '
             ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
         ),
+        Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"(dst + {0}))',
         Op.WAIT_FOR_COPIES: 'asm volatile("cp.async.wait_all;" ::: "memory")',
     },
     helpers={

@@ -34,6 +34,7 @@ def target_for(capability: int) -> GpuTarget:
     native = {
         Op.DIVIDE,
         Op.MULTIPLY_ADD,
+        Op.PREFETCH,
         Op.ROUND_TO_SHORT,
         Op.ROUND_TO_INT8,
         Op.ROUND_TO_UINT8,

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from collections.abc import Sequence
 
 from restride._base.arithmetic import ceil_div, round_up
 from restride._base.lazy import lazy
 from restride._base.symbols import hint, is_known, known_divisor
-from restride._codegen.lower.gpu.regroup import REGROUPED
+from restride._codegen.lower.gpu.regroup import REGROUPED, Regrouping
 from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE
-from restride._codegen.lower.gpu.store import MAX_PERIOD
+from restride._codegen.lower.gpu.store import MAX_PERIOD, SECTOR_BYTES
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.lower.tiling import Extents, by_stride
 from restride._describe.nest import DST, SRC, Bound, Loop, Nest, Tracks, reach
 from restride._describe.rule import Rule
 
-SECTOR_BYTES = 32
-"""Memory is read and written in these, so a shorter gap is not worth skipping, nor a part worth sharing."""
+LINE_BYTES = 128
 _FEWEST_REGROUPED = 8
 """With fewer rows between two neighbours of the source, regrouping has conflicts and a table has none."""
 _MAX_ELEMENTS_AT_ONCE = 256
@@ -29,9 +26,8 @@ _MAX_ELEMENTS_AT_ONCE = 256
 class Geometry:
     """Its offsets and lengths count as the nest's do: in elements, where those share bytes."""
 
-    regrouping: Sequence[Loop] = ()
-    """If the tile is regrouped, the loops that do it. The tile's own then count in the copy."""
-    regrouped_at = 0
+    regrouping: Regrouping | None = None
+    """If the tile is regrouped, its own loops count in the copy."""
 
     def __init__(
         self,
@@ -74,35 +70,42 @@ class Geometry:
             [Loop(extent, loop.steps) for loop, extent in zip(counted, staged, strict=True) if extent > 1]
         )
 
-    def regrouped(self) -> Geometry:
-        """With a second copy in the stage, in the destination's order, if its words would be slow to gather."""
-        rule, nest, size = self.rule, self.nest, self.rule.src.size
-        is_plain = not (nest.valid or nest.exists or rule.tracks or rule.loader or rule.drawing)
-        if (
-            size > 2
-            or self.per_word * size < 4
-            or rule.src_unit > 1
-            or rule.dst_unit > 1
-            or not is_plain
-            or self.words_are_regular
-        ):
-            return self
+    def regrouped(self) -> Geometry | None:
+        """With a second copy in the stage, in the destination's order, if its words would need a table."""
+        rule, size = self.rule, self.rule.src.size
         along = next((loop for loop in self.loops if loop.steps[STAGE] == size), None)
-        if (
-            not along
-            or along.extent * size < WORD_BYTES
-            or along.steps[DST] < _FEWEST_REGROUPED * rule.dst.size
-        ):
-            return self
-        tile = Geometry(nest, rule, self.extents, (self.src_word, self.dst_word), self.overlap)
-        lengths = itertools.accumulate((loop.extent for loop in self.loops), operator.mul, initial=size)
-        steps = dict(zip(self.loops, lengths, strict=False))
+        if self.words_are_regular or not (along and self._can_regroup(along)):
+            return None
+        others = [loop for loop in self.loops if loop is not along]
+        is_aligned = self._steps_together(along, WORD_BYTES // size) * size == WORD_BYTES
+        if not is_aligned and others[0].steps[STAGE] % (2 * WORD_BYTES) == 0:
+            # Such rows need a swizzle, and misaligned reads have none.
+            return None
+        # Each run of the copy is as misaligned as it is in the destination, so that a word is one aligned read.
+        steps, end, word = {}, size, self.per_word * size
+        for loop in self.loops:
+            steps[loop] = end + (loop.steps[DST] // rule.dst.size * size - end) % word
+            end = steps[loop] * loop.extent
+        tile = Geometry(self.nest, rule, self.extents, (self.src_word, self.dst_word), self.overlap)
         tile.loops = [Loop(loop.extent, Tracks({**loop.steps, STAGE: steps[loop]})) for loop in self.loops]
-        walked = sorted(self.loops, key=lambda loop: loop is along)
-        tile.regrouping = [Loop(loop.extent, loop.steps + {REGROUPED: steps[loop]}) for loop in walked]
-        tile.regrouped_at = round_up(self.stage_bytes + WORD_BYTES, BANK_BYTES)
-        tile.stage_bytes = tile.regrouped_at + size * math.prod(loop.extent for loop in self.loops)
+        loops = [Loop(loop.extent, loop.steps + {REGROUPED: steps[loop]}) for loop in (*others, along)]
+        tile.regrouping = Regrouping(
+            loops, round_up(self.stage_bytes + 2 * WORD_BYTES, BANK_BYTES), is_aligned
+        )
+        tile.stage_bytes = tile.regrouping.start + word + end
         return tile
+
+    def _can_regroup(self, along: Loop) -> bool:
+        rule, size = self.rule, self.rule.src.size
+        return (
+            not (self.nest.valid or rule.tracks or rule.loader or rule.drawing)
+            and rule.src_unit == rule.dst_unit == 1
+            and size <= 2
+            and self.per_word * size >= 4
+            and along.extent * size >= WORD_BYTES
+            and along.steps[DST] >= _FEWEST_REGROUPED * rule.dst.size
+            and self.run_length == math.prod(loop.extent for loop in self.run)
+        )
 
     def overlapping(self) -> Geometry | None:
         """Tiles that stage a little of the next one's run can meet at the boundaries of sectors."""
@@ -117,6 +120,10 @@ class Geometry:
         if is_known(self.extents[level], self.nest.loops[level].extent) or 3 * steps > self.extents[level]:
             return None
         return Geometry(self.nest, self.rule, self.extents, (self.src_word, self.dst_word), (level, steps))
+
+    @lazy
+    def count(self) -> int:
+        return math.prod(loop.extent for loop in self.grid)
 
     @property
     def is_usable(self) -> bool:
@@ -290,7 +297,7 @@ class Geometry:
         """Whether a word's narrow elements are neighbours in the stage, but too misaligned to read at once."""
         rule = self.rule
         if self.regrouping:
-            return True
+            return False
         if not (self.run and self.words_are_regular) or rule.src_packing.per_byte > 1 or rule.src.size > 2:
             return False
         is_in_one_loop = len(self.run) < 2 or self.run_spacings[1] % self.per_word == 0
@@ -309,7 +316,9 @@ class Geometry:
 
     def read_together(self, max_depth: int) -> tuple[int, int]:
         """How many of a word's elements, or else of neighbouring rows' elements, one read can bring."""
-        if not (self.run and self.words_are_whole and self.words_are_regular) or self.regrouping:
+        if self.regrouping:
+            return min(self.per_word, WORD_BYTES // self.rule.src.size), 1
+        if not (self.run and self.words_are_whole and self.words_are_regular):
             return 1, 1
         if (unit := self._steps_together(self.run[0], self.per_word)) > 1 or not self.store_rows:
             return unit, 1

@@ -19,8 +19,8 @@ from restride._codegen.ir import I32, Builder, Kernel, Op, Type, const, intrinsi
 from restride._codegen.lower import indexing
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.gpu.fetch import Fetcher, Fetching
-from restride._codegen.lower.gpu.regroup import regroup
-from restride._codegen.lower.gpu.shared import STAGE, Stage, Table
+from restride._codegen.lower.gpu.regroup import REGROUPED, RegroupKey
+from restride._codegen.lower.gpu.shared import STAGE, RowRecords, Stage
 from restride._codegen.lower.gpu.store import Storer, Storing
 from restride._codegen.lower.ids import Slices
 from restride._codegen.lower.indexing import Unravel
@@ -44,7 +44,7 @@ class GpuTileKernel:
     fetching: Fetching
     storing: Storing
     slices: Slices | None = None
-    regrouping: Unravel | None = None
+    regrouping: RegroupKey | None = None
 
     @property
     def tracks(self) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ class GpuTileKernel:
         body = Body(code, rule, self.native, shared=set(rule.tracks) - set(self.storing.words.varying))
         storer = Storer(code, self.storing, stage, dst, body, self.valid, self.exists)
 
-        staged_at = Table(code, 4, I32) if self.regrouping else None
+        regroup_start = RowRecords(code, 1)
 
         # The two kinds of row are located by threads from opposite ends, so that few warps have both to do.
         fetch_row, store_row = stage.thread, self.threads - 1 - stage.thread
@@ -85,18 +85,20 @@ class GpuTileKernel:
                 code.let(value)
             with code.when(has_fetch_row):
                 fetcher.locate(tile, fetch_row)
-            with code.when(has_store_row):
-                first = code.field("regrouped_at", I32) if staged_at else tile[STAGE] + lead
-                storer.locate(tile | {STAGE: first}, store_row)
-            if staged_at:
+            first = staged = tile[STAGE] + lead
+            if self.regrouping:
+                into_word = (tile[DST] & dst.word - 1).to(I32) >> rule.dst.size.bit_length() - 1
+                first = code.field("regrouped_at", I32) + into_word * rule.src.size
                 with code.when(fetch_row.equals(0)):
-                    staged_at.write(fetch_row, tile[STAGE] + lead)
+                    regroup_start.write(fetch_row, {STAGE: staged, REGROUPED: first})
+            with code.when(has_store_row):
+                storer.locate(tile | {STAGE: first}, store_row)
         storer.tabulate()
         code.effect(Op.BARRIER)
         fetcher.fetch()
         code.effect(Op.BARRIER)
-        if staged_at and self.regrouping:
-            regroup(code, stage, self.regrouping, rule.src.size, staged_at.read(const(0, I32)))
+        if self.regrouping:
+            self.regrouping.write(code, stage, rule.src.size, regroup_start.read(const(0, I32)))
             code.effect(Op.BARRIER)
         storer.store()
         return code.finish("tiles", self.threads)

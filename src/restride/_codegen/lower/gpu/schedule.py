@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from restride._base.arithmetic import ceil_div, power_of_two_from, round_down, round_up
 from restride._base.symbols import hint, is_open, known_divisor, unround
@@ -17,7 +18,6 @@ from restride._codegen.lower.gpu.drawn_cells import drawn_cell_schedule
 from restride._codegen.lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._codegen.lower.gpu.geometry import Geometry
 from restride._codegen.lower.gpu.kernel import GpuTileKernel
-from restride._codegen.lower.gpu.regroup import regroup_arguments
 from restride._codegen.lower.gpu.shared import STAGE
 from restride._codegen.lower.gpu.store import PERIOD, ROWS, WORDS_SIDE_BY_SIDE, Storing, WordPattern
 from restride._codegen.lower.gpu.tiles import (
@@ -44,8 +44,8 @@ _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
 _GATHERED_BYTES = 16 << 20
 """Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
-_WORDS, _SAMPLED_WORDS = 4, 8
-"""For each thread of a tile. Those that sample a frame have more to set up, so they take more."""
+_WORDS = (4, 8)
+"""For each thread of a tile. Large work may take either. Sampling a frame has more to set up, so takes more."""
 _SHORT_SIDE = 4
 """A tile of which only one row in so many exists, as for a batch of one, still beats a gather."""
 
@@ -86,10 +86,12 @@ def _tile_schedule(
     nest, least = whole.with_numbers(unround), tuple(map(int, least))
     if longest:
         nest = _shortened(nest, whole, longest)
-    words = knobs.words or (_SAMPLED_WORDS if rule.loader else _WORDS)
-    limits = GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=words))
-    room = _with_slack(limits, whole) if longest else limits
-    ranked = ranked_tiles(nest, rule, room, least) or ranked_tiles(nest, rule, room, (1,) * len(least))
+    is_large = not whole.is_open and traffic >= _LARGE_BYTES
+    words = [knobs.words] if knobs.words else _WORDS[1:] if rule.loader else _WORDS[: 1 + is_large]
+    sizes = [GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=each)) for each in words]
+    rooms = [_with_slack(each, whole) for each in sizes] if longest else sizes
+    rank = partial(ranked_tiles, nest, rule, rooms, may_regroup=not whole.is_open)
+    ranked = rank(least) or rank((1,) * len(least))
     ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
     if not ranked:
         return None
@@ -99,12 +101,13 @@ def _tile_schedule(
         )
     ranked = ranked[min(knobs.choice, len(ranked) - 1) :]
     tile = (
-        next(filter(None, (_over(whole, each, limits, is_lasting=bool(longest)) for each in ranked)), None)
+        next(filter(None, (_over(whole, each, sizes[0], is_lasting=bool(longest)) for each in ranked)), None)
         if whole.is_open
         else ranked[0]
     )
     if tile is None or ((surfaces.dst_image or rule.drawing) and not tile.words_are_whole):
         return None
+    limits = next(each for each in sizes if each.holds(tile))
     return _schedule_of(tile, work, surfaces, limits, target, knobs)
 
 
@@ -154,8 +157,7 @@ def _schedule_of(
 ) -> Schedule | None:
     nest, rule = tile.nest, tile.rule
     grid = grid_order(tile, knobs.order, target.costs)
-    tiles = math.prod(loop.extent for loop in grid)
-    if tiles > _MAX_GROUPS:
+    if tile.count > _MAX_GROUPS:
         return None
 
     spare_counters = (Bound(f"cut{index}", 1) for index in range(len(tile.exists) - len(nest.exists), 2))
@@ -163,6 +165,7 @@ def _schedule_of(
     words, store_rows = _word_pattern(tile, knobs.max_depth)
     padded = replace(nest, loops=(*tile.loops, *grid))
     moving = {track for loop in padded.loops for track in loop.steps}
+    run_rank = 1 if tile.regrouping else rank_class(len(tile.run), 2 if words.are_regular else 4)
     key = GpuTileKernel(
         rule,
         target.native,
@@ -181,13 +184,12 @@ def _schedule_of(
         ),
         storing=Storing(
             Unravel("store", rank_class(len(store_rows), 4), is_small=True),
-            Unravel("run", rank_class(len(tile.run), 2 if words.are_regular else 4), is_small=True),
+            Unravel("run", run_rank, is_small=True),
             words,
             is_swizzled=not tile.regrouping,
+            prefetches=Op.PREFETCH in target.native and _leaves_parts_of_sectors(tile, work),
         ),
-        regrouping=Unravel("regroup", rank_class(len(tile.regrouping), 2), is_small=True)
-        if tile.regrouping
-        else None,
+        regrouping=tile.regrouping.key if tile.regrouping else None,
     )
     arguments = indexing.origin_arguments(nest.origin, key.tracks) | indexing.limit_arguments(
         (*nest.valid, *exists)
@@ -198,15 +200,26 @@ def _schedule_of(
     arguments |= _fetch_arguments(key, tile, exists) | _store_arguments(
         key, tile, exists, store_rows, target.costs
     )
-    if key.regrouping:
-        arguments |= regroup_arguments(key.regrouping, tile.regrouping, rule.src.size, tile.regrouped_at)
+    if tile.regrouping:
+        arguments |= tile.regrouping.arguments
     shape = " x ".join(map(str, reversed(tile.extents))) or "1"
     kind = "whole" if words.are_whole else "overlapping" if tile.overlap else "shifted"
     summary = (
-        f"{tiles} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
+        f"{tile.count} tiles of {shape} through shared memory: {key.threads} threads, {kind} words"
         + ", regrouped" * bool(tile.regrouping)
     )
-    return Schedule(key, arguments, tiles, summary, runs=_runs(tile))
+    return Schedule(key, arguments, tile.count, summary, runs=_runs(tile))
+
+
+def _leaves_parts_of_sectors(tile: Geometry, work: Work) -> bool:
+    """Whether gaps in a large destination do. Its other sectors are filled by neighbouring tiles."""
+    if tile.nest.is_open or is_open(work.traffic) or work.traffic < _LARGE_BYTES:
+        return False
+    if tile.overlap or tile.rule.drawing:
+        return False
+    ends = math.gcd(tile.run_alignment, tile.run_length * tile.rule.dst.size)
+    stored = math.prod(axis.stored for axis in work.target.axes.values()) * work.rule.dst.size
+    return ends % tile.dst_sector > 0 and work.target.span.length > stored
 
 
 def _stage_bytes(tile: Geometry, limits: GroupLimits, work: Work) -> int:
@@ -308,12 +321,12 @@ def _fetch_arguments(key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound]
 def _store_arguments(
     key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound], rows: list[Loop], costs: GpuCosts
 ) -> Arguments:
-    row_loops, run_loops, pattern, _ = key.storing
+    row_loops, run_loops, pattern, *_ = key.storing
     row_count = math.prod(loop.extent for loop in rows)
     spread = best_spread(tile, rows, pattern, costs, is_image=bool(key.channels[1]))
 
     arguments = row_loops.arguments(rows, key.tracks) | run_loops.arguments(
-        tile.run, key.tracks, tile.run_spacings
+        tile.run[: run_loops.rank], key.tracks, tile.run_spacings
     )
     arguments |= WORDS_SIDE_BY_SIDE.arguments(spread.side_by_side) | ROWS.arguments(row_count)
     arguments |= {

@@ -33,10 +33,12 @@ class Stage:
     def load(self, place: Expr, word: Type) -> Expr:
         return self._code.let(self._memory.load(place, word))
 
-    def load_sliding(self, byte: Expr, element: Type, count: int, place: Place) -> list[Expr]:
+    def load_sliding(
+        self, byte: Expr, element: Type, count: int, place: Place, widest: int = WORD_BYTES
+    ) -> list[Expr]:
         """Neighbours from any byte on, shifted out of the aligned words around them. It may read a word too many."""
         size = count * element.size
-        width = min(size, WORD_BYTES)
+        width = min(size, widest)
         loaded = [
             self.load(place((byte & -width) + at), word_type(width)) for at in range(0, size + 1, width)
         ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from restride._codegen.ir import I32, U8, U32, Builder, Expr, const, maximum, minimum, select
+from restride._codegen.ir import I32, U8, U32, Builder, Expr, Op, const, maximum, minimum, select
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import elements_from, elements_of, word_of, word_type
 from restride._codegen.lower.body import Body
@@ -15,6 +15,8 @@ from restride._codegen.lower.indexing import Divisor, Position, Unravel
 from restride._codegen.lower.surfaces import Surface
 from restride._describe.nest import DST
 
+SECTOR_BYTES = 32
+"""Memory is read and written in these, so a shorter gap is not worth skipping, nor a part worth sharing."""
 WORDS_SIDE_BY_SIDE = Divisor("store_side_by_side", is_small=True)
 ROWS = Divisor("store_rows", is_small=True)
 PERIOD = Divisor("run_period", is_small=True)
@@ -63,6 +65,8 @@ class Storing(NamedTuple):
     run: Unravel
     words: WordPattern
     is_swizzled: bool = True
+    prefetches: bool = False
+    """The sectors in which runs start and end."""
 
 
 class Storer:
@@ -105,6 +109,8 @@ class Storer:
             room = maximum(minimum(room, code.field(f"run_span_{track}", index_type)), 0)
             end = minimum(room.to(I32) * self._small(f"run_spacing_{track}"), end)
         records = {track: row[track] for track in (DST, *self._tracks)}
+        if self._key.prefetches:
+            self._prefetch_ends(row[DST], end)
         if self._key.words.are_whole:
             self._rows.write(number, records | {"end": end})
             return
@@ -129,6 +135,15 @@ class Storer:
                 "skipped_edges": skipped,
             }
             self._slots.write(number, slots)
+
+    def _prefetch_ends(self, start: Expr, length: Expr) -> None:
+        """A store to part of a sector stalls until the cache has the rest, so that is fetched beside the source."""
+        stop = start + (length * self._size).to(start.type)
+        for boundary, inside in ((start, start), (stop, stop - 1)):
+            with self._code.when(
+                (length > 0) & (boundary >> self._packing.shift & SECTOR_BYTES - 1).differs(0)
+            ):
+                self._code.effect(Op.PREFETCH, inside >> self._packing.shift)
 
     def tabulate(self) -> None:
         if self._key.words.are_regular:

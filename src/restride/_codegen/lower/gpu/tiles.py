@@ -11,16 +11,17 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div, round_down
-from restride._codegen.lower.gpu.geometry import SECTOR_BYTES, Geometry
+from restride._codegen.lower.gpu.cost import tile_cost
+from restride._codegen.lower.gpu.geometry import LINE_BYTES, Geometry
 from restride._codegen.lower.gpu.shared import BANK_BYTES
-from restride._codegen.lower.gpu.store import table_length
+from restride._codegen.lower.gpu.store import SECTOR_BYTES, table_length
 from restride._codegen.lower.knobs import Knobs, knob
 from restride._codegen.lower.surfaces import WORD_BYTES, Surfaces, words_of
 from restride._codegen.lower.tiling import Extents, by_stride
@@ -31,7 +32,6 @@ from restride._describe.rule import Rule
 _MAX_TILE_ELEMENTS = 1 << 15
 """Keeps indices within a tile small, so that dividing them is cheap."""
 _RUN_LENGTHS = sorted({quarters << power >> 2 for power in range(16) for quarters in (4, 5, 6, 7)})
-_LINE_BYTES = 128
 _IMAGE_ROWS = 8
 
 
@@ -102,22 +102,34 @@ class GroupLimits(NamedTuple):
         )
 
 
-def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) -> list[Geometry]:
-    """Tiles to try, best first: for each length of source run, the few longest destination runs that fit."""
+def ranked_tiles(
+    nest: Nest, rule: Rule, sizes: Sequence[GroupLimits], least: Extents, *, may_regroup: bool
+) -> list[Geometry]:
+    """Tiles to try, best first, for work-groups of some sizes."""
+    tiles = []
+    for limits in sizes:
+        plain = _largest_tiles(nest, rule, limits, least)
+        regrouped = filter(None, (tile.regrouped() for tile in plain if may_regroup))
+        tiles += [*plain, *filter(limits.holds, regrouped)]
+    distinct = {(tile.extents, tile.overlap, bool(tile.regrouping)): tile for tile in tiles}
+    return sorted(distinct.values(), key=lambda tile: tile_cost(tile, sizes[0].costs))
+
+
+def _largest_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) -> list[Geometry]:
+    """For each length of source run, the few longest destination runs that fit."""
     capacity = min(limits.stage_bytes * rule.dst_packing.per_byte // rule.dst.size, _MAX_TILE_ELEMENTS)
 
     @cache
     def fitting(extents: Extents) -> Geometry | None:
         if math.prod(extents) > capacity:
             return None
-        tile = Geometry(nest, rule, extents, limits.words).regrouped()
+        tile = Geometry(nest, rule, extents, limits.words)
         return tile if limits.holds(tile) else None
 
     @cache
     def overlapping(extents: Extents) -> Geometry | None:
         tile = fitting(extents)
         tile = tile and tile.overlapping()
-        tile = tile and tile.regrouped()
         return tile if tile and limits.holds(tile) else None
 
     lengths = [length for length in _RUN_LENGTHS if length <= capacity]
@@ -127,8 +139,7 @@ def ranked_tiles(nest: Nest, rule: Rule, limits: GroupLimits, least: Extents) ->
         count = bisect.bisect_left(longer, True, key=lambda extents: fitting(extents) is None)
         found |= dict.fromkeys(map(fitting, longer[max(count - 3, 0) : count]))
         found |= dict.fromkeys(map(overlapping, longer[max(count - 4, 0) : count]))
-    usable = (tile for tile in found if tile and tile.is_usable)
-    return sorted(usable, key=lambda tile: _cost(tile, limits.costs))
+    return [tile for tile in found if tile and tile.is_usable]
 
 
 def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: int) -> Extents:
@@ -138,7 +149,7 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
         whole = nest.loops[level].extent
         if whole > length:
             # Cut at a sector's boundary, or at a line's if the run is three lines or longer.
-            boundary = _LINE_BYTES if length * elements * element_bytes >= 3 * _LINE_BYTES else SECTOR_BYTES
+            boundary = LINE_BYTES if length * elements * element_bytes >= 3 * LINE_BYTES else SECTOR_BYTES
             multiple = int(boundary / element_bytes) // math.gcd(int(boundary / element_bytes), elements)
             multiple = math.gcd(multiple, 1 << length.bit_length() - 1)
             count = ceil_div(whole, round_down(length, multiple))
@@ -146,36 +157,6 @@ def _lengthened(nest: Nest, rule: Rule, extents: Extents, track: str, length: in
             break
         grown[level], length, elements = whole, length // whole, elements * whole
     return tuple(grown)
-
-
-def _cost(tile: Geometry, costs: GpuCosts) -> float:
-    """What all tiles cost beyond the bytes that they must move, in arbitrary units."""
-    rule, tiles = tile.rule, math.prod(loop.extent for loop in tile.grid)
-    fullness = tile.nest.positions / (tiles * math.prod(tile.extents))
-
-    def cut_share(alignment: int, per_byte: int, boundary: int) -> float:
-        """The share of rows that start inside a sector or a line."""
-        return 1 - math.gcd(alignment, boundary * per_byte) / (boundary * per_byte)
-
-    src_sectors, src_lines, dst_sectors, dst_lines = (
-        cut_share(alignment, packing.per_byte, boundary)
-        for alignment, packing in (
-            (tile.src_alignment, rule.src_packing),
-            (tile.run_alignment, rule.dst_packing),
-        )
-        for boundary in (SECTOR_BYTES, _LINE_BYTES)
-    )
-    fetched = costs.src_byte * fullness * tile.run_bytes / rule.src_packing.per_byte
-    src_row = costs.src_row + fetched + costs.src_cut_sector * src_sectors + costs.src_cut_line * src_lines
-    # Overlapping tiles meet at sector boundaries, so a whole row of them pays for a cut sector just once.
-    along = tile.overlap[0] if tile.overlap else None
-    sharers = 1 if along is None else ceil_div(tile.nest.loops[along].extent, tile.extents[along])
-    dst_row = costs.dst_row + costs.dst_cut_line * dst_lines + costs.dst_cut_sector * dst_sectors / sharers
-    table = 0 if tile.words_are_regular else costs.table_entry * tile.run_spacings[-1]
-    per_tile = costs.tile + tile.fetch_row_count * src_row + tile.store_row_count * dst_row + table
-    reads = costs.shared_read / (tile.per_word // 2 if tile.words_slide else math.prod(tile.read_together(4)))
-    reads += costs.shared_read * bool(tile.regrouping)
-    return tiles * per_tile + tile.nest.positions * reads
 
 
 def grid_order(tile: Geometry, order: int, costs: GpuCosts) -> list[Loop]:
@@ -194,7 +175,7 @@ def grid_order(tile: Geometry, order: int, costs: GpuCosts) -> list[Loop]:
 
 def _default_order(tile: Geometry, orders: Mapping[TileOrder, list[int]], costs: GpuCosts) -> TileOrder:
     """Tiles that share a line of the source should run close together, before the cache drops that line."""
-    if not tile.grid or tile.src_alignment % (_LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
+    if not tile.grid or tile.src_alignment % (LINE_BYTES * tile.rule.src_packing.per_byte) == 0:
         return TileOrder.DST_ORDER
     fastest = {SRC: orders[TileOrder.SRC_NEIGHBOURS_FIRST][0], DST: orders[TileOrder.DST_ORDER][0]}
 
