@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import OrderedDict
 from typing import TypeVar
 
@@ -20,6 +19,8 @@ class Recent(OrderedDict[_Key, _Value]):
     def keep(self, key: _Key, value: _Value) -> _Value:
         self[key] = value
         if len(self) > self.limit:
-            with contextlib.suppress(KeyError):
+            try:  # noqa: SIM105 (a context manager would take a microsecond)
                 self.popitem(last=False)
+            except KeyError:
+                pass
         return value

@@ -54,10 +54,10 @@ def read_cuts(
 ) -> tuple[Size, list[Cut]]:
     """The result's size, and a cut for each of its pictures. `frames` has the size of each frame."""
     boxes, sides = _read_boxes(crop), _read_sides(size)
+    if len(boxes) == 1 and frames and frames.count(frames[0]) == len(frames):
+        result, cut = _sized_cut(frames[0], boxes[0], sides, fit, may_cross)
+        return result, [cut] * len(frames)
     pairs = paired("crop", frames, boxes)
-    if pairs and pairs.count(pairs[0]) == len(pairs):
-        result, cut = _sized_cut(*pairs[0], sides, fit, may_cross)
-        return result, [cut] * len(pairs)
     found = {pair: _sized_cut(*pair, sides, fit, may_cross) for pair in dict.fromkeys(pairs)}
     (width, height), *others = {size for size, _ in found.values()} or [sides]
     if others or width is None or height is None:
@@ -158,7 +158,7 @@ def _read_sides(given: Any) -> tuple[int | None, int | None]:
 def _read_boxes(given: Any) -> Sequence[tuple[float, ...] | None]:
     if given is None:
         return [None]
-    if type(given) is tuple and len(given) == 4 and all(type(each) is int for each in given):
+    if type(given) is tuple and [*map(type, given)] == [int] * 4:
         return [given]
     boxes = numbers_on_host("crop", given)
     if boxes.shape != (0,) and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -65,7 +67,8 @@ class Frames:
         if are_written and len(self.sources) > 1 and self._may_overlap():
             self._check_frames_apart()
         self.library = library_of(first_array(first) if isinstance(first, Frame) else self.sources[0])
-        self.first = self._views[0]._replace(signature=((), (), self._forms[0].home))
+        array, library, _, address, memory = self._views[0]
+        self.first = View(array, library, ((), (), self._forms[0].home), address, memory)
 
     def _add_array(self, source: Any, stream: object, *, wants_alpha: bool | None) -> Any:
         if self._are_written or type(source).__name__ == "VideoFrame":
@@ -109,7 +112,9 @@ class Frames:
     def devices(self, out: View | None, device: object, stream: object) -> tuple[Device, Device]:
         """That of the frames, and that which `out` or `device` asks for."""
         own, other = choose_devices(self.first, out, device, stream)
-        is_one_home = len({home for form, _ in self.series for home in form.home}) == 1
+        is_one_home = (
+            len(self._views) == 1 or len({home for form, _ in self.series for home in form.home}) == 1
+        )
         for view in () if is_one_home else self._views:
             if (found := view.library.device(view, own)) != own:
                 raise DeviceError(
@@ -135,7 +140,11 @@ class Frames:
             return
         memory, address = self._place_of(tensor)
         low, high = address + footprint.start, address + footprint.stop
-        if not any(start < high and low < stop and each == memory for each, start, stop in self._extents):
+        if starts := self._starts:
+            before = bisect.bisect_left(starts, high)
+            if not before or starts[before - 1] + self._forms[0].spans[0].length <= low:
+                return
+        elif not any(start < high and low < stop and each == memory for each, start, stop in self._extents):
             return
         own, planes = (tensor, footprint), (each.region for each in placed_planes(self._forms, self._views))
         if any(overwrites(plane, own) if self._are_written else overwrites(own, plane) for plane in planes):
@@ -162,7 +171,17 @@ class Frames:
     @lazy
     def _place_of(self) -> Callable[[View], tuple[Hashable, int]]:
         """Looking for files takes long, so it is left out unless a source may show one."""
-        return place_of if any(map(_may_map_file, self.sources)) else _place_in_memory
+        is_on_host = any(None in form.home for form, _ in self.series)
+        return place_of if is_on_host and any(map(_may_map_file, self.sources)) else _place_in_memory
+
+    @lazy
+    def _starts(self) -> list[int] | None:
+        """In order, for the usual list: alike frames of one array each, whose addresses tell all."""
+        (form, _), *others = self.series
+        if others or len(form.spans) > 1 or self._place_of is place_of or self._views[0].memory is not None:
+            return None
+        start = form.spans[0].start
+        return sorted([view.address + start for view in self._views])
 
     @lazy
     def _extents(self) -> list[tuple[Hashable, int, int]]:
@@ -175,6 +194,8 @@ class Frames:
 
     def _may_overlap(self) -> bool:
         """Planes of one frame may well interleave, as Android's do."""
+        if starts := self._starts:
+            return bool(min(map(operator.sub, starts[1:], starts)) < self._forms[0].spans[0].length)
         numbers = [number for number, form in enumerate(self._forms) for _ in form.spans]
         ordered = [
             (hash(memory), start, stop, number)

@@ -155,6 +155,7 @@ def array_names(count: int) -> tuple[str, ...]:
     return tuple(f"frame array {index}" for index in range(count))
 
 
+@lru_cache(maxsize=256)
 def room_for(count: int) -> int:
     """Lists that take the same room share their kernels and programs."""
     return next((room for room in ROOMS if room >= count), round_up(count, ROOMS[-1]))

@@ -76,7 +76,7 @@ def find_program(
         numbers = numbers_of(views, sizes)
         kind = _kinds.get(kind_key) or _kinds.keep(kind_key, _Kind(numbers))
         if program := _bind(kind, numbers, task, views, library, device, stream):
-            return _bound.keep(key, program._replace(calls_left=itertools.repeat(True, _patience(program))))
+            return _bound.keep(key, Program(*program[:-1], itertools.repeat(True, _patience(program))))
     elif next(program.calls_left or iter(()), False):
         return program
     types, target_device = _checked_types(task, views, device, stream)

@@ -45,6 +45,22 @@ class Setting:
     """Those that the GPU can run only with some values."""
     loaded: tuple[Loaded, ...]
     summary: str
+    is_one_launch: bool
+    """With no copy and no alarm."""
+
+    @lazy
+    def needs_no_queue(self) -> bool:
+        """Whether it is one launch on CUDA, and all that it makes is a result that the kernel fills."""
+        new = self.job.new.values()
+        return (
+            self.is_one_launch
+            and self.gpu is not None
+            and self.gpu.kind == "cuda"
+            and self.results_library.has_one_stream
+            and not (self.uploads or self.job.tables or self.reports_ids or self.minded_rules)
+            and not any(each.is_zeroed or each.is_temporary for each in new)
+            and not self.on_host & self.job.new.keys()
+        )
 
     @lazy
     def stream_givers(self) -> list[str]:
@@ -115,6 +131,7 @@ def build_program(task: Task, job: Job, types: Types, device: Device, library: L
         ),
         loaded=tuple(linker.loaded),
         summary=summary,
+        is_one_launch=isinstance(route, Direct) and len(route.launches) == 1 and not route.alarmed,
     )
     return Program(
         setting,

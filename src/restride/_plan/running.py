@@ -8,6 +8,7 @@ from typing import Any
 from restride._base.errors import ArgumentError
 from restride._describe.job import BAD_ID
 from restride._describe.nest import DST, SRC
+from restride._plan.direct import Direct
 from restride._plan.operands import host_bytes
 from restride._plan.overlap import check_apart
 from restride._plan.program import NewMemory, Program, Setting
@@ -61,6 +62,12 @@ def run(  # noqa: C901 (each further call would cost every launch time)
     setting, allocations, route, footprints, _, _, _ = program
     if len(footprints) == 2:
         check_apart(views[SRC], footprints[0], views[DST], footprints[1])
+    if (
+        setting.needs_no_queue
+        and stream is None
+        and (made := _launch_at_once(program, views, values)) is not None
+    ):
+        return made
     memories = _Memories(views, **setting.constants)
     memories.allocations, memories.made, memories.queue = allocations, {}, None
     if gpu := setting.gpu:
@@ -94,6 +101,37 @@ def run(  # noqa: C901 (each further call would cost every launch time)
             results[name] = library.finished(memories.made[name])
     if is_alarmed:
         raise AlarmError(results)
+    return results
+
+
+def _launch_at_once(
+    program: Program, views: Mapping[str, View], values: Sequence[Values]
+) -> dict[str, Any] | None:
+    """Where all arrays are in order on one stream, a queue would have nothing to do, and take a third of the time."""
+    setting, allocations, route = program[:3]
+    gpu, library, on_host = setting.gpu, setting.results_library, setting.on_host
+    assert gpu
+    assert type(route) is Direct
+    for name, view in views.items():
+        if view.library is not library and name not in on_host:
+            return None
+    gpu.check_process()
+    if gpu.id_watch:
+        gpu.id_watch.check()
+    memories: dict[str, Located] = {**views, **setting.constants}
+    results = {}
+    for name, spec, _, _, _ in allocations:
+        memories[name] = made = library.empty_on(gpu, spec)
+        results[name] = made.array
+    loaded, groups, block, pointers, index = route.launches[0]
+    kernel, _, function = loaded.binary
+    parameters: list[object] = [memories[name].address + offset for name, offset in pointers]
+    parameters += block, kernel.values.pack(values[index])
+    # The device's context is not entered, so this fails if the thread is in another.
+    if function(library.stream(None, gpu), groups, parameters, memories)[0]:
+        return None
+    for name in setting.task.written:
+        library.written(views[name].array)
     return results
 
 

@@ -31,6 +31,8 @@ current_stream = getattr(
 
 
 class PyTorch(Library):
+    has_one_stream = True
+
     def view(self, array: torch.Tensor, stream: object) -> View:
         if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
             raise ArgumentError(
@@ -98,15 +100,29 @@ class PyTorch(Library):
             )
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
-        dtype = getattr(torch, spec.dtype.name)
-        if type(queue) is CudaQueue:
-            tensor = _empty_on_gpu(spec, dtype, queue, is_current=self in queue.in_order)
-            if zeroed:
-                queue.clear(tensor.data_ptr(), spec.nbytes)
-        else:
-            tensor = _empty_on_host(spec, dtype)
+        if type(queue) is not CudaQueue:
+            tensor = _empty_on_host(spec, getattr(torch, spec.dtype.name))
             if zeroed:
                 ctypes.memset(tensor.data_ptr(), 0, spec.nbytes)
+            return View(tensor, self, (), tensor.data_ptr())
+        # PyTorch's allocator orders memory on the stream that is current.
+        if self in queue.in_order or queue.is_on(current_stream(queue.device.index)):
+            view = self.empty_on(queue.device, spec)
+        else:
+            with _on_stream(queue.stream, queue.device.index):
+                view = self.empty_on(queue.device, spec)
+        if zeroed:
+            queue.clear(view.address, spec.nbytes)
+        return view
+
+    def empty_on(self, gpu: Gpu, spec: ArraySpec) -> View:
+        try:
+            # PyTorch reads a shape a third faster as arguments than as a tuple.
+            tensor = torch.empty(
+                *spec.shape or [()], dtype=getattr(torch, spec.dtype.name), device=_gpu(gpu.index)
+            )
+        except torch.cuda.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {gpu}") from error
         return View(tensor, self, (), tensor.data_ptr())
 
     def written(self, array: torch.Tensor) -> None:
@@ -172,19 +188,6 @@ def _empty_on_host(spec: ArraySpec, dtype: torch.dtype) -> torch.Tensor:
 @cache
 def _madvise() -> Any:
     return ctypes.CDLL(None).madvise
-
-
-def _empty_on_gpu(spec: ArraySpec, dtype: torch.dtype, queue: CudaQueue, *, is_current: bool) -> torch.Tensor:
-    """PyTorch's allocator orders memory on the stream that is current."""
-    index, shape = queue.device.index, spec.shape
-    try:
-        if is_current or queue.is_on(current_stream(index)):
-            # PyTorch reads a shape a third faster as arguments than as a tuple.
-            return torch.empty(*shape or [()], dtype=dtype, device=_gpu(index))
-        with _on_stream(queue.stream, index):
-            return torch.empty(shape, dtype=dtype, device=_gpu(index))
-    except torch.cuda.OutOfMemoryError as error:
-        raise OutOfMemoryError(f"cannot allocate {spec.nbytes:,} bytes on {queue.device}") from error
 
 
 LIBRARY = PyTorch()

@@ -34,6 +34,9 @@ class View(NamedTuple):
 class Library:
     """Reads one library's arrays and makes new ones. The defaults suit a library that has only host arrays."""
 
+    has_one_stream = False
+    """All its arrays on a CUDA device are in order on the stream that `stream` gives, as are those of `empty_on`."""
+
     def __reduce__(self) -> str:
         """Each module has one of these, and it is told from others by its identity."""
         return "LIBRARY"
@@ -90,6 +93,10 @@ class Library:
 
     def empty(self, spec: ArraySpec, queue: Queue | None, *, zeroed: bool) -> View:
         """Memory for a result: on the queue's device, or with no queue on the host."""
+        raise NotImplementedError
+
+    def empty_on(self, gpu: Gpu, spec: ArraySpec) -> View:
+        """The same without a queue, if it has one stream."""
         raise NotImplementedError
 
     def finished(self, view: View) -> Any:
