@@ -142,16 +142,19 @@ class _Rows:
             _check_values(expected, oracles.as_numpy(theirs))
         return self._reading("nf4", tensors, expected, library)
 
-    def gptq(self, bits, w):
+    def gptq(self, scheme, bits, w):
         rng, (n, k) = np.random.default_rng(0), w.shape
-        codes, zeros = rng.integers(0, 1 << bits, (32, k)), rng.integers(0, 1 << bits, (32, k // 128))
+        codes, zeros = rng.integers(0, 1 << bits, (32, k)), rng.integers(1, 1 << bits, (32, k // 128))
         tensors = {
             "qweight": np.tile(gptq_words(codes, bits).T, n // 32).copy(),
-            "qzeros": np.tile(gptq_words(zeros.T, bits), n // 32),
+            "qzeros": np.tile(gptq_words(zeros.T - (scheme == "gptq"), bits), n // 32),
             "scales": np.full((k // 128, n), 1 / 64, np.float16),
+            "g_idx": np.arange(k, dtype=np.int32) // 128,
         }
         values = ((codes - zeros.repeat(128, 1)) / 64).astype(w.dtype)
-        return self._reading_integers("gptq_v2", tensors, np.resize(values, w.shape))
+        # GPTQModel turns gptq into gptq_v2 as it loads a checkpoint, so it has only the one reader.
+        reading = self._reading if scheme == "gptq" else self._reading_integers
+        return reading(scheme, tensors, np.resize(values, w.shape))
 
 
 def rows(device, is_wanted, with_libraries):
@@ -170,7 +173,11 @@ def rows(device, is_wanted, with_libraries):
     integer_jobs = {
         **{f"quantize {name}": partial(measures.quantize, name) for name in integer_libraries.QUANTISERS},
         **{f"dequantize {name}": partial(measures.integers, name) for name in integer_libraries.READERS},
-        **{f"dequantize gptq {bits}-bit": partial(measures.gptq, bits) for bits in (2, 3, 8)},
+        **{
+            f"dequantize {scheme} {bits}-bit": partial(measures.gptq, scheme, bits)
+            for bits in (2, 3, 8)
+            for scheme in ("gptq", "gptq_v2")
+        },
     }
     for dtype, listed in (("bfloat16", jobs), ("float16", jobs | integer_jobs)):
         for job, measure in listed.items():

@@ -3,13 +3,17 @@
 On CUDA: compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
+import restride as rs
 from tests.support import oracle
-from tests.support.backends import OpenCl
+from tests.support.backends import OpenCl, Placed
 from tests.support.cases import random_case, random_quantised_case, schedules
-from tests.support.gpu_schedules import SAMPLES, check_images, check_sample
+from tests.support.gpu_schedules import SAMPLES, check_images, check_regrouped, check_sample
+from tests.support.tensors import counting, poisoned
 
 KINDS = ["default", "small tiles", "gather"]
 
@@ -37,6 +41,27 @@ def test_random_cases_on_cuda(cuda, seed, kind):
         random_case(seed).check(cuda, cuda)
 
 
+@pytest.mark.sanitizer
+def test_regrouped_tiles(gpu):
+    seeds = range(4 if gpu.compiles_slowly else 40)
+    assert sum(check_regrouped(gpu, seed) for seed in seeds) >= len(seeds) // 4
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("dtype", "width", "lead"), [("uint8", 38, 1), ("float32", 12, 0), ("float16", 33, 2)]
+)
+def test_sectors_that_gaps_cut_are_prefetched(cuda, dtype, width, lead):
+    x = counting(width, 300, dtype=dtype)
+    source, out = cuda.put(x), Placed(cuda, poisoned(300, width + 8, dtype=dtype)[:, :width], lead=lead)
+    with mock.patch("restride._codegen.lower.gpu.schedule._LARGE_BYTES", 0):
+        plan, dense = (rs.plan(source, "WH", "HW", out=each) for each in (out.array, None))
+    plan(source, out=out.array)
+    oracle.assert_same(out.read(), x.T)
+    assert "prefetch" in plan.source
+    assert "prefetch" not in dense.source
+
+
 def simulator():
     backend = OpenCl("opencl")
     assert "Oclgrind" in backend.queue.device.name
@@ -54,6 +79,10 @@ def run_every_schedule(kind):
             random_case(seed + 100 * KINDS.index(kind), most_elements=3000).check(backend, backend)
 
 
+def run_regrouped_tiles():
+    assert sum(check_regrouped(simulator(), seed) for seed in range(24)) >= 8
+
+
 def run_faulty_kernel():
     import pyopencl as cl
 
@@ -65,6 +94,10 @@ def run_faulty_kernel():
 @pytest.mark.parametrize("kind", KINDS)
 def test_oclgrind_finds_nothing(oclgrind_log, kind):
     assert oclgrind_log(run_every_schedule, kind) == ""
+
+
+def test_oclgrind_finds_nothing_in_regrouped_tiles(oclgrind_log):
+    assert oclgrind_log(run_regrouped_tiles) == ""
 
 
 def test_oclgrind_finds_a_planted_race_and_overrun(oclgrind_log):

@@ -1,10 +1,14 @@
 """One small conversion for each kind of GPU schedule, for tools that watch every access."""
 
+import random
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import restride as rs
+from restride._codegen.lower.gpu import tiles
+from restride._codegen.lower.gpu.cost import tile_cost
 from tests.support import oracle
 from tests.support.backends import Placed
 from tests.support.cases import schedules
@@ -59,6 +63,10 @@ def _samples():
 
 
 SAMPLES = _samples()
+_NARROW_CASTS = [
+    ("uint8", "uint8"), ("float16", "float16"), ("uint8", "float16"), ("uint8", "float32"), ("float16", "float32"),
+    ("float16", "int8"),
+]  # fmt: skip
 
 
 def check_sample(backend, sample, kind):
@@ -72,6 +80,34 @@ def check_sample(backend, sample, kind):
         assert ("gather" if kind == "gather" else sample.schedule) in plan.explain()
     plan(x.array, out=out.array)
     oracle.assert_same(out.read(), sample.expected)
+
+
+def check_regrouped(backend, seed):
+    """Small odd planes of narrow elements to channels first, at any misalignment, with blocks, gaps and casts."""
+    draw = random.Random(seed)
+    given, wanted = draw.choice(_NARROW_CASTS)
+    n, c, h, w = (
+        draw.randint(1, 3),
+        draw.choice([32, 48, 35, 75, 131]),
+        draw.choice([3, 5, 7]),
+        draw.choice([3, 5, 13]),
+    )
+    x = np.random.default_rng(seed).integers(0, 100, (n, c, h, w)).astype(given)
+    src, stored = draw.choice([("NHWC", x.transpose(0, 2, 3, 1)), ("NCHW16c", packed(x, 16))])
+    whole = poisoned(n, c + draw.choice([0, 0, 1]), h * w + draw.choice([0, 0, 3]), dtype=wanted)
+    source = Placed(backend, stored.copy(), lead=draw.choice([0, 0, 2, 6]))
+    out = Placed(backend, whole[:, :c, : h * w].reshape(x.shape), lead=draw.choice([0, 0, 4, 12]))
+    with schedules(draw.choice(["default", "small tiles"]), seed), _regrouping_where_possible():
+        plan = rs.plan(source.array, src, "NCHW", out=out.array, sizes={"C": c})
+    plan(source.array, out=out.array)
+    oracle.assert_same(out.read(), x.astype(wanted))
+    return "regrouped" in plan.explain()
+
+
+def _regrouping_where_possible():
+    return mock.patch.object(
+        tiles, "tile_cost", lambda tile, costs: (not tile.regrouping, tile_cost(tile, costs))
+    )
 
 
 def check_images(opencl, dtype, kind):

@@ -46,25 +46,24 @@ class CpuCosts(NamedTuple):
 class GpuCosts(NamedTuple):
     """What the GPU's cost model charges, in the time that a copy takes for one byte. Fitted on an H200."""
 
-    src_byte: float = 0.032  # From here on, on the bus: for each byte fetched, again.
-    src_run: float = 0.75  # For a row of n bytes, this times sqrt(n).
-    dst_run: float = 0.85
-    src_cut_sector: float = 6.6  # For a row that starts inside a sector,
-    src_cut_line: float = 7.4  # or inside a line.
-    dst_cut_sector: float = 75
-    tile_byte: float = 1e-6  # For each byte, this times the tile's bytes.
-    tile: float = 7000  # From here on, in the cores: to start a tile,
-    src_rows: float = 280  # and for each warp that locates rows.
-    dst_rows: float = 440
-    fetched_word: float = 3.1
-    read: float = 0.05  # For each read of shared memory,
-    byte_read: float = 0.4  # or of bytes there,
-    shifted_read: float = 0.12  # and again if words are not whole.
-    edge: float = 7.8  # For each element of a word, in each row that has parts of words.
-    table_read: float = 1.3  # These three are for each element: of irregular words,
-    padded: float = 0.22  # where there is padding,
-    regrouped: float = 0.47  # and if it is regrouped.
-    slid_word: float = 3.8  # For each misaligned word that is regrouped.
+    src_run: float = 0.57  # From here on, on the bus: for a row of n bytes, this times sqrt(n).
+    dst_run: float = 0.96
+    src_cut_sector: float = 5.2  # For a row that starts inside a sector,
+    src_cut_line: float = 8.9  # or inside a line.
+    dst_cut_sector: float = 110
+    tile_byte: float = 9.4e-7  # For each byte, this times the tile's bytes.
+    tile: float = 5400  # From here on, in the cores: to start a tile,
+    src_rows: float = 61  # and for each warp that locates rows.
+    dst_rows: float = 200
+    fetched_word: float = 5.9
+    read: float = 0.068  # For each read of shared memory,
+    byte_read: float = 0.51  # or of bytes there,
+    shifted_read: float = 0.074  # and again if words are not whole.
+    edge: float = 6.8  # For each element of a word, in each row that has parts of words.
+    table_read: float = 1.1  # These three are for each element: of irregular words,
+    padded: float = 0.44  # where there is padding,
+    regrouped: float = 0.62  # and if it is regrouped.
+    slid_word: float = 3.7  # For each misaligned word that is regrouped.
     tiles_in_cache: int = 400  # So many tiles later, a line of the source is still in the cache.
     word: float = 24  # These three are in turns of shared memory: a word's arithmetic,
     swizzle: float = 0.5  # the swizzle of one read,

@@ -114,8 +114,12 @@ def _has_same_fields(layer: Layer, src: Scheme, written: Layer, dst: Scheme) -> 
     return meaning(layer, src) == meaning(written, dst) and not src.codes.field.record[0]
 
 
-def _unscaled(fields: Fields) -> Terms:
+def _as_stored(fields: Fields) -> Terms:
     return Terms(const(1, F32))
+
+
+def _plus_one(fields: Fields) -> Terms:
+    return Terms(const(1, F32), -1)
 
 
 class _Source:
@@ -221,21 +225,24 @@ class _Source:
 
     def _laid(self, tensor: Tensor) -> Laid:
         if tensor.field.dtype.bits == 3:
-            return self._3_bit_zero_points(tensor)
+            return Laid(self._3_bit_zero_points(tensor), storage("EKN", UINT8))
         part = self.passes.given(tensor.key, tensor.element(self._layer).size)
         return Laid.of(part, tensor, self._layer, self._scheme)
 
-    def _3_bit_zero_points(self, tensor: Tensor) -> Laid:
-        """No layout says where they are, but a sweep reads them as it would the codes of G rows of N weights."""
-        passes, layer, bound = self.passes, self._layer, Memories()
+    def _3_bit_zero_points(self, tensor: Tensor) -> Part:
+        """As they are meant, in [E, G, N]. No layout says where they are, but a sweep reads them as it would codes."""
+        passes, layer, bound, is_less_1 = self.passes, self._layer, Memories(), self._scheme.zero_offset
         rows = layer.experts * layer.groups
         codes = bound.slot(Slot("q", tensor.field.dtype), passes.given(tensor.key), rows)
         unpacked = passes.temporary((layer.experts, layer.groups, layer.n), UINT8)
-        src, extents = Reading((codes,), codes.dtype, _unscaled), Extents(1, rows, layer.n, layer.n, 1)
-        passes.sweep(
-            Decode(src, bound.slot(Slot(ZERO, UINT8), unpacked, rows, DST), src.part(extents)), bound, extents
+        src = Reading((codes,), codes.dtype, _plus_one if is_less_1 else _as_stored)
+        dst, extents = (
+            bound.slot(Slot(ZERO, UINT8), unpacked, rows, DST),
+            Extents(1, rows, layer.n, layer.n, 1),
         )
-        return Laid(unpacked, storage("EKN", UINT8), self._scheme.zero_offset)
+        in_doubt = 7 if is_less_1 and not self._task.allows_overflow else None
+        passes.sweep(Decode(src, dst, src.part(extents), refused=in_doubt), bound, extents)
+        return unpacked
 
     def _per_group(self, tensor: Tensor) -> Part:
         """An array that is not packed, as [E, N, G]."""
@@ -274,17 +281,13 @@ class _Source:
         return parts
 
     def _in_columns(self) -> dict[str, Part]:
-        """A GPU reads GPTQ's 3-bit codes and their scales where they lie. Only the zero points take passes."""
-        layer, scheme, zeros = self._layer, self._scheme, self._scheme.holders[ZERO]
-        parts = {
-            each.key: self.passes.given(each.key) for each in scheme.holders.values() if each is not zeros
+        """A GPU reads GPTQ's 3-bit codes and their scales where they lie. Only the zero points take a pass."""
+        return {
+            each.key: self._3_bit_zero_points(each)
+            if each.field.name == ZERO and not each.lies_in_rows
+            else self.passes.given(each.key)
+            for each in self._scheme.holders.values()
         }
-        if scheme.zero_offset:
-            parts[zeros.key] = self.passes.temporary((layer.experts, layer.groups, layer.n), UINT8)
-            self._move(zeros, Laid(parts[zeros.key], storage("EKN", UINT8)))
-        else:
-            parts[zeros.key] = self.passes.given(zeros.key) if zeros.lies_in_rows else self._laid(zeros).part
-        return parts
 
     def _check_usual_order(self, scrap: Part) -> None:
         """Only the alarm matters, so the differences go into a result that a later pass overwrites."""

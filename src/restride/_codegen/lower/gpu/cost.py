@@ -31,7 +31,7 @@ def bus_cost(tile: Geometry, costs: GpuCosts) -> float:
     moved = positions * (rule.src.size / src_per_byte + rule.dst.size / dst_per_byte)
     src_run, dst_run = tile.run_bytes / src_per_byte, tile.run_length * rule.dst.size / dst_per_byte
     # The tiles at an edge lack some rows, or have shorter ones.
-    lengths = tile.fetch_row_count * (costs.src_byte * src_run + costs.src_run * math.sqrt(src_run))
+    lengths = tile.fetch_row_count * costs.src_run * math.sqrt(src_run)
     lengths += tile.store_row_count * costs.dst_run * math.sqrt(dst_run)
     src_cuts = costs.src_cut_sector * _cut_share(tile.src_alignment, SECTOR_BYTES * src_per_byte)
     src_cuts += costs.src_cut_line * _cut_share(tile.src_alignment, LINE_BYTES * src_per_byte)

@@ -44,8 +44,6 @@ _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
 _GATHERED_BYTES = 16 << 20
 """Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
-_WORDS = (4, 8)
-"""For each thread of a tile. Large work may take either. Sampling a frame has more to set up, so takes more."""
 _SHORT_SIDE = 4
 """A tile of which only one row in so many exists, as for a batch of one, still beats a gather."""
 
@@ -86,8 +84,7 @@ def _tile_schedule(
     nest, least = whole.with_numbers(unround), tuple(map(int, least))
     if longest:
         nest = _shortened(nest, whole, longest)
-    is_large = not whole.is_open and traffic >= _LARGE_BYTES
-    words = [knobs.words] if knobs.words else _WORDS[1:] if rule.loader else _WORDS[: 1 + is_large]
+    words = [knobs.words] if knobs.words else _words_to_try(work, target)
     sizes = [GroupLimits.of(nest, rule, surfaces, target, replace(knobs, words=each)) for each in words]
     rooms = [_with_slack(each, whole) for each in sizes] if longest else sizes
     rank = partial(ranked_tiles, nest, rule, rooms, may_regroup=not whole.is_open)
@@ -109,6 +106,17 @@ def _tile_schedule(
         return None
     limits = next(each for each in sizes if each.holds(tile))
     return _schedule_of(tile, work, surfaces, limits, target, knobs)
+
+
+def _words_to_try(work: Work, target: GpuTarget) -> list[int]:
+    """For each thread of a tile. Sampling a frame has more to set up. Words that pass through registers must be few."""
+    if work.rule.loader:
+        return [8]
+    return [4, 8] if _is_large(work) and Op.COPY_TO_SHARED in target.native else [4]
+
+
+def _is_large(work: Work) -> bool:
+    return not (work.nest.is_open or is_open(work.traffic)) and work.traffic >= _LARGE_BYTES
 
 
 def _shortened(sample: Nest, whole: Nest, longest: int) -> Nest:
@@ -213,9 +221,7 @@ def _schedule_of(
 
 def _leaves_parts_of_sectors(tile: Geometry, work: Work) -> bool:
     """Whether gaps in a large destination do. Its other sectors are filled by neighbouring tiles."""
-    if tile.nest.is_open or is_open(work.traffic) or work.traffic < _LARGE_BYTES:
-        return False
-    if tile.overlap or tile.rule.drawing:
+    if not _is_large(work) or tile.overlap or tile.rule.drawing:
         return False
     ends = math.gcd(tile.run_alignment, tile.run_length * tile.rule.dst.size)
     stored = math.prod(axis.stored for axis in work.target.axes.values()) * work.rule.dst.size
@@ -224,7 +230,7 @@ def _leaves_parts_of_sectors(tile: Geometry, work: Work) -> bool:
 
 def _stage_bytes(tile: Geometry, limits: GroupLimits, work: Work) -> int:
     """Large work takes no more than it needs, which leaves room for more work-groups."""
-    if tile.nest.is_open or is_open(work.traffic) or work.traffic < _LARGE_BYTES:
+    if not _is_large(work):
         return limits.stage_for(tile)
     needed = ceil_div(tile.stage_bytes, tile.rule.src_packing.per_byte) + WORD_BYTES
     return min(round_up(needed, 4 << 10), limits.stage_for(tile))

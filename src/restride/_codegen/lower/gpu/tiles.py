@@ -1,10 +1,8 @@
 """Choosing the GPU's tile, and the order in which tiles run.
 
-Transpose 1024 x 1024 float32 with 256 threads, which can stage 20 kB. Of the 39 tiles tried, the best is 64 x 80:
-it fetches 64 rows of 320 bytes and stores 80 rows of 256, and 208 such tiles cover the matrix. A 4 x 256 tile
-is priced 17 times as high, because its stored rows are 16 bytes long and so share sectors with other tiles.
-
-Each row has a price, and a higher one if it starts inside a sector or a line. So long, aligned rows win.
+Transpose 1024 x 1024 float32 with 256 threads, which can stage 20 kB. Of the 39 tiles tried, the best is 96 x 40: it
+fetches 40 rows of 384 bytes and stores 96 rows of 160, and `cost` prices 286 such tiles at 1.09 copies. A 256 x 4 tile
+comes to 2.9, because its stored rows are 16 bytes long and so share sectors with other tiles.
 """
 
 from __future__ import annotations
