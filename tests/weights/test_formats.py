@@ -231,19 +231,42 @@ def test_gptq_of_other_bit_widths(backend, scheme, bits):
     oracle.assert_same(dequantize(tensors, scheme, dtype="float16"), layer.dense(layer.g_idx).astype("f2"))
 
 
-@pytest.mark.parametrize(("k", "group"), [(96, 12), (192, 32), (384, 128)])
-def test_a_stack_of_3_bit_layers(backend, k, group):
-    rng = np.random.default_rng(0)
-    codes, zeros = rng.integers(0, 8, (3, 96, k)), rng.integers(0, 8, (3, 96, k // group))
+@pytest.mark.parametrize(
+    ("bits", "n", "k", "group"),
+    [
+        (3, 96, 96, 12),
+        (3, 32, 384, 128),
+        (2, 48, 96, 8),
+        (4, 24, 96, 32),
+        (4, 8, 160, 64),
+        (8, 40, 96, 24),
+        (8, 12, 64, 32),
+    ],
+)
+@pytest.mark.parametrize("scheme", ["gptq", "gptq_v2"])
+def test_a_stack_of_gptq_layers(backend, scheme, bits, n, k, group):
+    rng, g_idx = np.random.default_rng(0), np.tile(np.arange(k) // group, (3, 1))
+    codes, zeros = rng.integers(0, 1 << bits, (3, n, k)), rng.integers(1, 1 << bits, (3, n, g_idx.max() + 1))
     scales = rng.uniform(1, 2, zeros.shape).astype(np.float16)
-    tensors = {
-        "qweight": np.stack([gptq_words(each, 3).T for each in codes]),
-        "qzeros": np.stack([gptq_words(each.T, 3) for each in zeros]),
-        "scales": scales.swapaxes(1, 2).copy(),
-    }
-    expected = np.float32(codes - zeros.repeat(group, 2)) * scales.repeat(group, 2)
-    result = dequantize(on(backend, tensors), "gptq_v2", dtype="float16")
-    oracle.assert_same(backend.get(result), np.float16(expected))
+
+    def read(g_idx):
+        tensors = {
+            "qweight": np.stack([gptq_words(each, bits).T for each in codes]),
+            "qzeros": np.stack([gptq_words(each.T - (scheme == "gptq"), bits) for each in zeros]),
+            "scales": scales.swapaxes(1, 2).copy(),
+            "g_idx": g_idx,
+        }
+        own_zeros, own_scales = (np.take_along_axis(each, g_idx[:, None], 2) for each in (zeros, scales))
+        result = dequantize(on(backend, tensors), scheme, dtype="float16")
+        oracle.assert_same(backend.get(result), np.float16(np.float32(codes - own_zeros) * own_scales))
+
+    read(np.int32(g_idx))
+    g_idx[-1, -1] = 0
+    read(g_idx)
+    if scheme == "gptq":
+        zeros[-1, -1, -1] = 1 << bits
+        with pytest.raises(rs.ArgumentError, match=f"of output {n - 1} of expert 2"):
+            read(np.tile(np.arange(k, dtype=np.int32) // group, (3, 1)))
 
 
 def test_3_bit_zero_points_in_a_stack_and_in_doubt(backend):

@@ -50,7 +50,7 @@ _DIALECT = CUDA._replace(
     head="static __global__ void {group_size} {name}",
     intrinsics={
         **CUDA.intrinsics,
-        Op.COPY_TO_SHARED: "COPY_TO_SHARED(stage, {0}, src + {1})",
+        **dict.fromkeys([Op.COPY_TO_SHARED, Op.COPY_AND_KEEP], "COPY_TO_SHARED(stage, {0}, src + {1})"),
         Op.WAIT_FOR_COPIES: "WAIT_FOR_COPIES()",
     },
     helpers={**CUDA.helpers, Op.FLOAT_TO_BFLOAT: snippet("cuda_bfloat.h")},

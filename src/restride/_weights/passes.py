@@ -256,7 +256,8 @@ class Memories:
         """A field of an array that has so many rows."""
         known = (name for name, each in self.parts.items() if each is part)
         memory = memory or next(known, f"field{len(self.parts)}")
-        self.parts[memory], self.pitches[memory] = part, part.spec.nbytes // rows
+        unit_bits = field.cell_bits if field.in_columns else 8
+        self.parts[memory], self.pitches[memory] = part, part.spec.nbytes * 8 // (rows * unit_bits)
         alignment = math.gcd(WORD_BYTES, field.record[1] or self.pitches[memory], field.offset)
         return field._replace(memory=memory, alignment=alignment if field.per == 1 else 0)
 
@@ -272,7 +273,7 @@ class Memories:
         *,
         in_columns: bool = False,
     ) -> Reading:
-        """`parts` has each of the layer's tensors in rows, or else those of them in columns that the scheme has so."""
+        """`parts` has each of the layer's tensors in rows, or else each as GPTQ stores it."""
         slots, defaults = [], []
         # A kernel for one usual size finds a group by a shift, where others divide.
         has_fixed_groups = scheme.block_rows == 1 and layer.group in USUAL_GROUPS
@@ -283,15 +284,13 @@ class Memories:
                     defaults.append((field.name, tensor.default))
                     continue
                 part, rows = parts[tensor.key], layer.experts * scheme.extents(tensor, layer)[0]
-                is_unpacked = field.per == GROUP and not tensor.lies_in_rows
+                is_unpacked = field.per == GROUP and not (tensor.lies_in_rows or in_columns)
                 dtype = part.spec.dtype if field.dtype is FLOAT or is_unpacked else field.dtype
                 self.may_meet_subnormals |= (
                     dtype.kind == "float" and dtype.exponent_bias >= FLOAT32.exponent_bias
                 )
                 per = layer.group if field.per == GROUP and has_fixed_groups else field.per
-                found = field._replace(
-                    dtype=dtype, per=per, in_columns=in_columns and not tensor.lies_in_rows
-                )
+                found = field._replace(dtype=dtype, per=per, in_columns=in_columns)
                 slots.append(self.slot(found, part, 1 if per == TABLE else rows))
         if scheme.table:
             slots.append(

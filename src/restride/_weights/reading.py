@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DTYPES, FLOAT32, UINT8, DType
 from restride._base.errors import ArgumentError
 from restride._codegen.ir import F32, const
@@ -23,6 +24,7 @@ from restride._codegen.lower.records import (
     Slot,
     Terms,
     Transcode,
+    Verify,
     Writing,
 )
 from restride._describe.job import Job
@@ -114,12 +116,12 @@ def _has_same_fields(layer: Layer, src: Scheme, written: Layer, dst: Scheme) -> 
     return meaning(layer, src) == meaning(written, dst) and not src.codes.field.record[0]
 
 
-def _as_stored(fields: Fields) -> Terms:
+def _unscaled(fields: Fields) -> Terms:
     return Terms(const(1, F32))
 
 
-def _plus_one(fields: Fields) -> Terms:
-    return Terms(const(1, F32), -1)
+def _with_zero_points_less_1(fields: Fields) -> Terms:
+    return Terms(fields.scale, fields.zero + 1)
 
 
 class _Source:
@@ -131,17 +133,43 @@ class _Source:
         passes, layer, scheme, stated = self.passes, self._layer, self._scheme, self._task.stated
         shape = stated if stated and NF4_STATE in scheme.keys else (*layer.stack, layer.n, layer.k)
         result = passes.result(WEIGHTS, ArraySpec.dense(shape, dtype))
-        self._check_usual_order(result)
-        if scheme.terms is affine and scheme.code_bits != 3:
-            self._dequantize_in_tiles(result.shaped((layer.experts, layer.n, layer.k)))
-            return
         bound, extents = Memories(), extents_of(layer, scheme)
-        in_columns = scheme.code_bits == 3 and passes.are_on_gpu
-        parts = self._in_columns() if in_columns else self._in_rows()
-        src = bound.reading(passes, layer, scheme, parts, in_columns=in_columns)
+        if self._can_read_in_columns():
+            src = self._in_columns(bound)
+        else:
+            self._check_usual_order(result)
+            if scheme.terms is affine and scheme.code_bits != 3:
+                self._dequantize_in_tiles(result.shaped((layer.experts, layer.n, layer.k)))
+                return
+            src = bound.reading(passes, layer, scheme, self._in_rows())
         dst = bound.slot(Slot(WEIGHTS, dtype), result, layer.experts * layer.n, DST)
         rounds_products = scheme.rounds_products and dtype == layer.scale_dtype and dtype.bits == 16
         passes.sweep(Decode(src, dst, src.part(extents), rounds_products), bound, extents, dtype)
+
+    def _can_read_in_columns(self) -> bool:
+        layer = self._layer
+        return (
+            self.passes.are_on_gpu
+            and self._scheme.method == "gptq"
+            and not self._task.examined
+            and layer.k % 32 == layer.n % 8 == layer.group % 8 == 0
+            and ceil_div(layer.k, layer.group) == layer.groups
+            and layer.n * layer.groups < 1 << 30
+        )
+
+    def _in_columns(self, bound: Memories) -> Reading:
+        """All fields are read where they lie, after one short pass for all checks, as launches are what takes time."""
+        passes, layer, scheme, checked = self.passes, self._layer, self._scheme, Memories()
+        parts = {tensor.key: passes.given(tensor.key) for tensor in scheme.holders.values()}
+        zeros, zero_points, g_idx = scheme.holders[ZERO], None, None
+        if scheme.zero_offset and not self._task.allows_overflow:
+            zero_points = checked.slot(Slot(ZERO, zeros.field.dtype), parts[zeros.key], layer.experts)
+        if self._has_g_idx:
+            g_idx = checked.slot(Slot(G_IDX, INT32), passes.given(G_IDX, dtype=INT32), layer.experts)
+        if zero_points or g_idx:
+            passes.sweep(Verify(zero_points, g_idx), checked, extents_of(layer, scheme))
+        src = bound.reading(passes, layer, scheme, parts, in_columns=True)
+        return src._replace(terms=_with_zero_points_less_1) if scheme.zero_offset else src
 
     def _dequantize_in_tiles(self, result: Part) -> None:
         """This is what `convert` does with a Quant, and it transposes on the way."""
@@ -225,24 +253,21 @@ class _Source:
 
     def _laid(self, tensor: Tensor) -> Laid:
         if tensor.field.dtype.bits == 3:
-            return Laid(self._3_bit_zero_points(tensor), storage("EKN", UINT8))
+            return self._3_bit_zero_points(tensor)
         part = self.passes.given(tensor.key, tensor.element(self._layer).size)
         return Laid.of(part, tensor, self._layer, self._scheme)
 
-    def _3_bit_zero_points(self, tensor: Tensor) -> Part:
-        """As they are meant, in [E, G, N]. No layout says where they are, but a sweep reads them as it would codes."""
-        passes, layer, bound, is_less_1 = self.passes, self._layer, Memories(), self._scheme.zero_offset
+    def _3_bit_zero_points(self, tensor: Tensor) -> Laid:
+        """No layout says where they are, but a sweep reads them as it would the codes of G rows of N weights."""
+        passes, layer, bound = self.passes, self._layer, Memories()
         rows = layer.experts * layer.groups
         codes = bound.slot(Slot("q", tensor.field.dtype), passes.given(tensor.key), rows)
         unpacked = passes.temporary((layer.experts, layer.groups, layer.n), UINT8)
-        src = Reading((codes,), codes.dtype, _plus_one if is_less_1 else _as_stored)
-        dst, extents = (
-            bound.slot(Slot(ZERO, UINT8), unpacked, rows, DST),
-            Extents(1, rows, layer.n, layer.n, 1),
+        src, extents = Reading((codes,), codes.dtype, _unscaled), Extents(1, rows, layer.n, layer.n, 1)
+        passes.sweep(
+            Decode(src, bound.slot(Slot(ZERO, UINT8), unpacked, rows, DST), src.part(extents)), bound, extents
         )
-        in_doubt = 7 if is_less_1 and not self._task.allows_overflow else None
-        passes.sweep(Decode(src, dst, src.part(extents), refused=in_doubt), bound, extents)
-        return unpacked
+        return Laid(unpacked, storage("EKN", UINT8), self._scheme.zero_offset)
 
     def _per_group(self, tensor: Tensor) -> Part:
         """An array that is not packed, as [E, N, G]."""
@@ -279,15 +304,6 @@ class _Source:
                 self._move(tensor, room)
                 parts[tensor.key] = room.part
         return parts
-
-    def _in_columns(self) -> dict[str, Part]:
-        """A GPU reads GPTQ's 3-bit codes and their scales where they lie. Only the zero points take a pass."""
-        return {
-            each.key: self._3_bit_zero_points(each)
-            if each.field.name == ZERO and not each.lies_in_rows
-            else self.passes.given(each.key)
-            for each in self._scheme.holders.values()
-        }
 
     def _check_usual_order(self, scrap: Part) -> None:
         """Only the alarm matters, so the differences go into a result that a later pass overwrites."""

@@ -56,6 +56,8 @@ class Op(StrEnum):
     GROUP = auto()
     BARRIER = auto()
     COPY_TO_SHARED = auto()
+    COPY_AND_KEEP = auto()
+    """The same, and the cache is asked to drop those lines last."""
     WAIT_FOR_COPIES = auto()
     READ_FLOAT = auto()
     READ_INT = auto()

@@ -77,6 +77,11 @@ CUDA = Dialect(
             'asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" '
             ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
         ),
+        Op.COPY_AND_KEEP: (
+            'asm volatile("{{ .reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy, 1.0; '
+            'cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy; }}" '
+            ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
+        ),
         Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"(dst + {0}))',
         Op.WAIT_FOR_COPIES: 'asm volatile("cp.async.wait_all;" ::: "memory")',
     },

@@ -27,6 +27,8 @@ class Fetching(NamedTuple):
     """The most words that a thread fetches; 0 on a device that copies straight into shared memory."""
     loader: Loader | None
     native: Native
+    keeps_source: bool = False
+    """The cache then makes room by writing the destination back, early and in order, which suits the memory."""
 
 
 class Fetcher:
@@ -91,8 +93,9 @@ class Fetcher:
                 )
             return
         if not self._key.turns:
+            copy = Op.COPY_AND_KEEP if self._key.keeps_source else Op.COPY_TO_SHARED
             with code.loop(stage.thread, slots, stage.threads) as slot, self._word(slot) as (offset, byte):
-                code.effect(Op.COPY_TO_SHARED, stage.swizzled(byte), offset)
+                code.effect(copy, stage.swizzled(byte), offset)
             code.effect(Op.WAIT_FOR_COPIES)
             return
         word = word_type(self._word_bytes)

@@ -42,6 +42,8 @@ __all__ = ["GpuKnobs", "gpu_schedule", "lasting_schedule"]
 _MAX_GROUPS = (1 << 31) - 1
 _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
+_UNCACHED_BYTES = 128 << 20
+"""From here on, the next kernel would find little of the result in any GPU's cache."""
 _GATHERED_BYTES = 16 << 20
 """Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
 _SHORT_SIDE = 4
@@ -189,6 +191,7 @@ def _schedule_of(
             0 if Op.COPY_TO_SHARED in target.native else limits.fetch_turns,
             rule.loader,
             target.native,
+            keeps_source=_is_large(work) and work.traffic >= _UNCACHED_BYTES,
         ),
         storing=Storing(
             Unravel("store", rank_class(len(store_rows), 4), is_small=True),

@@ -23,10 +23,11 @@ from restride._codegen.lower.records.reader import CODE_FIELDS, Reading
 from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
 from restride._codegen.lower.records.sweep import USUAL_GROUPS, Extents, Sweep
 from restride._codegen.lower.records.transcoding import FAULT, Transcode, Writing
+from restride._codegen.lower.records.verifying import Verify
 from restride._codegen.lower.schedule import SweepWork
 
 __all__ = [
     "AHEAD", "CODE_FIELDS", "EXPERT", "FAULT", "GROUP", "TABLE", "USUAL_GROUPS",
     "Decode", "Encode", "Extents", "Fields", "Fitted", "Group", "Levels", "Maths", "Peaks", "Reading", "Rounding",
-    "Slot", "Statistic", "Sweep", "SweepWork", "Terms", "Transcode", "Writing",
+    "Slot", "Statistic", "Sweep", "SweepWork", "Terms", "Transcode", "Verify", "Writing",
 ]  # fmt: skip

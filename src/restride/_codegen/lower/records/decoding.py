@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from typing import NamedTuple
 
-from restride._codegen.ir import I32, U8, U16, Builder, Expr, any_lane, const, vector
+from restride._codegen.ir import I32, U16, Builder, Expr, const, vector
 from restride._codegen.lower.records.maths import Maths, Terms
 from restride._codegen.lower.records.reader import LOOKED_UP, Reader, Reading, looked_up
 from restride._codegen.lower.records.slots import Row, Slot
 from restride._codegen.lower.records.sweep import Extents, Machine, SpanKernel, span_schedule
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.target import Target
-from restride._describe.job import ALARM
 
 _STREAMED_BYTES = 4 << 20
 _TURNS = 4
@@ -29,8 +26,6 @@ class Decode(NamedTuple):
     part: int
     rounds_products: bool = False
     """To the result's dtype, before a bias is added."""
-    refused: int | None = None
-    """A code that sets the alarm."""
 
     def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule:
         nbytes = extents.experts * extents.n * extents.k * self.dst.dtype.size
@@ -66,10 +61,7 @@ class Decode(NamedTuple):
         parts, values = reader.terms_of_parts(start, span, self.part), []
         for offset in range(0, span, count):
             column, terms = start + offset, parts[offset // self.part]
-            codes = reader.codes(column, count)
-            values += [self._value(maths, terms, reader.level(each)) for each in codes]
-            if self.refused is not None:
-                self._check(reader.row.code, [each.equals(self.refused) for each in codes])
+            values += [self._value(maths, terms, reader.level(each)) for each in reader.codes(column, count)]
             if (offset + count) % at_once == 0:
                 stored = [
                     maths.cast(each, maths.dtype)
@@ -77,10 +69,6 @@ class Decode(NamedTuple):
                 ]
                 reader.row.store_each(self.dst, column + (count - at_once), stored, streaming=machine.streams)
                 values = []
-
-    def _check(self, code: Builder, faults: list[Expr]) -> None:
-        with code.when(any_lane(functools.reduce(operator.or_, faults))):
-            code.store(code.memory(ALARM, "output"), 0, const(1, U8))
 
     def _look_up(self, reader: Reader, maths: Maths, start: Expr, span: int) -> None:
         """A group has only 16 values, so each is scaled and rounded once."""

@@ -18,21 +18,7 @@ from typing import Any, NamedTuple
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DType, Packing
 from restride._base.lazy import lazy
-from restride._codegen.ir import (
-    I32,
-    I64,
-    U8,
-    U32,
-    U64,
-    Builder,
-    Expr,
-    Memory,
-    Type,
-    const,
-    shuffle,
-    uint,
-    vector,
-)
+from restride._codegen.ir import I32, I64, U8, U32, Builder, Expr, Memory, Type, const, shuffle, uint, vector
 from restride._codegen.lower.bits import join_bits, pack_lanes, split_bits, word_type
 from restride._codegen.lower.indexing import Divisor
 from restride._codegen.lower.records.sweep import OUTPUTS, Machine
@@ -58,11 +44,12 @@ class Slot(NamedTuple):
     alignment: int = WORD_BYTES
     """What divides the start of every row, or of the field in every record."""
     in_columns: bool = False
-    """Its matrix is transposed, as in GPTQ: a row's int32 of codes, or its groups' fields, lie one below another."""
+    """Its matrix is transposed, as in GPTQ: a row's *cells* lie one below another. Only a GPU reads that in place."""
 
     @property
-    def column_bytes(self) -> int:
-        return 4 if self.per == 1 else self.dtype.size
+    def cell_bits(self) -> int:
+        """A cell is an int32 of codes, or one group's field."""
+        return 32 if self.per == 1 else self.dtype.bits
 
     def place(self, index: Any) -> tuple[Any, Any]:
         """The byte at which a field starts, and the bit. The index is a number or an expression."""
@@ -113,13 +100,14 @@ class Row:
     def _start(self, slot: Slot) -> Expr:
         pitch = self.code.field(f"{slot.memory}_pitch", I64)
         if slot.in_columns:
-            return (self.number - self.output).to(I64) * pitch + self.output.to(I64) * slot.column_bytes
+            # Its pitch and its start count cells.
+            return (self.number - self.output).to(I64) * pitch + self.output.to(I64)
         row = self.block if slot.per == GROUP else self.expert if slot.per == EXPERT else self.number
         return row.to(I64) * pitch
 
-    def _offset(self, slot: Slot, byte: Expr) -> Expr:
-        """From the row's start, of a byte at which a word of codes or a group's field starts."""
-        return byte.to(I64) * self.code.field(OUTPUTS.name, I32).to(I64) if slot.in_columns else byte.to(I64)
+    def _cell(self, slot: Slot, index: Expr) -> Expr:
+        """Where one of the row's cells is among all, if it lies in columns."""
+        return self._starts[slot.memory] + index.to(I64) * self.code.field(OUTPUTS.name, I32).to(I64)
 
     def divert(self, memory: str, target: Memory, origin: Expr | int = 0) -> None:
         """Stores to a memory go to another, which stands for its bytes from `origin` on."""
@@ -186,13 +174,18 @@ class Row:
             column = column & weights - 1
         index = self._group.divmod(self.code, column)[0] if slot.per == GROUP else column >> _log2(slot.per)
         index = index & slot.distinct - 1 if slot.distinct else index
+        if slot.in_columns:
+            start, index = const(0, I64), self._cell(slot, index)
         byte, bit = slot.place(index if weights else index.to(I64))
-        return start + self._offset(slot, byte), bit.to(U32) if isinstance(bit, Expr) else const(0, U32)
+        return start + byte.to(I64), bit.to(U32) if isinstance(bit, Expr) else const(0, U32)
 
     def load(self, slot: Slot, column: Expr) -> Expr:
         """The bits of a field that some weights share."""
         (offset, bit), bits = self.locate(slot, column), slot.dtype.bits
-        stored = self.code.memory(slot.memory, "input").load(offset, uint(max(bits, 8)))
+        memory = self.code.memory(slot.memory, "input")
+        stored = memory.load(offset, uint(max(bits, 8)))
+        if bits == 3:
+            stored = join_bits([stored, memory.load(offset + (bit + 2 >> 3).to(I64), U8)])
         return stored if bits >= 8 else (stored.to(U32) >> bit & (1 << bits) - 1).to(U8)
 
     def store(self, slot: Slot, column: Expr, stored: Expr) -> None:
@@ -201,8 +194,8 @@ class Row:
     def load_each(self, slot: Slot, column: Expr, count: int, lane: Type = U32) -> list[Expr]:
         """A field of so many weights, from a column that is a multiple of that. Less than a byte comes as `lane`."""
         memory, bits = self.code.memory(slot.memory, "input"), slot.dtype.bits
-        if bits == 3 and (self.machine.threads or count < 8):
-            return self._load_3_bits(slot, column, count)
+        if slot.in_columns or (bits == 3 and (self.machine.threads or count < 8)):
+            return self._load_from_words(slot, column, count)
         offset, first_bit = self.locate(slot, column)
         if bits >= 8 and not self.machine.threads:
             return [memory.load(offset, uint(bits).times(count))]
@@ -224,14 +217,27 @@ class Row:
             shifts += first_bit.to(lane)
         return [shuffle(loaded, loaded, picks).view(lane) >> shifts & mask]
 
-    def _load_3_bits(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
-        """Up to 8, from the int32 in which they start and the one in which they end. Three of those hold 32."""
-        memory, start = self.code.memory(slot.memory, "input"), self._starts[slot.memory]
-        bit = (column & 31) * 3
-        words = ((column >> 5) * 3 + (each >> 5) for each in (bit, bit + (3 * count - 1)))
-        both = join_bits([memory.load(start + self._offset(slot, word * 4), U32) for word in words])
-        codes = (both >> (bit & 31).to(U64)).to(U32)
-        found = [codes >> 3 * index & 7 for index in range(count)]
+    def _load_from_words(self, slot: Slot, column: Expr, count: int) -> list[Expr]:
+        """Up to 8 codes, from the int32 in which they start and the one in which they end."""
+        memory, bits = self.code.memory(slot.memory, "input"), slot.dtype.bits
+
+        def word_with(bit: Expr) -> Expr:
+            index = (column >> 5) * bits + (bit >> 5)
+            offset = (
+                self._cell(slot, index) * 4
+                if slot.in_columns
+                else self._starts[slot.memory] + index.to(I64) * 4
+            )
+            return memory.load(offset, U32)
+
+        first = (column & 31) * bits
+        words = (
+            join_bits([word_with(first), word_with(first + (count * bits - 1))])
+            if 32 % (count * bits)
+            else word_with(first)
+        )
+        codes = words >> (first & 31).to(words.type)
+        found = [(codes >> bits * index).to(U32) & (1 << bits) - 1 for index in range(count)]
         return found if self.machine.threads else [vector(found)]
 
     def store_each(
