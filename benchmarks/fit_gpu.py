@@ -16,6 +16,7 @@ from benchmarks import cases
 from benchmarks.devices import cuda_copy
 from benchmarks.random_cases import random_case
 from benchmarks.trials import Pass, Trials
+from restride._codegen.ir import Op
 from restride._codegen.lower.gpu import schedule, tiles
 from restride._codegen.lower.gpu.cost import OVERLAP, bus_cost, core_cost
 from restride._codegen.target import HOPPER, GpuCosts
@@ -84,7 +85,7 @@ def solve(paths):
     ]
     first = np.array(HOPPER[: len(_FITTED)], float)
     fitted = _regress([row for index, row in enumerate(rows) if index % 3], first)
-    for label, constants in (("now", first), ("fitted", fitted)):
+    for label, constants in (("CUDA's now", first), ("fitted", fitted)):
         slowdowns = [times[_predicted(terms, constants).argmin()] - times.min() for terms, times in rows[::3]]
         mean, worst = np.expm1([np.mean(slowdowns), max(slowdowns)])
         print(f"{label}: {mean:.1%} behind the best on {len(slowdowns)} cases, at most {worst:.0%}")
@@ -98,9 +99,17 @@ def main():
     parser.add_argument("step", choices=["measure", "solve"])
     parser.add_argument("files", nargs="+", type=Path, help="of timings; measure adds to the first")
     parser.add_argument("--seeds", nargs=2, type=int, default=(3000, 360), metavar=("FIRST", "COUNT"))
+    parser.add_argument(
+        "--through-registers", action="store_true", help="measure tiles that fetch as OpenCL's do"
+    )
     arguments = parser.parse_args()
     first, count = arguments.seeds
     if arguments.step == "measure":
+        if arguments.through_registers:
+            device = cuda_device(0)
+            device.target = device.target._replace(
+                native=device.target.native - {Op.COPY_TO_SHARED, Op.COPY_AND_KEEP}
+            )
         measure(arguments.files[0], range(first, first + count))
     else:
         solve(arguments.files)

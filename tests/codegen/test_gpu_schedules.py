@@ -62,6 +62,16 @@ def test_sectors_that_gaps_cut_are_prefetched(cuda, dtype, width, lead):
     assert "prefetch" not in dense.source
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", ["odd transpose", "backwards", "small odd planes"])
+def test_tiles_that_keep_their_source_in_the_cache(cuda, name):
+    with mock.patch.multiple("restride._codegen.lower.gpu.schedule", _LARGE_BYTES=0, _UNCACHED_BYTES=0):
+        check_sample(cuda, sample := SAMPLES[name], "default")
+        source = rs.plan(cuda.put(sample.x), sample.src, sample.dst).source
+    assert "evict_last" in source
+    assert "evict_normal" in source
+
+
 def simulator():
     backend = OpenCl("opencl")
     assert "Oclgrind" in backend.queue.device.name

@@ -182,6 +182,14 @@ def test_nvrtc_compiles_schedules(kind):
 
 
 @pytest.mark.usefixtures("_nvrtc")
+@pytest.mark.parametrize("capability", [75, 80, 90])
+@pytest.mark.parametrize("gap", [0, 3])
+def test_nvrtc_compiles_the_hints_that_large_work_gives_the_cache(capability, gap):
+    x, out = np.empty((32, 1 << 20), np.float32), np.empty((1 << 20, 32 + gap), np.float32)[:, :32]
+    assert machine(cubin(work_of(lambda: rs.plan(x, "WH", "HW", out=out)), capability)) == ELF_CUDA
+
+
+@pytest.mark.usefixtures("_nvrtc")
 @pytest.mark.parametrize("capability", [75, 90])
 def test_nvrtc_compiles_the_casts_that_have_instructions(capability):
     for given, wanted in [("float16", "bfloat16"), ("float64", "float16")]:

@@ -71,6 +71,12 @@ class GpuCosts(NamedTuple):
 
 
 SKYLAKE, HOPPER = CpuCosts(), GpuCosts()
+THROUGH_REGISTERS = GpuCosts(
+    src_run=0.59, dst_run=0.89, src_cut_sector=1.9, src_cut_line=19, dst_cut_sector=91, tile_byte=5.2e-7, tile=8400,
+    src_rows=140, dst_rows=310, fetched_word=4.2, byte_read=0.6, shifted_read=0.19, edge=8.5, table_read=1.5,
+    regrouped=0.81, slid_word=5.9,
+)  # fmt: skip
+"""For GPUs that cannot copy straight into shared memory, as in OpenCL. Fitted on an H200 that was kept from it."""
 EMERALD_RAPIDS = CpuCosts(
     tile=250, src_run=110, dst_run=230, cut_lines=4500, short_src_run=5.6, short_dst_run=5.6, short_run_of_lines=1,
     scratch=0.26, spilled_scratch=0.64, tile_byte=6e-6,
@@ -106,7 +112,10 @@ class GpuTarget(NamedTuple):
     native: Native
     max_threads: int
     shared_bytes: int
-    costs: GpuCosts = HOPPER
+
+    @property
+    def costs(self) -> GpuCosts:
+        return HOPPER if Op.COPY_TO_SHARED in self.native else THROUGH_REGISTERS
 
 
 Target = CpuTarget | GpuTarget

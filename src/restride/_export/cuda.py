@@ -50,7 +50,7 @@ _DIALECT = CUDA._replace(
     head="static __global__ void {group_size} {name}",
     intrinsics={
         **CUDA.intrinsics,
-        **dict.fromkeys([Op.COPY_TO_SHARED, Op.COPY_AND_KEEP], "COPY_TO_SHARED(stage, {0}, src + {1})"),
+        Op.COPY_TO_SHARED: "COPY_TO_SHARED(stage, {0}, src + {1})",
         Op.WAIT_FOR_COPIES: "WAIT_FOR_COPIES()",
     },
     helpers={**CUDA.helpers, Op.FLOAT_TO_BFLOAT: snippet("cuda_bfloat.h")},
@@ -64,7 +64,10 @@ class Cuda(Language):
 
     def __init__(self, subject: Subject, name: str, *, has_test: bool) -> None:
         super().__init__(subject, name, has_test=has_test)
-        self._cases = gpu_cases(subject, target_for(80), has_images=False)
+        # It may be built for older GPUs too, and this hint has no stand-in there.
+        target = target_for(80)
+        target = target._replace(native=target.native - {Op.COPY_AND_KEEP})
+        self._cases = gpu_cases(subject, target, has_images=False)
 
     def requirements(self) -> str:
         return (

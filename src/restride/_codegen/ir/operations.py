@@ -57,7 +57,9 @@ class Op(StrEnum):
     BARRIER = auto()
     COPY_TO_SHARED = auto()
     COPY_AND_KEEP = auto()
-    """The same, and the cache is asked to drop those lines last."""
+    """The same, and the cache is asked to drop those lines last,"""
+    RELEASE = auto()
+    """until this is done to them."""
     WAIT_FOR_COPIES = auto()
     READ_FLOAT = auto()
     READ_INT = auto()

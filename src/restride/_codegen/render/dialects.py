@@ -82,6 +82,10 @@ CUDA = Dialect(
             'cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy; }}" '
             ':: "r"((unsigned)__cvta_generic_to_shared(stage) + {0}), "l"(src + {1}) : "memory")'
         ),
+        Op.RELEASE: (
+            'asm volatile("applypriority.global.L2::evict_normal [%0], 128;" '
+            ':: "l"((unsigned long long)(src + {0}) & ~127ULL) : "memory")'
+        ),
         Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"(dst + {0}))',
         Op.WAIT_FOR_COPIES: 'asm volatile("cp.async.wait_all;" ::: "memory")',
     },

@@ -40,7 +40,7 @@ def target_for(capability: int) -> GpuTarget:
         Op.ROUND_TO_UINT8,
         Op.HALF_TO_FLOAT,
         Op.FLOAT_TO_HALF,
-        *([Op.FLOAT_TO_BFLOAT, Op.COPY_TO_SHARED] if capability >= 80 else []),
+        *([Op.FLOAT_TO_BFLOAT, Op.COPY_TO_SHARED, Op.COPY_AND_KEEP] if capability >= 80 else []),
         *([Op.FLOATS_TO_E4M3] if capability >= 89 else []),
     }
     return GpuTarget(frozenset(native), max_threads=1024, shared_bytes=_STATIC_SHARED_BYTES)

@@ -6,7 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from restride._codegen.ir import I32, U8, Builder, Expr, Op, all_of, const, maximum, minimum, select
+from restride._codegen.ir import (
+    I32,
+    U8,
+    Builder,
+    Expr,
+    Op,
+    all_of,
+    const,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+)
 from restride._codegen.lower import indexing
 from restride._codegen.lower.bits import word_type
 from restride._codegen.lower.frames.sampler import Sampler
@@ -28,7 +40,7 @@ class Fetching(NamedTuple):
     loader: Loader | None
     native: Native
     keeps_source: bool = False
-    """The cache then makes room by writing the destination back, early and in order, which suits the memory."""
+    """Its lines get priority in the cache. Few are read twice, yet large work gains 2% on an H200."""
 
 
 class Fetcher:
@@ -110,6 +122,16 @@ class Fetcher:
         for value, target in loaded:
             with code.when(code.get(target) >= 0):
                 stage.store(code.get(target), code.get(value))
+
+    def release(self) -> None:
+        """The last tiles give the priority up, or their lines would crowd the cache for the kernels that follow."""
+        code, stage = self._code, self._stage
+        with (
+            code.when(intrinsic(Op.GROUP, I32) >= code.field("first_releasing", I32)),
+            code.loop(stage.thread, code.field("fetch_slots", I32), stage.threads) as slot,
+            self._word(slot) as (offset, _),
+        ):
+            code.effect(Op.RELEASE, offset)
 
     @contextmanager
     def _word(self, slot: Expr) -> Iterator[tuple[Expr, Expr]]:

@@ -101,4 +101,6 @@ class GpuTileKernel:
             self.regrouping.write(code, stage, rule.src.size, regroup_start.read(const(0, I32)))
             code.effect(Op.BARRIER)
         storer.store()
+        if self.fetching.keeps_source:
+            fetcher.release()
         return code.finish("tiles", self.threads)

@@ -44,6 +44,8 @@ _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
 _UNCACHED_BYTES = 128 << 20
 """From here on, the next kernel would find little of the result in any GPU's cache."""
+_RELEASED_BYTES = 40 << 20
+"""Of the source's end. An H200 sets 11 MB aside for lines with priority, and none of them are left after this."""
 _GATHERED_BYTES = 16 << 20
 """Up to here even a gather takes less time than its call does on the host, and one serves all extents."""
 _SHORT_SIDE = 4
@@ -176,6 +178,8 @@ def _schedule_of(
     padded = replace(nest, loops=(*tile.loops, *grid))
     moving = {track for loop in padded.loops for track in loop.steps}
     run_rank = 1 if tile.regrouping else rank_class(len(tile.run), 2 if words.are_regular else 4)
+    prefetches = Op.PREFETCH in target.native and _leaves_parts_of_sectors(tile, work)
+    is_uncached = _is_large(work) and work.traffic >= _UNCACHED_BYTES and not rule.loader
     key = GpuTileKernel(
         rule,
         target.native,
@@ -191,14 +195,14 @@ def _schedule_of(
             0 if Op.COPY_TO_SHARED in target.native else limits.fetch_turns,
             rule.loader,
             target.native,
-            keeps_source=_is_large(work) and work.traffic >= _UNCACHED_BYTES,
+            keeps_source=Op.COPY_AND_KEEP in target.native and is_uncached and not prefetches,
         ),
         storing=Storing(
             Unravel("store", rank_class(len(store_rows), 4), is_small=True),
             Unravel("run", run_rank, is_small=True),
             words,
             is_swizzled=not tile.regrouping,
-            prefetches=Op.PREFETCH in target.native and _leaves_parts_of_sectors(tile, work),
+            prefetches=prefetches,
         ),
         regrouping=tile.regrouping.key if tile.regrouping else None,
     )
@@ -314,6 +318,9 @@ def _fetch_arguments(key: GpuTileKernel, tile: Geometry, exists: Sequence[Bound]
         "run_bytes": tile.run_bytes,
         "run_lead": tile.run_lead,
     }
+    if key.fetching.keeps_source:
+        tile_bytes = tile.fetch_row_count * tile.run_bytes // tile.rule.src_packing.per_byte
+        arguments["first_releasing"] = tile.count - _RELEASED_BYTES // max(tile_bytes, 1)
     unfetched = [loop for loop in tile.loops if not loop.steps[SRC]]
     for track in key.valid:
         arguments[f"first_needed_{track}"] = -reach((*tile.source_run, *unfetched), track)[1]
