@@ -1,4 +1,4 @@
-"""Runs that lie side by side in both arrays, at every alignment and between pages that fault."""
+"""Runs that lie side by side in both arrays, and outs that have none, between pages that fault."""
 
 import contextlib
 import random
@@ -59,3 +59,20 @@ def test_long_runs_change_their_byte_order(src, dst):
     plan = rs.plan(x, "W", "W", out=out)
     np.testing.assert_array_equal(plan(x, out=out), x)
     assert ("memmove" in plan.explain()) == (src == dst)
+
+
+def test_outs_whose_elements_all_lie_apart(cpu):
+    def check(seed):
+        draw = random.Random(seed)
+        (src, dst), order = draw.choice(CASTS), draw.sample(range(3), 3)
+        shape = draw.sample([draw.randint(2, 9), draw.randint(30, 70), draw.randint(300, 400)], 3)
+        stored = oracle.random_values(np.random.default_rng(seed), [shape[axis] for axis in order], src)
+        x, step = stored.transpose(np.argsort(order)), draw.choice([2, 3, -2])
+        source = Placed(cpu, x, at_end=seed % 2)
+        out = Placed(cpu, poisoned(*shape[:2], shape[2] * abs(step), dtype=dst)[..., ::step], at_end=seed % 2)
+        plan = rs.plan(source.array, "NCW", "NCW", out=out.array)
+        plan(source.array, out=out.array)
+        oracle.assert_same(out.read(), oracle.convert_values(x, dst))
+        assert "in registers" in plan.explain()
+
+    for_seeds(12, "apart", check)

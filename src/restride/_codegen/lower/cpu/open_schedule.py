@@ -57,6 +57,15 @@ def structure_schedule(work: Work, target: CpuTarget) -> Schedule | None:
     )
 
 
+def scattering_schedule(nest: Nest, rule: Rule, target: CpuTarget) -> Schedule | None:
+    """Where gaps part all the destination's elements, each takes a store. Within the cache, tables only add to that."""
+    is_cached = nest.positions * (rule.src.size + rule.dst.size) < target.costs.cache_bytes
+    is_scattered = nest.loops and all(abs(loop.steps[DST]) > rule.dst.size for loop in nest.loops)
+    if not (is_cached and is_scattered and is_plain(nest, rule)) or rule.loader or rule.drawing:
+        return None
+    return _register_schedule(nest, rule, target) if nest.positions > _SMALL_ELEMENTS else None
+
+
 def is_plain(nest: Nest, rule: Rule) -> bool:
     is_aligned = nest.steps_by(SRC, rule.src.size) and nest.steps_by(DST, rule.dst.size)
     return is_aligned and rule.src_unit == rule.dst_unit == 1 and not nest.lookups

@@ -19,7 +19,7 @@ from restride._codegen.lower.cpu.grid import Grid, Shape, TileFinder
 from restride._codegen.lower.cpu.kernel import CpuTileKernel
 from restride._codegen.lower.cpu.lines import shapes_in_lines
 from restride._codegen.lower.cpu.merge import Merging
-from restride._codegen.lower.cpu.open_schedule import structure_schedule
+from restride._codegen.lower.cpu.open_schedule import scattering_schedule, structure_schedule
 from restride._codegen.lower.cpu.runs import run_schedule
 from restride._codegen.lower.cpu.scratch import (
     ROW_MEMORY_BYTES,
@@ -74,8 +74,10 @@ def cpu_schedule(
     """`into_line` is how far into a line the destination starts, if that is known."""
     nest, rule = widened(_forwards(in_rows(work).nest, work.rule), work.rule)
     # All knobs but one are those of tiles.
-    if replace(knobs, max_threads=0) == CpuKnobs() and (runs := run_schedule(nest, rule, target)):
-        return replace(runs, max_threads=knobs.max_threads or runs.max_threads)
+    if replace(knobs, max_threads=0) == CpuKnobs() and (
+        simple := run_schedule(nest, rule, target) or scattering_schedule(nest, rule, target)
+    ):
+        return replace(simple, max_threads=knobs.max_threads or simple.max_threads)
     knobs = knobs.on(target)
     target = target._replace(vector_bytes=knobs.vector_bytes)
     tiles = ranked_tiles(nest, rule, knobs, target, into_line)
