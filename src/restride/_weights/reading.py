@@ -138,13 +138,20 @@ class _Source:
             src = self._in_columns(bound)
         else:
             self._check_usual_order(result)
-            if scheme.terms is affine and scheme.code_bits != 3:
+            if self._suits_tiles():
                 self._dequantize_in_tiles(result.shaped((layer.experts, layer.n, layer.k)))
                 return
             src = bound.reading(passes, layer, scheme, self._in_rows())
         dst = bound.slot(Slot(WEIGHTS, dtype), result, layer.experts * layer.n, DST)
         rounds_products = scheme.rounds_products and dtype == layer.scale_dtype and dtype.bits == 16
         passes.sweep(Decode(src, dst, src.part(extents), rounds_products), bound, extents, dtype)
+
+    def _suits_tiles(self) -> bool:
+        """A CPU is twice as quick to look up a group's few values, even if whole words must be transposed first."""
+        layer, scheme = self._layer, self._scheme
+        packs_inputs = "n" not in scheme.codes.layout
+        looks_up = packs_inputs and scheme.code_bits <= 4 and layer.k % 32 == layer.group % 32 == 0
+        return scheme.terms is affine and scheme.code_bits != 3 and (self.passes.are_on_gpu or not looks_up)
 
     def _can_read_in_columns(self) -> bool:
         layer = self._layer
