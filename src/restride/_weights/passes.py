@@ -256,7 +256,7 @@ class Memories:
         """A field of an array that has so many rows."""
         known = (name for name, each in self.parts.items() if each is part)
         memory = memory or next(known, f"field{len(self.parts)}")
-        unit_bits = field.cell_bits if field.in_columns else 8
+        unit_bits = field.entry_bits if field.in_columns else 8
         self.parts[memory], self.pitches[memory] = part, part.spec.nbytes * 8 // (rows * unit_bits)
         alignment = math.gcd(WORD_BYTES, field.record[1] or self.pitches[memory], field.offset)
         return field._replace(memory=memory, alignment=alignment if field.per == 1 else 0)

@@ -227,7 +227,7 @@ def _schedule_of(
 
 
 def _leaves_parts_of_sectors(tile: Geometry, work: Work) -> bool:
-    """Whether gaps in a large destination do. Its other sectors are filled by neighbouring tiles."""
+    """Whether a large destination has gaps inside sectors. Without gaps, neighbouring tiles fill the rest."""
     if not _is_large(work) or tile.overlap or tile.rule.drawing:
         return False
     ends = math.gcd(tile.run_alignment, tile.run_length * tile.rule.dst.size)

@@ -66,7 +66,7 @@ class Storing(NamedTuple):
     words: WordPattern
     is_swizzled: bool = True
     prefetches: bool = False
-    """The sectors in which runs start and end."""
+    """Whether the sectors in which runs start and end are fetched ahead."""
 
 
 class Storer:

@@ -44,11 +44,11 @@ class Slot(NamedTuple):
     alignment: int = WORD_BYTES
     """What divides the start of every row, or of the field in every record."""
     in_columns: bool = False
-    """Its matrix is transposed, as in GPTQ: a row's *cells* lie one below another. Only a GPU reads that in place."""
+    """Its matrix is transposed, as in GPTQ: a row's *entries* lie one below another. Only a GPU reads that in place."""
 
     @property
-    def cell_bits(self) -> int:
-        """A cell is an int32 of codes, or one group's field."""
+    def entry_bits(self) -> int:
+        """An entry is an int32 of codes, or one group's field."""
         return 32 if self.per == 1 else self.dtype.bits
 
     def place(self, index: Any) -> tuple[Any, Any]:
@@ -100,13 +100,13 @@ class Row:
     def _start(self, slot: Slot) -> Expr:
         pitch = self.code.field(f"{slot.memory}_pitch", I64)
         if slot.in_columns:
-            # Its pitch and its start count cells.
+            # Its pitch and its start count entries.
             return (self.number - self.output).to(I64) * pitch + self.output.to(I64)
         row = self.block if slot.per == GROUP else self.expert if slot.per == EXPERT else self.number
         return row.to(I64) * pitch
 
-    def _cell(self, slot: Slot, index: Expr) -> Expr:
-        """Where one of the row's cells is among all, if it lies in columns."""
+    def _entry(self, slot: Slot, index: Expr) -> Expr:
+        """Where one of the row's entries is among all, if it lies in columns."""
         return self._starts[slot.memory] + index.to(I64) * self.code.field(OUTPUTS.name, I32).to(I64)
 
     def divert(self, memory: str, target: Memory, origin: Expr | int = 0) -> None:
@@ -175,7 +175,7 @@ class Row:
         index = self._group.divmod(self.code, column)[0] if slot.per == GROUP else column >> _log2(slot.per)
         index = index & slot.distinct - 1 if slot.distinct else index
         if slot.in_columns:
-            start, index = const(0, I64), self._cell(slot, index)
+            start, index = const(0, I64), self._entry(slot, index)
         byte, bit = slot.place(index if weights else index.to(I64))
         return start + byte.to(I64), bit.to(U32) if isinstance(bit, Expr) else const(0, U32)
 
@@ -224,7 +224,7 @@ class Row:
         def word_with(bit: Expr) -> Expr:
             index = (column >> 5) * bits + (bit >> 5)
             offset = (
-                self._cell(slot, index) * 4
+                self._entry(slot, index) * 4
                 if slot.in_columns
                 else self._starts[slot.memory] + index.to(I64) * 4
             )
