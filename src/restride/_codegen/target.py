@@ -41,6 +41,7 @@ class CpuCosts(NamedTuple):
     cache_sets: int = 64  # The shape of the first-level cache.
     cache_ways: int = 8
     cache_bytes: int = 16 << 20  # What work can count on in the last level.
+    cache_for_groups: int = 1  # A tile that quantises may be so many times as large.
 
 
 class GpuCosts(NamedTuple):
@@ -85,8 +86,9 @@ EMERALD_RAPIDS = CpuCosts(
 ICE_LAKE = CpuCosts(
     tile=0, src_run=0, dst_run=48, cut_lines=85, short_src_run=0, many_src_runs=1.9, left_src_run=3.7, short_dst_run=0,
     short_run_of_lines=0.16, scratch=0, spilled_scratch=0.046, crowded_scratch=0.11, tile_byte=3.8e-7,
+    cache_for_groups=2,
 )  # fmt: skip
-"""From the same script."""
+"""From the same script, but for the last, which makes awq a fifth faster."""
 ZEN = EMERALD_RAPIDS._replace(cache_bytes=32 << 20)
 """A Zen 5's own fit chose no better tiles, with AVX-512 or with AVX2."""
 CORTEX = CpuCosts(

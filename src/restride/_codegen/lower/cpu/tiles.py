@@ -71,6 +71,8 @@ def ranked_tiles(
     nest: Nest, rule: Rule, knobs: CpuKnobs, target: CpuTarget, into_line: int | None
 ) -> list[TileChoice]:
     """Tiles to try, best first. Only large work repays the time that it takes to compare several."""
+    if isinstance(rule.loader, Grouping):
+        knobs = replace(knobs, tile_bytes=knobs.tile_bytes * target.costs.cache_for_groups)
     usual = _grown(nest, rule, knobs)
     if not (usual and rule.src_unit == rule.dst_unit == 1 and _is_large(nest, rule, knobs)):
         return [TileChoice(usual)] if usual else []
