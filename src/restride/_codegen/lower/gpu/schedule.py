@@ -96,6 +96,9 @@ def _tile_schedule(
     ranked = [tile for tile in ranked if tile.words_are_whole or not (surfaces.dst_image or rule.drawing)]
     if not ranked:
         return None
+    if longest and whole.is_open:
+        # Strides that are whole words are mostly whole sectors too, though the sample's need not be.
+        ranked.sort(key=lambda tile: not tile.words_are_whole)
     if min(wanted := (knobs.src_run, knobs.dst_run)) > 0:
         ranked.sort(
             key=lambda tile: sum(abs(math.log(a / b)) for a, b in zip(_runs(tile), wanted, strict=True))
