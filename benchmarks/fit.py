@@ -4,19 +4,18 @@
 of vectors. `solve` fits the constants on two cases of three, and reports on the third.
 """
 
-import argparse
 import itertools
 import json
 import statistics
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 from benchmarks import cases
+from benchmarks.fitting import linear_terms, parser_for, print_constants, print_slowdowns
 from benchmarks.random_cases import random_case
 from benchmarks.trials import Pass, Trials
 from restride._codegen.lower.cpu import choices, schedule, tiles
@@ -33,10 +32,7 @@ _PULL = 0.0005
 
 
 def _terms(cost, target):
-    """A cost is linear in the constants. These are its coefficients, and last what is left without any."""
-    zero = target.costs._replace(**dict.fromkeys(_FITTED, 0))
-    rest = cost(target._replace(costs=zero))
-    return [cost(target._replace(costs=zero._replace(**{name: 1}))) - rest for name in _FITTED] + [rest]
+    return linear_terms(lambda costs: cost(target._replace(costs=costs)), target.costs, _FITTED)
 
 
 def _timed(trials, pass_, candidates):
@@ -140,20 +136,12 @@ def solve(paths):
         fitted = solver([row for row in own if row["seed"] % 3], fitted)
         for label, constants in (("now", first), ("fitted", fitted)):
             slowdowns = list(_slowdowns([row for row in own if not row["seed"] % 3], constants))
-            mean, worst = np.expm1([statistics.mean(slowdowns), max(slowdowns)])
-            print(
-                f"{model}, {label}: {mean:.1%} behind the best on {len(slowdowns)} cases, at most {worst:.0%}"
-            )
-    print(
-        f"CpuCosts({', '.join(f'{name}={value:.2g}' for name, value in zip(_FITTED, fitted, strict=True))})"
-    )
+            print_slowdowns(f"{model}, {label}", slowdowns)
+    print_constants(CpuCosts, _FITTED, fitted)
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
-    parser.add_argument("step", choices=["measure", "solve"])
-    parser.add_argument("files", nargs="+", type=Path, help="of timings; measure adds to the first")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 360), metavar=("FIRST", "COUNT"))
+    parser = parser_for("fit", __doc__, first_seed=0)
     parser.add_argument("--avx2", action="store_true", help="measure as if the processor had no AVX-512")
     arguments = parser.parse_args()
     first, count = arguments.seeds

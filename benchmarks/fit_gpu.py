@@ -4,9 +4,8 @@
 and reports on the third.
 """
 
-import argparse
 import json
-from pathlib import Path
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -14,6 +13,7 @@ from scipy.optimize import least_squares
 
 from benchmarks import cases
 from benchmarks.devices import cuda_copy
+from benchmarks.fitting import linear_terms, parser_for, print_constants, print_slowdowns
 from benchmarks.random_cases import random_case
 from benchmarks.trials import Pass, Trials
 from restride._codegen.ir import Op
@@ -28,14 +28,10 @@ _SHARED_ERROR = 0.7
 """An error that all tiles of a case share does no harm, so this much of it is forgiven."""
 
 
-def terms(tile, nbytes):
-    """Each bill is linear in the constants. These are its coefficients, and last what is left without any."""
-    zero = HOPPER._replace(**dict.fromkeys(_FITTED, 0))
-    return [
-        [(bill(tile, zero._replace(**{name: 1})) - bill(tile, zero)) / nbytes for name in _FITTED]
-        + [bill(tile, zero) / nbytes]
-        for bill in (bus_cost, core_cost)
-    ]
+def _terms(tile, nbytes):
+    """Of each bill, for one byte."""
+    bills = [linear_terms(partial(bill, tile), HOPPER, _FITTED) for bill in (bus_cost, core_cost)]
+    return np.divide(bills, nbytes).tolist()
 
 
 def _timed(trials, case):
@@ -45,7 +41,7 @@ def _timed(trials, case):
     for tile in tiles.ranked_tiles(*ranking.call_args.args, **ranking.call_args.kwargs)[:_CANDIDATES]:
         with mock.patch.object(schedule, "ranked_tiles", return_value=[tile]):
             clock = trials.clock(pass_, trials.load(pass_, {}))
-        yield {"terms": terms(tile, case.nbytes), "slowness": min(clock() for _ in range(_TURNS)) / copy}
+        yield {"terms": _terms(tile, case.nbytes), "slowness": min(clock() for _ in range(_TURNS)) / copy}
 
 
 def measure(path, seeds):
@@ -54,7 +50,7 @@ def measure(path, seeds):
         trials = Trials(queue)
         for seed in seeds:
             case = random_case(seed) if seed % 4 else listed[seed // 4 % len(listed)]
-            # The model knows nothing of gaps in an output, which cost the same in all tiles.
+            # The model knows nothing of gaps in an output, so their cost would distort the fit.
             if not any(map(any, case.out_margins)):
                 with path.open("a") as lines:
                     print(json.dumps(list(_timed(trials, case))), file=lines)
@@ -87,18 +83,12 @@ def solve(paths):
     fitted = _regress([row for index, row in enumerate(rows) if index % 3], first)
     for label, constants in (("CUDA's now", first), ("fitted", fitted)):
         slowdowns = [times[_predicted(terms, constants).argmin()] - times.min() for terms, times in rows[::3]]
-        mean, worst = np.expm1([np.mean(slowdowns), max(slowdowns)])
-        print(f"{label}: {mean:.1%} behind the best on {len(slowdowns)} cases, at most {worst:.0%}")
-    print(
-        f"GpuCosts({', '.join(f'{name}={value:.2g}' for name, value in zip(_FITTED, fitted, strict=True))})"
-    )
+        print_slowdowns(label, slowdowns)
+    print_constants(GpuCosts, _FITTED, fitted)
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit_gpu", description=__doc__)
-    parser.add_argument("step", choices=["measure", "solve"])
-    parser.add_argument("files", nargs="+", type=Path, help="of timings; measure adds to the first")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(3000, 360), metavar=("FIRST", "COUNT"))
+    parser = parser_for("fit_gpu", __doc__, first_seed=3000)
     parser.add_argument(
         "--through-registers", action="store_true", help="measure tiles that fetch as OpenCL's do"
     )
