@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from restride._base.arithmetic import round_up
 from restride._base.symbols import hint
 from restride._codegen.lower.gpu.geometry import Geometry
-from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED
+from restride._codegen.lower.gpu.shared import BANK_BYTES, STAGE, UNSWIZZLED, WARP
 from restride._codegen.lower.gpu.store import WordPattern, table_place
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.target import GpuCosts
@@ -26,7 +26,6 @@ from restride._describe.nest import DST, Loop
 
 Numbers = NDArray[np.int64]
 
-_WARP = 32
 _SAMPLED_WARPS, _SAMPLED_READS = 6, 4
 _SWIZZLES = (UNSWIZZLED, *range(3, 11))
 """Shifts that bring three bits of a line's number onto those of a word's."""
@@ -75,8 +74,8 @@ class _Warps:
     def costs(self, side_by_side: int, row_stride: int) -> Iterator[tuple[Spread, float]]:
         tile, pattern, rule = self._tile, self._pattern, self._tile.rule
         slots = round_up(hint(tile.words_per_run), side_by_side) * self._row_count
-        warps = np.linspace(0, (slots - 1) // _WARP, _SAMPLED_WARPS).astype(np.int64)
-        slot = np.minimum(np.add.outer(warps * _WARP, np.arange(_WARP)), slots - 1)
+        warps = np.linspace(0, (slots - 1) // WARP, _SAMPLED_WARPS).astype(np.int64)
+        slot = np.minimum(np.add.outer(warps * WARP, np.arange(WARP)), slots - 1)
         rest, word = np.divmod(slot, side_by_side)
         column, row = np.divmod(rest, self._row_count)
         row = row * row_stride % self._row_count

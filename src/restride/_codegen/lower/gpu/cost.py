@@ -11,13 +11,13 @@ import math
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.lower.gpu.geometry import LINE_BYTES, Geometry
+from restride._codegen.lower.gpu.shared import WARP
 from restride._codegen.lower.gpu.store import SECTOR_BYTES
 from restride._codegen.lower.surfaces import WORD_BYTES
 from restride._codegen.target import GpuCosts
 
 OVERLAP = 4
 """The two bills add up as a norm of this order."""
-_WARP = 32
 
 
 def tile_cost(tile: Geometry, costs: GpuCosts) -> float:
@@ -44,8 +44,8 @@ def bus_cost(tile: Geometry, costs: GpuCosts) -> float:
 def core_cost(tile: Geometry, costs: GpuCosts) -> float:
     elements = tile.nest.positions / tile.count
     cost = costs.tile + costs.fetched_word * tile.fetch_slots
-    cost += costs.src_rows * ceil_div(tile.fetch_row_count, _WARP)
-    cost += costs.dst_rows * ceil_div(tile.store_row_count, _WARP)
+    cost += costs.src_rows * ceil_div(tile.fetch_row_count, WARP)
+    cost += costs.dst_rows * ceil_div(tile.store_row_count, WARP)
     reads = elements / (tile.per_word // 2 if tile.words_slide else math.prod(tile.read_together(4)))
     cost += reads * (costs.byte_read if tile.rule.src.size == 1 else costs.read)
     if not tile.words_are_whole:

@@ -10,7 +10,7 @@ from restride._codegen.ir import I32, U32, U64, Builder, Expr, Op, Type, const, 
 from restride._codegen.lower.bits import join_bits, split_bits, word_type
 from restride._codegen.lower.surfaces import WORD_BYTES
 
-BANK_BYTES = 128
+WARP, BANK_BYTES = 32, 128
 STAGE = "stage"
 """The track of offsets in the staged tile."""
 

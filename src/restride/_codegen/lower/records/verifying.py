@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from dataclasses import replace
 from typing import NamedTuple
 
 from restride._base.arithmetic import ceil_div
-from restride._codegen.ir import I32, U8, Builder, Expr, const
+from restride._codegen.ir import I32, Builder, Expr, all_of
 from restride._codegen.lower.indexing import Divisor
+from restride._codegen.lower.records.measuring import refuse_unless
 from restride._codegen.lower.records.slots import Row, Slot
 from restride._codegen.lower.records.sweep import Extents, Machine, SpanKernel, span_schedule
 from restride._codegen.lower.schedule import Schedule
 from restride._codegen.target import Target
-from restride._describe.job import ALARM
 
 _SPAN = 8
 
@@ -42,15 +40,9 @@ class Verify(NamedTuple):
         if slot := self.zero_points:
             with code.when(start < code.field("zero_points", I32)):
                 stored = row.load_each(slot, start, _SPAN)
-                _alarm_if_any(code, [each.equals((1 << slot.dtype.bits) - 1) for each in stored])
+                refuse_unless(code, all_of(each.differs((1 << slot.dtype.bits) - 1) for each in stored))
         if slot := self.g_idx:
             with code.when(start < code.field("inputs", I32)):
                 group, _ = Divisor("group").divmod(code, start)
-                _alarm_if_any(
-                    code, [each.view(I32).differs(group) for each in row.load_each(slot, start, _SPAN)]
-                )
-
-
-def _alarm_if_any(code: Builder, faults: list[Expr]) -> None:
-    with code.when(functools.reduce(operator.or_, faults)):
-        code.store(code.memory(ALARM, "output"), 0, const(1, U8))
+                stored = row.load_each(slot, start, _SPAN)
+                refuse_unless(code, all_of(each.view(I32).equals(group) for each in stored))
