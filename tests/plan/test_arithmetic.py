@@ -53,7 +53,7 @@ def test_one_mean_serves_both_precisions_in_calls_of_any_shape():
 
 def test_a_long_integer_that_float64_would_round_is_no_mean():
     x = np.int64([NANOSECONDS + 5])
-    for _ in range(3):
+    for _ in range(4):
         assert rs.convert(x, "C", "C", mean=NANOSECONDS).tolist() == [5]
     with pytest.raises(rs.ArgumentError, match=r"Quant\(1, mean\)"):
         rs.convert(x, "C", "C", mean=NANOSECONDS + 1)

@@ -1,4 +1,4 @@
-"""From its third time on, a call on NumPy's arrays is checked in compiled code. Other arrays must not pass there."""
+"""From its fourth time on, a call on NumPy's arrays is checked in compiled code. Other arrays must not pass there."""
 
 from unittest import mock
 
@@ -18,7 +18,7 @@ def transposed(x, out):
 @pytest.fixture(params=[8, 400], ids=["one thread", "several"])
 def side(request):
     side = request.param
-    for _ in range(3):
+    for _ in range(4):
         transposed(counting(side, side), np.empty((side, side), "float32"))
     return side
 

@@ -11,9 +11,11 @@ from restride._describe.indexes import moved_by
 from restride._describe.nest import DST, SRC, Index, Lookup, Nest, build_nest, padded_axes, simplified
 from restride._describe.placement import AxisPlacement, Digit, Placement
 from restride._describe.rule import Rule
+from restride._format.sampling import COPY, Resampling, Sampling
 
 MEMBERS = "members"
 """The arrays of a `ListWork`, and the track that counts through them."""
+_SLOWNESS_OF_RESIZING = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,13 @@ class Work:
         return (
             ceil_div(self.nest.positions * round(8 * sum(self.rule.element_bytes)), 8) + self.loader_traffic
         )
+
+    @property
+    def effort(self) -> int:
+        """What threads have to share: the traffic, or more where pictures are resized, which is bound by arithmetic."""
+        loader = self.rule.loader
+        resizes = isinstance(loader, Resampling) or (isinstance(loader, Sampling) and loader.filter != COPY)
+        return self.traffic * (_SLOWNESS_OF_RESIZING if resizes else 1)
 
     def valid_counters(self, axes: Container[str]) -> tuple[str, ...]:
         """The counters that tell padding from data along some axes."""

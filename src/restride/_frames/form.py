@@ -289,7 +289,7 @@ def _check_fits(form: Form, index: int, plane: Plane, spec: ArraySpec) -> None:
 
 
 def read_side(name: str, given: object) -> int:
-    side = read_integer(name, given)
+    side = given if type(given) is int else read_integer(name, given)
     if not 1 <= side <= MAX_SIDE:
         raise ArgumentError(f"{name} is {side}, but must be from 1 to {MAX_SIDE} pixels")
     return side

@@ -93,16 +93,17 @@ def _sized_cut(
         across = max(round(width if down is None else width * down / height), 1)
         down = down or max(round(height), 1)
     size = across, down or max(round(height * across / width), 1)
-    picture, left, top = placed((width, height), size, fit), math.floor(x), math.floor(y)
-    if max(picture[2:]) > MAX_SIDE:
+    picture = placed((width, height), size, fit)
+    if picture.width > MAX_SIDE or picture.height > MAX_SIDE:
         raise ArgumentError(
             f"a picture of {width:g} x {height:g} would be resized to {picture.width} x {picture.height}, "
             f"but a side may have at most {MAX_SIDE} pixels"
         )
+    if not (x % 1 or y % 1 or width % 1 or height % 1):
+        return size, Cut(Box(int(x), int(y), int(width), int(height)), picture)
+    left, top = math.floor(x), math.floor(y)
     crop = Box(left, top, max(math.ceil(x + width) - left, 1), max(math.ceil(y + height) - top, 1))
-    return size, Cut(
-        crop, picture, None if crop == (x, y, width, height) else (x - left, y - top, width, height)
-    )
+    return size, Cut(crop, picture, (x - left, y - top, width, height))
 
 
 def _checked(box: tuple[float, ...], frame: Size, *, may_cross: bool) -> tuple[float, float, float, float]:
@@ -125,6 +126,8 @@ def _checked(box: tuple[float, ...], frame: Size, *, may_cross: bool) -> tuple[f
 
 def placed(shape: tuple[float, float], size: Size, fit: str) -> Box:
     """A picture of some width and height in the result. An odd pixel of border, or of excess, is right or below."""
+    if fit == STRETCH:
+        return Box(0, 0, *size)
     (across, down), (width, height) = shape, size
     is_wider = width * down <= height * across
     if fit == LETTERBOX:
@@ -133,7 +136,7 @@ def placed(shape: tuple[float, float], size: Size, fit: str) -> Box:
             if is_wider
             else (max(round(across * height / down), 1), height)
         )
-    elif fit == COVER:
+    else:
         # As torchvision and transformers resize a short side, the long one is rounded down.
         width, height = (
             (max(int(height * across / down), width), height)

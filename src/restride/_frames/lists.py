@@ -62,8 +62,12 @@ class Frames:
             )
         if seen_as:
             self._forms = list(map(seen_as, self._forms))
-        self.series = [(form, len(list(alike))) for form, alike in itertools.groupby(self._forms)]
+        self.series: list[tuple[Form, int]] = []
         """Each form with the number of sources that have it."""
+        self.run_to_255 = True
+        for form, alike in itertools.groupby(self._forms):
+            self.series.append((form, len(list(alike))))
+            self.run_to_255 &= not form.pixels.is_data
         if are_written and len(self.sources) > 1 and self._may_overlap():
             self._check_frames_apart()
         self.library = library_of(first_array(first) if isinstance(first, Frame) else self.sources[0])
@@ -87,10 +91,6 @@ class Frames:
     def forms(self) -> list[Form]:
         """Of each picture."""
         return self._forms * (self.stack.length or 0) if self.stack else self._forms
-
-    @property
-    def run_to_255(self) -> bool:
-        return not any(form.pixels.is_data for form, _ in self.series)
 
     def copied(self, copy_of: Callable[[Any], Any], stream: object) -> Frames:
         """In copies of all of its sources."""

@@ -96,7 +96,6 @@ def picturing(picture: Box) -> Numbers:
     }
 
 
-@lru_cache(maxsize=256)
 def placing(picture: Box, size: tuple[int, int], lead: int, patch_width: int) -> Numbers:
     """Of the picture in the result, whose rows start with `lead` pixels of padding."""
     return {

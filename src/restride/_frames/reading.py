@@ -30,13 +30,14 @@ from restride._format.sampling import (
 )
 from restride._frames.batches import Batch, batches_task, table_name
 from restride._frames.form import Form
-from restride._frames.geometry import Cut, Size
+from restride._frames.geometry import Box, Cut, Size
 from restride._frames.lists import Frames
-from restride._frames.numbers import coding_of, cropping, filter_for, placing, starts_odd
+from restride._frames.numbers import Numbers, coding_of, cropping, filter_for, placing, starts_odd
 from restride._frames.records import Tables, cut_records, resize_records, warp_records
 from restride._frames.tasks import (
     FIRST_FRAME,
     PICTURES,
+    FramesTask,
     Series,
     frames_task,
     most_frames,
@@ -163,23 +164,34 @@ def _alike(
     frames: Frames, reading: Reading, tensor: ConvertTask, device: Device
 ) -> tuple[Any, tuple[int, ...], dict[str, Any]]:
     ((form, count),), (crop, picture, *_) = frames.series, reading.cuts[0]
-    coding, lead = coding_of(form, reading.channels, draws=False), tensor.dst.sides("W")[0]
-    filter_ = filter_for(crop, picture, reading.interpolation)
-    is_odd = filter_ == COPY and starts_odd(form, crop.x - picture.x - lead)
+    filter_, size = filter_for(crop, picture, reading.interpolation), reading.size
+    is_odd = filter_ == COPY and starts_odd(form, crop.x - picture.x - tensor.dst.sides("W")[0])
+    enlarges = not device and picture.height > crop.height
+    task, values = _for_any_crop(
+        form, count, reading.channels, (filter_, is_odd, enlarges), picture, size, tensor, device
+    )
+    return task, (count, size[1], size[0]), values | cropping(crop)
+
+
+@lru_cache(maxsize=256)
+def _for_any_crop(
+    form: Form,
+    count: int,
+    channels: str,
+    sampling: tuple[str, bool, bool],
+    picture: Box,
+    size: Size,
+    tensor: ConvertTask,
+    device: Device,
+) -> tuple[FramesTask, Numbers]:
+    pixels, has_short_rows, numbers = coding_of(form, channels, draws=False)
+    filter_, is_odd, enlarges = sampling
+    arrays, room = len(form.spans), room_for(count)
     series = Series(
-        coding.pixels,
-        form.orientation,
-        len(form.spans),
-        room_for(count),
-        filter_,
-        is_odd,
-        coding.has_short_rows,
-        enlarges=not device and picture.height > crop.height,
+        pixels, form.orientation, arrays, room, filter_, is_odd, has_short_rows, enlarges=enlarges
     )
-    values = (
-        coding.numbers | cropping(crop) | placing(picture, reading.size, lead, patch_width(device, filter_))
-    )
-    return frames_task(tensor, reading.channels, (series,), draws=False), (count, *reading.size[::-1]), values
+    place = placing(picture, size, tensor.dst.sides("W")[0], patch_width(device, filter_))
+    return frames_task(tensor, channels, (series,), draws=False), numbers | place
 
 
 def _in_batches(

@@ -265,17 +265,22 @@ def convert(
 
 
 _shortcuts: Recent[Hashable, Shortcut] = Recent()
-_seen: Recent[Hashable, None] = Recent()
+_seen: Recent[Hashable, None] = Recent(512)
+"""Shapes, and the keys of calls."""
 
 
 def convert_numpy(x: Any, src: Any, dst: Any, options: tuple[Any, ...], out: Any) -> Any:
-    """On the CPU. From its third time on, a call takes a shortcut."""
+    """On the CPU. From its fourth time on, a call takes a shortcut."""
+    if (shape := x.shape) not in _seen:
+        # Making the key takes microseconds, which a stream of new shapes would spend for nothing.
+        _seen.keep(shape, None)
+        return convert(x, src, dst, Options._make(options), out)
     dtype, sizes, mean, std, _, _, _, _ = plain = options
     try:
         if not sizes is mean is std is None:
             numbers = (each is None or values_key(each) for each in (mean, std))
             plain = dtype, *numbers, options[4:], *(() if sizes is None else read_sizes(sizes).items())
-        key: Hashable = tuned.generation, x.shape, src, dst, plain, out is None
+        key: Hashable = tuned.generation, shape, src, dst, plain, out is None
         shortcut = _shortcuts.get(key)
     except (TypeError, ValueError, OverflowError):
         key = shortcut = None

@@ -55,7 +55,7 @@ def launch_of(loaded: Loaded, memories: Sequence[tuple[str, int]], values: int =
     if loaded.device:
         width, block = schedule.units, binary.kernel.arguments.pack_wrapped(schedule.arguments)
     else:
-        width, block = cpu.job_for(binary, schedule, loaded.work.traffic)
+        width, block = cpu.job_for(binary, schedule, loaded.work.effort)
     return Launch(loaded, width, block, tuple(memories), values)
 
 

@@ -51,6 +51,8 @@ def quantise_in_tiles(
     # A track that only groups move keeps their loop apart from those within a group.
     inputs = {SRC: by_group(rule.src.size, loader.patch_bytes), "group": by_group(0, 1)}
     row_bytes = layer.k * encode.src.dtype.size
-    work = Work(sizes, replace(rule, loader=loader), target, inputs, layer.experts * n * row_bytes)
+    work = Work(
+        sizes, replace(rule, loader=loader), target, inputs, loader_traffic=layer.experts * n * row_bytes
+    )
     # A tile of a transpose goes on in the next row.
     passes.add(work, {**bound.parts, SRC: None, DST: result}, {AHEAD: row_bytes})

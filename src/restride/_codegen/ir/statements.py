@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from restride._base.replay import defer
@@ -98,9 +99,12 @@ class Block:
         self.offsets = dict(zip((field.name for field in self.fields), starts, strict=False))
         codes = "=" + "".join(map(_struct_code, self.fields))
         self.layout = struct.Struct(codes + "x" * (-struct.calcsize(codes) % 8))
+        names = list(self.offsets)
+        # Of one name an itemgetter gives no tuple.
+        self._in_order = itemgetter(*names) if names[1:] else lambda values: [values[name] for name in names]
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
-        return self.layout.pack(*map(values.__getitem__, self.offsets))
+        return self.layout.pack(*self._in_order(values))
 
     def pack_wrapped(self, numbers: Mapping[str, int]) -> bytes:
         """Integers of any size, which may be symbols."""

@@ -32,6 +32,10 @@ class NumPy(Library):
         array = view.array
         return ArraySpec(array.shape, array.strides, as_dtype(array.dtype), is_byte_swapped(array.dtype))
 
+    def is_current(self, view: View) -> bool:
+        array, _, signature, address, _ = view
+        return (array.shape, array.strides, array.dtype) == signature and address_of(array) == address
+
     def check_writable(self, array: NDArray[Any]) -> None:
         if not array.flags.writeable:
             raise ArgumentError("out is read-only; pass a writable array")
@@ -47,7 +51,7 @@ class NumPy(Library):
         if nbytes < ALIGNED_FROM_BYTES and not zeroed:
             array = np.empty(spec.shape, dtype)
         else:
-            array = aligned_bytes(nbytes, zeroed=zeroed).view(dtype).reshape(spec.shape)
+            array = np.ndarray(spec.shape, dtype, aligned_bytes(nbytes, zeroed=zeroed))
         return View(array, self, (), address_of(array))
 
 
