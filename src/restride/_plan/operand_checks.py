@@ -41,8 +41,9 @@ def check_units(mean: Any, std: Any, *, is_tensor: bool) -> None:
 def check_scales(scales: Any) -> None:
     """By their bits, since NumPy is slow with narrow floats."""
     dtype = as_dtype(scales.dtype)
-    magnitudes = scales.view(f"u{dtype.size}") & (1 << dtype.bits - 1) - 1
-    if magnitudes.size and (magnitudes.min() == 0 or magnitudes.max() > dtype.largest_code):
+    codes = scales.view(f"u{dtype.size}")
+    if codes.size and (codes.min() == 0 or codes.max() > dtype.largest_code):
+        magnitudes = codes & (1 << dtype.bits - 1) - 1
         is_wrong = (magnitudes == 0) | (magnitudes > dtype.largest_code)
         refuse_any("scale", scales, is_wrong, f"finite and not 0 as a float{max(dtype.bits, 32)}")
 

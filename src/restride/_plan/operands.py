@@ -175,7 +175,8 @@ class Operands:
                 for name, view in self.views_for(conversion).items()
                 if view.library is _HOST_VALUES
             }
-            values, on_host = {name: view.array for name, view in views.items()}, _as_arrays(views)
+            values = {name: view.array for name, view in views.items()}
+            on_host = {name: _as_array(view) for name, view in views.items()}
             self._check(conversion, on_host)
             dtype, fill, zero_point = conversion.dst.element, conversion.dst.fill, on_host.get(DST_ZERO_POINT)
             if fill is None and conversion.fills_with_zero_point and zero_point is not None:
@@ -250,9 +251,10 @@ class Operands:
                 self.views[name] = values
             else:
                 values = values.reshape(()) if values.size == 1 and not quant.block else values
-                self.views[name] = host_values(_as_scales(values) if name == scale else _as_integers(values))
+                kept = _as_scales(values) if name == scale else _as_integers(values)
+                self.views[name] = view = host_values(kept)
                 if name == scale:
-                    self._given[name] = np.array(values)
+                    self._given[name] = _as_array(view) if kept is values else np.array(values)
         return kinds
 
 
@@ -372,11 +374,10 @@ def host_array(view: View) -> Any:
     return raw.view(spec.dtype.to_numpy())
 
 
-def _as_arrays(views: dict[str, View]) -> dict[str, Any]:
-    return {
-        name: np.frombuffer(view.array, DTYPES[view.signature[2]].to_numpy()).reshape(view.signature[0])
-        for name, view in views.items()
-    }
+def _as_array(view: View) -> Any:
+    """The reverse of `host_values`, with no copy."""
+    shape, _, dtype = view.signature
+    return np.frombuffer(view.array, DTYPES[dtype].to_numpy()).reshape(shape)
 
 
 def _rounded(name: str, values: Any, dtype: type[np.floating[Any]]) -> Any:

@@ -40,7 +40,8 @@ _CALLER, WORKERS, WORKER_BYTES = 256, 512, 256
 _STATE, LOCK, POOL, SCRATCH, THREAD_ID, _NEXT_UNIT, _PAST_UNITS = 0, 8, 16, 24, 32, 128, 136
 
 _IDLE, _ASLEEP, _ASSIGNED, _WORKING = range(4)
-_SPINS_BEFORE_SLEEP = 4096
+_SPINS_BEFORE_SLEEP = 8192
+"""0.1 ms on an Ice Lake, whose pause is short. That outlasts the Python between two calls on new shapes."""
 _CHUNKS_PER_THREAD = 16
 SCRATCH_HEADER_BYTES = 320
 """Before a thread's scratch memory: 64 bytes for its floating-point mode, then 256 that kernels may use."""
