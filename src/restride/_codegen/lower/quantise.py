@@ -81,10 +81,12 @@ def to_code(quotient: Expr, zero_point: Expr, rule: Rule, native: Native, vector
             # A vector stays in 16 bits, with room for any zero point of a byte.
             code = maximum(minimum(code, 1 << 14), -1 << 14) + zero_point.to(code.type)
         return maximum(minimum(code, highest), lowest).to(number)
-    quotient = select(quotient.differs(quotient), 0.0, quotient)
+    is_nan = quotient.differs(quotient)
     if dtype.bits <= 8 and quotient.type.lanes > 1 and not (truncates or limits):
-        return saturated(rounded(maximum(quotient, -(2.0**16)), zero_point), dtype, vector_bytes)
-    quotient = maximum(quotient, (lowest - zero_point).to(F32))
+        # In this order, AVX-512 takes one instruction for both.
+        quotient = select(is_nan, 0.0, maximum(quotient, -(2.0**16)))
+        return saturated(rounded(quotient, zero_point), dtype, vector_bytes)
+    quotient = maximum(select(is_nan, 0.0, quotient), (lowest - zero_point).to(F32))
     quotient = minimum(quotient, (highest - zero_point).to(F32))
     whole = quotient.to(I32) if truncates else (quotient + ROUNDS_TO_WHOLE[32]).view(I32)
     return (whole + zero_point).to(number)
