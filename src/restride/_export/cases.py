@@ -157,8 +157,13 @@ def gpu_cases(subject: Subject, target: GpuTarget, *, has_images: bool) -> list[
     def case(name: str, sample: Sample, lowered: Callable[[Described], Schedule | None]) -> Iterator[Case]:
         return _case(subject, name, sample, _SHORT_INDICES, lowered, on_gpu=True)
 
+    def precedence(pair: tuple[int, Sample]) -> tuple[bool, ...]:
+        """Whole words count for more than a large tile, unless they need the smallest."""
+        longest, sample = pair
+        return not sample.pinned, longest == _LONGEST_SIDES[-1], not sample.multiples
+
     shapes: dict[str, Case] = {}
-    for longest, sample in itertools.product(_LONGEST_SIDES, samples):
+    for longest, sample in sorted(itertools.product(_LONGEST_SIDES, samples), key=precedence):
         if longest == _LONGEST_SIDES[0] or not sample.pinned:
             for each in case(f"tiles{sample.name}_{longest}", sample, functools.partial(tiles, longest)):
                 shapes.setdefault(each.about, each)
