@@ -65,7 +65,8 @@ def test_sectors_that_gaps_cut_are_prefetched(cuda, dtype, width, lead):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["odd transpose", "backwards", "small odd planes"])
 def test_tiles_that_keep_their_source_in_the_cache(cuda, name):
-    with mock.patch.multiple("restride._codegen.lower.gpu.schedule", _LARGE_BYTES=0, _UNCACHED_BYTES=0):
+    always = {"_LARGE_BYTES": 0, "_UNCACHED_BYTES": 0, "_IDLE_CORES": float("inf")}
+    with mock.patch.multiple("restride._codegen.lower.gpu.schedule", **always):
         check_sample(cuda, sample := SAMPLES[name], "default")
         source = rs.plan(cuda.put(sample.x), sample.src, sample.dst).source
     assert "evict_last" in source

@@ -14,6 +14,7 @@ from restride._codegen.lower import indexing
 from restride._codegen.lower.gather import elements_are_aligned, gather_schedule, placed
 from restride._codegen.lower.gpu.banks import best_spread
 from restride._codegen.lower.gpu.cells import cell_schedule
+from restride._codegen.lower.gpu.cost import bus_cost, core_cost
 from restride._codegen.lower.gpu.drawn_cells import drawn_cell_schedule
 from restride._codegen.lower.gpu.fetch import WORDS_PER_ROW, Fetching
 from restride._codegen.lower.gpu.geometry import Geometry
@@ -44,6 +45,8 @@ _LARGE_BYTES = 32 << 20
 """Below this, a launch takes about as long as the kernel, and having few kernels matters more than their speed."""
 _UNCACHED_BYTES = 128 << 20
 """From here on, the next kernel would find little of the result in any GPU's cache."""
+_IDLE_CORES = 0.55
+"""Their bill as a share of the bus's. On an H200, priority gains 2% well below this, and loses up to 5% above."""
 _RELEASED_BYTES = 40 << 20
 """Of the source's end. An H200 sets 11 MB aside for lines with priority, and none of them are left after this."""
 _GATHERED_BYTES = 16 << 20
@@ -182,7 +185,6 @@ def _schedule_of(
     moving = {track for loop in padded.loops for track in loop.steps}
     run_rank = 1 if tile.regrouping else rank_class(len(tile.run), 2 if words.are_regular else 4)
     prefetches = Op.PREFETCH in target.native and _leaves_parts_of_sectors(tile, work)
-    is_uncached = _is_large(work) and work.traffic >= _UNCACHED_BYTES and not rule.loader
     key = GpuTileKernel(
         rule,
         target.native,
@@ -198,7 +200,7 @@ def _schedule_of(
             0 if Op.COPY_TO_SHARED in target.native else limits.fetch_turns,
             rule.loader,
             target.native,
-            keeps_source=Op.COPY_AND_KEEP in target.native and is_uncached and not prefetches,
+            keeps_source=not prefetches and _gains_by_keeping_source(tile, work, target),
         ),
         storing=Storing(
             Unravel("store", rank_class(len(store_rows), 4), is_small=True),
@@ -227,6 +229,14 @@ def _schedule_of(
         + ", regrouped" * bool(tile.regrouping)
     )
     return Schedule(key, arguments, tile.count, summary, runs=_runs(tile))
+
+
+def _gains_by_keeping_source(tile: Geometry, work: Work, target: GpuTarget) -> bool:
+    """Priority in the cache helps the bus, and costs the cores some instructions."""
+    if Op.COPY_AND_KEEP not in target.native or work.rule.loader or not _is_large(work):
+        return False
+    is_bound_by_bus = core_cost(tile, target.costs) < _IDLE_CORES * bus_cost(tile, target.costs)
+    return work.traffic >= _UNCACHED_BYTES and is_bound_by_bus
 
 
 def _leaves_parts_of_sectors(tile: Geometry, work: Work) -> bool:
