@@ -14,7 +14,7 @@ from restride._codegen.lower.gpu import schedule as gpu_schedule
 from restride._codegen.render.c import render_c
 from restride._codegen.render.dialects import CUDA
 from restride._codegen.render.llvm import render_llvm
-from restride._plan import cache, conversions, crossing, repeats, running
+from restride._plan import cache, conversions, crossing, repeats
 from restride._runtime import loading
 from restride._runtime.cpu import device as cpu
 from restride._runtime.cpu import jit
@@ -108,14 +108,8 @@ def launches():
 
         return launch
 
-    def without_a_queue(program, *rest, real=running._launch_at_once):
-        if (results := real(program, *rest)) is not None:
-            launched.append(program.route.launches[0].loaded.schedule.summary)
-        return results
-
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(running, "_launch_at_once", without_a_queue))
-        for owner, name in ((cpu, "run"), (cuda.CudaQueue, "launch"), (OpenClQueue, "launch")):
+        for owner, name in ((cpu, "run"), (cuda.CudaFunction, "start"), (OpenClQueue, "launch")):
             stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
         yield launched
 

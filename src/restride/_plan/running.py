@@ -123,12 +123,9 @@ def _launch_at_once(
     for name, spec, _, _, _ in allocations:
         memories[name] = made = library.empty_on(gpu, spec)
         results[name] = made.array
-    loaded, groups, block, pointers, index = route.launches[0]
-    kernel, _, function = loaded.binary
-    parameters: list[object] = [memories[name].address + offset for name, offset in pointers]
-    parameters += block, kernel.values.pack(values[index])
+    launch, stream = route.launches[0], library.stream(None, gpu)
     # The device's context is not entered, so this fails if the thread is in another.
-    if function(library.stream(None, gpu), groups, parameters, memories)[0]:
+    if launch.loaded.binary.function.start(stream, launch, memories, values[launch.values])[0]:
         return None
     for name in setting.task.written:
         library.written(views[name].array)

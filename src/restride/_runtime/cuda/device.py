@@ -120,6 +120,13 @@ class CudaFunction:
             )
         return outcome
 
+    def start(self, stream: int, launch: Launch, memories: Memories, values: Values) -> tuple[Any]:
+        """In the thread's current context. The outcome is the driver's."""
+        loaded, groups, block, pointers, _ = launch
+        parameters: list[object] = [memories[name].address + offset for name, offset in pointers]
+        parameters += block, loaded.binary.kernel.values.pack(values)
+        return self(stream, groups, parameters, memories)
+
 
 class _CudaAlarm(Alarm):
     """In pinned host memory, which kernels reach directly. So reading it takes a wait, but no copy."""
@@ -306,11 +313,7 @@ class CudaQueue(Queue):
         self._borrowed.append(array)
 
     def launch(self, launch: Launch, memories: Memories, values: Values) -> None:
-        loaded, groups, block, pointers, _ = launch
-        kernel, _, function = loaded.binary
-        parameters: list[object] = [memories[name].address + offset for name, offset in pointers]
-        parameters += block, kernel.values.pack(values)
-        if (outcome := function(self.stream, groups, parameters, memories))[0]:
+        if (outcome := launch.loaded.binary.function.start(self.stream, launch, memories, values))[0]:
             checked(outcome)
 
     def alarm(self) -> Alarm:
