@@ -26,7 +26,7 @@ class Fitting(StrEnum):
     cover = "cover"
 
 
-class Filter(StrEnum):
+class FilterName(StrEnum):
     bilinear = "bilinear"
     nearest = "nearest"
     bicubic = "bicubic"
@@ -82,7 +82,7 @@ Border = Annotated[
     str | None,
     Option("--border", metavar="X,...", help="What surrounds a letterboxed picture, from 0 to 255."),
 ]
-Interpolation = Annotated[Filter | None, Option("--interpolation", help="By default bilinear.")]
+Interpolation = Annotated[FilterName | None, Option("--interpolation", help="By default bilinear.")]
 Antialias = Annotated[bool | None, Option("--antialias", help="Resize as Pillow does.")]
 
 

@@ -9,23 +9,23 @@ from typing import Any, Literal
 
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._export.cpu import Cpu
-from restride._export.cuda import Cuda
+from restride._export.cuda import CudaLanguage
 from restride._export.folder import write_files
 from restride._export.frame_arguments import read_form, read_taking
-from restride._export.frames import Frames
+from restride._export.frames import FrameSubject
 from restride._export.language import Language
 from restride._export.names import check_is_free, read_name
-from restride._export.opencl import OpenCl
+from restride._export.opencl import OpenClLanguage
 from restride._export.self_test import self_test
 from restride._export.subject import Subject
-from restride._export.tensors import Tensors
+from restride._export.tensors import TensorSubject
 from restride._format.formats import Format, as_format
 from restride._frames.api import Channels
 from restride._frames.form import read_orientation
 from restride._plan import Options
 from restride._runtime.cpu.float_mode import in_default_float_mode
 
-_LANGUAGES: Mapping[str, type[Language]] = {each.target: each for each in (Cpu, Cuda, OpenCl)}
+_LANGUAGES: Mapping[str, type[Language]] = {each.target: each for each in (Cpu, CudaLanguage, OpenClLanguage)}
 
 
 @in_default_float_mode
@@ -61,7 +61,7 @@ def export(
         test: Whether to add a program that checks the code on the machine that runs it.
     """
     options = Options(dtype, sizes, mean, std, rounding, saturate, checks_units=True)
-    return _write(folder, Tensors(as_format(src), as_format(dst), options), name, target, test)
+    return _write(folder, TensorSubject(as_format(src), as_format(dst), options), name, target, test)
 
 
 @in_default_float_mode
@@ -113,7 +113,7 @@ def export_frame(
     form = read_form(pixel_format, matrix, range, read_orientation(rotate, mirror))
     taking = read_taking(form, channels, size, fit, border, interpolation)
     options = Options(dtype, mean=mean, std=std, checks_units=not form.pixels.is_data)
-    return _write(folder, Frames(form, taking, as_format(dst), options), name, target, test)
+    return _write(folder, FrameSubject(form, taking, as_format(dst), options), name, target, test)
 
 
 def _write(folder: object, subject: Subject, name: str, target: str, test: bool) -> list[Path]:

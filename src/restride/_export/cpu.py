@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from restride._base.symbols import hint, is_open
 from restride._codegen.ir import Kernel, Op, expressions_in, specialised, split
-from restride._codegen.lower.cpu.blocks import BlockKernel
+from restride._codegen.lower.cpu.blocks import BlockedTileKernel
 from restride._codegen.lower.cpu.packed import PackedView, packings_of
 from restride._codegen.render.c import byte_list
 from restride._codegen.render.host_c import Definitions, c_type, render_body
@@ -127,7 +127,7 @@ def _prepared(case: Case) -> Kernel:
         elif not is_open(value):
             known[name] = hint(value)
     key = case.schedule.key
-    packings = packings_of(key.rule) if isinstance(key, BlockKernel) else {}
+    packings = packings_of(key.rule) if isinstance(key, BlockedTileKernel) else {}
     views = {track: PackedView(packing) for track, packing in packings.items()}
     return split(specialised(case.kernel, known, views), case.vector_bytes)
 

@@ -58,7 +58,7 @@ _DIALECT = CUDA._replace(
 )
 
 
-class Cuda(Language):
+class CudaLanguage(Language):
     target, suffix = "cuda", ".cu"
     includes = ("#include <cuda_runtime_api.h>",)
 

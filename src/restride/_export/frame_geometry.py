@@ -36,7 +36,7 @@ def plane_bytes(pixels: Pixels, plane: int, width: int, height: int, stride: int
     )
 
 
-class Geometry(NamedTuple):
+class OpenGeometry(NamedTuple):
     trace: Trace
     form: Form
     fit: str

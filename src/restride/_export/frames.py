@@ -1,7 +1,7 @@
 """A frame to a model's input as a subject.
 
-As in `from_frame`, it is the conversion of a float32 NCHW tensor whose loader samples the frame. `Tensors` has all
-that concerns the result, and this adds the planes, the crop and the loader.
+As in `from_frame`, it is the conversion of a float32 NCHW tensor whose loader samples the frame. `TensorSubject` has
+all that concerns the result, and this adds the planes, the crop and the loader.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from restride._describe.nest import DST, SRC
 from restride._describe.placement import own_placement
 from restride._export import wording
 from restride._export.frame_arguments import Taking
-from restride._export.frame_geometry import Geometry, least_stride, plane_bytes
+from restride._export.frame_geometry import OpenGeometry, least_stride, plane_bytes
 from restride._export.pools import pool_of
-from restride._export.subject import Described, Extents, Input, Sample, Subject, Trial
-from restride._export.tensors import Tensors
+from restride._export.subject import Described, Extents, Input, Sample, SelfTestTrial, Subject
+from restride._export.tensors import TensorSubject
 from restride._export.text import Parameter
 from restride._format.formats import Format, storage_of
 from restride._format.sampling import COPY, FrameList, Sampling
@@ -52,14 +52,14 @@ _FITS = {
 }
 
 
-class Frames(Subject):
+class FrameSubject(Subject):
     def __init__(self, form: Form, taking: Taking, dst: Format, options: Options) -> None:
         """Of the form, only what is the same for all sizes counts."""
         self._form, self._taking, self._options = form, taking, options
         self._channels = CHANNEL_NAMES[taking.channels]
         self._coding = coding_of(form, self._channels, draws=False)
         sizes = {"N": 1, "C": len(self._channels), **dict(zip("WH", taking.size or (), strict=False))}
-        self._tensors = tensors = Tensors(PICTURES, dst, options._replace(sizes=sizes), is_tensor=False)
+        self._tensors = tensors = TensorSubject(PICTURES, dst, options._replace(sizes=sizes), is_tensor=False)
         self._planes = {
             plane: "".join(each.name for each in form.pixels.in_plane(plane)).lower()
             for plane in sorted({each.plane for each in self._coding.pixels.components})
@@ -111,7 +111,7 @@ class Frames(Subject):
         where = " The picture_ functions say where it lies in the result." * (fit == LETTERBOX)
         return f"{_FITS[fit].format(border=border)}. Interpolation is {self._taking.interpolation}.{where}"
 
-    def _geometry(self, trace: Trace, size: tuple[int, int], *, is_checked: bool) -> Geometry:
+    def _geometry(self, trace: Trace, size: tuple[int, int], *, is_checked: bool) -> OpenGeometry:
         """Its sample is a crop of the result's size, in a larger square frame."""
         side = max(map(hint, size))
         hints = {"src_w": side, "src_h": side, "crop_w": hint(size[0]), "crop_h": hint(size[1])}
@@ -123,7 +123,7 @@ class Frames(Subject):
             plane: trace.apply(f"{name}_stride", (), _WORD_BYTES * 4 * side, lowest=0)
             for plane, name in self._planes.items()
         }
-        return Geometry(trace, self._form, self._taking.fit, size, strides, **symbols)
+        return OpenGeometry(trace, self._form, self._taking.fit, size, strides, **symbols)
 
     def measures(self, trace: Trace, *, has_images: bool) -> dict[str, int]:
         sizes = self._tensors.checked_sizes(trace)
@@ -183,7 +183,7 @@ class Frames(Subject):
         spare_bytes = [values[f"row_bytes{plane}"] - _WORD_BYTES for plane in self._planes]
         return described._replace(work=work, values=values, vectors_need=spare_bytes)
 
-    def trials(self, *, on_gpu: bool) -> list[Trial]:
+    def trials(self, *, on_gpu: bool) -> list[SelfTestTrial]:
         draw, pixels, trials = random.Random(0), self._form.pixels, []
         pool = pool_of(SRC, FLOAT32 if pixels.is_float else UINT8)
         results = self._tensors.trials(on_gpu=on_gpu, longest=MAX_SIDE // max(_TRIAL_SIDES))
@@ -205,7 +205,7 @@ class Frames(Subject):
                 extents[f"{name}_stride"] = stride
                 inputs[f"{name}_plane"] = Input(nbytes, pool.tobytes(), pool.itemsize)
             inputs |= {name: each for name, each in result.inputs.items() if name != SRC}
-            trials.append(Trial({**result.extents, **extents}, inputs, result.result_bytes))
+            trials.append(SelfTestTrial({**result.extents, **extents}, inputs, result.result_bytes))
         return trials
 
     def run(self, extents: Extents, inputs: Mapping[str, Any], out: Any) -> None:

@@ -38,7 +38,7 @@ _BUILDING = [
 ]
 
 
-class OpenCl(Language):
+class OpenClLanguage(Language):
     target, has_images = "opencl", True
     includes = (snippet("opencl_include.h"),)
     more_codes = {  # noqa: RUF012

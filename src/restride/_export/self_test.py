@@ -11,7 +11,7 @@ from restride._base.dtypes import DType
 from restride._codegen.render.c import byte_list
 from restride._export.language import Language
 from restride._export.pools import POOL_LENGTH, drawn
-from restride._export.subject import Subject, Trial
+from restride._export.subject import SelfTestTrial, Subject
 from restride._export.text import listed, snippet
 
 _POISON = 0xA5
@@ -50,7 +50,7 @@ def self_test(language: Language) -> dict[str, str]:
     return {f"{name}_test{language.suffix}": f"{language.notice()}\n\n{text}\n"}
 
 
-def _row(subject: Subject, trial: Trial) -> str:
+def _row(subject: Subject, trial: SelfTestTrial) -> str:
     arrays = {name: drawn(each.pool, each.element_bytes, each.nbytes) for name, each in trial.inputs.items()}
     out = np.full(trial.result_bytes, _POISON, np.uint8)
     subject.run(trial.extents, arrays, out)

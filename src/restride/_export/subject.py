@@ -58,7 +58,7 @@ class Input(NamedTuple):
     element_bytes: int
 
 
-class Trial(NamedTuple):
+class SelfTestTrial(NamedTuple):
     extents: Extents
     inputs: Mapping[str, Input]
     result_bytes: int
@@ -95,7 +95,7 @@ class Subject(ABC):
         """For about so many elements."""
 
     @abstractmethod
-    def trials(self, *, on_gpu: bool) -> list[Trial]: ...
+    def trials(self, *, on_gpu: bool) -> list[SelfTestTrial]: ...
 
     @abstractmethod
     def run(self, extents: Extents, inputs: Mapping[str, Any], out: Any) -> None:

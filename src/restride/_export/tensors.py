@@ -22,7 +22,7 @@ from restride._describe.rule import DST_SCALE, DST_ZERO_POINT, FILL, SIDES, SRC_
 from restride._export import wording
 from restride._export.cases import channel_of
 from restride._export.pools import pool_of
-from restride._export.subject import Described, Extents, Input, Sample, Subject, Trial
+from restride._export.subject import Described, Extents, Input, Sample, SelfTestTrial, Subject
 from restride._export.text import Parameter
 from restride._format.formats import Format, declared_quant, format_of, read_sizes, storage_of
 from restride._format.quant import is_array, with_values
@@ -42,7 +42,7 @@ _IMAGE_SIDE = 2048
 """Every OpenCL device with images takes this many texels each way."""
 
 
-class Tensors(Subject):
+class TensorSubject(Subject):
     aliases: Mapping[str, str] = {FILL: DST_ZERO_POINT}
 
     def __init__(self, src: Format, dst: Format, options: Options, *, is_tensor: bool = True) -> None:
@@ -294,7 +294,7 @@ class Tensors(Subject):
         values = {name: data for name, data in self._values.items() if name not in self._arrays}
         return Described(trace, conversion, conversion.work, values, given)
 
-    def trials(self, *, on_gpu: bool, longest: float = math.inf) -> list[Trial]:
+    def trials(self, *, on_gpu: bool, longest: float = math.inf) -> list[SelfTestTrial]:
         draw, found = random.Random(0), [self._least]
         for sample in self.samples(on_gpu=on_gpu):
             found.append(self._typical(sample, _GPU_TRIAL_ELEMENTS if on_gpu else _TRIAL_ELEMENTS))
@@ -322,11 +322,13 @@ class Tensors(Subject):
     def _side_dtype(self, operand: str) -> DType:
         return (self._src if SIDES[operand] == SRC else self._dst).element
 
-    def _trial(self, free: Sizes, pools: Mapping[str, Any]) -> Trial:
+    def _trial(self, free: Sizes, pools: Mapping[str, Any]) -> SelfTestTrial:
         sizes, request = self._sizes(free), self._request_at(free)
         nbytes = {SRC: self._src.nbytes(sizes)} | {spec.name: spec.array.nbytes for spec in request.operands}
         inputs = {name: Input(nbytes[name], pool.tobytes(), pool.itemsize) for name, pool in pools.items()}
-        return Trial({axis.lower(): sizes[axis] for axis in self._axes}, inputs, self._dst.nbytes(sizes))
+        return SelfTestTrial(
+            {axis.lower(): sizes[axis] for axis in self._axes}, inputs, self._dst.nbytes(sizes)
+        )
 
     def format_with(self, side: str, extents: Extents, inputs: Mapping[str, Any]) -> Format:
         """With these bytes in the arrays of its `Quant`."""

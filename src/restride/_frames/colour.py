@@ -92,7 +92,7 @@ def _coding(pixels: Pixels, channels: str, matrix: str | None, range_: str | Non
 
 
 def decoding(pixels: Pixels, channels: str, matrix: str | None, range_: str | None) -> dict[str, float]:
-    """For `Reader`."""
+    """For `PixelReader`."""
     coding = _coding(pixels, channels, matrix, range_)
     rv, bu = (2 * (1 - share) * coding.chroma_step for share in (coding.red, coding.blue))
     gu, gv = -bu * coding.blue / coding.green, -rv * coding.red / coding.green

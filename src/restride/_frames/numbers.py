@@ -18,7 +18,7 @@ from restride._frames.geometry import Box
 Numbers = dict[str, float]
 
 
-class Coding(NamedTuple):
+class Colouring(NamedTuple):
     """What follows from a frame's form and the tensor's channels alone."""
 
     pixels: Pixels
@@ -27,7 +27,7 @@ class Coding(NamedTuple):
 
 
 @lru_cache(maxsize=FORMS_KEPT)
-def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
+def coding_of(form: Form, channels: str, *, draws: bool) -> Colouring:
     pixels = form.pixels
     if channels == LUMA:
         if LUMA not in pixels.names:
@@ -53,7 +53,7 @@ def coding_of(form: Form, channels: str, *, draws: bool) -> Coding:
             f"rows{index}": plane.rows,
             f"row_bytes{index}": plane.row_bytes,
         }
-    return Coding(pixels, any(form.planes[plane].row_bytes < 4 for plane in pixels.planes), numbers)
+    return Colouring(pixels, any(form.planes[plane].row_bytes < 4 for plane in pixels.planes), numbers)
 
 
 def filter_for(crop: Box, picture: Box, interpolation: str) -> str:

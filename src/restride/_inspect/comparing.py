@@ -17,7 +17,7 @@ from restride._format.quant import Quant
 from restride._format.storage import Sizes
 from restride._inspect.elements import Allowance, Floats, Reference, as_float64, chunks, sample_of
 from restride._inspect.match import Match, Values
-from restride._inspect.probe import A_FEW, Origin, Reading
+from restride._inspect.probe import A_FEW, Interpretation, Origin
 from restride._inspect.scales import Line, fit_line, simplest_scaling
 
 _ROUNDINGS: tuple[Rounding, ...] = ("nearest", "toward_zero")
@@ -31,7 +31,7 @@ _CROWD, _MOST_IN_CROWDS, _LEAST_IN_ORDER = 1 / 16, 0.75, 0.6
 
 
 def compare(
-    dump: NDArray[np.uint8], fmt: Format, reading: Reading, origin: Origin, reference: Reference
+    dump: NDArray[np.uint8], fmt: Format, reading: Interpretation, origin: Origin, reference: Reference
 ) -> Match | None:
     """The dump is without its header. The result has no presets."""
     axes, sizes, stored = "".join(reference.sizes), sizes_for(fmt, reference.sizes), reading.allowance.stored

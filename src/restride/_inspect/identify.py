@@ -27,8 +27,16 @@ from restride._inspect import suspects
 from restride._inspect.comparing import compare, is_constant, sizes_for, unpacked
 from restride._inspect.elements import Elements, Reference
 from restride._inspect.match import Match
-from restride._inspect.probe import Origin, Probe, Reading
-from restride._inspect.search import QUICK, THOROUGH, Effort, Guess, LayoutSearch, TooManyFitsError, spellings
+from restride._inspect.probe import Interpretation, Origin, Probe
+from restride._inspect.search import (
+    QUICK,
+    THOROUGH,
+    Breadth,
+    Guess,
+    LayoutSearch,
+    TooManyFitsError,
+    spellings,
+)
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import host_array
 from restride._runtime.arrays import library_of
@@ -154,12 +162,14 @@ def _near_matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -
     return matches
 
 
-def _scouted_matches(dump: NDArray[np.uint8], reading: Reading, reference: Reference) -> Iterator[Match]:
+def _scouted_matches(
+    dump: NDArray[np.uint8], reading: Interpretation, reference: Reference
+) -> Iterator[Match]:
     if not (headers := suspects.headers(dump, reading, reference)):
         return
     probe = Probe(dump, reading, reference, headers, suspects.reversals(reference.sizes))
     # With many origins, each further block lets many more guesses pass. A reading that is mostly padding gets fewer.
-    effort = Effort(2 if probe.capacity < 3 * reference.values.size else 1, steps=_MAX_SCOUTING_STEPS)
+    effort = Breadth(2 if probe.capacity < 3 * reference.values.size else 1, steps=_MAX_SCOUTING_STEPS)
     tried: set[Origin] = set()
     for guess in LayoutSearch(probe, effort).guesses():
         origins = sorted(set(probe.origins(guess.digits)) - tried)
@@ -172,7 +182,7 @@ def _scouted_matches(dump: NDArray[np.uint8], reading: Reading, reference: Refer
             return
 
 
-def _is_twin(reading: Reading, match: Match) -> bool:
+def _is_twin(reading: Interpretation, match: Match) -> bool:
     return (
         reading.elements.dtype.is_integer and reading.elements.dtype.bits == as_dtype(match.format.dtype).bits
     )
@@ -183,7 +193,7 @@ def _fill_dump(matches: list[Match]) -> bool:
 
 
 def _matches(
-    dump: NDArray[np.uint8], reading: Reading, origin: Origin, reference: Reference, effort: Effort
+    dump: NDArray[np.uint8], reading: Interpretation, origin: Origin, reference: Reference, effort: Breadth
 ) -> Iterator[Match]:
     data = dump[origin.header :]
     probe = Probe(data, reading, reference, reversals=[origin.reversed_axes])
@@ -195,7 +205,7 @@ def _matches(
                 yield replace(match, format=scaled, presets=presets, spare_bytes=spare_bytes)
 
 
-def _arrangements(probe: Probe, effort: Effort) -> list[dict[Format, tuple[str, ...]]]:
+def _arrangements(probe: Probe, effort: Breadth) -> list[dict[Format, tuple[str, ...]]]:
     """For each way of placing the elements that passes the probe, its formats and their presets."""
     alike: dict[Digits, list[Guess]] = {}
     for guess in LayoutSearch(probe, effort).guesses():

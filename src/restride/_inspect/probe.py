@@ -21,7 +21,7 @@ _MOST_PAIRS = 64
 A_FEW = 3
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """What a dump's elements are taken to be."""
 
     elements: Elements
@@ -45,7 +45,7 @@ class Probe:
     def __init__(
         self,
         dump: NDArray[np.uint8],
-        reading: Reading,
+        reading: Interpretation,
         reference: Reference,
         headers: Sequence[int] = (0,),
         reversals: Sequence[tuple[str, ...]] = ((),),

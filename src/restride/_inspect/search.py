@@ -55,17 +55,17 @@ class Guess(NamedTuple):
         return math.prod(block.extent for block in self.blocks if block.axis == axis)
 
 
-class Effort(NamedTuple):
+class Breadth(NamedTuple):
     blocks: int
     tries_gaps: bool = True
     steps: int = 20_000
 
 
-THOROUGH, QUICK = Effort(3), Effort(1, tries_gaps=False)
+THOROUGH, QUICK = Breadth(3), Breadth(1, tries_gaps=False)
 
 
 class LayoutSearch:
-    def __init__(self, probe: Probe, effort: Effort) -> None:
+    def __init__(self, probe: Probe, effort: Breadth) -> None:
         self._probe, self._sizes, self._effort = probe, probe.sizes, effort
         self._steps_left = effort.steps
 

@@ -14,7 +14,7 @@ from restride._base.arithmetic import ceil_div, round_up
 from restride._format.storage import Sizes
 from restride._inspect.comparing import narrowest_float
 from restride._inspect.elements import Allowance, Elements, Reference, as_float64, every_reading, sample_of
-from restride._inspect.probe import Reading
+from restride._inspect.probe import Interpretation
 
 _MOST_REVERSED = 3
 _USUAL_HEADERS = (*range(0, 65, 4), 80, 96, *(1 << power for power in range(7, 13)))
@@ -27,12 +27,14 @@ _NOISE = 2.0**-5
 _OUTLYING = 4
 
 
-def plain_readings(reference: Reference, slack: float) -> Iterator[Reading]:
-    readings = (Reading(each, Allowance(each.values, reference.dtype, slack)) for each in every_reading())
+def plain_readings(reference: Reference, slack: float) -> Iterator[Interpretation]:
+    readings = (
+        Interpretation(each, Allowance(each.values, reference.dtype, slack)) for each in every_reading()
+    )
     return (each for each in readings if not each.allowance.erases(reference.nonzero))
 
 
-def lenient_readings(dump: NDArray[np.uint8], reference: Reference, slack: float) -> Iterator[Reading]:
+def lenient_readings(dump: NDArray[np.uint8], reference: Reference, slack: float) -> Iterator[Interpretation]:
     """For each dtype the strictest first, so that each finding is made before a looser reading could hide it."""
     # Values that have been through int8 are off by up to a 254th of the largest.
     noisy = slack + abs(reference.finite).max() / 200
@@ -48,7 +50,7 @@ def lenient_readings(dump: NDArray[np.uint8], reference: Reference, slack: float
             yield each._replace(allowance=loose)
     for elements in every_reading():
         if elements.dtype.is_integer and 4 <= elements.dtype.bits <= 32 and not elements.zero_point:
-            yield Reading(
+            yield Interpretation(
                 elements, Allowance(elements.dtype, reference.dtype, slack), is_scaled=True, forgives=True
             )
     for each in plain_readings(reference, slack) if slack else ():
@@ -69,7 +71,7 @@ def reversals(sizes: Sizes) -> list[tuple[str, ...]]:
     return [each for count in range(_MOST_REVERSED + 1) for each in itertools.combinations(axes, count)]
 
 
-def headers(dump: NDArray[np.uint8], reading: Reading, reference: Reference) -> list[int]:
+def headers(dump: NDArray[np.uint8], reading: Interpretation, reference: Reference) -> list[int]:
     """The lengths to try, the shortest first. There are none if the dump has no room for the tensor."""
     bits = reading.elements.dtype.bits
     room = dump.size - ceil_div(reference.values.size * bits, 8)
@@ -95,7 +97,9 @@ def _usual_lengths(extents: list[int], bits: int) -> Iterator[int]:
                 yield others * round_up(ceil_div(math.prod(chosen) * bits, 8), padding)
 
 
-def _first_values(dump: NDArray[np.uint8], reading: Reading, reference: Reference, room: int) -> list[int]:
+def _first_values(
+    dump: NDArray[np.uint8], reading: Interpretation, reference: Reference, room: int
+) -> list[int]:
     """The first bytes at which the dump has a value from a corner of the reference."""
     found = reading.elements.read(dump, np.zeros(1, np.int64), np.arange(room + 1))
     corners = (tuple(-(axis in each) for axis in reference.sizes) for each in reversals(reference.sizes))

@@ -22,14 +22,13 @@ from restride._plan.mapped_files import mapped_file
 from restride._plan.operands import Operands, host_array, host_bytes, host_values
 from restride._plan.overlap import Footprint, check_apart
 from restride._plan.quantising import QuantizeOptions, quantize
-from restride._plan.repeats import Call
+from restride._plan.repeats import RepeatableCall
 from restride._plan.running import AlarmError, run
 from restride._plan.task import Task, Types
 from restride._plan.vmapped import Prepared, convert_vmapped, prepare_vmapped
 
 __all__ = [
     "AlarmError",
-    "Call",
     "Compiled",
     "ConvertTask",
     "Footprint",
@@ -38,6 +37,7 @@ __all__ = [
     "Options",
     "Prepared",
     "QuantizeOptions",
+    "RepeatableCall",
     "Task",
     "Types",
     "check_apart",

@@ -34,7 +34,7 @@ from restride._describe.rule import Rule
 from restride._describe.work import Work
 from restride._plan.linker import Linker
 from restride._runtime.cpu import device as cpu
-from restride._runtime.gpu import RING_SLOT_BYTES, Gpu, Queue, Slot, Wait
+from restride._runtime.gpu import RING_SLOT_BYTES, Gpu, PinnedMemory, Queue, Wait
 from restride._runtime.launch import Launch, Located, Location, Values
 
 _SLOT, _SCRATCH = "slot", "scratch"
@@ -111,7 +111,7 @@ class _Trip:
 
     def download(self, legs: Sequence[_Leg]) -> None:
         queue, slots, host = self._queue, self._free_slots(), self._memories[DST].address
-        travelling: list[tuple[Launch, Slot]] = []
+        travelling: list[tuple[Launch, PinnedMemory]] = []
 
         def receive() -> None:
             on_cpu, slot = travelling.pop(0)
@@ -138,11 +138,11 @@ class _Trip:
         start = self._memories[_SCRATCH if leg.on_gpu else array]
         return Location(start.address + (0 if leg.on_gpu else leg.device_offset), start.memory)
 
-    def _run_on_cpu(self, launch: Launch, slot: Slot) -> None:
+    def _run_on_cpu(self, launch: Launch, slot: PinnedMemory) -> None:
         self._memories[_SLOT] = Location(slot.address)
         cpu.run(launch, self._memories, self._values)
 
-    def _free_slots(self) -> Iterator[Slot]:
+    def _free_slots(self) -> Iterator[PinnedMemory]:
         for slot in itertools.cycle(self._queue.device.ring):
             slot.wait()
             yield slot

@@ -16,7 +16,7 @@ from restride._plan.conversions import Options, read_call, view_of_out
 from restride._plan.devices import stream_or_queue
 from restride._plan.ids import CallIds, Indexes
 from restride._plan.operands import quant_values
-from restride._plan.repeats import Call
+from restride._plan.repeats import RepeatableCall
 from restride._plan.running import run
 from restride._runtime.arrays import library_of
 from restride._runtime.arrays.tracking import is_lazy, is_traced_by_jax, is_tracked
@@ -48,7 +48,7 @@ def convert_indexed(
 
 def _repeatable(
     x: Any, src: str | Format, dst: str | Format, options: Options, indexes: Indexes, out: Any, plan: Hashable
-) -> Call | None:
+) -> RepeatableCall | None:
     if not getattr(x, "is_cuda", False):
         return None
     quants = quant_values(src, dst)
@@ -59,7 +59,7 @@ def _repeatable(
     dtype, sizes, _, _, *rules = options
     try:
         key = format_key(src), format_key(dst), dtype, tuple((sizes or {}).items()), plan, *rules
-        return Call.of_step(key, {SRC: x, DST: out, **arrays, **indexes.by_name()})
+        return RepeatableCall.of_step(key, {SRC: x, DST: out, **arrays, **indexes.by_name()})
     except (AttributeError, TypeError):
         return None
 
@@ -74,7 +74,7 @@ def _convert(
     out: Any,
     device: Any,
     stream: Any,
-    call: Call | None,
+    call: RepeatableCall | None,
 ) -> Any:
     library, ids = library_of(x), CallIds(indexes, stream)
     views = {SRC: library.view(x, stream)}

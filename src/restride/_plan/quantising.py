@@ -31,7 +31,7 @@ from restride._plan.ids import CallIds, Indexes
 from restride._plan.indexed import check_is_plain
 from restride._plan.operands import is_plain_array
 from restride._plan.overlap import check_apart
-from restride._plan.repeats import Call
+from restride._plan.repeats import RepeatableCall
 from restride._plan.running import run
 from restride._plan.task import Task, Types
 from restride._runtime.arrays import ArrayType, View, library_of
@@ -58,7 +58,7 @@ class _About(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class QuantizeTask(Task):
+class ScalingTask(Task):
     plain: ConvertTask
     """The same conversion with one given scale."""
     block: Mapping[str, int]
@@ -170,7 +170,7 @@ def _found_spec(name: str, types: Types, shape: tuple[int, ...], dtype: DType) -
     return spec
 
 
-_tasks: Recent[Hashable, QuantizeTask] = Recent(256)
+_tasks: Recent[Hashable, ScalingTask] = Recent(256)
 
 
 def _task_for(
@@ -179,7 +179,7 @@ def _task_for(
     options: QuantizeOptions,
     written: tuple[str, ...],
     indexes: tuple[IndexKind, ...],
-) -> QuantizeTask:
+) -> ScalingTask:
     """With every check that needs no array."""
     dtype, block, symmetric, sizes = options
     if not isinstance(symmetric, (int, np.bool_)):
@@ -210,7 +210,7 @@ def _task_for(
     plain, _, _ = read_call(
         src, with_scale, Options(dtype, sizes), None, has_out=DST in written, is_tensor=True, indexes=indexes
     )
-    return QuantizeTask(plain, block, bool(symmetric), written)
+    return ScalingTask(plain, block, bool(symmetric), written)
 
 
 def quantize(
@@ -229,7 +229,9 @@ def quantize(
     try:
         key: Hashable = format_key(src), format_key(dst), dtype, symmetric, tuple((block or {}).items())
         if stream is None and getattr(x, "is_cuda", False):
-            call = Call.of_step((key, tuple((sizes or {}).items())), {SRC: x, **given, **indexes.by_name()})
+            call = RepeatableCall.of_step(
+                (key, tuple((sizes or {}).items())), {SRC: x, **given, **indexes.by_name()}
+            )
     except (AttributeError, TypeError):
         key = None
     if not call or (results := call.repeated()) is None:
@@ -248,7 +250,7 @@ def _quantize(
     indexes: Indexes,
     stream: Any,
     key: Hashable,
-    call: Call | None,
+    call: RepeatableCall | None,
 ) -> dict[str, Any]:
     """Returns the new arrays, and any zero point that all blocks share."""
     check_is_plain(x, "quantize")

@@ -36,7 +36,7 @@ _TEMPORARIES, _TEMPORARY_ALIGNMENT = "temporaries", 256
 _repeats: Recent[Hashable, _Repeat | None] = Recent(1024)
 
 
-class Call:
+class RepeatableCall:
     """One call's arrays, and all that its job depends on. It is made before anything is known of them."""
 
     __slots__ = ("_addresses", "_arrays", "_key")
@@ -51,7 +51,7 @@ class Call:
             self._key = None
 
     @classmethod
-    def of_step(cls, options: Hashable, arrays: Mapping[str, Any]) -> Call | None:
+    def of_step(cls, options: Hashable, arrays: Mapping[str, Any]) -> RepeatableCall | None:
         """For one that writes some arrays, or has ids. All must be on the GPU and need no gradient, or be None."""
         given = {name: each for name, each in arrays.items() if each is not None}
         for each in given.values():

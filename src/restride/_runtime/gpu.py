@@ -45,7 +45,7 @@ class Alarm(ABC):
     def is_set(self) -> bool: ...
 
 
-class Slot:
+class PinnedMemory:
     """Pinned host memory, with the last copy that used it."""
 
     def __init__(self, address: int, owner: object) -> None:
@@ -155,7 +155,7 @@ class Gpu(ABC):
         """A copy on the device, ready for any queue, which lives as long as the location does."""
 
     @abstractmethod
-    def pinned(self, nbytes: int) -> Slot: ...
+    def pinned(self, nbytes: int) -> PinnedMemory: ...
 
     @abstractmethod
     def is_pinned(self, array: Any, span: range) -> bool:
@@ -172,7 +172,7 @@ class Gpu(ABC):
         return binary.kernel.threads
 
     @cached_property
-    def ring(self) -> Sequence[Slot]:
+    def ring(self) -> Sequence[PinnedMemory]:
         """The buffers through which all data crosses. Hold `ring_lock` while using them."""
         return [self.pinned(RING_SLOT_BYTES) for _ in range(RING_SLOTS)]
 

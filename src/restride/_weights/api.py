@@ -14,7 +14,7 @@ from restride._base.dtypes import DTYPES, DType, as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
 from restride._codegen.lower.records import FAULT
 from restride._interop.graph_breaks import ends_graph
-from restride._plan import AlarmError, Call, Task, find_program, host_values, run
+from restride._plan import AlarmError, RepeatableCall, Task, find_program, host_values, run
 from restride._runtime.arrays import View
 from restride._runtime.cpu.float_mode import in_default_float_mode
 from restride._weights.examining import Findings, Given, Stored15, examine, gather, on_host, view_of
@@ -44,7 +44,7 @@ def quantize(w: Any, scheme: str, *, group: int | None = None, symmetric: bool =
     """
     target = find_scheme(scheme)
     size = target.groups[0] if group is None else read_integer("group", group)
-    call = Call(task := _quantize_task(target, size, bool(symmetric)), {WEIGHTS: w})
+    call = RepeatableCall(task := _quantize_task(target, size, bool(symmetric)), {WEIGHTS: w})
     return call.repeated() or _quantize(task, {WEIGHTS: view_of("w", w)}, call)
 
 
@@ -59,7 +59,9 @@ def quantize_under(w: Any, task: QuantizeTask, peak: float | None) -> dict[str, 
 
 
 @in_default_float_mode
-def _quantize(task: QuantizeTask, views: dict[str, View], call: Call | None = None) -> dict[str, Any]:
+def _quantize(
+    task: QuantizeTask, views: dict[str, View], call: RepeatableCall | None = None
+) -> dict[str, Any]:
     try:
         return _run(task, views, call)
     except AlarmError:
@@ -145,7 +147,7 @@ def _read(tensors: object, src: Scheme, dst: Scheme | DType, k: Any, stored_15: 
     if stored_15 not in (None, 0, 16, "borrow"):
         raise ArgumentError(f'stored_15 is {stored_15!r}, but a stored 15 is read as 0, as 16 or as "borrow"')
     k = None if k is None else read_integer("k", k)
-    call = Call((src, dst, k, stored_15), tensors)
+    call = RepeatableCall((src, dst, k, stored_15), tensors)
     if results := call.repeated():
         return results
     given = gather(tensors, src)
@@ -187,7 +189,7 @@ def read_examined(given: Given, found: Findings, dst: Scheme | DType, written: L
     )
 
 
-def _run(task: Task, views: dict[str, View], call: Call | None = None) -> dict[str, Any]:
+def _run(task: Task, views: dict[str, View], call: RepeatableCall | None = None) -> dict[str, Any]:
     listed = list(views.values())
     program = find_program(task, listed, (), listed[0].library)
     try:

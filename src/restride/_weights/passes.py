@@ -21,8 +21,8 @@ from restride._codegen.lower.records import (
     USUAL_GROUPS,
     Extents,
     Peaks,
-    Reading,
     Slot,
+    StoredFields,
     Sweep,
     SweepWork,
 )
@@ -272,7 +272,7 @@ class Memories:
         parts: Mapping[str, Part],
         *,
         in_columns: bool = False,
-    ) -> Reading:
+    ) -> StoredFields:
         """`parts` has each of the layer's tensors in rows, or else each as GPTQ stores it."""
         slots, defaults = [], []
         # A kernel for one usual size finds a group by a shift, where others divide.
@@ -298,7 +298,9 @@ class Memories:
                     Slot("levels", FLOAT32, TABLE), passes.constant(np.array(scheme.table, np.float32)), 1
                 )
             )
-        return Reading(tuple(slots), scheme.levels, scheme.terms, tuple(defaults), scheme.block_rows != 1)
+        return StoredFields(
+            tuple(slots), scheme.levels, scheme.terms, tuple(defaults), scheme.block_rows != 1
+        )
 
 
 def extents_of(layer: Layer, scheme: Scheme) -> Extents:

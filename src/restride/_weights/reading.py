@@ -20,12 +20,12 @@ from restride._codegen.lower.records import (
     Decode,
     Extents,
     Fields,
-    Reading,
     Slot,
+    StoredFields,
     Terms,
     Transcode,
     Verify,
-    Writing,
+    WrittenFields,
 )
 from restride._describe.job import Job
 from restride._describe.nest import DST
@@ -164,7 +164,7 @@ class _Source:
             and layer.n * layer.groups < 1 << 30
         )
 
-    def _in_columns(self, bound: Memories) -> Reading:
+    def _in_columns(self, bound: Memories) -> StoredFields:
         """All fields are read where they lie, after one short pass for all checks, as launches are what takes time."""
         passes, layer, scheme, checked = self.passes, self._layer, self._scheme, Memories()
         parts = {tensor.key: passes.given(tensor.key) for tensor in scheme.holders.values()}
@@ -238,7 +238,7 @@ class _Source:
         assert dst.hold
         extents = extents._replace(new_blocks=extents_of(written, dst))
         with passes.written_in_rows(written, dst, results) as parts:
-            writing = Writing(bound.reading(passes, written, dst, parts), dst.hold)
+            writing = WrittenFields(bound.reading(passes, written, dst, parts), dst.hold)
             bound.parts[FAULT] = passes.result(FAULT, ArraySpec.dense((2,), INT32))
             passes.sweep(Transcode(src, span, writing, largest), bound, extents)
 
@@ -270,7 +270,7 @@ class _Source:
         rows = layer.experts * layer.groups
         codes = bound.slot(Slot("q", tensor.field.dtype), passes.given(tensor.key), rows)
         unpacked = passes.temporary((layer.experts, layer.groups, layer.n), UINT8)
-        src, extents = Reading((codes,), codes.dtype, _unscaled), Extents(1, rows, layer.n, layer.n, 1)
+        src, extents = StoredFields((codes,), codes.dtype, _unscaled), Extents(1, rows, layer.n, layer.n, 1)
         passes.sweep(
             Decode(src, bound.slot(Slot(ZERO, UINT8), unpacked, rows, DST), src.part(extents)), bound, extents
         )

@@ -25,7 +25,7 @@ _STAGING = ".restride-{}.tmp"
 _MAX_JSON_BYTES = 256 << 20
 
 
-class Index(NamedTuple):
+class ShardIndex(NamedTuple):
     name: str
     contents: dict[str, Any]
 
@@ -118,7 +118,7 @@ class ModelFolder:
             return self._choose("model", _SHARD + _INDEX)
         return self._choose("model", _SHARD)
 
-    def _read_index(self, name: str) -> Index:
+    def _read_index(self, name: str) -> ShardIndex:
         contents = self.read_json(name) or {}
         if not isinstance(contents.get("weight_map"), dict):
             raise unreadable(self.path / name, "it has no weight_map")
@@ -128,7 +128,7 @@ class ModelFolder:
                     self.path / name,
                     f"it names the shard {quoted(shard)}, but a shard is a {_SHARD} file beside the index",
                 )
-        return Index(name, contents)
+        return ShardIndex(name, contents)
 
     def _choose(self, usual_stem: str, suffix: str) -> str:
         names = sorted(path.name for path in self.path.glob(f"*{suffix}"))

@@ -15,7 +15,7 @@ from restride._base.dtypes import UINT8
 from restride._base.errors import FileError
 from restride._cli.files import npy
 from restride._cli.files.region import COPY_BYTES, Region, length_of, reason, scratch_region, unreadable
-from restride._cli.files.tensors import Contents, FileTensor, Foreign, Header, Regions, quoted
+from restride._cli.files.tensors import Contents, FileTensor, Header, OpaqueMember, Regions, quoted
 
 _SUFFIX = ".npy"
 _GREATEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -48,7 +48,7 @@ def _read_member(
                 tensor = npy.read_array(stream, member.file_size, name)
             except npy.NoArrayError as error:
                 whole = partial(_extracted, file, archive, member, member.file_size)
-                foreign = Foreign(member.filename, str(error))
+                foreign = OpaqueMember(member.filename, str(error))
                 return FileTensor(name, UINT8, (member.file_size,), foreign=foreign, open=whole)
     return replace(tensor, open=partial(_extracted, file, archive, member, tensor.nbytes))
 

@@ -29,7 +29,7 @@ class FormatRecord(NamedTuple):
     sizes: Sizes
 
 
-class Foreign(NamedTuple):
+class OpaqueMember(NamedTuple):
     """A member of an .npz that is no array, such as a pickle. Its bytes can only be copied to another .npz."""
 
     filename: str
@@ -44,7 +44,7 @@ class Header:
     dtype: DType
     shape: tuple[int, ...]
     record: FormatRecord | None = None
-    foreign: Foreign | None = None
+    foreign: OpaqueMember | None = None
 
     @classmethod
     def of(cls, name: str, record: FormatRecord) -> Header:

@@ -38,7 +38,7 @@ def expressions_in(statements: Sequence[Statement]) -> Iterator[Expr]:
     return within(statements)
 
 
-class View(Protocol):
+class MemoryAdapter(Protocol):
     """Stands between a kernel and a memory that does not lie as the kernel thinks."""
 
     def offset(self, offset: Expr) -> Expr: ...
@@ -48,7 +48,9 @@ class View(Protocol):
     def store(self, memory: Memory, offset: Expr, value: Expr) -> Store: ...
 
 
-def specialised(kernel: Kernel, known: Mapping[str, float | bytes], views: Mapping[str, View] = {}) -> Kernel:
+def specialised(
+    kernel: Kernel, known: Mapping[str, float | bytes], views: Mapping[str, MemoryAdapter] = {}
+) -> Kernel:
     """With constants for some fields, and all that follows from those. Addresses become offsets into memories."""
     return replace(kernel, body=_Specialiser(known, views).statements(kernel.body))
 
@@ -70,7 +72,7 @@ def streaming(kernel: Kernel) -> Kernel:
 
 
 class _Specialiser:
-    def __init__(self, known: Mapping[str, float | bytes], views: Mapping[str, View]) -> None:
+    def __init__(self, known: Mapping[str, float | bytes], views: Mapping[str, MemoryAdapter]) -> None:
         self._known, self._views, self._done = known, views, dict[Expr, Expr]()
         self._shared: dict[object, Expr] = {}
 

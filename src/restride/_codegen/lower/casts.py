@@ -40,7 +40,7 @@ _SMALLEST_POWER = 1 << 22
 """The bits of 2**-127, where float8_e8m0fnu starts."""
 
 
-class Rounding(Enum):
+class RoundingMode(Enum):
     NEAREST = auto()
     TOWARD_ZERO = auto()
     TO_ODD = auto()
@@ -67,10 +67,10 @@ def encode(number: Expr, dtype: DType, native: Native, *, toward_zero: bool, sat
         return stored_bits(to_integer(number, dtype, native, toward_zero=toward_zero), dtype)
     if dtype.bits >= 32:
         number = to_float(
-            number, _number_type(dtype), Rounding.TOWARD_ZERO if toward_zero else Rounding.NEAREST
+            number, _number_type(dtype), RoundingMode.TOWARD_ZERO if toward_zero else RoundingMode.NEAREST
         )
     else:
-        number = to_float(number, F32, Rounding.TO_ODD)
+        number = to_float(number, F32, RoundingMode.TO_ODD)
     if not dtype.has_sign:
         return _encode_power_of_two(number, toward_zero=toward_zero, saturate=saturate).to(uint(8))
     instruction = {FLOAT16: Op.FLOAT_TO_HALF, BFLOAT16: Op.FLOAT_TO_BFLOAT}.get(dtype)
@@ -99,12 +99,12 @@ def stored_bits(integer: Expr, dtype: DType) -> Expr:
     return stored & (1 << dtype.bits) - 1 if dtype.bits < 8 else stored
 
 
-def to_float(number: Expr, wanted: Type, rounding: Rounding = Rounding.NEAREST) -> Expr:
+def to_float(number: Expr, wanted: Type, rounding: RoundingMode = RoundingMode.NEAREST) -> Expr:
     given = number.type
     if given.kind != "float" and given.bits < 32:
         return number.to(I32).to(wanted)
     is_exact = given.bits <= (wanted.bits if given.kind == "float" else _MANTISSA[wanted.bits])
-    if is_exact or rounding is Rounding.NEAREST:
+    if is_exact or rounding is RoundingMode.NEAREST:
         return number.to(wanted)
 
     # Round the magnitude to nearest, then step back by one code where that went up.
@@ -118,7 +118,7 @@ def to_float(number: Expr, wanted: Type, rounding: Rounding = Rounding.NEAREST) 
         went_up, went_down = overflows | (back > magnitude), back < magnitude
     code = nearest.view(uint(wanted.bits))
     code = select(went_up, code - 1, code)
-    if rounding is Rounding.TO_ODD:
+    if rounding is RoundingMode.TO_ODD:
         code = select(went_up | went_down, code | 1, code)
     return select(is_negative, code | 1 << wanted.bits - 1, code).view(wanted)
 

@@ -26,7 +26,7 @@ class Cell(NamedTuple):
     colour: str = ""
 
 
-class Row(NamedTuple):
+class DrawnRow(NamedTuple):
     offset: int
     cells: tuple[Cell, ...]
 
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 class Picture:
     title: str
     caption: str
-    rows: tuple[Row, ...]
+    rows: tuple[DrawnRow, ...]
     label_length: int
     legend: tuple[Cell, ...]
     footer: str
@@ -72,7 +72,7 @@ def draw(
         title += " (rows wrapped)" * (columns < stored // height)
         columns = min(columns, stored // height)
     spans = itertools.islice(_row_spans(range(stored), cells.digits, columns), max_rows) if stored else ()
-    rows = tuple(Row(span.start, tuple(map(cells.at, span))) for span in spans)
+    rows = tuple(DrawnRow(span.start, tuple(map(cells.at, span))) for span in spans)
 
     shown = rows[-1].offset + len(rows[-1].cells) if rows else 0
     return Picture(
@@ -157,7 +157,7 @@ def _row_spans(span: range, digits: Digits, columns: int) -> Iterator[range]:
         yield gap[:columns]
 
 
-def _legend(rows: tuple[Row, ...], colour_by: str | None, sizes: Sizes) -> tuple[Cell, ...]:
+def _legend(rows: tuple[DrawnRow, ...], colour_by: str | None, sizes: Sizes) -> tuple[Cell, ...]:
     entries = []
     if colour_by:
         repeats = sizes[colour_by] > len(PALETTE)

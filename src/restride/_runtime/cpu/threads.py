@@ -15,7 +15,7 @@ import numpy as np
 
 from restride._base.errors import ArgumentError
 from restride._codegen.lower.cpu import pool
-from restride._codegen.lower.cpu.array_calls import Guard, build_run_on_arrays
+from restride._codegen.lower.cpu.array_calls import ArrayChecks, build_run_on_arrays
 from restride._codegen.lower.cpu.scratch import SCRATCH_BYTES
 from restride._codegen.render.llvm import PARAMETERS, render_entry, render_llvm
 from restride._runtime.cpu import jit
@@ -122,7 +122,7 @@ class Pool:
         into_line: int | None,
     ) -> Callable[[Any, Any], bool]:
         """A job as a function of two NumPy arrays. It says whether they had these shapes and strides, and so it ran."""
-        guard = Guard(
+        guard = ArrayChecks(
             src_rank=len(layouts[0][0]),
             dst_rank=len(layouts[1][0]),
             overlaps_from=overlapping.start,

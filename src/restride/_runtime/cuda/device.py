@@ -21,7 +21,7 @@ from restride._codegen.target import GpuTarget
 from restride._runtime.bad_ids import REPORT, IdWatch
 from restride._runtime.cuda.driver import cached_cubin, check_versions, checked, driver
 from restride._runtime.cuda.memory import Allocation, Module, hold_until, outside_capture
-from restride._runtime.gpu import Alarm, Gpu, Queue, Slot, Wait
+from restride._runtime.gpu import Alarm, Gpu, PinnedMemory, Queue, Wait
 from restride._runtime.launch import Binary, Launch, Location, Memories, Values
 
 _LEGACY_STREAM = 1
@@ -256,9 +256,9 @@ class Cuda(Gpu):
                 cu.cuStreamDestroy(stream)
         return Location(memory.address, memory)
 
-    def pinned(self, nbytes: int) -> Slot:
+    def pinned(self, nbytes: int) -> PinnedMemory:
         with outside_capture(self.context) as cu:
-            return Slot(int(checked(cu.cuMemHostAlloc(nbytes, 0))), None)
+            return PinnedMemory(int(checked(cu.cuMemHostAlloc(nbytes, 0))), None)
 
     def is_pinned(self, array: Any, span: range) -> bool:
         # Asked for one attribute, the driver fails on pageable memory, and compute-sanitizer reports that.

@@ -23,7 +23,7 @@ from restride._codegen.render.dialects import OPENCL
 from restride._codegen.target import GpuTarget
 from restride._describe.rule import Rule
 from restride._runtime import disk
-from restride._runtime.gpu import Gpu, Slot, TooManyArgumentsError
+from restride._runtime.gpu import Gpu, PinnedMemory, TooManyArgumentsError
 from restride._runtime.host import address_of
 from restride._runtime.launch import Binary, Location
 from restride._runtime.opencl.driver import as_our_errors, pyopencl, translated
@@ -241,13 +241,13 @@ class OpenCl(Gpu):
         with as_our_errors():
             return Location(0, self.cl.Buffer(self.context, flags, hostbuf=data or b"\0"))
 
-    def pinned(self, nbytes: int) -> Slot:
+    def pinned(self, nbytes: int) -> PinnedMemory:
         cl = self.cl
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         mapped, _ = cl.enqueue_map_buffer(
             self.default_queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (nbytes,), np.uint8
         )
-        return Slot(address_of(mapped), mapped)
+        return PinnedMemory(address_of(mapped), mapped)
 
     def is_pinned(self, array: Any, span: range) -> bool:
         while isinstance(array, np.ndarray):

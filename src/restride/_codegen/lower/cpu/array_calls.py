@@ -1,7 +1,7 @@
 """A job as a call on two NumPy arrays. Comparing their shapes in Python would take longer than a small job does.
 
 So would ctypes, so this is the body of a built-in function, which starts with the GIL held. That is bound to an array
-of bytes: a `Guard`, the extents and the strides of each array, and then the pool's job.
+of bytes: a `ArrayChecks`, the extents and the strides of each array, and then the pool's job.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _DATA, _RANK, _SHAPE, _STRIDES, _FLAGS = 0, 8, 16, 24, 48
 _WRITEABLE = 0x400
 
 
-class Guard(NamedTuple):
+class ArrayChecks(NamedTuple):
     """Every field has 64 bits."""
 
     src_rank: int
@@ -42,7 +42,10 @@ def build_run_on_arrays(header_bytes: int) -> Kernel:
     x, out, scratch, helpers = (Memory.at(given).load(8 * index, I64) for index in range(4))
     start = code.let(Memory.at(bound + header_bytes).load(_DATA, I64))
     guard = SimpleNamespace(
-        **{name: code.let(Memory.at(start).load(8 * index, I64)) for index, name in enumerate(Guard._fields)}
+        **{
+            name: code.let(Memory.at(start).load(8 * index, I64))
+            for index, name in enumerate(ArrayChecks._fields)
+        }
     )
     arrays = [Memory.at(each + header_bytes) for each in (x, out)]
     src, dst = (code.let(array.load(_DATA, I64)) for array in arrays)
@@ -51,7 +54,7 @@ def build_run_on_arrays(header_bytes: int) -> Kernel:
         & (dst & guard.line_mask).equals(guard.line_offset)
         & (arrays[1].load(_FLAGS, I32) & _WRITEABLE).differs(0)
     )
-    expected = start + 8 * len(Guard._fields)
+    expected = start + 8 * len(ArrayChecks._fields)
     for array, rank in zip(arrays, (guard.src_rank, guard.dst_rank), strict=True):
         has_rank = code.let(array.load(_RANK, I32).to(I64).equals(rank))
         code.set(matches, code.get(matches) & has_rank)

@@ -37,7 +37,7 @@ from restride._codegen.ir import (
 from restride._codegen.lower import indexing
 from restride._codegen.lower.cpu.open_schedule import constant_step, is_plain, lanes_of, roles, variants_of
 from restride._codegen.lower.cpu.packed import packings_of, takes_whole_bytes
-from restride._codegen.lower.cpu.registers import Tile, TileLoop, TileWriter
+from restride._codegen.lower.cpu.registers import RegisterTile, TileLoop, TileWriter
 from restride._codegen.lower.cpu.streams import Destination, stores_lines, when_to_stream
 from restride._codegen.lower.indexing import Arguments, Position
 from restride._codegen.lower.schedule import Schedule
@@ -62,7 +62,7 @@ _MAX_ROWS = 36
 
 
 @dataclass(frozen=True)
-class BlockKernel(Tile):
+class BlockedTileKernel(RegisterTile):
     walked: tuple[int, ...]
     """The tile's extent in each loop that blocks divide, innermost first: along, across, and then ones."""
     masked: tuple[str, ...]
@@ -120,7 +120,7 @@ def block_schedule(
     tracks = (SRC, DST, *rule.tracks, *(bound.track for bound in bounds))
     masked = _masked_counters(nest, tile)
     tile_bytes = math.prod(loop.extent for loop in tile) * (rule.src.size + rule.dst.size)
-    key = BlockKernel(
+    key = BlockedTileKernel(
         rule,
         target,
         tuple(
@@ -202,7 +202,7 @@ def _masked_counters(nest: Nest, tile: Sequence[Loop]) -> tuple[str, ...]:
 
 
 def _prefetch_arguments(
-    key: BlockKernel, cuts: Sequence[_Cut], short: Sequence[Loop], is_large: int
+    key: BlockedTileKernel, cuts: Sequence[_Cut], short: Sequence[Loop], is_large: int
 ) -> Arguments:
     # A loop's only block is all of it, with what is less than a tile.
     box = [
@@ -235,7 +235,7 @@ def _prefetch_arguments(
 class _Prefetcher:
     """Goes through the lines of a block on one side, a few *pieces* of its runs at each call."""
 
-    def __init__(self, code: Builder, key: BlockKernel, track: str, start: Expr, calls: Expr) -> None:
+    def __init__(self, code: Builder, key: BlockedTileKernel, track: str, start: Expr, calls: Expr) -> None:
         self._code, self._track, self._line_bytes = code, track, key.target.line_bytes
         self._pieces = code.let((self._number("pieces") + calls - 1) // calls)
         self._start, self._within = code.variable(start), code.variable(const(0, I64))
@@ -272,7 +272,7 @@ class _Prefetcher:
 
 
 class _BlockWriter(TileWriter):
-    key: BlockKernel
+    key: BlockedTileKernel
 
     def kernel(self) -> Kernel:
         code, key = self.code, self.key

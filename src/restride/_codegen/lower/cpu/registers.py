@@ -58,7 +58,7 @@ class TileLoop(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     rule: Rule
     target: CpuTarget
     loops: tuple[TileLoop, ...]
@@ -76,7 +76,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class RegisterKernel(Tile):
+class RegisterKernel(RegisterTile):
     grid: indexing.Unravel
     prefetch_bytes: int
     """How far ahead in each lane's run of the source; 0 for not at all."""
@@ -88,7 +88,7 @@ class RegisterKernel(Tile):
 class TileWriter:
     """Writes the code for one tile. A subclass says how tiles are walked."""
 
-    def __init__(self, key: Tile) -> None:
+    def __init__(self, key: RegisterTile) -> None:
         self.key, self.code, self.lanes = key, Builder(), key.loops[0].extent
         self.steps = [dict(zip(key.tracks, loop.steps, strict=True)) for loop in key.loops]
         adjacent = (

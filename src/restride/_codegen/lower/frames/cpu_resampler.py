@@ -37,7 +37,7 @@ from restride._codegen.ir import (
 from restride._codegen.lower.cpu.transposes import CELL_BYTES, interleave, part
 from restride._codegen.lower.frames.canvas import Canvas, Painter
 from restride._codegen.lower.frames.reader import byte_of
-from restride._codegen.lower.frames.resampling import TAP_BYTES, Pass, Tile, taps_per_word
+from restride._codegen.lower.frames.resampling import TAP_BYTES, AxisPass, ResampledTile, taps_per_word
 from restride._codegen.lower.frames.weights import LOW_BITS
 from restride._format.sampling import Resampling
 
@@ -81,7 +81,10 @@ class _Writer:
         assert isinstance(key, Resampling)
         self.code, self.key, self.lanes, self.channels = code, key, lanes, range(len(key.channels))
         self.per_word, self.side = taps_per_word(key, canvas.native), code.field("tile_side", I32)
-        self.tile, self.painter = Tile(code, key, number, self.side, lanes), Painter(code, canvas, lanes)
+        self.tile, self.painter = (
+            ResampledTile(code, key, number, self.side, lanes),
+            Painter(code, canvas, lanes),
+        )
         self.vector = self.tile.type.times(lanes)
         row_bytes = [(_GROUP >> each.x_shift) * each.step for each in key.pixels.components]
         self.group = _GROUP * (2 if any(each % CELL_BYTES for each in row_bytes) else 1)
@@ -112,7 +115,7 @@ class _Writer:
                 self._turn()
         self._paint()
 
-    def _places(self, axis: Pass, step: int) -> AbstractContextManager[Expr]:
+    def _places(self, axis: AxisPass, step: int) -> AbstractContextManager[Expr]:
         """Those in the tile that the picture has, in steps from a multiple of the step."""
         ends = axis.place(axis.first_output), axis.place(axis.stop_output - 1)
         return self.code.loop(minimum(*ends) & -step, maximum(*ends) + 1, step)
@@ -131,7 +134,7 @@ class _Writer:
 
     @contextmanager
     def _outputs(
-        self, axis: Pass, pending: Variable, start: Expr, stop: Expr
+        self, axis: AxisPass, pending: Variable, start: Expr, stop: Expr
     ) -> Iterator[tuple[Expr, Callable[[_Array, Expr, _Array, Expr | int], None]]]:
         """Each output that has taps in a chunk: its place, and a function that adds those taps to its sums."""
         code, shift = self.code, self.per_word - 1
@@ -164,7 +167,7 @@ class _Writer:
             code.set(more, is_due(output + 1))
 
     def _weighted(
-        self, axis: Pass, before: Sequence[Expr], levels: _Array, row: Expr, first: Expr, stop: Expr
+        self, axis: AxisPass, before: Sequence[Expr], levels: _Array, row: Expr, first: Expr, stop: Expr
     ) -> list[Expr]:
         """The sums, with the weights between two offsets times the rows from an address on."""
         code, tile = self.code, self.tile

@@ -32,7 +32,7 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower.frames.canvas import Canvas, Painter
 from restride._codegen.lower.frames.planes import clamped
-from restride._codegen.lower.frames.resampling import TAP_BYTES, Edges, Pass, Tile
+from restride._codegen.lower.frames.resampling import TAP_BYTES, AxisPass, Edges, ResampledTile
 from restride._format.sampling import Resampling
 
 OUTPUTS_PER_THREAD = 4
@@ -81,7 +81,7 @@ class GpuResampler:
 class _Grid:
     """Pixels in shared memory."""
 
-    def __init__(self, code: Builder, tile: Tile, start: int, rows: int, columns: int) -> None:
+    def __init__(self, code: Builder, tile: ResampledTile, start: int, rows: int, columns: int) -> None:
         self._code, self._tile, self._memory = code, tile, code.memory("stage", "shared")
         self._start, self._stride, self._plane = start, columns + 1, rows * (columns + 1)
         self.stop = start + _words(tile.key) * self._plane
@@ -113,7 +113,7 @@ class _Writer:
         assert isinstance(key, Resampling)
         self.code, self.side, self.chunk = code, side, _chunk(key, side)
         self.painter = Painter(code, canvas)
-        self.tile = Tile(code, key, intrinsic(Op.GROUP, I32), const(side, I32), 1)
+        self.tile = ResampledTile(code, key, intrinsic(Op.GROUP, I32), const(side, I32), 1)
         self.lines = _Grid(code, self.tile, 0, side, self.chunk)
         self.square = _Grid(code, self.tile, self.lines.stop, side, side)
         code.reserve_shared(shared_bytes(key, side))
@@ -175,7 +175,7 @@ class _Writer:
                 self.lines.store(own, corner + along, levels)
 
     def _add(
-        self, axis: Pass, sums: Sums, start: Expr, length: Expr, load: Callable[[Expr], list[Expr]]
+        self, axis: AxisPass, sums: Sums, start: Expr, length: Expr, load: Callable[[Expr], list[Expr]]
     ) -> None:
         """Those taps of each output that lie in a chunk."""
         code = self.code

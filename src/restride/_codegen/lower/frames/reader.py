@@ -38,7 +38,7 @@ Row = Mapping[int, Expr]
 """Where it starts in each plane."""
 
 
-class Reader:
+class PixelReader:
     def __init__(
         self, planes: Planes, pixels: Pixels, channels: str, lanes: int, *, has_short_rows: bool
     ) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, const, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import ROUNDER, Pixel, Reader, Samples
+from restride._codegen.lower.frames.reader import ROUNDER, Pixel, PixelReader, Samples
 from restride._codegen.lower.frames.records import FIRST, SECOND, WEIGHTS
 from restride._codegen.lower.frames.weights import BLOCK, PRECISION
 from restride._codegen.lower.indexing import Divisor, is_below
@@ -43,7 +43,7 @@ class Edges(NamedTuple):
         return clamped(repeated, self.size - 1), is_below(repeated, self.size)
 
 
-class Pass:
+class AxisPass:
     """One axis of a tile. Output k of the table is pixel `zero + k * direction` of the result.
 
     Its taps begin at the stored pixel `origin` plus its start.
@@ -89,7 +89,7 @@ class Pass:
         return self._memory.load(offset, type_)
 
 
-class Tile:
+class ResampledTile:
     def __init__(self, code: Builder, key: Resampling, number: Expr, side: Expr, lanes: int) -> None:
         self.key, self.planes = key, Planes(code, key)
         rows, column = TILES_ACROSS.divmod(code, number)
@@ -101,12 +101,14 @@ class Tile:
             code.let(self.planes.number(name).differs(0))
             for name in ("is_vertical_first", "is_first_along_rows")
         )
-        self.first = Pass(code, self.planes, FIRST, select(self.is_vertical_first, self.y, self.x), side)
-        self.second = Pass(code, self.planes, SECOND, select(self.is_vertical_first, self.x, self.y), side)
+        self.first = AxisPass(code, self.planes, FIRST, select(self.is_vertical_first, self.y, self.x), side)
+        self.second = AxisPass(
+            code, self.planes, SECOND, select(self.is_vertical_first, self.x, self.y), side
+        )
         self.is_empty = code.let(self.first.is_empty | self.second.is_empty)
         self._weighs_gray = key.is_exact and key.channels == GRAY and key.pixels.names.strip("A") != "Y"
         self.reader, self._result = (
-            Reader(self.planes, key.pixels, channels, lanes, has_short_rows=key.has_short_rows)
+            PixelReader(self.planes, key.pixels, channels, lanes, has_short_rows=key.has_short_rows)
             for channels in ("RGB" if self._weighs_gray else key.channels, key.channels)
         )
         self.type = I32 if key.is_exact else F32

@@ -26,7 +26,7 @@ from restride._codegen.ir import (
     vector,
 )
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import Pixel, Reader, Row, Samples
+from restride._codegen.lower.frames.reader import Pixel, PixelReader, Row, Samples
 from restride._codegen.lower.frames.row_memory import RowMemory
 from restride._codegen.lower.indexing import Divisor, is_below
 from restride._format.sampling import BILINEAR, BOX, COPY, CROP, Sampling, channel_slots
@@ -60,7 +60,7 @@ class Sampler:
     def __init__(self, code: Builder, key: Sampling, lanes: int = 1) -> None:
         self._code, self._key, self._lanes = code, key, lanes
         self._planes = Planes(code, key)
-        self._reader = Reader(
+        self._reader = PixelReader(
             self._planes, key.pixels, key.channels, lanes, has_short_rows=key.has_short_rows
         )
         reuses_rows = (

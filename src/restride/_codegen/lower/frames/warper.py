@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from restride._codegen.ir import F32, I32, Builder, Expr, const, iota, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import ROUNDER, Pixel, Reader
+from restride._codegen.lower.frames.reader import ROUNDER, Pixel, PixelReader
 from restride._codegen.lower.frames.sampler import Put, between
 from restride._codegen.lower.indexing import is_below
 from restride._codegen.lower.quantise import divide
@@ -33,7 +33,7 @@ class Warper:
     def __init__(self, code: Builder, key: Sampling, native: Native, lanes: int) -> None:
         self._code, self._key, self._native, self._lanes = code, key, native, lanes
         self._planes = Planes(code, key)
-        self._reader = Reader(
+        self._reader = PixelReader(
             self._planes, key.pixels, key.channels, lanes, has_short_rows=key.has_short_rows
         )
 

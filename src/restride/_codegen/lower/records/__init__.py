@@ -19,15 +19,38 @@ from restride._codegen.lower.records.maths import (
     Terms,
 )
 from restride._codegen.lower.records.measuring import Peaks
-from restride._codegen.lower.records.reader import CODE_FIELDS, Reading
+from restride._codegen.lower.records.reader import CODE_FIELDS, StoredFields
 from restride._codegen.lower.records.slots import EXPERT, GROUP, TABLE, Slot
 from restride._codegen.lower.records.sweep import USUAL_GROUPS, Extents, Sweep
-from restride._codegen.lower.records.transcoding import FAULT, Transcode, Writing
+from restride._codegen.lower.records.transcoding import FAULT, Transcode, WrittenFields
 from restride._codegen.lower.records.verifying import Verify
 from restride._codegen.lower.schedule import SweepWork
 
 __all__ = [
-    "AHEAD", "CODE_FIELDS", "EXPERT", "FAULT", "GROUP", "TABLE", "USUAL_GROUPS",
-    "Decode", "Encode", "Extents", "Fields", "Fitted", "Group", "Levels", "Maths", "Peaks", "Reading", "Rounding",
-    "Slot", "Statistic", "Sweep", "SweepWork", "Terms", "Transcode", "Verify", "Writing",
+    "AHEAD",
+    "CODE_FIELDS",
+    "EXPERT",
+    "FAULT",
+    "GROUP",
+    "TABLE",
+    "USUAL_GROUPS",
+    "Decode",
+    "Encode",
+    "Extents",
+    "Fields",
+    "Fitted",
+    "Group",
+    "Levels",
+    "Maths",
+    "Peaks",
+    "Rounding",
+    "Slot",
+    "Statistic",
+    "StoredFields",
+    "Sweep",
+    "SweepWork",
+    "Terms",
+    "Transcode",
+    "Verify",
+    "WrittenFields",
 ]  # fmt: skip

@@ -56,7 +56,7 @@ Keys = Callable[[Expr, Expr], list[Expr]]
 """From some weights and the first one's place in its row of the block, to the integers whose maxima are wanted."""
 
 
-class Span(NamedTuple):
+class LoadedSpan(NamedTuple):
     row: Row
     column: Expr
     weights: list[Expr]
@@ -68,7 +68,7 @@ class BlockWriter(Protocol):
     @property
     def src(self) -> Slot: ...
 
-    def write_block(self, block: Block) -> None: ...
+    def write_block(self, block: WeightBlock) -> None: ...
 
 
 class BlockKernel(NamedTuple):
@@ -132,7 +132,7 @@ def block_schedule(
     return Schedule(kernel, arguments, units, f"blocks of {height} x {width} weights")
 
 
-class Block(ABC):
+class WeightBlock(ABC):
     """One block, as its kernel is built."""
 
     is_leader: Expr = _ALWAYS
@@ -175,7 +175,7 @@ class Block(ABC):
         yield
 
     @abstractmethod
-    def spans(self, written: Sequence[Slot]) -> Iterator[Span]:
+    def spans(self, written: Sequence[Slot]) -> Iterator[LoadedSpan]:
         """What a `for` over these writes is the code for each."""
 
     @abstractmethod
@@ -186,15 +186,15 @@ class Block(ABC):
     def _joined(self, maxima: list[Expr]) -> list[Expr]: ...
 
 
-class _ThreadBlock(Block):
-    def spans(self, written: Sequence[Slot], *, prefetches: bool = True) -> Iterator[Span]:
+class _ThreadBlock(WeightBlock):
+    def spans(self, written: Sequence[Slot], *, prefetches: bool = True) -> Iterator[LoadedSpan]:
         code, span = self.code, self.span
         fetched = [self._src, *(written if self._key.is_tall else ())] * prefetches
         with code.loop(0, self._height) as down:
             row = self.row([self._src, *written], down)
             ahead = code.let(self._ahead() + (down * self._width).to(I64))
             with code.loop(0, self._width, span) as along:
-                yield Span(row, self.left + along, row.load_each(self._src, self.left + along, span))
+                yield LoadedSpan(row, self.left + along, row.load_each(self._src, self.left + along, span))
                 for slot in fetched:
                     start = address_of(code.memory(slot.memory, "input" if slot is self._src else "output"))
                     for line in range(0, span * slot.dtype.bits // 8, 64):
@@ -221,7 +221,7 @@ class _ThreadBlock(Block):
         return [largest_of_each([each]) for each in maxima]
 
 
-class _TeamBlock(Block):
+class _TeamBlock(WeightBlock):
     """All threads must reach the barriers, so those past an edge read the last weights again, and store nothing."""
 
     def __init__(self, code: Builder, key: BlockKernel) -> None:
@@ -241,10 +241,10 @@ class _TeamBlock(Block):
             row.divert(*self._staged)
         return row
 
-    def spans(self, written: Sequence[Slot]) -> Iterator[Span]:
+    def spans(self, written: Sequence[Slot]) -> Iterator[LoadedSpan]:
         for is_inside, down, column, weights in self._turns():
             with self.code.when(is_inside):
-                yield Span(self.row(written, down), column, weights)
+                yield LoadedSpan(self.row(written, down), column, weights)
 
     def _weights(self, *, is_read_again: bool) -> Iterator[tuple[Expr, list[Expr]]]:
         return ((column, weights) for *_, column, weights in self._turns())

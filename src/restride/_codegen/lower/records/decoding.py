@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from restride._codegen.ir import I32, U16, Builder, Expr, const, vector
 from restride._codegen.lower.records.maths import Maths, Terms
-from restride._codegen.lower.records.reader import LOOKED_UP, Reader, Reading, looked_up
+from restride._codegen.lower.records.reader import LOOKED_UP, FieldReader, StoredFields, looked_up
 from restride._codegen.lower.records.slots import Row, Slot
 from restride._codegen.lower.records.sweep import Extents, Machine, SpanKernel, span_schedule
 from restride._codegen.lower.schedule import Schedule
@@ -21,7 +21,7 @@ _TURNS = 4
 class Decode(NamedTuple):
     """Into an array of floats."""
 
-    src: Reading
+    src: StoredFields
     dst: Slot
     part: int
     rounds_products: bool = False
@@ -45,7 +45,7 @@ class Decode(NamedTuple):
             Maths(machine.native, dtype),
         )
         row.enter([*self.src.slots, self.dst])
-        reader = Reader(self.src, row, maths)
+        reader = FieldReader(self.src, row, maths)
         looks_up = dtype.bits == 16 and self.src.has_few_levels(machine, self.part)
         for span in key.each(code, first, stop):
             start = span * key.span
@@ -56,7 +56,7 @@ class Decode(NamedTuple):
     def _value(self, maths: Maths, terms: Terms, level: Expr) -> Expr:
         return terms.value(level, maths.rounded) if self.rounds_products else terms.value(level)
 
-    def _compute(self, reader: Reader, maths: Maths, start: Expr, span: int) -> None:
+    def _compute(self, reader: FieldReader, maths: Maths, start: Expr, span: int) -> None:
         count, at_once, machine = min(span, self.part, 16), min(span, 32), reader.row.machine
         parts, values = reader.terms_of_parts(start, span, self.part), []
         for offset in range(0, span, count):
@@ -70,7 +70,7 @@ class Decode(NamedTuple):
                 reader.row.store_each(self.dst, column + (count - at_once), stored, streaming=machine.streams)
                 values = []
 
-    def _look_up(self, reader: Reader, maths: Maths, start: Expr, span: int) -> None:
+    def _look_up(self, reader: FieldReader, maths: Maths, start: Expr, span: int) -> None:
         """A group has only 16 values, so each is scaled and rounded once."""
         row, parts = reader.row, reader.terms_of_parts(start, span, self.part)
         tables = [maths.cast(self._value(maths, terms, reader.every_level()), maths.dtype) for terms in parts]

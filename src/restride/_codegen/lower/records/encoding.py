@@ -23,10 +23,10 @@ from restride._codegen.ir import (
     minimum,
     shuffle,
 )
-from restride._codegen.lower.records.blocks import SPAN, Block, block_schedule
+from restride._codegen.lower.records.blocks import SPAN, WeightBlock, block_schedule
 from restride._codegen.lower.records.maths import Group, Maths, Rounding
 from restride._codegen.lower.records.measuring import Measure, refuse_unless
-from restride._codegen.lower.records.reader import Reading
+from restride._codegen.lower.records.reader import StoredFields
 from restride._codegen.lower.records.slots import EXPERT, Row, Slot
 from restride._codegen.lower.records.sweep import (
     PREFETCH_BYTES,
@@ -47,7 +47,7 @@ Fit = tuple[dict[str, Expr], list[Expr]]
 
 class Encode(NamedTuple):
     src: Slot
-    dst: Reading
+    dst: StoredFields
     rounding: Rounding
     overall: Slot | None
     """The largest magnitude of each expert, as a float32."""
@@ -70,7 +70,7 @@ class Encode(NamedTuple):
     def measure(self) -> Measure:
         return Measure(self.rounding.statistic, self.src.dtype)
 
-    def write_block(self, block: Block) -> None:
+    def write_block(self, block: WeightBlock) -> None:
         code, maths, dst = block.code, Maths(block.machine.native, self.src.dtype), self.dst
         overall = self.read_overall(block.row([*filter(None, [self.overall])]))
         if self.has_one_scale:

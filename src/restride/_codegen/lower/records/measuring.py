@@ -24,7 +24,7 @@ from restride._codegen.ir import (
     maximum,
     uint,
 )
-from restride._codegen.lower.records.blocks import Block, block_schedule
+from restride._codegen.lower.records.blocks import WeightBlock, block_schedule
 from restride._codegen.lower.records.maths import Group, Maths, Statistic
 from restride._codegen.lower.records.slots import Slot
 from restride._codegen.lower.records.sweep import Extents
@@ -96,7 +96,7 @@ class Peaks(NamedTuple):
         # The pass that follows starts with the same weights.
         return block_schedule(self, extents, target, 1, extents.group, is_backwards=True)
 
-    def write_block(self, block: Block) -> None:
+    def write_block(self, block: WeightBlock) -> None:
         code, maths, measure = (
             block.code,
             Maths(block.machine.native),

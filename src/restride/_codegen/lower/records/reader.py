@@ -20,7 +20,7 @@ LOOKED_UP = 32
 """So many weights are picked from a table of 16 at once."""
 
 
-class Reading(NamedTuple):
+class StoredFields(NamedTuple):
     """A scheme's fields in one layer, and what they mean."""
 
     slots: tuple[Slot, ...]
@@ -52,8 +52,8 @@ class Reading(NamedTuple):
         return math.gcd(extents.k, extents.group, *(slot.per for slot in self.shared if slot.per > 0), 256)
 
 
-class Reader:
-    def __init__(self, reading: Reading, row: Row, maths: Maths) -> None:
+class FieldReader:
+    def __init__(self, reading: StoredFields, row: Row, maths: Maths) -> None:
         self._reading, self.row, self._maths = reading, row, maths
         self._tables = {
             slot.name: row.code.memory(slot.memory, "input") for slot in reading.slots if slot.per == TABLE

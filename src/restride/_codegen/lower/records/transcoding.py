@@ -11,7 +11,7 @@ from typing import NamedTuple
 from restride._base.dtypes import DType
 from restride._codegen.ir import F32, I64, U8, U16, U32, Builder, Expr, any_lane, const, select
 from restride._codegen.lower.records.maths import Fields, Maths, Terms
-from restride._codegen.lower.records.reader import LOOKED_UP, Reader, Reading, looked_up
+from restride._codegen.lower.records.reader import LOOKED_UP, FieldReader, StoredFields, looked_up
 from restride._codegen.lower.records.slots import Row, Slot
 from restride._codegen.lower.records.sweep import NEW, Extents, Machine, SpanKernel, span_schedule
 from restride._codegen.lower.schedule import Schedule
@@ -29,7 +29,7 @@ class _Span(NamedTuple):
     """The levels are those of the 16 codes, which is less work than those of the weights."""
 
     @classmethod
-    def read(cls, reader: Reader, column: Expr, count: int, *, is_table: bool) -> _Span:
+    def read(cls, reader: FieldReader, column: Expr, count: int, *, is_table: bool) -> _Span:
         codes = reader.codes(column, count, U16 if is_table else U32)
         return cls(codes, [reader.every_level()] if is_table else [*map(reader.level, codes)], is_table)
 
@@ -40,10 +40,10 @@ class _Span(NamedTuple):
         return any_lane(self.of_weights(of_levels).differs(0) if self.is_table else of_levels)
 
 
-class Writing(NamedTuple):
+class WrittenFields(NamedTuple):
     """A scheme that is written."""
 
-    reading: Reading
+    reading: StoredFields
     hold: Callable[[Terms, Fields], Mapping[str, Expr]]
     """The fields that come nearest to some terms. It is given `maths`, and `largest` of the tensor's scales."""
 
@@ -54,9 +54,9 @@ class Transcode(NamedTuple):
     With no `dst`, it stores the scale of each span that is not all zeros in `scales`.
     """
 
-    src: Reading
+    src: StoredFields
     span: int
-    dst: Writing | None
+    dst: WrittenFields | None
     scales: Slot | None = None
     """Beside `dst`, it has the largest of those for each expert."""
 
@@ -67,7 +67,7 @@ class Transcode(NamedTuple):
         maths, src = Maths(key.machine.native), self.src
         row = Row(code, key.machine, number, has_tall_blocks=src.has_tall_blocks)
         row.enter([*src.slots, *filter(None, [self.scales])])
-        reader = Reader(src, row, maths)
+        reader = FieldReader(src, row, maths)
         if self.dst:
             out = Row(code, key.machine, number, has_tall_blocks=self.dst.reading.has_tall_blocks, prefix=NEW)
             out.enter(self.dst.reading.slots)
@@ -97,7 +97,7 @@ class Transcode(NamedTuple):
             assert isinstance(dst.levels, DType)
             codes = [span.of_weights(maths.stored(level, dst.levels)) for level in span.levels]
         out.store_codes(dst.codes, column, codes)
-        read_back = Reader(dst._replace(levels=dst.codes[0].dtype), out, maths).terms(stored, column)
+        read_back = FieldReader(dst._replace(levels=dst.codes[0].dtype), out, maths).terms(stored, column)
         if terms.factors and read_back.factors:
             # One scheme divides by the tensor's factor where another multiplies, which is all that may differ.
             terms, read_back = Terms(terms.factors[0]), Terms(read_back.factors[0])
