@@ -89,7 +89,7 @@ def test_there_and_back(run, scheme):
 def test_the_configuration_tells_of_the_options_and_of_what_stays(run):
     write_folder(MODEL)
     run(f"quantize in out --to ct_int4 --group 32 --asymmetric --exclude '{LAST}.*'")
-    assert read_settings()["ignore"] == [*SKIPPED, LAST]
+    assert read_settings()["ignore"] == [*SKIPPED, LAST, r"re:.*\.(gate|router)$"]
     assert (
         read_settings()["config_groups"]["group_0"]["weights"].items()
         >= {"group_size": 32, "symmetric": False}.items()
@@ -104,6 +104,51 @@ def test_plain_layers_of_a_model_with_parts_are_also_listed_by_their_endings(run
     renamed = [f"model.{name.removeprefix('model.')}" for name in ("projector.linear_1", *NAMES)]
     matches = [name for name in renamed if any(re.match(pattern, name) for pattern in patterns)]
     assert matches == ["model.projector.linear_1", LAST]
+
+
+def test_a_head_that_has_no_tensor_is_ignored_under_any_name(run):
+    write_folder({name: each for name, each in MODEL.items() if name != "lm_head.weight"})
+    run("quantize in out --to fp8_channel -q")
+    patterns = [each.removeprefix("re:") for each in read_settings()["ignore"] if each.startswith("re:")]
+    kept = ["proj_out", "cls.predictions.decoder", "head.fc2", "model.layers.0.mlp.router"]
+    assert [name for name in (*kept, *NAMES) if any(re.match(each, name) for each in patterns)] == kept
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("quantize in out --to nvfp4_ct", True),
+        ("quantize in out --to ct_int4 --asymmetric", True),
+        ("quantize in out --to nvfp4_ct --exclude *experts*", False),
+        ("quantize in out --to fp8_channel", False),
+        ("repack mx out --to nvfp4_ct", True),
+    ],
+)
+def test_experts_that_transformers_would_misread_are_warned_of(run, line, warns):
+    write_folder(MODEL | {"model.layers.0.mlp.experts.0.up_proj.weight": MODEL[f"{LAST}.weight"]})
+    run("quantize in mx --to mxfp4_ct -q")
+    status, _, complaint = run.run(f"{line} -q")
+    assert (status, "misreads or refuses experts" in complaint) == (0, warns)
+
+
+def test_a_stack_that_stays_is_named(run):
+    name = "model.layers.0.block_sparse_moe.input_linear.weight"
+    write_folder(MODEL | {name: np.stack([MODEL[f"{LAST}.weight"]] * 2)})
+    assert f"stay floats: {name}" in run("quantize in out --to mlx4")
+
+
+def test_the_later_modules_of_a_sentence_transformer_come_along(run):
+    write_folder(MODEL)
+    for folder in ("2_Dense", "original"):
+        write_folder(OTHERS, folder=f"in/{folder}", shards=1)
+    run("quantize in out --to fp8_channel -q")
+    assert [path.parent.name for path in Path("out").glob("*/model.safetensors")] == ["2_Dense"]
+
+
+def test_a_setting_that_only_shares_its_name_with_mlxs_stays(run):
+    write_folder(MODEL, quantization="none")
+    run("convert in out --dtype float16 -q")
+    assert read_json("out/config.json")["quantization"] == "none"
 
 
 def test_gptqmodel_is_told_of_the_layers_that_stay(run):
@@ -210,6 +255,52 @@ def test_what_cannot_be_dequantised(quantised, refusal, scales, options, message
     assert message in refusal(f"dequantize in out {options}")
 
 
+def test_dequantize_advises_only_its_own_options(quantised, refusal):
+    quantised("fp8_block", {"model.norm.weight": np.full(8, 1e6, "f4")})
+    assert (
+        refusal("dequantize in out --dtype float16").strip().endswith("at most 65504; give a wider --dtype")
+    )
+
+
+@pytest.mark.parametrize(
+    ("src", "key", "place", "value", "dst"),
+    [
+        ("ct_int4", "weight_scale", -1, np.nan, "awq"),
+        ("gptq", "scales", -1, -np.inf, "awq"),
+        ("fp8_block", "weight", -1, np.nan, "fp8_block_ct"),
+        ("mxfp4_ct", "weight_scale", -1, 255, "mxfp4_mlx"),
+        ("q4_0", "blocks", 19, 0x7F, "mlx4"),
+    ],
+)
+def test_repack_refuses_a_nan(run, refusal, src, key, place, value, dst):
+    write_folder(float_model("float16"), folder="floats")
+    run(f"quantize floats first --to {src} -q")
+    tensors = {name: each.copy() for name, each in read_tensors("first").items()}
+    tensors[f"{LAST}.{key}"].flat[place] = value
+    write_folder(tensors, **read_json("first/config.json"))
+    assert f"{LAST}.{key} holds a NaN" in refusal(f"repack in out --to {dst}")
+
+
+def test_an_activation_order_needs_its_tensor(quantised, refusal):
+    quantised("gptq --group 32", {f"{LAST}.g_idx": None})
+    change_settings(desc_act=True)
+    for line in ("dequantize in out", "repack in out --to gptq_v2"):
+        assert f"{LAST}.g_idx is missing" in refusal(line)
+
+
+def test_a_shard_without_the_others_is_no_model(refusal):
+    write_folder(MODEL, shards=1)
+    Path("in/model.safetensors").rename("in/model-00001-of-00002.safetensors")
+    assert "is one of several shards" in refusal("quantize in out --to ct_int4")
+
+
+def test_paths_that_are_easily_mistaken(refusal):
+    write_folder(MODEL, folder="repository/snapshots/abc")
+    assert "folders in its snapshots" in refusal("info repository")
+    assert "a folder's name" in refusal("convert repository/snapshots/abc out.safetensors --dtype float16")
+    assert "no such file or folder" in refusal("convert elsewhere out --dtype float16")
+
+
 def test_a_truncated_shard_is_refused_by_every_command(refusal):
     write_model("gptq")
     shard = next(Path("in").glob("*.safetensors"))
@@ -236,6 +327,7 @@ def test_a_dtype_is_for_all_floats(run, quantised):
         ("ct_int4", {"transform_config": {"config_groups": {"u": {}}}}, "the setting 'transform_config'"),
         ("ct_int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "the setting 'sparsity_config'"),
         ("ct_int4", {"config_groups": {"g": {"weights": {"num_bits": 8, "type": "int"}}}}, "num_bits 8"),
+        ("ct_int4", {"config_groups": {"g": {"weights": {"actorder": "group"}}}}, "actorder 'group'"),
         ("ct_int4", {"config_groups": ["g"]}, "config_groups ['g']"),
         ("fp8_block", {"weight_block_size": [64, 64]}, "weight_block_size [64, 64]"),
         ("nvfp4_modelopt", {"quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ'"),

@@ -14,11 +14,12 @@ TYPES = [case for case in CASES if re.match(r"i?q\d|.*_gguf", case)]
 NORM = np.arange(5, dtype=np.float32)
 
 
-def write_gguf(tensors):
+def write_gguf(tensors, **options):
     """A tensor is an array, or its blocks and the name of their type."""
     gguf = need("gguf")
-    writer = gguf.GGUFWriter("in.gguf", "llama")
-    writer.add_custom_alignment(64)
+    writer = gguf.GGUFWriter("in.gguf", "llama", **options)
+    if not options:
+        writer.add_custom_alignment(64)
     writer.add_token_list(["a", "bc"])
     writer.add_array("nested", [[1, 2], [3]])
     for name, tensor in tensors.items():
@@ -69,6 +70,22 @@ def test_a_stack_of_nvfp4_with_a_scale_for_each_expert(run):
     run("dequantize in.gguf out.safetensors")
     [values] = load_file("out.safetensors").values()
     np.testing.assert_array_equal(values, np.stack([values_of(case) * 2, values_of(case) / 2]))
+
+
+def test_a_model_in_parts_is_read_whole(run, refusal):
+    write_gguf({"a": NORM, "b": NORM + 1}, split_max_tensors=1)
+    assert "2 tensors" in run("info in-00002-of-00002.gguf")
+    run("dequantize in-00001-of-00002.gguf out.safetensors")
+    assert {name: each[0] for name, each in load_file("out.safetensors").items()} == {"a": 0, "b": 1}
+    Path("in-00002-of-00002.gguf").rename("in.gguf")
+    assert "in-00002-of-00002.gguf" in refusal("dequantize in-00001-of-00002.gguf other.safetensors")
+    assert "one of 2 parts" in refusal("dequantize in.gguf other.safetensors")
+
+
+def test_no_file_is_replaced(run, refusal):
+    write_gguf({"a": NORM})
+    Path("out.safetensors").write_text("mine")
+    assert "it exists" in refusal("dequantize in.gguf out.safetensors")
 
 
 def test_a_type_that_is_not_read_is_named(run, refusal):

@@ -163,7 +163,7 @@ def test_tensors_that_cannot_be_repacked(refusal, changes, message):
         ("config.json", b'{\n"a": 1,}', "line 2 column"),
         (INDEX, b"{}", "no weight_map"),
         (INDEX, b'{"weight_map": {"lost": "%s"}}' % SHARD.encode(), "'lost' is missing"),
-        (INDEX, None, "3 .safetensors files"),
+        (INDEX, None, "their index is missing"),
         (SHARD, None, SHARD),
         (SHARD, b"\x10\0\0\0\0\0\0\0{", "truncated"),
     ],

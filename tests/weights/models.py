@@ -15,6 +15,7 @@ SIZES = {
 _PARTICULARS = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64},
     "mixtral": {"num_local_experts": 4},
+    "phimoe": {"num_local_experts": 4},
     "opt": {"word_embed_proj_dim": 64, "ffn_dim": 256},
 }
 

@@ -43,6 +43,7 @@ def quantised(run, steps, folder="in"):
             )
         ),
         ("gpt_oss", "mxfp4"), ("mixtral", "ct_int4"), ("mixtral", "fp8_block"), ("opt", "fp8_channel"),
+        ("mixtral", "mxfp4_ct"), ("phimoe", "fp8_channel"), ("biogpt", "fp8_channel"), ("biogpt", "ct_int4"),
         ("llava", "ct_int4"), ("llava", "fp8_channel --exclude 'language*.0.self_attn.*'"), ("llava", "fp8_block"),
     ],
 )  # fmt: skip

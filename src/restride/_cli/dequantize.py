@@ -14,12 +14,15 @@ from restride._cli import options
 def dequantize(
     source: Annotated[Path, Argument(metavar="IN", help="A quantised model's folder, or a .gguf file.")],
     target: Annotated[
-        Path, Argument(metavar="OUT", help="A new or empty folder; for a .gguf file, a .safetensors file.")
+        Path,
+        Argument(metavar="OUT", help="A new or empty folder; for a .gguf file, a new .safetensors file."),
     ],
     dtype: Annotated[
         str | None,
         Option(
-            "--dtype", metavar="DTYPE", help="For all floats. By default the model's own, or else float32."
+            "--dtype",
+            metavar="DTYPE",
+            help="For all floats. By default plain tensors keep theirs, and the others get the model's or float32.",
         ),
     ] = None,
     stored_15: options.Stored15 = None,

@@ -38,9 +38,8 @@ def info(
             _list(list(checkpoint.tensors.values()))
             say(f"Scheme: {_scheme_of(checkpoint)}")
         return
-    with opened(
-        source, gguf.read if source.suffix.lower() == ".gguf" else kind_to_read(source).read
-    ) as contents:
+    is_gguf = source.suffix.lower() == ".gguf"
+    with gguf.opened_whole(source) if is_gguf else opened(source, kind_to_read(source).read) as contents:
         _list(contents.tensors)
     if names := {each.type_name for each in contents.tensors if isinstance(each, gguf.QuantisedTensor)}:
         say(f"Scheme: {', '.join(sorted(names))}")

@@ -35,7 +35,7 @@ def quantize(
       restride quantize llama llama-int4 --to ct_int4 --group 64 --exclude "*.down_proj.*"
     """
     from restride._cli.checkpoints.quantizing import QuantizeRequest, quantize_checkpoint
-    from restride._cli.checkpoints.summary import checked_device, examples, say_what_else
+    from restride._cli.checkpoints.summary import checked_device, examples, say_what_else, warn
     from restride._cli.output import counted, print_table, progress_bar, say
     from restride._weights import QuantizeTask, find_scheme
 
@@ -45,6 +45,7 @@ def quantize(
     request = QuantizeRequest(task, excluded or (), checked_device(device), measures_errors=not quiet)
     with progress_bar(is_wanted=not quiet) as progress:
         outcome = quantize_checkpoint(source, target, request, progress)
+    warn(outcome.warning)
     if quiet:
         return
     worst = sorted(outcome.errors.items(), key=lambda pair: -pair[1])[:_WORST_SHOWN]

@@ -23,7 +23,7 @@ def repack(
       restride repack llama-int4 llama-mlx --to mlx4
     """
     from restride._cli.checkpoints.repacking import repack_checkpoint
-    from restride._cli.checkpoints.summary import checked_device, say_what_else, spell_schemes
+    from restride._cli.checkpoints.summary import checked_device, say_what_else, spell_schemes, warn
     from restride._cli.output import counted, progress_bar, say
     from restride._weights import find_scheme
 
@@ -32,6 +32,7 @@ def repack(
         outcome = repack_checkpoint(
             source, target, scheme, stored_15.meaning if stored_15 else None, device, progress
         )
+    warn(outcome.warning)
     if quiet:
         return
     say(

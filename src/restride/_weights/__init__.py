@@ -6,12 +6,13 @@ from restride._weights.layer import specs_of
 from restride._weights.passes import has_overall_field
 from restride._weights.quantising import QuantizeTask
 from restride._weights.schemes import SCHEMES, find_scheme
-from restride._weights.schemes.declaration import WHOLE, Layer, Scheme
+from restride._weights.schemes.declaration import FLOAT, WHOLE, Field, Layer, Scheme
 from restride._weights.schemes.floats import COMPRESSED
+from restride._weights.schemes.integers import G_IDX
 from restride._weights.shards import concat, split
 
 __all__ = [
-    "COMPRESSED", "SCHEMES", "WHOLE", "Findings", "Layer", "QuantizeTask", "Scheme", "Stored15",
-    "concat", "dequantize", "examine", "find_scheme", "gather", "has_overall_field", "quantize", "quantize_under",
-    "read_examined", "repack", "specs_of", "split",
+    "COMPRESSED", "FLOAT", "G_IDX", "SCHEMES", "WHOLE", "Field", "Findings", "Layer", "QuantizeTask", "Scheme",
+    "Stored15", "concat", "dequantize", "examine", "find_scheme", "gather", "has_overall_field", "quantize",
+    "quantize_under", "read_examined", "repack", "specs_of", "split",
 ]  # fmt: skip

@@ -41,13 +41,14 @@ def cast_checkpoint(
         return jobs, write_checkpoint(checkpoint, target, steps, files, progress)
 
 
-def casting(tensors: Sequence[FileTensor], cast: Cast) -> tuple[list[Step], list[FileJob]]:
+def casting(tensors: Sequence[FileTensor], cast: Cast, advice: str = "") -> tuple[list[Step], list[FileJob]]:
     jobs = cast_jobs(tensors, cast, KINDS[".safetensors"])
-    return [Step(job.source.name, [job.result], partial(_run, job, cast)) for job in jobs], jobs
+    return [Step(job.source.name, [job.result], partial(_run, job, cast, advice)) for job in jobs], jobs
 
 
-def _run(job: FileJob, cast: Cast, region: Region) -> Iterator[int]:
+def _run(job: FileJob, cast: Cast, advice: str, region: Region) -> Iterator[int]:
     if job.change:
         with concerning(f"tensor {quoted(job.source.name)}"):
-            Inspection(job.source, job.change, None, region.file).refuse_losses(may_round=cast.may_round)
+            inspection = Inspection(job.source, job.change, None, region.file, advice)
+            inspection.refuse_losses(may_round=cast.may_round)
     return job.run(region)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -34,7 +35,6 @@ from restride._cli.checkpoints.writing import (
 from restride._cli.files import gguf
 from restride._cli.files.casts import Cast
 from restride._cli.files.convert import Progress
-from restride._cli.files.kinds import opened
 from restride._cli.files.replacing import check_room, replacing, unwritable
 from restride._cli.files.tensors import FileTensor, Header
 from restride._weights import Scheme, Stored15, dequantize
@@ -84,8 +84,10 @@ def dequantize_gguf(
 ) -> Dequantized:
     if target.suffix.lower() != ".safetensors":
         raise unwritable(target, "the tensors of a .gguf file go into a .safetensors file")
+    if os.path.lexists(target):
+        raise unwritable(target, "it exists; remove it, or name another")
     dtype, done = wanted or FLOAT32, 0
-    with opened(source, gguf.read) as contents, replacing(target) as file:
+    with gguf.opened_whole(source) as contents, replacing(target) as file:
         others = {tensor.name: tensor for tensor in contents.tensors}
         quantised, steps = [each for each in contents.tensors if isinstance(each, gguf.QuantisedTensor)], []
         for tensor in quantised:
@@ -113,7 +115,9 @@ def _is_gpt_oss(config: Mapping[str, Any] | None) -> bool:
 
 
 def _others(tensors: Sequence[FileTensor], dtype: DType | None, device: str) -> list[Step]:
-    return casting(tensors, Cast(dtype, device=device))[0] if dtype and tensors else [*map(copying, tensors)]
+    if not (dtype and tensors):
+        return [*map(copying, tensors)]
+    return casting(tensors, Cast(dtype, device=device), "give a wider --dtype")[0]
 
 
 def _layer_values(layer: StoredLayer, dtype: DType, stored_15: Stored15, device: str) -> dict[str, Any]:

@@ -11,12 +11,21 @@ import restride
 from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
 from restride._cli.checkpoints.methods import FORMAT_KEYS, skipping
-from restride._cli.checkpoints.names import HEAD, in_block, is_embedding, is_gpt_oss_stack
+from restride._cli.checkpoints.names import (
+    HEAD,
+    OUTSIDE_BLOCKS,
+    ROUTERS,
+    in_block,
+    is_embedding,
+    is_expert,
+    is_gpt_oss_stack,
+)
 from restride._cli.checkpoints.settings import Settings
 from restride._weights import COMPRESSED, WHOLE, Layer, Scheme
 
 UNLOADED = "restride"
 """The quant_method of what no other library loads."""
+_MISREAD_AS_EXPERTS = ("nvfp4_ct", "mxfp8", "fp8_block_ct", "gptq", "gptq_v2", "awq")
 
 
 class Survey(NamedTuple):
@@ -65,6 +74,20 @@ def describe(survey: Survey) -> Settings:
         )
     # MLX has no name for its method.
     return ({} if method == "mlx" else {"quant_method": method}) | _WRITERS[method](survey)
+
+
+def warning_about(survey: Survey) -> str | None:
+    """Such a folder is right, and other engines load it, so it is not refused."""
+    scheme = survey.scheme
+    is_misread = scheme.name in _MISREAD_AS_EXPERTS or (
+        scheme.method == COMPRESSED and not survey.is_symmetric
+    )
+    if not (is_misread and any(is_expert(name) and not layer.stack for name, layer in survey.layers.items())):
+        return None
+    return (
+        f"transformers 5.27 misreads or refuses experts in {'asymmetric ' * (not survey.is_symmetric)}{scheme.name}, "
+        "at least in some models; for that loader, choose symmetric ct_int4, fp8_channel, fp8_block or mxfp4_ct"
+    )
 
 
 def with_gptq_format(settings: Settings, scheme: Scheme) -> Settings:
@@ -118,7 +141,7 @@ def _fp8(survey: Survey) -> Settings:
             if extent > size and extent % size and not extent % ceil_div(extent, size):
                 raise ArgumentError(
                     f"{name} is {layer.n} x {layer.k}, and transformers would take its blocks of {size} "
-                    f"for {extent // ceil_div(extent, size)}; use fp8_block_ct"
+                    f"for {extent // ceil_div(extent, size)}; use fp8_channel or fp8_block_ct"
                 )
     return {
         "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [size, size],
@@ -140,8 +163,21 @@ def _compressed_tensors(survey: Survey) -> Settings:
     }
     return {
         "format": format_, "quantization_status": "compressed", "config_groups": {"group_0": group},
-        "ignore": survey.skipped + _endings(survey),
+        "ignore": survey.skipped + _kinds(survey) + _endings(survey),
     }  # fmt: skip
+
+
+def _kinds(survey: Survey) -> list[str]:
+    """For the layers whose names no tensor tells: a head that shares the embeddings, and a router that is renamed."""
+    is_needed = {
+        OUTSIDE_BLOCKS: HEAD not in survey.plain,
+        ROUTERS: any(re.match(ROUTERS, name) for name in survey.plain),
+    }
+    return [
+        f"re:{pattern}"
+        for pattern in filter(is_needed.get, is_needed)
+        if not any(re.match(pattern, name) for name in survey.layers)
+    ]
 
 
 def _endings(survey: Survey) -> list[str]:

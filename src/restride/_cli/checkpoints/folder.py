@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,9 @@ CONFIG = "config.json"
 
 _SHARD, _INDEX = ".safetensors", ".index.json"
 _WEIGHTS = (_SHARD, ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
+_ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.safetensors$")
+_MODULE_WEIGHTS = re.compile(r"[0-9]+_\w+/model\.safetensors")
+"""sentence-transformers keeps the small layers that follow the model in such folders."""
 _STAGING = ".restride-{}.tmp"
 _MAX_JSON_BYTES = 256 << 20
 
@@ -92,10 +96,8 @@ class ModelFolder:
             links = [name for name in folders if Path(parent, name).is_symlink()]
             for path in (Path(parent, name) for name in sorted(files + links)):
                 if (name := path.relative_to(self.path).as_posix()) not in own:
-                    is_weights = name.removesuffix(_INDEX).endswith(_WEIGHTS)
-                    (kept if path.is_file() and self._holds(path) and not is_weights else left_out).append(
-                        name
-                    )
+                    is_kept = path.is_file() and self._holds(path) and not _has_other_weights(name)
+                    (kept if is_kept else left_out).append(name)
         return kept, left_out
 
     def _holds(self, path: Path) -> bool:
@@ -134,12 +136,21 @@ class ModelFolder:
         names = sorted(path.name for path in self.path.glob(f"*{suffix}"))
         if usual_stem + suffix in names:
             return usual_stem + suffix
-        if len(names) != 1:
+        if not names and (self.path / "snapshots").is_dir():
+            problem = "it is a repository in the hub's cache; name one of the folders in its snapshots"
+        elif not names:
+            problem = f"it has no {suffix} file; pickles are never loaded"
+        elif _ONE_OF_SEVERAL.search(names[0]):
+            problem = f"{quoted(names[0])} is one of several shards, but their index is missing"
+        elif len(names) > 1:
             problem = f"it has {len(names)} {suffix} files, and nothing says which of them are the model"
-            raise unreadable(
-                self.path, problem if names else f"it has no {suffix} file; pickles are never loaded"
-            )
-        return names[0]
+        else:
+            return names[0]
+        raise unreadable(self.path, problem)
+
+
+def _has_other_weights(name: str) -> bool:
+    return name.removesuffix(_INDEX).endswith(_WEIGHTS) and not _MODULE_WEIGHTS.fullmatch(name)
 
 
 def _is_shard_name(name: object) -> bool:
@@ -155,6 +166,8 @@ def _is_shard_name(name: object) -> bool:
 def check_vacant(path: Path) -> None:
     """What a killed run left behind does not count."""
     if not os.path.lexists(path):
+        if path.name.endswith(_WEIGHTS):
+            raise unwritable(path, "the result is a folder, as the model is; give it a folder's name")
         if not path.parent.is_dir():
             raise unwritable(path, f"there is no folder {quoted_path(path.parent)}; create it first")
     elif not path.is_dir() or not all(entry.match(_STAGING.format("*")) for entry in path.iterdir()):

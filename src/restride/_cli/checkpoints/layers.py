@@ -10,7 +10,7 @@ from restride._cli.checkpoints.checkpoint import Checkpoint, is_model_float, map
 from restride._cli.checkpoints.methods import Claim, Quantization
 from restride._cli.checkpoints.names import prefix_of
 from restride._cli.files.tensors import FileTensor, quoted
-from restride._weights import COMPRESSED, WHOLE, Findings, Scheme, Stored15, examine, gather
+from restride._weights import COMPRESSED, G_IDX, WHOLE, Findings, Scheme, Stored15, examine, gather
 
 _OF_ACTIVATIONS = {
     f"{place}_{kind}"
@@ -135,6 +135,8 @@ def _check_claim(claim: Claim, found: Findings) -> None:
             raise ArgumentError(
                 f"{scheme.scales.key} has groups of {layer.group}, but the configuration says {expected}"
             )
+    if claim.has_order and G_IDX in layer.absent and layer.groups > 1:
+        raise ArgumentError(f"{G_IDX} is missing, though the configuration has desc_act")
     zeros = scheme.holders.get("zero")
     if zeros and zeros.key in layer.absent and claim.is_symmetric is False:
         raise ArgumentError(f"{zeros.key} is missing, though the configuration says that it is not symmetric")

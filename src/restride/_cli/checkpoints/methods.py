@@ -29,7 +29,7 @@ _OF_KERNELS = """backend disable_exllama do_fuse exllama_config fuse_max_seq_len
     modules_to_fuse use_cuda_fp16 use_exllama""".split()  # noqa: SIM905
 _OF_LAYERS = """bits block_name_to_quantize desc_act group_size lm_head method modules_in_block_to_quantize
     modules_to_not_convert sym version zero_point""".split()  # noqa: SIM905
-_OF_COMPRESSED_WEIGHTS = """actorder block_structure group_size num_bits observer observer_kwargs scale_dtype strategy
+_OF_COMPRESSED_WEIGHTS = """block_structure group_size num_bits observer observer_kwargs scale_dtype strategy
     symmetric type zp_dtype""".split()  # noqa: SIM905
 _OF_BITSANDBYTES = """_load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_use_double_quant
     llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_skip_modules
@@ -43,6 +43,8 @@ class Claim(NamedTuple):
     group: int | None = None
     bits: int | None = None
     is_symmetric: bool | None = None
+    has_order: bool = False
+    """Its inputs were grouped by their activations, so only a tensor can say which group each is in."""
 
 
 class Quantization(NamedTuple):
@@ -151,7 +153,8 @@ def _gptq_or_awq(settings: Settings, copies: Sequence[Settings]) -> Quantization
     if type(bits) is not int:
         raise FileError(f"its {SECTION} has bits {quoted(bits)}; expected a number such as 4")
     scheme = SCHEMES["gptq_v2" if "gptq_v2" in formats else method]
-    claim = Claim(scheme, _group_size(settings), bits, method == "gptq" and settings.get("sym") is True)
+    is_symmetric, has_order = (method == "gptq" and settings.get(key) is True for key in ("sym", "desc_act"))
+    claim = Claim(scheme, _group_size(settings), bits, is_symmetric, has_order)
     # With `dynamic`, each layer may have settings of its own, which its tensors show.
     return Quantization(settings, [Claim(scheme) if "dynamic" in bound else claim], bound=bound)
 
@@ -184,7 +187,8 @@ def _compressed_tensors(settings: Settings, copies: Sequence[Settings]) -> Quant
     for name in (groups := _section(settings, "config_groups")):
         group = _section(groups, name)
         _check(group, ("targets", "weights", "format", "input_activations"))
-        _check(weights := _section(group, "weights"), _OF_COMPRESSED_WEIGHTS, dynamic=[False])
+        weights = _section(group, "weights")
+        _check(weights, _OF_COMPRESSED_WEIGHTS, dynamic=[False], actorder=["weight", "static", False])
         found = weights | {"format": group.get("format") or settings.get("format")}
         if found.get("type") == "int" and found.get("strategy") == "channel":
             found |= {"strategy": "group", "group_size": WHOLE}

@@ -10,6 +10,8 @@ from restride._cli.files.tensors import FileTensor, Header
 from restride._weights import Layer, Scheme, specs_of
 
 HEAD = "lm_head"
+OUTSIDE_BLOCKS, ROUTERS = r"(?!(.*\.)?[0-9]+\.)", r".*\.(gate|router)$"
+"""Patterns that hold whatever a loader calls a module."""
 
 _IN_BLOCK = re.compile(r"((?:.*?\.)??)[0-9]+\.(.+)")
 _EMBEDDING = re.compile(
@@ -46,8 +48,13 @@ def is_gpt_oss_stack(layer: str) -> bool:
     return bool(_GPT_OSS_STACK.fullmatch(layer))
 
 
+def is_expert(layer: str) -> bool:
+    """One of them, or their stack."""
+    return bool(re.search(r"\.(experts|switch_mlp)\.", layer))
+
+
 def is_stack(tensor: FileTensor) -> bool:
-    return len(tensor.shape) == 3 and bool(re.search(r"\.(experts|switch_mlp)\.", tensor.name))
+    return len(tensor.shape) == 3 and (is_expert(tensor.name) or "moe." in tensor.name)
 
 
 def plain_layers(tensors: Iterable[FileTensor]) -> list[str]:

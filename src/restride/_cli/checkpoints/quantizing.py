@@ -20,10 +20,11 @@ from restride._cli.checkpoints.checkpoint import (
     on_device,
     opened_checkpoint,
 )
-from restride._cli.checkpoints.describing import UNLOADED, Survey, describe
+from restride._cli.checkpoints.describing import UNLOADED, Survey, describe, warning_about
 from restride._cli.checkpoints.names import (
     fused_with,
     headers_of,
+    is_expert,
     is_gpt_oss_stack,
     is_linear,
     is_stack,
@@ -56,6 +57,7 @@ class Quantized(NamedTuple):
     plain_stacks: Sequence[str]
     settings: Settings
     written: Written
+    warning: str | None
 
 
 def quantize_checkpoint(
@@ -83,7 +85,7 @@ def quantize_checkpoint(
         )
     before = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     stacks = [tensor.name for tensor in others if is_stack(tensor)]
-    return Quantized(len(layers), before, rounder.errors, stacks, settings, written)
+    return Quantized(len(layers), before, rounder.errors, stacks, settings, written, warning_about(survey))
 
 
 def _weights(checkpoint: Checkpoint, scheme: Scheme, excluded: Sequence[str]) -> dict[str, FileTensor]:
@@ -104,7 +106,8 @@ def _weights(checkpoint: Checkpoint, scheme: Scheme, excluded: Sequence[str]) ->
         if scheme.method == "mxfp4":
             is_taken = model_type == "gpt_oss" and is_stack(tensor) and is_gpt_oss_stack(tensor.name)
         else:
-            is_matrix = len(tensor.shape) == 2 or (is_stack(tensor) and scheme.method in ("mlx", UNLOADED))
+            takes_stack = is_stack(tensor) and is_expert(name) and scheme.method in ("mlx", UNLOADED)
+            is_matrix = len(tensor.shape) == 2 or takes_stack
             is_taken = is_matrix and name != tensor.name and is_linear(name)
         if is_taken:
             weights[name] = tensor

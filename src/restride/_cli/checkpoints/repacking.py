@@ -12,7 +12,7 @@ import numpy as np
 from restride._base.dtypes import FLOAT32
 from restride._base.errors import ArgumentError
 from restride._cli.checkpoints.checkpoint import mapped, naming, opened_checkpoint
-from restride._cli.checkpoints.describing import Survey, describe, with_gptq_format
+from restride._cli.checkpoints.describing import Survey, describe, warning_about, with_gptq_format
 from restride._cli.checkpoints.layers import Layers, StoredLayer
 from restride._cli.checkpoints.methods import (
     CACHE,
@@ -23,6 +23,7 @@ from restride._cli.checkpoints.methods import (
 )
 from restride._cli.checkpoints.names import headers_of, plain_layers
 from restride._cli.checkpoints.settings import Settings, files_with, is_composite
+from restride._cli.checkpoints.values import is_finite
 from restride._cli.checkpoints.writing import (
     Step,
     Written,
@@ -45,6 +46,7 @@ class Repacked(NamedTuple):
     copied: int
     settings: Settings
     written: Written
+    warning: str | None
 
 
 def repack_checkpoint(
@@ -80,7 +82,9 @@ def repack_checkpoint(
         settings = _settings(quantization, survey)
         steps += map(copying, layers.others)
         written = write_checkpoint(checkpoint, target, steps, files_with(folder, settings), progress)
-    return Repacked(quantization.schemes, len(layers), len(layers.others), settings, written)
+    return Repacked(
+        quantization.schemes, len(layers), len(layers.others), settings, written, warning_about(survey)
+    )
 
 
 def check_no_scaled_activation(quantization: Quantization, others: Sequence[FileTensor], method: str) -> None:
@@ -95,6 +99,11 @@ def _repacked(
     layer: StoredLayer, dst: Scheme, result: Layer, stored_15: Stored15, device: str
 ) -> dict[str, Any]:
     with naming(layer.prefix):
+        for tensor in layer.scheme.tensors:
+            if tensor.key in layer.tensors and not is_finite(
+                mapped(layer.tensors[tensor.key]), tensor.fields
+            ):
+                raise ArgumentError(f"{tensor.key} holds a NaN or an infinity; the layer is damaged")
         given = gather(layer.arrays(device), layer.scheme)
         return read_examined(given, examine(given, layer.k, stored_15), dst, result)
 

@@ -35,7 +35,8 @@ def _rewritten(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
     """Each key of `changes` that a part has gets its new value, or goes if that is None."""
     result: dict[str, Any] = {}
     for key, value in config.items():
-        if key in changes:
+        # Some models have a key of this name for a purpose of their own.
+        if key in changes and (key != MLX_SECTION or isinstance(value, dict)):
             result |= {} if changes[key] is None else {key: changes[key]}
         else:
             is_part = key.endswith("_config") and isinstance(value, dict)

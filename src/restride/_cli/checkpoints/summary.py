@@ -26,6 +26,12 @@ def examples(names: Sequence[str]) -> str:
     return ", ".join(names[:_EXAMPLES]) + f" and {len(names) - _EXAMPLES:,} more" * (len(names) > _EXAMPLES)
 
 
+def warn(warning: str | None) -> None:
+    """Also for those who asked for quiet."""
+    if warning:
+        say(f"Warning: {warning}", stderr=True)
+
+
 def say_what_else(written: Written, settings: Settings | None = None) -> None:
     if written.left_out:
         say(f"Left out, as other weights or links out of the folder: {', '.join(written.left_out)}")

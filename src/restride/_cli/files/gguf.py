@@ -5,13 +5,18 @@ The gguf package would bring more dependencies, and first makes an array of ever
 
 from __future__ import annotations
 
+import re
 import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from restride._base.arithmetic import ceil_div
 from restride._base.dtypes import DTYPES, UINT8
 from restride._base.errors import FileError
+from restride._cli.files.kinds import opened
 from restride._cli.files.region import length_of, unreadable
 from restride._cli.files.tensors import Contents, FileTensor, Header, in_place, is_shape, quoted
 from restride._weights import SCHEMES, Scheme
@@ -32,6 +37,7 @@ _UNREAD = {
 }  # fmt: skip
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_PARTS = "split.count"
 _MAX_RANK, _MAX_NAME_BYTES, _MAX_NESTING, _USUAL_ALIGNMENT = 4, 1 << 16, 8, 32
 
 
@@ -44,9 +50,27 @@ class QuantisedTensor(FileTensor):
     weight_shape: tuple[int, ...]
 
 
-def read(file: IO[bytes]) -> Contents:
+@contextmanager
+def opened_whole(path: Path) -> Iterator[Contents]:
+    """With the other parts of a model that is split, which llama.cpp too finds by their names."""
+    with ExitStack() as stack:
+        contents = stack.enter_context(opened(path, _read))
+        if (count := int(contents.metadata.get(_PARTS, 1))) > 1:
+            if not (match := re.fullmatch(rf"(.*)-[0-9]{{5}}(-of-{count:05}\.gguf)", path.name)):
+                raise unreadable(
+                    path, f"it is one of {count} parts, so its name must end as in -00001-of-{count:05}.gguf"
+                )
+            names = (f"{match[1]}-{number:05}{match[2]}" for number in range(1, count + 1))
+            parts = [stack.enter_context(opened(path.with_name(name), _read)) for name in names]
+            contents = Contents([tensor for part in parts for tensor in part.tensors])
+        if len({tensor.name for tensor in contents.tensors}) < len(contents.tensors):
+            raise unreadable(path, "its header is damaged: two tensors have one name")
+        yield contents
+
+
+def _read(file: IO[bytes]) -> Contents:
     try:
-        return Contents(_Reader(file).tensors())
+        return _Reader(file).contents()
     except FileError as error:
         raise unreadable(file, str(error)) from None
 
@@ -55,7 +79,7 @@ class _Reader:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._length = file, length_of(file)
 
-    def tensors(self) -> list[FileTensor]:
+    def contents(self) -> Contents:
         if self._file.read(4) != b"GGUF":
             raise FileError("it is not in the GGUF format")
         if (version := self._number("I")) not in (2, 3):
@@ -63,17 +87,19 @@ class _Reader:
                 "it is big-endian" if not version & 0xFFFF else f"it has version {version}, not 2 or 3"
             )
         count, keys, alignment = self._number("Q"), self._number("Q"), _USUAL_ALIGNMENT
+        metadata = {}
         for _ in range(keys):
             key, kind = self._name(), self._number("I")
             if key == "general.alignment" and _NUMBERS.get(kind) == "I":
                 alignment = self._number("I") or 1
+            elif key == _PARTS and _NUMBERS.get(kind) == "H":
+                metadata[key] = str(self._number("H"))
             else:
                 self._skip_values(kind, 1)
         entries = [self._entry() for _ in range(count)]
-        if len({name for name, *_ in entries}) < count:
-            raise FileError("its header is damaged: two tensors have one name")
         start = ceil_div(self._file.tell(), alignment) * alignment
-        return [self._tensor(name, shape, kind, start + offset) for name, shape, kind, offset in entries]
+        tensors = [self._tensor(name, shape, kind, start + offset) for name, shape, kind, offset in entries]
+        return Contents(tensors, metadata)
 
     def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, rank = self._name(), self._number("I")

@@ -39,8 +39,11 @@ class _Span(NamedTuple):
 class Inspection:
     """One tensor's conversion. `levels` is the dtype of the pixels, if the result is a picture or frames."""
 
-    def __init__(self, tensor: FileTensor, change: Change, levels: DType | None, beside: IO[bytes]) -> None:
-        self._tensor, self._change, self._beside = tensor, change, beside
+    def __init__(
+        self, tensor: FileTensor, change: Change, levels: DType | None, beside: IO[bytes], advice: str = ""
+    ) -> None:
+        """`advice` is for a command that lacks `convert`'s options."""
+        self._tensor, self._change, self._beside, self._advice = tensor, change, beside, advice
         self._src, self._dst = storage_of(change.src).element, levels or storage_of(change.dst).element
         self._is_picture = levels is not None and levels.is_integer
         self._normalises = bool(change.options.mean or change.options.std)
@@ -64,7 +67,7 @@ class Inspection:
             return
         if not may_round and self._is_too_fine(span):
             raise ArgumentError(
-                f"{span}, and rounding to {dst} would leave little of them; {self._scaling()}"
+                f"{span}, and rounding to {dst} would leave little of them; {self._advice or self._scaling()}"
             )
         if not change.options.saturate:
             self._check_range(span)
@@ -111,7 +114,7 @@ class Inspection:
             advice = (
                 self._scaling() if self._is_picture else "give a wider --dtype, or --saturate to clamp them"
             )
-            raise ArgumentError(f"{span}, but {dst} holds {limits}; {advice}")
+            raise ArgumentError(f"{span}, but {dst} holds {limits}; {self._advice or advice}")
 
     def _is_too_fine(self, span: _Span) -> bool:
         dst, peak = self._dst, max(-span.low, span.high)
@@ -135,6 +138,8 @@ class Inspection:
         return has_fractions and total < _FEWEST_STEPS * count
 
     def _scaling(self) -> str:
+        if not self._is_picture and self._dst.kind == "float" and self._dst.bits >= 16:
+            return "give a wider --dtype, or --rounding nearest to round them as they are"
         if not self._is_picture:
             return (
                 f'give a scale, as in --to "{self._change.dst.layout}; quant=0.01", let restride.weights.quantize '
