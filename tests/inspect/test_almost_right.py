@@ -45,6 +45,36 @@ def test_a_header(header, trailer):
     assert match.notes == (f"after a header of {header:,} bytes",)
 
 
+def test_a_counting_reference_hides_no_fault_within_the_tolerance():
+    x = np.arange(4 * 64 * 8 * 8, dtype="float32").reshape(4, 64, 8, 8)
+    for dump, note in (
+        (x[..., ::-1].tobytes(), "W is reversed"),
+        (x[:, :, ::-1].tobytes(), "H is reversed"),
+        (bytes(128) + x.tobytes(), "after a header of 128 bytes"),
+    ):
+        match = best(dump, x)
+        assert (match.format.layout, match.values, match.notes) == ("NCHW", "equal", (note,))
+
+
+@pytest.mark.parametrize("channels", [16, 200])
+def test_a_large_bias_in_common_proves_nothing_but_hides_no_match(channels):
+    rng = np.random.default_rng(0)
+    bias = rng.normal(0, 500, (1, channels, 1, 1))
+    x, other = (bias + rng.normal(size=(2, 1, channels, 9, 14))).astype("float32")
+    assert not rs.identify(other, x, "NCHW")
+    assert {match.format.layout[-2:] for match in rs.identify(x + (other - x) / 10, x, "NCHW")} >= {"HW"}
+
+
+def test_a_wrong_factor_is_not_taken_for_noise():
+    match = best(X * np.float32(1.002))
+    assert (match.values, match.noise) == ("close", None)
+
+
+def test_clamped_values_are_counted():
+    count = int(((X < -1.29) | (X > 1.28)).sum())
+    assert best(codes(X, "int8", 0.01)).notes == ("int8 with scale 0.01", f"{count} values are clamped")
+
+
 def test_a_real_bitmap():
     """It has a header, is BGR and upside down, and aligns its rows."""
     rows, columns = np.indices((21, 33))
@@ -68,7 +98,7 @@ def test_a_real_bitmap():
 def test_scaled_integers(dtype, scale, zero_point, note):
     dump = nhwc(codes(X, dtype, scale, zero_point))
     match = best(dump)
-    assert (match.format.layout, match.values, match.notes) == ("NHWC", "nearest", (note,))
+    assert (match.format.layout, match.values, match.notes[0]) == ("NHWC", "nearest", note)
     oracle.assert_same(rs.convert(X, "NCHW", match.format), dump)
 
 

@@ -38,6 +38,13 @@ TEXTS = {
     "labels": "".join(f"out[{at}] = {value:g}\n" for at, value in enumerate(HWC.flat)),
     "numbered lines": table(" ", start=lambda row: f"{row}: "),
     "pandas": "," + ",".join(map(str, range(30))) + "\n" + table(",", start=lambda row: f"{row},"),
+    "numbered rows": table(" ", start=lambda row: f"[{row}] "),
+    "pandas without a heading": table(",", start=lambda row: f"{row},"),
+    "hexadecimal": table(" ", float.hex),
+    "libtorch": "(1,.,.) =\n" + table(" ") + "[ CPUFloatType{4,10,3} ]\n",
+    "after its shape": "torch.Size([4, 10, 3])\n" + table(" "),
+    "one decimal": table(" ", "{:.1f}".format),
+    "three digits": table(" ", "{:.3g}".format),
     "quoted": table(",", '"{:.6f}"'.format),
     "decimal commas": table(";", with_comma),
     "a column with decimal commas": table("\n", with_comma),
@@ -54,7 +61,7 @@ def test_text(restride, kind):
     Path("dump.txt").write_bytes(TEXTS[kind].encode())
     _, found, *rest = restride(f"identify dump.txt {LINE}").splitlines()
     assert found.startswith("HWC; dtype=float32 ")
-    assert not any(word in found for word in ("header", "follow", "differ"))
+    assert not any(word in found for word in ("header", "follow", "differ", "noise"))
     assert "Text has no dtype; these numbers were read as float32." in rest
 
 
@@ -62,6 +69,26 @@ def test_text(restride, kind):
 def test_text_under_any_name(restride, encoding):
     Path("layer3.out").write_text(table(" "), encoding)
     assert "HWC; dtype=float32" in restride(f"identify layer3.out {LINE}")
+
+
+def test_a_c_header(restride):
+    Path("out.h").write_text(TEXTS["C"])
+    said = restride(f"identify out.h {LINE}")
+    assert "HWC; dtype=float32" in said
+    assert "cannot tell them apart" not in said
+
+
+@pytest.mark.parametrize("place", [30, 31, 59])
+@pytest.mark.parametrize(
+    ("separator", "missing"),
+    [(",", ""), (";", ""), (",", "#N/A"), (",", "null"), ("\n", '""'), ("\n", "#NUM!"), ("\n", "1.#QNAN0")],
+)
+def test_nans_as_tables_have_them(restride, separator, missing, place):
+    Path("dump.csv").write_text(
+        table(separator, lambda value: missing if value == HWC.flat[place] else str(value))
+    )
+    h, w, c = np.unravel_index(place, HWC.shape)
+    assert f"1 value differs, at C={c}, H={h}, W={w} (it is NaN)" in restride(f"identify dump.csv {LINE}")
 
 
 def test_printed_codes_after_their_shape(restride):
@@ -90,11 +117,10 @@ def test_text_as_the_reference(restride):
     ("text", "message"),
     [
         (str(np.zeros((99, 99))), 'line 1 has "..." in place of some values'),
-        ("\n" + "1.5 " * 20 + "N/A 2.5", "line 2 has 'N/A' among its numbers"),
-        ("a,b,c\n1,2,3\n4,,6", "line 3 has 'nothing' among its numbers"),
-        ("1,2,3\n#N/A,5,6", "line 2 has '#N/A' among its numbers"),
+        ("\n" + "1.5 " * 20 + "lost 2.5", "line 2 has 'lost' among its numbers"),
+        ("1,2,3\n#REF!,5,6", "line 2 has '#REF!' among its numbers"),
         ("hello\n", "no line of numbers"),
-        ("1 2 3", "into these 3 numbers"),
+        ("1 2 3", "120 values) into these 3 numbers; the dump may be cut short"),
     ],
 )
 def test_text_that_is_refused(restride, text, message):

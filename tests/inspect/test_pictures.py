@@ -159,7 +159,7 @@ def test_identify_takes_a_picture_and_says_when_sizes_are_too_small_to_tell(rest
     [
         (
             "identify x.bin --like x.npy --from NC",
-            "no layout and dtype turn the reference (N=4, C=5) into these 9 bytes",
+            "no layout and dtype turn the reference (N=4, C=5; 20 values) into these 9 bytes",
         ),
         ("identify x.bin --like x.npy", "give it with --from"),
         ("identify y.bin --like x.npy --from NC", "cannot read 'y.bin'"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -54,6 +56,7 @@ def identify(
     """
     from restride._base.dtypes import as_dtype
     from restride._cli.files.loading import load_dump, load_tensor
+    from restride._cli.files.printed import rounding_of
     from restride._cli.pointers import read_format
     from restride._describe.placement import spell_sizes
     from restride._inspect.identify import identify as find_matches
@@ -62,14 +65,28 @@ def identify(
     dtype = None if src_dtype is None else as_dtype(src_dtype)
     reference, (fmt, extents) = load_tensor(like, patterns or (), layout, dtype, read_sizes(sizes, layout))
     data, text_dtype = load_dump(dump, patterns or ())
-    matches = find_matches(data, reference, fmt, sizes=extents, tolerance=tolerance)
+    numbers = data.view(text_dtype.to_numpy()) if text_dtype and not text_dtype.is_integer else None
+    rounding, share = (0.0, 0.0) if numbers is None else rounding_of(numbers)
+    matches = find_matches(
+        data, reference, fmt, sizes=extents, tolerance=tolerance + share * (0 <= tolerance < 1 - share)
+    )
     if not matches:
-        amount = _amount(data.size, text_dtype)
-        raise ArgumentError(
-            f"no layout and dtype turn the reference ({spell_sizes(extents)}) into these {amount}; "
-            "check that both come from the same input and the same layer, or raise --tolerance"
+        count, advice = (
+            math.prod(extents.values()),
+            "check that both come from the same input and the same layer",
         )
-    _report(matches, text_dtype)
+        is_short = data.size < count * (text_dtype.size if text_dtype else reference.itemsize)
+        raise ArgumentError(
+            f"no layout and dtype turn the reference ({spell_sizes(extents)}; {count:,} values) into these "
+            f"{_amount(data.size, text_dtype)}; {'the dump may be cut short; else ' * is_short}{advice}, "
+            "or raise --tolerance"
+        )
+    # What the printing explains is no noise of the engine's.
+    _report(
+        [replace(each, noise=None) if each.error <= rounding else each for each in matches],
+        text_dtype,
+        fmt.axes,
+    )
 
 
 def _amount(nbytes: int, text_dtype: DType | None) -> str:
@@ -78,7 +95,7 @@ def _amount(nbytes: int, text_dtype: DType | None) -> str:
     return counted(nbytes // text_dtype.size, "number") if text_dtype else counted(nbytes, "byte")
 
 
-def _report(matches: Sequence[Match], text_dtype: DType | None) -> None:
+def _report(matches: Sequence[Match], text_dtype: DType | None, axes: Sequence[str]) -> None:
     from restride._cli.output import print_table, say
 
     def values(match: Match) -> str:
@@ -92,7 +109,8 @@ def _report(matches: Sequence[Match], text_dtype: DType | None) -> None:
     print_table(("format", "values", "presets"), rows)
     if text_dtype:
         say(f"Text has no dtype; these numbers were read as {text_dtype}.")
-    if len({match.format.layout for match in matches}) > 1:
+    # A preset may have an axis that the reference lacks, and is no other layout for that.
+    if len({re.sub(f"(?i)[0-9]*[^0-9{''.join(axes)}]", "", match.format.layout) for match in matches}) > 1:
         say(
             "These sizes cannot tell them apart. Give every axis more than one element and more than one block."
         )

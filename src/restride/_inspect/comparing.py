@@ -22,10 +22,10 @@ from restride._inspect.scales import Line, fit_line, simplest_scaling
 
 _ROUNDINGS: tuple[Rounding, ...] = ("nearest", "toward_zero")
 _NARROW_FLOATS = [DTYPES[name] for name in ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32")]
-_MOST_DIFFERING = 1 / 20
+_MOST_DIFFERING, _MOST_GAIN = 1 / 20, 0.95
 _PLAIN_EVIDENCE, _ALMOST_EVIDENCE = 30, 44
 """In bits, and well above the logarithm of the number of guesses that each kind of search can make."""
-_PAIRS = 512
+_PAIRS, _FEWEST_IN_ORDER = 512, 128
 _CROWD, _MOST_IN_CROWDS, _LEAST_IN_ORDER = 1 / 16, 0.75, 0.6
 """Unrelated values put half of their pairs in order, and noise as large as the allowance leaves 0.7 so."""
 
@@ -70,7 +70,10 @@ def compare(
     if is_plain and (is_all or (allowance.is_strict and not match.spare_bytes)):
         return match
     expected = line.codes(reference.sample)
-    if match.values == "close" and _shares_only_levels(sample, expected, allowance):
+    if match.values == "close" and (
+        _shares_only_levels(sample, expected, allowance)
+        or any(_is_blind_along(axis, found, reference, line, allowance) for axis in range(found.ndim))
+    ):
         return None
     evidence = _evidence(sample, expected, allowance, found.size - 2 * reading.is_scaled, differing)
     return match if evidence >= (_PLAIN_EVIDENCE if is_plain else _ALMOST_EVIDENCE) else None
@@ -105,13 +108,38 @@ def _shares_only_levels(found: Floats, expected: Floats, allowance: Allowance) -
     return bool((order > 0).sum() < _LEAST_IN_ORDER * (abs(order) > 0).sum())
 
 
+def _is_blind_along(
+    axis: int, found: NDArray[Any], reference: Reference, line: Line, allowance: Allowance
+) -> bool:
+    """Whether the tolerance hides how values change along an axis, and the dump's changes there are unrelated.
+
+    With a large bias for each channel, the bias alone would pass, in any order of H and W.
+    """
+    rng, extent = np.random.default_rng(0), found.shape[axis]
+    first = np.unravel_index(rng.integers(found.size, size=min(found.size // 2, _PAIRS)), found.shape)
+    other = (first[axis] + rng.integers(1, max(extent, 2), first[axis].size)) % extent
+    places = first, (*first[:axis], other, *first[axis + 1 :])
+    ours = [as_float64(found[place]) for place in places]
+    theirs = [line.codes(as_float64(reference.values[place])) for place in places]
+    with np.errstate(invalid="ignore"):
+        change = np.sign(theirs[0] - theirs[1])
+        is_confused = allowance.allows(ours[0], theirs[1]) & (abs(change) > 0)
+        order = (np.sign(ours[0] - ours[1]) * change)[is_confused]
+    if order.size < max(_FEWEST_IN_ORDER, _MOST_IN_CROWDS * (abs(change) > 0).sum()):
+        return False
+    return bool((order > 0).mean() + (order == 0).mean() / 2 < _LEAST_IN_ORDER)
+
+
 def _with_scale(match: Match, codes: NDArray[Any], values: NDArray[Any], line: Line, dtype: DType) -> Match:
     scale, zero_point, rounding = simplest_scaling(as_float64(codes), as_float64(values), line, dtype)
     pairs = zip(chunks(codes), chunks(values), strict=True)
     error = max(_largest_difference((ours - zero_point) * scale, theirs) for ours, theirs in pairs)
+    # -127 is often the lowest code, so a step beyond the range is no clamping.
+    low, high = ((end - zero_point) * scale for end in (dtype.lowest - 1, dtype.highest + 1))
     return replace(
         match,
         format=Format(match.format, quant=Quant(scale, zero_point or None)),
+        clamped=sum(int(((each < low) | (each > high)).sum()) for each in chunks(values)),
         values=rounding,
         error=error,
     )
@@ -155,7 +183,9 @@ def _noise(found: Floats, expected: Floats, stored: DType) -> DType | None:
             return DTYPES["int8"]
     errors = found - expected
     share = math.sqrt(np.square(errors).sum() / np.square(expected).sum())
-    if abs(errors.mean()) > errors.std():
+    # An offset or a wrong factor is no noise.
+    gain = errors @ expected / (expected @ expected)
+    if abs(errors.mean()) > errors.std() or abs(gain) > _MOST_GAIN * share:
         return None
     fitting = (each for each in (FLOAT16, BFLOAT16) if 1 / 8 < share * 2**each.mantissa_bits < 1.5)
     return next(fitting, None)

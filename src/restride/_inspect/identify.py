@@ -86,6 +86,7 @@ def identify(
     matches, gave_up = _plain_matches(data, reference, 0)
     if not matches and not gave_up and slack:
         matches, gave_up = _plain_matches(data, reference, slack)
+        matches = _displaced_matches(data, matches, reference) or matches
     matches = matches or _near_matches(data, reference, slack)
     if gave_up and not matches:
         raise ArgumentError(_TOO_ALIKE)
@@ -147,6 +148,17 @@ def _plain_matches(dump: NDArray[np.uint8], reference: Reference, slack: float) 
             if undecided == _MAX_UNDECIDED:
                 break
     return matches, undecided > 0
+
+
+def _displaced_matches(dump: NDArray[np.uint8], close: list[Match], reference: Reference) -> list[Match]:
+    """Where the reference is smooth, values that are right but displaced look like noise."""
+    dtypes = {as_dtype(match.format.dtype) for match in close}
+    matches: list[Match] = []
+    for reading in suspects.plain_readings(reference, 0):
+        if reading.elements.dtype in dtypes:
+            with contextlib.suppress(TooManyFitsError):
+                matches += _scouted_matches(dump, reading, reference)
+    return matches
 
 
 def _near_matches(dump: NDArray[np.uint8], reference: Reference, slack: float) -> list[Match]:

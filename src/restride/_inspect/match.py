@@ -38,6 +38,8 @@ class Match:
     """The index of the first of those in the reference."""
     nans: int = 0
     """How many of them are NaN in the dump."""
+    clamped: int = 0
+    """How many of the reference's values lie beyond the range of scaled integers."""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -48,6 +50,8 @@ class Match:
         if quant := self.format.quant:
             zero_point = f" and zero point {quant.zero_point}" if quant.zero_point else ""
             notes.append(f"{self.format.dtype} with scale {quant.scale:g}{zero_point}")
+        if self.clamped:
+            notes.append(f"{self.clamped:,} value{' is' if self.clamped == 1 else 's are'} clamped")
         if self.noise:
             notes.append(f"noise as from {self.noise}")
         if self.first_differing is not None:
