@@ -56,6 +56,27 @@ def test_each_item_may_have_its_own_mean(torch, device):
 
 
 @pytest.mark.slow
+def test_a_mean_may_be_a_list_of_tensors_and_loses_no_gradient(torch):
+    x, mean = torch.rand(2, 3, 4, 4), torch.rand(3, requires_grad=True)
+    centred = torch.vmap(lambda item: rs.convert(item, "CHW", "CHW", mean=[*item[:, 0, 0]]))(x)
+    assert torch.equal(centred, x - x[:, :, :1, :1])
+    for _ in range(3):
+        rs.convert(x, "NCHW", "NHWC", mean=mean.tolist())
+    for given in (x, x.clone().requires_grad_()):
+        with pytest.raises(rs.Error):
+            rs.convert(given, "NCHW", "NHWC", mean=list(mean))
+
+
+def test_calls_that_are_no_operators_name_the_transform(torch):
+    def codes(x):
+        return rs.quantize(x, "HW", "WH", dtype="int8")[0]
+
+    with pytest.raises(rs.ArgumentError, match=r"batched by .*torch\.vmap"):
+        torch.vmap(codes)(torch.rand(2, 3, 4))
+    with pytest.raises(Exception, match="restride has operators only for"):
+        torch.compile(codes, fullgraph=True, backend="eager")(torch.rand(3, 4))
+
+
 def test_inside_a_graph(torch):
     torch.compiler.reset()
     function = torch.vmap(lambda x: rs.rearrange(rs.convert(x, "CW", "WC4c"), "(w p) 1 c -> p w c", p=2))

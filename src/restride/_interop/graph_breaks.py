@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from restride._runtime.arrays.tracking import is_compiling
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -23,9 +25,12 @@ def ends_graph(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
         nonlocal untraced
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **named)
+        if is_compiling():
+            return outside_graph(function, *arguments, **named)
         # Even where torch.compile has given up on this wrapper, it would try the functions below.
-        if untraced is None and "torch._dynamo" in sys.modules:
-            untraced = sys.modules["torch"].compiler.disable(function)
-        return (function if untraced is None else untraced)(*arguments, **named)
+        untraced = untraced or sys.modules["torch"].compiler.disable(function)
+        return untraced(*arguments, **named)
 
     return call

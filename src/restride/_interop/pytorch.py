@@ -102,7 +102,8 @@ def call_plan(
 
 
 def _check_numbers(options: Options) -> None:
-    operands = _plan.Operands(None, None, options.mean, options.std, None, denormalises=False, is_tensor=True)
+    mean, std = map(_stacked, (options.mean, options.std))
+    operands = _plan.Operands(None, None, mean, std, None, denormalises=False, is_tensor=True)
     for kind, view in zip(operands.kinds, operands.views.values(), strict=True):
         kind.spec(ArrayType(view.library.spec(view)))
 
@@ -136,7 +137,9 @@ def _outside_graph(obstacle: str, function: Callable[..., Any], *arguments: Any)
     return function(*arguments)
 
 
-@torch.compiler.disable(reason="restride has operators only for convert, permute and rearrange of tensors")  # type: ignore[untyped-decorator]
+@torch.compiler.disable(
+    reason="restride has operators only for convert, permute and rearrange of tensors, without ids"
+)  # type: ignore[untyped-decorator]
 def call_outside_graph(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     return function(*arguments, **named)
 
@@ -161,7 +164,15 @@ def _other_dtype_name(dtype: Any) -> str:
     return as_dtype(dtype).name
 
 
+def _stacked(values: Any) -> Any:
+    is_list = isinstance(values, (list, tuple)) and len(values) > 0
+    return (
+        torch.stack(values) if is_list and all(isinstance(each, torch.Tensor) for each in values) else values
+    )
+
+
 def _tensor_or_numbers(values: Any) -> tuple[Any, list[float] | None]:
+    values = _stacked(values)
     if values is None or isinstance(values, torch.Tensor):
         return values, None
     if isinstance(values, (int, float)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -19,7 +20,7 @@ from restride._plan.operands import quant_values
 from restride._plan.repeats import RepeatableCall
 from restride._plan.running import run
 from restride._runtime.arrays import library_of
-from restride._runtime.arrays.tracking import is_lazy, is_traced_by_jax, is_tracked
+from restride._runtime.arrays.tracking import is_lazy, is_traced_by_jax, is_tracked, recorder
 from restride._runtime.cpu.float_mode import in_default_float_mode
 
 
@@ -102,6 +103,8 @@ def check_is_plain(x: Any, what: str) -> None:
         raise ArgumentTypeError(f"{what} cannot take a Dask array; compute it first, or use map_blocks")
     if is_traced_by_jax(x):
         raise ArgumentTypeError(f"{what} cannot be traced by JAX; make it outside jit, vmap and grad")
+    if is_tracked(x) and (watching := recorder(sys.modules["torch"])):
+        raise ArgumentError(f"{what} cannot be recorded or batched by {watching}; make it outside")
     if is_tracked(x):
         raise ArgumentError(
             f"{what} has no gradient, and only torch.compile can trace around it; detach x, or make it outside"

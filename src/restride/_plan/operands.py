@@ -48,6 +48,7 @@ from restride._runtime.arrays import ArrayType, Device, Library, View, library_o
 from restride._runtime.host import address_of_bytes, array_at
 
 _EXACT_IN_FLOAT32 = (FLOAT32, FLOAT16, BFLOAT16)
+_PLAIN_NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64])
 _MAX_KEYED_VALUES, _MAX_CHECKED = 4096, 8
 
 
@@ -265,7 +266,7 @@ def _read(name: str, given: Any, stream: object) -> Any:
     ):
         try:
             values = np.asarray(given)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
             values = np.asarray(None)
         if values.dtype.kind in "cOSU":
             raise ArgumentTypeError(
@@ -303,7 +304,8 @@ def values_key(values: Any) -> Hashable:
     """Raises TypeError for values that cannot be part of a key, such as those on a device."""
     if isinstance(values, (int, float)):
         values = (values,)
-    if isinstance(values, (list, tuple)):
+    # A list may also hold tensors, whose values and gradients a key must not hide.
+    if isinstance(values, (list, tuple)) and _PLAIN_NUMBERS.issuperset(map(type, values)):
         doubles = array.array("d", values)
         # Long integers that differ may round to the same double.
         if doubles.tolist() == list(values):

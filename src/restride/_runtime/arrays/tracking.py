@@ -35,7 +35,7 @@ def recorder(torch: Any) -> str | None:
     if state._is_tracing():
         return "torch.jit.trace"
     if state._are_functorch_transforms_active():
-        return "torch.func"
+        return "torch.func or torch.vmap"
     # Tracing before dispatch has a stack of its own, but also enters a function mode, which is quicker to ask about.
     if state._len_torch_dispatch_stack() or (
         state._is_torch_function_mode_enabled()
