@@ -281,11 +281,15 @@ def test_repack_refuses_a_nan(run, refusal, src, key, place, value, dst):
     assert f"{LAST}.{key} holds a NaN" in refusal(f"repack in out --to {dst}")
 
 
-def test_an_activation_order_needs_its_tensor(quantised, refusal):
+def test_an_activation_order_needs_its_tensor(run, quantised, refusal):
     quantised("gptq --group 32", {f"{LAST}.g_idx": None})
     change_settings(desc_act=True)
     for line in ("dequantize in out", "repack in out --to gptq_v2"):
         assert f"{LAST}.g_idx is missing" in refusal(line)
+    change_settings(dynamic={"+:.*up_proj": {"bits": 4}})
+    assert f"{LAST}.g_idx is missing" in refusal("dequantize in out")
+    change_settings(static_groups=True)
+    assert "Dequantised 4 layers" in run("dequantize in out")
 
 
 def test_a_shard_without_the_others_is_no_model(refusal):

@@ -65,6 +65,12 @@ def test_a_large_bias_in_common_proves_nothing_but_hides_no_match(channels):
     assert {match.format.layout[-2:] for match in rs.identify(x + (other - x) / 10, x, "NCHW")} >= {"HW"}
 
 
+def test_one_axis_may_say_nothing():
+    x = reference(2, 8, 16, 16)
+    x[1] = x[0] * np.float32(1.000001)
+    assert best(x.astype("float16").astype("float32"), x).notes == ("noise as from float16",)
+
+
 def test_a_wrong_factor_is_not_taken_for_noise():
     match = best(X * np.float32(1.002))
     assert (match.values, match.noise) == ("close", None)

@@ -45,6 +45,9 @@ TEXTS = {
     "after its shape": "torch.Size([4, 10, 3])\n" + table(" "),
     "one decimal": table(" ", "{:.1f}".format),
     "three digits": table(" ", "{:.3g}".format),
+    "more captions than rows": table(", ", start=lambda row: f"row {row}\n", end=", \n") + "done\n",
+    "settings": "bias = null\ndevice: N/A\n" + table(","),
+    "a padded caption": "conv1" + "," * 29 + "\n" + table(",", end=",,\n"),
     "quoted": table(",", '"{:.6f}"'.format),
     "decimal commas": table(";", with_comma),
     "a column with decimal commas": table("\n", with_comma),
@@ -71,6 +74,24 @@ def test_text_under_any_name(restride, encoding):
     assert "HWC; dtype=float32" in restride(f"identify layer3.out {LINE}")
 
 
+@pytest.mark.parametrize("spelling", ["%.4f", "%g"])
+def test_a_first_column_that_counts_may_be_data(restride, spelling):
+    np.save("x.npy", counted := np.arange(120, dtype="float32").reshape(X.shape) / 10)
+    np.savetxt("dump.txt", counted.reshape(-1, 10), spelling)
+    assert restride(f"identify dump.txt {LINE}").splitlines()[1].split() == ["CHW;", "dtype=float32", "equal"]
+
+
+def test_clipped_values_are_not_taken_for_few_digits(restride):
+    np.save("x.npy", clipped := X.clip(0, 1))
+    np.savetxt("dump.txt", (clipped + 0.045 * (clipped % 1 > 0)).reshape(-1, 10), "%.8f")
+    assert "no layout" in restride.refuses(f"identify dump.txt {LINE}")
+
+
+def test_half_of_a_raw_dump(restride):
+    Path("dump.bin").write_bytes(X.tobytes()[:250])
+    assert "check that the dump is whole" in restride.refuses(f"identify dump.bin {LINE}")
+
+
 def test_a_c_header(restride):
     Path("out.h").write_text(TEXTS["C"])
     said = restride(f"identify out.h {LINE}")
@@ -81,7 +102,17 @@ def test_a_c_header(restride):
 @pytest.mark.parametrize("place", [30, 31, 59])
 @pytest.mark.parametrize(
     ("separator", "missing"),
-    [(",", ""), (";", ""), (",", "#N/A"), (",", "null"), ("\n", '""'), ("\n", "#NUM!"), ("\n", "1.#QNAN0")],
+    [
+        (",", ""),
+        (";", ""),
+        ("\t", ""),
+        (", ", ""),
+        (",", "#N/A"),
+        (",", "null"),
+        ("\n", '""'),
+        ("\n", "#NUM!"),
+        ("\n", "1.#QNAN0"),
+    ],
 )
 def test_nans_as_tables_have_them(restride, separator, missing, place):
     Path("dump.csv").write_text(
@@ -119,8 +150,9 @@ def test_text_as_the_reference(restride):
         (str(np.zeros((99, 99))), 'line 1 has "..." in place of some values'),
         ("\n" + "1.5 " * 20 + "lost 2.5", "line 2 has 'lost' among its numbers"),
         ("1,2,3\n#REF!,5,6", "line 2 has '#REF!' among its numbers"),
+        ("1,2\n4,,6", "line 2 has an empty cell"),
         ("hello\n", "no line of numbers"),
-        ("1 2 3", "120 values) into these 3 numbers; the dump may be cut short"),
+        ("1 2 3", "120 values) into these 3 numbers; check that the dump is whole"),
     ],
 )
 def test_text_that_is_refused(restride, text, message):

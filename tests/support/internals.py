@@ -48,6 +48,7 @@ def no_programs():
             cache._kinds,
             conversions._shortcuts,
             conversions._seen,
+            conversions._seen_shapes,
             repeats._repeats,
         ):
             stack.enter_context(mock.patch.dict(kept, clear=True))

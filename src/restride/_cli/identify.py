@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from restride._inspect.match import Match
 
 _VALUES = {"nearest": "rounded to nearest", "toward_zero": "rounded toward zero"}
+_MOST_FOR_DIGITS = 0.2
+"""The tolerance to which a text with few digits may raise the one that was given."""
 
 
 def identify(
@@ -56,7 +58,6 @@ def identify(
     """
     from restride._base.dtypes import as_dtype
     from restride._cli.files.loading import load_dump, load_tensor
-    from restride._cli.files.printed import rounding_of
     from restride._cli.pointers import read_format
     from restride._describe.placement import spell_sizes
     from restride._inspect.identify import identify as find_matches
@@ -64,29 +65,29 @@ def identify(
     layout = None if src is None else read_format(src)
     dtype = None if src_dtype is None else as_dtype(src_dtype)
     reference, (fmt, extents) = load_tensor(like, patterns or (), layout, dtype, read_sizes(sizes, layout))
-    data, text_dtype = load_dump(dump, patterns or ())
-    numbers = data.view(text_dtype.to_numpy()) if text_dtype and not text_dtype.is_integer else None
-    rounding, share = (0.0, 0.0) if numbers is None else rounding_of(numbers)
-    matches = find_matches(
-        data, reference, fmt, sizes=extents, tolerance=tolerance + share * (0 <= tolerance < 1 - share)
-    )
-    if not matches:
-        count, advice = (
-            math.prod(extents.values()),
-            "check that both come from the same input and the same layer",
+    data, text = load_dump(dump, patterns or ())
+    text_dtype, rounding = (text.dtype, text.rounding) if text else (None, 0.0)
+    if text and rounding and 0 < tolerance < _MOST_FOR_DIGITS:
+        tolerance = min(
+            tolerance + rounding / _root_mean_square(data.view(text.dtype.to_numpy())), _MOST_FOR_DIGITS
         )
-        is_short = data.size < count * (text_dtype.size if text_dtype else reference.itemsize)
+    matches = find_matches(data, reference, fmt, sizes=extents, tolerance=tolerance)
+    if not matches:
+        count = math.prod(extents.values())
+        is_short = data.size < count * text.dtype.size if text else data.size < reference.size
         raise ArgumentError(
             f"no layout and dtype turn the reference ({spell_sizes(extents)}; {count:,} values) into these "
-            f"{_amount(data.size, text_dtype)}; {'the dump may be cut short; else ' * is_short}{advice}, "
-            "or raise --tolerance"
+            f"{_amount(data.size, text_dtype)}; check that {'the dump is whole, and that ' * is_short}"
+            "both come from the same input and the same layer, or raise --tolerance"
         )
     # What the printing explains is no noise of the engine's.
-    _report(
-        [replace(each, noise=None) if each.error <= rounding else each for each in matches],
-        text_dtype,
-        fmt.axes,
-    )
+    matches = [replace(each, noise=None) if each.error <= rounding else each for each in matches]
+    _report(matches, text_dtype, fmt.axes)
+
+
+def _root_mean_square(values: Any) -> float:
+    finite = values[abs(values) < math.inf].astype("float64")
+    return math.sqrt(finite @ finite / finite.size)
 
 
 def _amount(nbytes: int, text_dtype: DType | None) -> str:

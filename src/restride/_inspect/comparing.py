@@ -26,6 +26,8 @@ _MOST_DIFFERING, _MOST_GAIN = 1 / 20, 0.95
 _PLAIN_EVIDENCE, _ALMOST_EVIDENCE = 30, 44
 """In bits, and well above the logarithm of the number of guesses that each kind of search can make."""
 _PAIRS, _FEWEST_IN_ORDER = 512, 128
+_SHORT_AXIS = 8
+"""Such an axis is so many times shorter than all others together."""
 _CROWD, _MOST_IN_CROWDS, _LEAST_IN_ORDER = 1 / 16, 0.75, 0.6
 """Unrelated values put half of their pairs in order, and noise as large as the allowance leaves 0.7 so."""
 
@@ -72,7 +74,7 @@ def compare(
     expected = line.codes(reference.sample)
     if match.values == "close" and (
         _shares_only_levels(sample, expected, allowance)
-        or any(_is_blind_along(axis, found, reference, line, allowance) for axis in range(found.ndim))
+        or _shares_only_a_bias(found, reference, line, allowance)
     ):
         return None
     evidence = _evidence(sample, expected, allowance, found.size - 2 * reading.is_scaled, differing)
@@ -108,13 +110,23 @@ def _shares_only_levels(found: Floats, expected: Floats, allowance: Allowance) -
     return bool((order > 0).sum() < _LEAST_IN_ORDER * (abs(order) > 0).sum())
 
 
+def _shares_only_a_bias(found: NDArray[Any], reference: Reference, line: Line, allowance: Allowance) -> bool:
+    """With a large bias for each channel, the bias alone would pass, in any order of H and W.
+
+    One short axis may well say nothing, as the colours of a grey picture do. The others then tell where it lies.
+    """
+    blind = [
+        extent
+        for axis, extent in enumerate(found.shape)
+        if _is_blind_along(axis, found, reference, line, allowance)
+    ]
+    return len(blind) > 1 or any(_SHORT_AXIS * extent > found.size // extent for extent in blind)
+
+
 def _is_blind_along(
     axis: int, found: NDArray[Any], reference: Reference, line: Line, allowance: Allowance
 ) -> bool:
-    """Whether the tolerance hides how values change along an axis, and the dump's changes there are unrelated.
-
-    With a large bias for each channel, the bias alone would pass, in any order of H and W.
-    """
+    """Whether the tolerance hides how values change along an axis, and the dump's changes there are unrelated."""
     rng, extent = np.random.default_rng(0), found.shape[axis]
     first = np.unravel_index(rng.integers(found.size, size=min(found.size // 2, _PAIRS)), found.shape)
     other = (first[axis] + rng.integers(1, max(extent, 2), first[axis].size)) % extent

@@ -167,7 +167,9 @@ def _other_dtype_name(dtype: Any) -> str:
 def _stacked(values: Any) -> Any:
     is_list = isinstance(values, (list, tuple)) and len(values) > 0
     return (
-        torch.stack(values) if is_list and all(isinstance(each, torch.Tensor) for each in values) else values
+        torch.stack(values)
+        if is_list and all(isinstance(each, torch.Tensor) and each.ndim == 0 for each in values)
+        else values
     )
 
 

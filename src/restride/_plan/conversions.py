@@ -265,15 +265,15 @@ def convert(
 
 
 _shortcuts: Recent[Hashable, Shortcut] = Recent()
-_seen: Recent[Hashable, None] = Recent(512)
-"""Shapes, and the keys of calls."""
+_seen: Recent[Hashable, None] = Recent()
+_seen_shapes: Recent[tuple[int, ...], None] = Recent()
 
 
 def convert_numpy(x: Any, src: Any, dst: Any, options: tuple[Any, ...], out: Any) -> Any:
     """On the CPU. From its fourth time on, a call takes a shortcut."""
-    if (shape := x.shape) not in _seen:
+    if (shape := x.shape) not in _seen_shapes:
         # Making the key takes microseconds, which a stream of new shapes would spend for nothing.
-        _seen.keep(shape, None)
+        _seen_shapes.keep(shape, None)
         return convert(x, src, dst, Options._make(options), out)
     dtype, sizes, mean, std, _, _, _, _ = plain = options
     try:

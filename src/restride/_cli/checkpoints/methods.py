@@ -153,10 +153,16 @@ def _gptq_or_awq(settings: Settings, copies: Sequence[Settings]) -> Quantization
     if type(bits) is not int:
         raise FileError(f"its {SECTION} has bits {quoted(bits)}; expected a number such as 4")
     scheme = SCHEMES["gptq_v2" if "gptq_v2" in formats else method]
-    is_symmetric, has_order = (method == "gptq" and settings.get(key) is True for key in ("sym", "desc_act"))
+    is_symmetric = method == "gptq" and settings.get("sym") is True
+    # Static groups keep the usual order, and a rule of `dynamic` may turn it off for some layers.
+    has_order = settings.get("desc_act") is True and not (
+        settings.get("static_groups") or "desc_act" in str(settings.get("dynamic"))
+    )
     claim = Claim(scheme, _group_size(settings), bits, is_symmetric, has_order)
     # With `dynamic`, each layer may have settings of its own, which its tensors show.
-    return Quantization(settings, [Claim(scheme) if "dynamic" in bound else claim], bound=bound)
+    return Quantization(
+        settings, [Claim(scheme, has_order=has_order) if "dynamic" in bound else claim], bound=bound
+    )
 
 
 def _fp8(settings: Settings, copies: Sequence[Settings]) -> Quantization:

@@ -37,11 +37,11 @@ def load_tensor(
         return _bytes_of(tensor), record
 
 
-def load_dump(path: Path, patterns: Sequence[str]) -> tuple[NDArray[np.uint8], DType | None]:
-    """With the dtype that its numbers were given, if it is text."""
-    with _one_tensor(path, kind := _kind_of_dump(path), patterns, {}) as tensor:
+def load_dump(path: Path, patterns: Sequence[str]) -> tuple[NDArray[np.uint8], printed.PrintedTensor | None]:
+    """With how its numbers were read, if it is text."""
+    with _one_tensor(path, _kind_of_dump(path), patterns, {}) as tensor:
         check_is_array(tensor)
-        return _bytes_of(tensor), tensor.dtype if kind is TEXT else None
+        return _bytes_of(tensor), tensor if isinstance(tensor, printed.PrintedTensor) else None
 
 
 def _kind_of_dump(path: Path) -> Kind:
