@@ -405,7 +405,7 @@ def test_repacking_changes_no_value(run, quantised, src, dst):
 
 def test_repacking_says_what_would_be_lost(quantised, refusal):
     quantised("mlx4")
-    assert "_proj.biases has biases, which ct_int4 would lose" in refusal("repack in out --to ct_int4")
+    assert "_proj.biases would be lost in ct_int4" in refusal("repack in out --to ct_int4")
     assert "nothing can be repacked to nf4" in refusal("repack in out --to nf4")
 
 
@@ -433,3 +433,9 @@ def test_info_lists_tensors(run):
         assert f"{len(MODEL)} tensors, {sum(each.nbytes for each in MODEL.values()):,} bytes" in report
     assert "Scheme: none" in run("info in")
     assert "no such file or folder" in run.refuses("info elsewhere")
+
+
+def test_fused_layers_that_are_too_small_for_nvfp4_ct(refusal):
+    small = np.full((16, 64), 1e-3, "float16")
+    write_folder({f"model.layers.0.mlp.{name}.weight": small for name in ("gate_proj", "up_proj")}, shards=1)
+    assert "_proj.weight is too small for nvfp4_ct" in refusal("quantize in out --to nvfp4_ct")

@@ -164,7 +164,7 @@ SHUFFLED = np.arange(96, dtype=np.int32) % 3
             {},
             "^scales .* 1 x 48 weights, but q4_0 has one for each 1 x 32",
         ),
-        ("awq", "matmulnbits", Quantised.random(group=48), {}, "^qweight .* power of two"),
+        ("awq", "matmulnbits", Quantised.random(group=24), {}, "^scales .* 1 x 24 weights, .* 1 x 16"),
         ("gptq", "awq", Quantised.random(group=64), {}, "^qweight has K = 96, which awq cannot divide"),
         ("matmulnbits", "gptq", Quantised.random(n=5), {}, "^qweight has N = 5"),
         (
@@ -194,3 +194,18 @@ def test_a_group_that_does_not_divide_k_names_one_that_does(k, fitting):
     with pytest.raises(rs.ArgumentError, match=f"give group={fitting},"):
         rs.weights.quantize(w, "awq", group=128)
     np.testing.assert_allclose(dequantize(quantize(w, "awq", group=fitting), "awq"), w, atol=0.07)
+
+
+def test_nvfp4_ct_refuses_float16_weights_whose_global_scale_overflows(backend):
+    def layer(steps):
+        w = np.random.default_rng(0).uniform(-1, 1, (16, 64))
+        return (w / abs(w).max() * steps * 2.0**-15).astype("float16")
+
+    for steps in (1344, 10):
+        with pytest.raises(rs.ArgumentError, match=r"^w is too small for nvfp4_ct.* cast it to float32"):
+            rs.weights.quantize(backend.put(layer(steps)), "nvfp4_ct")
+    for w in (layer(1345), layer(0), layer(10).astype("float32")):
+        restored = backend.get(
+            rs.weights.dequantize(rs.weights.quantize(backend.put(w), "nvfp4_ct"), "nvfp4_ct")
+        )
+        assert np.linalg.norm(restored - w) <= 0.12 * np.linalg.norm(w.astype("float32"))

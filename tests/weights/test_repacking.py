@@ -113,7 +113,7 @@ def test_the_exponents_of_mxfp4_may_span_17_apart_from_blocks_of_zeros():
 @pytest.mark.parametrize(
     ("src", "options", "dst", "message"),
     [
-        ("mlx4", {}, "gptq", "^biases has biases, which gptq would lose"),
+        ("mlx4", {}, "gptq", "^biases would be lost in gptq"),
         ("mlx4", {"dtype": "float32"}, "q4_1", "^scales gives values in group .* float16"),
         ("ct_int4", ASYMMETRIC, "q4_0", "^weight_zero_point has a zero point of .* always 8"),
         ("ct_int4", {"group": 16}, "q4_0", "^weight_scale has a scale for each 1 x 16 weights"),
@@ -159,3 +159,10 @@ def test_float_zero_points_move_only_if_they_are_whole():
     tensors["qzeros"][3, 1] = 2.5
     with pytest.raises(rs.ArgumentError, match=r"group 1 of output 3 .* whole numbers"):
         repack(tensors, "matmulnbits", "awq", k=96)
+
+
+@pytest.mark.parametrize("group", [96, -1])
+def test_matmulnbits_divides_a_group_that_is_no_power_of_two(group):
+    tensors = rs.weights.quantize(weight(16, 384, "float16"), "awq", group=group)
+    values = rs.weights.dequantize(rs.weights.repack(tensors, "awq", "matmulnbits"), "matmulnbits", k=384)
+    oracle.assert_same(values, rs.weights.dequantize(tensors, "awq"))

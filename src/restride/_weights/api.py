@@ -88,6 +88,11 @@ def _fault_of_weights(w: Any, layer: Layer, scheme: Scheme) -> ArgumentError:
         return ArgumentError(
             f"w has a NaN, or a value that is infinite as a float32, in {place}; only finite weights have scales"
         )
+    if scheme.rounding and scheme.rounding.global_steps:
+        return ArgumentError(
+            f"w is too small for {scheme.name}: its global scale would overflow {layer.scale_dtype}"
+            + "; cast it to float32 or bfloat16 first" * (layer.scale_dtype == DTYPES["float16"])
+        )
     dtype = next(each.dtype for each in scheme.scales.fields if each.name == SCALE)
     dtype = layer.scale_dtype if dtype is FLOAT else dtype
     return ArgumentError(f"w is too large for {scheme.name}: the scale of {place} overflows {dtype}")

@@ -85,7 +85,7 @@ def repacked(
     _check_codes(name, src, dst)
     if "bias" in src.holders and "bias" not in dst.holders:
         raise ArgumentError(
-            f"{src.holders['bias'].key} has biases, which {dst.name} would lose: they need not be whole "
+            f"{src.holders['bias'].key} would be lost in {dst.name}, as biases need not be whole "
             f"multiples of the scales; {_REQUANTISE}"
         )
     if has_order and dst.method != "gptq":
@@ -123,6 +123,8 @@ def _regrouped(layer: Layer, src: Scheme, dst: Scheme) -> int:
     """A scale may be repeated for smaller blocks, but no two can be merged."""
     src_rows, dst_rows = src.rows_of_block(layer), dst.rows_of_block(layer)
     sizes = [layer.group] if dst.any_group else [layer.k if each == WHOLE else each for each in dst.groups]
+    if dst.pads_k and layer.group.bit_count() > 1:
+        sizes = [_SMALLEST_PADDED_GROUP << doublings for doublings in range(5)]
     fitting = [size for size in sizes if layer.groups == 1 or layer.group % size == 0]
     if fitting and (src_rows >= layer.n or src_rows % dst_rows == 0):
         return max(fitting, key=lambda size: (layer.k % size == 0, size))

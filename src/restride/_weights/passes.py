@@ -227,20 +227,20 @@ class Passes:
         )  # fmt: skip
         self.add(work, {SRC: None, DST: None, **bound.parts})
 
-    def overall_peak(self, x: Part, *, is_checked: bool) -> Part:
+    def overall_peak(self, x: Part, *, is_checked: bool, least: float = 0) -> Part:
         """The largest magnitude of each expert of [E, N, K]. It takes two passes, so that all threads can help."""
         experts, n, k = x.spec.shape
         if n * k > _BLOCK_WEIGHTS:
             is_flat = n * k < 1 << 30
             x = self._peaks(x.shaped((experts, 1, n * k)) if is_flat else x, _BLOCK_WEIGHTS, is_checked=False)
         count = math.prod(x.spec.shape[1:])
-        return self._peaks(x.shaped((experts, 1, count)), count, is_checked=is_checked)
+        return self._peaks(x.shaped((experts, 1, count)), count, is_checked=is_checked, least=least)
 
-    def _peaks(self, x: Part, group: int, *, is_checked: bool) -> Part:
+    def _peaks(self, x: Part, group: int, *, is_checked: bool, least: float = 0) -> Part:
         (experts, n, k), bound = x.spec.shape, Memories()
         found = bound.parts[DST] = self.temporary((experts, n, ceil_div(k, group)), FLOAT32)
         src = bound.slot(Slot("w", x.spec.dtype), x, experts * n, SRC)
-        self.sweep(Peaks(src, is_checked), bound, Extents(experts, n, k, group, 1))
+        self.sweep(Peaks(src, is_checked, least), bound, Extents(experts, n, k, group, 1))
         return found
 
 

@@ -116,8 +116,9 @@ class QuantizeTask(Task):
         if has_overall_field(scheme) and PEAK in self.arrays:
             overall = bound.peak_slot(passes.given(PEAK, 1))
         elif has_overall_field(scheme) or has_one_scale:
-            # Such scales cannot overflow, so the call can return once the peak is known to be finite.
-            overall, is_checked = bound.peak_slot(passes.overall_peak(w, is_checked=True)), False
+            # The peak alone tells whether such scales overflow, so the call can return once it is known.
+            peak = passes.overall_peak(w, is_checked=True, least=rounding.least_peak(w.spec.dtype))
+            overall, is_checked = bound.peak_slot(peak), False
         dst = bound.reading(passes, layer, scheme, rows)
         src = bound.slot(Slot("w", w.spec.dtype), w, layer.experts * layer.n)
         return Encode(src, dst, rounding, overall, has_one_scale, is_checked)

@@ -18,6 +18,8 @@ E2M1_VALUES = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0
 COMPRESSED = "compressed-tensors"
 POWERS_OF_TWO = "its scales are powers of two"
 NVFP4_SCALES = "its scales are float8_e4m3fn, whose powers of two span only 17 exponents"
+_NVFP4_STEPS = 6.0 * 448
+"""The largest code times the largest scale of a group."""
 
 
 def or_epsilon(scale: Expr, maths: Maths) -> Expr:
@@ -67,7 +69,7 @@ def _mxfp4_ct_code(maths: Maths, w: Expr, factor: Expr) -> Expr:
 
 
 def _fit_modelopt(g: Group) -> Fitted:
-    overall = g.maths.divide(g.overall, 6 * 448)
+    overall = g.maths.divide(g.overall, _NVFP4_STEPS)
     scale = g.maths.divide(g.peak, overall * 6.0)
     scale = g.maths.rounded(select(scale > 0.0, minimum(maximum(scale, 2.0**-9), 448), 1.0), E4M3)
     step = scale * overall
@@ -76,7 +78,9 @@ def _fit_modelopt(g: Group) -> Fitted:
 
 def _fit_nvfp4_ct(g: Group) -> Fitted:
     maths, smallest_normal = g.maths, 2.0 ** (1 - g.maths.dtype.exponent_bias)
-    inverse = maths.rounded(maths.rounded(maths.divide(1, maximum(g.overall, smallest_normal))) * 2688.0)
+    inverse = maths.rounded(
+        maths.rounded(maths.divide(1, maximum(g.overall, smallest_normal))) * _NVFP4_STEPS
+    )
     inverse = select(maths.is_finite(inverse), inverse, 1.0)
     scale = maths.rounded(inverse * maths.rounded(maths.divide(g.peak, 6)), E4M3)
     scale = select(scale.equals(0.0), 0.125, scale)
@@ -179,7 +183,8 @@ SCHEMES = (
             _NVFP4_SCALES,
             plain("weight_global_scale", "inverse", FLOAT32, EXPERT, shape=lambda layer: (1,)),
         ],
-        terms=_nvfp4_ct_terms, rounding=Rounding(_fit_nvfp4_ct, _nvfp4_code), hold=_hold_nvfp4_ct,
-        **_NVFP4, **_ct_floats("nvfp4-pack-quantized", 4, "tensor_group", scale_dtype="torch.float8_e4m3fn"),
+        terms=_nvfp4_ct_terms, rounding=Rounding(_fit_nvfp4_ct, _nvfp4_code, global_steps=_NVFP4_STEPS),
+        hold=_hold_nvfp4_ct, **_NVFP4,
+        **_ct_floats("nvfp4-pack-quantized", 4, "tensor_group", scale_dtype="torch.float8_e4m3fn"),
     ),
 )  # fmt: skip

@@ -25,7 +25,7 @@ from restride._codegen.ir import (
 )
 from restride._codegen.lower.records.blocks import SPAN, WeightBlock, block_schedule
 from restride._codegen.lower.records.maths import Group, Maths, Rounding
-from restride._codegen.lower.records.measuring import Measure, refuse_unless
+from restride._codegen.lower.records.measuring import Measure, refuse_below, refuse_unless
 from restride._codegen.lower.records.reader import StoredFields
 from restride._codegen.lower.records.slots import EXPERT, Row, Slot
 from restride._codegen.lower.records.sweep import (
@@ -102,6 +102,7 @@ class Encode(NamedTuple):
             floats = [maths.number(stored[slot.name], slot.dtype) for slot in shared if slot.dtype.bits > 8]
             numbers = (group.peak, group.overall, *floats)
             refuse_unless(code, functools.reduce(operator.and_, map(maths.is_finite, numbers)))
+            refuse_below(code, group.overall, self.rounding.least_peak(self.src.dtype))
         return stored, [code.let(term) for term in terms]
 
     def codes_of(self, row: Row, weights: Expr, terms: Sequence[Expr]) -> Expr:

@@ -221,3 +221,9 @@ class Rounding(NamedTuple):
     code: Callable[..., Expr]
     """From `Maths`, a weight and the fitted terms to an int32."""
     statistic: Statistic = Statistic.PEAK
+    global_steps: float = 0
+    """If the global scale is this over the tensor's peak, in the model's type."""
+
+    def least_peak(self, dtype: DType) -> float:
+        """Below it that scale overflows, and small weights would be lost."""
+        return self.global_steps / dtype.largest_float

@@ -85,12 +85,20 @@ def refuse_unless(code: Builder, is_sound: Expr) -> None:
         code.store(code.memory(ALARM, "output"), 0, const(1, U8))
 
 
+def refuse_below(code: Builder, peak: Expr, least: float) -> None:
+    """All zeros need no scale."""
+    if least:
+        refuse_unless(code, peak.equals(0.0) | (peak >= least))
+
+
 class Peaks(NamedTuple):
     """The largest magnitude of each group, as a float32. A second pass over those finds a whole tensor's."""
 
     src: Slot
     is_checked: bool
     """One that is not finite sets the alarm."""
+    least: float = 0
+    """So does one below this."""
 
     def schedule(self, extents: Extents, target: Target, *, starts_on_line: bool) -> Schedule:
         # The pass that follows starts with the same weights.
@@ -107,3 +115,4 @@ class Peaks(NamedTuple):
             code.store(code.memory(DST, "output"), block.number.to(I64) * 4, peak.view(U32))
             if self.is_checked:
                 refuse_unless(code, maths.is_finite(peak))
+            refuse_below(code, peak, self.least)
