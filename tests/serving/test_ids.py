@@ -315,3 +315,27 @@ def test_presets_put_each_element_where_the_engine_looks_for_it(preset, dtype):
 def test_ids_that_are_no_sequence_are_named(ids):
     with pytest.raises(rs.ArgumentTypeError, match=r"index\['T'\] must be a list or an array"):
         rs.convert(TOKENS, "THD", "HTD", index={"T": ids})
+
+
+def test_a_plan_sees_the_scales_that_were_written_since(backend):
+    cache, scales = backend.put(np.zeros((4, 4), "int8")), backend.put(np.ones(4, "float32"))
+    paged, first = rs.Format("TD", quant=rs.Quant(scales, block={"T": 1})), {"T": [0]}
+    read, token = rs.plan(cache, paged, "TD", index=first), backend.put(np.full((1, 4), 127 / 64, "float32"))
+    rs.quantize(token, "TD", "TD", block={"T": 1}, out=cache, scales=scales, out_index=first)
+    assert backend.get(read(cache)).tolist() == [[127 / 64] * 4]
+
+
+def test_an_out_over_the_scales_that_are_read_is_refused(backend):
+    codes, scales = backend.put(np.full(4, 2, "int8")), backend.put(np.float32([1, 2, 3, 4]))
+    scaled = rs.Format("T", quant=rs.Quant(scales, block={"T": 1}))
+    with pytest.raises(rs.ArgumentError, match="out overlaps scale"):
+        rs.convert(codes, scaled, "T", index={"T": [3, 2, 1, 0]}, out=scales)
+    assert backend.get(scales).tolist() == [1, 2, 3, 4]
+
+
+def test_nor_may_out_overlap_scales_on_a_device_without_ids(gpu):
+    codes, scales = gpu.put(np.full(4, 2, "int8")), gpu.put(np.float32([1, 2, 3, 4]))
+    scaled = rs.Format("T", quant=rs.Quant(scales, block={"T": 1}))
+    for call in (lambda x, out: rs.convert(x, scaled, "T", out=out), rs.plan(codes, scaled, "T")):
+        with pytest.raises(rs.ArgumentError, match="out overlaps scale"):
+            call(codes, out=scales)

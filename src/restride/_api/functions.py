@@ -14,7 +14,8 @@ from restride._api.indexed import convert_indexed
 from restride._api.plans import Plan
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError
-from restride._format.formats import Format
+from restride._describe.nest import DST, SRC
+from restride._format.formats import Format, as_format
 from restride._interop import jax_integration
 from restride._interop.arguments import operands_of, snapshot
 from restride._interop.graph_breaks import ends_graph, outside_graph
@@ -109,7 +110,11 @@ def plan(
     x = x.detach() if is_tracked(x) else x
     options = Options(dtype, sizes, mean, std, rounding, saturate, tune, checks_units=True)
     compiled = Compiled.for_arrays(x, src, dst, options, out, device, stream, Indexes(index, out_index))
-    return Plan(compiled, *snapshot(src, dst, options))
+    src_copy, dst_copy, options = snapshot(src, dst, options)
+    # Scales that ids reach belong to a cache, which is written between the plan's calls.
+    src = as_format(src) if compiled.operands.is_indexed(SRC) else src_copy
+    dst = as_format(dst) if compiled.operands.is_indexed(DST) else dst_copy
+    return Plan(compiled, src, dst, options)
 
 
 def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None, stream: Any = None) -> Any:

@@ -94,6 +94,8 @@ class Compiled:
             out is not None and line_offset(views[DST]),
         )
         program = self._by_signature.get(key) or self._by_signature.setdefault(key, self._program_for(views))
+        if out is not None:
+            self.operands.check_apart_from(views[DST], program.footprints[1])
         views |= self._operand_views
         results = run(program, views, (self._values,), stream, self._stored)
         if (

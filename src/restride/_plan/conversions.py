@@ -253,6 +253,8 @@ def convert(
     program = find_program(task, list(views.values()), sizes, like or library, device, stream)
     conversion = program.setting.job.about
     values = operands.values_for(conversion)
+    if out is not None:
+        operands.check_apart_from(views[DST], program.footprints[1])
     if conversion.work.rule.is_wide:
         views |= operands.views_for(conversion)
     results = run(program, views, (values,), stream)

@@ -89,6 +89,8 @@ def _convert(
     conversion = program.setting.job.about
     ids.check(program.id_extents)
     operands.check_reached(ids.slots_on_host, conversion.dst.element)
+    if out is not None:
+        operands.check_apart_from(views[DST], program.footprints[1])
     values = (operands.values_for(conversion),)
     views |= operands.views_for(conversion)
     views |= {name_on_host(name): view for name, view in ids.views.items() if name in program.setting.on_host}

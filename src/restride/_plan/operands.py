@@ -44,6 +44,7 @@ from restride._plan.operand_checks import (
     check_zero_points,
     refuse_any,
 )
+from restride._plan.overlap import Footprint, check_apart
 from restride._runtime.arrays import ArrayType, Device, Library, View, library_of, numpy_arrays
 from restride._runtime.host import address_of_bytes, array_at
 
@@ -144,6 +145,16 @@ class Operands:
     @property
     def on_device(self) -> bool:
         return any(view.library not in (_HOST_VALUES, numpy_arrays.LIBRARY) for view in self.views.values())
+
+    def is_indexed(self, side: str) -> bool:
+        return any(SIDES[name] == side for name in self._indexed)
+
+    def check_apart_from(self, out: View, written: Footprint) -> None:
+        """Those that a kernel reads where they lie."""
+        for name, view in self.views.items():
+            if view.library is not _HOST_VALUES:
+                read = Footprint.of_array(view.library.spec(view))
+                check_apart(view, read, out, written, (spoken_name(name), "out"))
 
     def check_reached(self, slots: Mapping[str, Any], dtype: DType) -> None:
         """Of the destination's indexed scales and zero points on the host, those that these slots reach."""
