@@ -191,7 +191,7 @@ def random_bits(shape, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("scheme", ["nvfp4_ct", "nvfp4_modelopt", "mlx8", "fp8_tensor"])
 def test_a_gpu_that_multiplies_gives_the_bits_of_a_cpu_that_divides(gpu, scheme, dtype):
-    """Each expert has a global scale of its own. MLX cannot take the range of the largest, nor nvfp4_ct the smallest."""
+    """Each expert has a global scale of its own. MLX cannot take the largest, nor nvfp4_ct the smallest."""
     w = random_bits((2048, 1, 512), dtype)[: -32 if scheme == "mlx8" else None]
     if scheme == "nvfp4_ct":
         w = w[abs(w.astype("f8")).max((1, 2)) > 2700 / float(ml_dtypes.finfo(w.dtype).max)]
