@@ -1,6 +1,7 @@
 """Small random models, and their logits in each loader."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -63,7 +64,10 @@ def logits_of(model):
 def loaded(folder, **options):
     """With no tensor missing or left over."""
     model_type = _transformers().AutoConfig.from_pretrained(folder).model_type
-    model, faults = _auto_class(model_type).from_pretrained(folder, output_loading_info=True, **options)
+    # It would otherwise want kernels from the hub, and beside a GPU would quantise FP8's activations too.
+    options |= {"output_loading_info": True, "use_kernels": False}
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        model, faults = _auto_class(model_type).from_pretrained(folder, **options)
     assert not any(faults.values()), faults
     return model
 

@@ -146,7 +146,9 @@ def bitsandbytes(w, *, is_double):
     tensors = {"weight": codes} | {
         f"weight.{key}": values for key, values in state.as_dict(packed=True).items()
     }
-    return tensors, lambda: functional.dequantize_4bit(codes, state)
+    # On some CPUs its own cast to float16 differs from the one on CUDA, so PyTorch casts.
+    state.dtype = need("torch").float32
+    return tensors, lambda: functional.dequantize_4bit(codes, state).to(w.dtype)
 
 
 def bitsandbytes_reader(tensors, device):
