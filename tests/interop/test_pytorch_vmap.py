@@ -55,7 +55,6 @@ def test_each_item_may_have_its_own_mean(torch, device):
     assert torch.equal(torch.vmap(centred, (None, 0))(x[0], means), x[0].T - means[:, None])
 
 
-@pytest.mark.slow
 def test_a_mean_may_be_a_list_of_tensors_and_loses_no_gradient(torch):
     x, mean = torch.rand(2, 3, 4, 4), torch.rand(3, requires_grad=True)
     centred = torch.vmap(lambda item: rs.convert(item, "CHW", "CHW", mean=[*item[:, 0, 0]]))(x)
@@ -77,6 +76,7 @@ def test_calls_that_are_no_operators_name_the_transform(torch):
         torch.compile(codes, fullgraph=True, backend="eager")(torch.rand(3, 4))
 
 
+@pytest.mark.slow
 def test_inside_a_graph(torch):
     torch.compiler.reset()
     function = torch.vmap(lambda x: rs.rearrange(rs.convert(x, "CW", "WC4c"), "(w p) 1 c -> p w c", p=2))
