@@ -12,7 +12,6 @@ import restride as rs
 from tests.frames.reference import Picture
 from tests.support import internals, oracle
 from tests.support.backends import Cpu, OpenCl, Placed, need
-from tests.support.cases import schedules
 from tests.support.seeds import for_seeds
 from tests.support.tensors import poisoned
 
@@ -334,20 +333,3 @@ def resize_under_the_simulator():
 @current_pillow
 def test_oclgrind_finds_no_stray_access_or_race(oclgrind_log):
     assert oclgrind_log(resize_under_the_simulator) == ""
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"mirror": True}, {"rotate": 180}, {"fit": "letterbox", "border": 9}, {"fit": "cover"}],
-    ids=str,
-)
-@pytest.mark.parametrize("widths", [[30], [30, 30], [30, 17, 30]], ids=["one", "alike", "unlike"])
-def test_rows_that_are_remembered_while_enlarging_are_those_that_would_be_made(widths, options):
-    """The result is wider than the memory, and each picture has other pixels in the same rows."""
-    pictures = [noise(seed, 3, width, 3) for seed, width in enumerate(widths)]
-    size = (140, 40) if options else (4300, 8)
-    with internals.no_programs():
-        result = rs.from_frame(pictures, "NCHW", size=size, **options)
-    with internals.no_programs(), schedules("gather"):
-        for picture, found in zip(pictures, result, strict=True):
-            oracle.assert_same(found, rs.from_frame(picture, "CHW", size=size, **options))

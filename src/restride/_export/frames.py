@@ -16,6 +16,7 @@ import numpy as np
 from restride._base.dtypes import FLOAT32, UINT8
 from restride._base.symbols import Trace, hint
 from restride._codegen.lower import Channel
+from restride._codegen.lower.frames.reader import WINDOW_BYTES
 from restride._describe.nest import DST, SRC
 from restride._describe.placement import own_placement
 from restride._export import wording
@@ -34,8 +35,6 @@ from restride._frames.numbers import coding_of
 from restride._plan import Options
 
 _COPIED_PATCH, _RESIZED_PATCH = 8, 4
-_WORD_BYTES = 4
-"""A vector's lanes each load so much of a row."""
 _TRIAL_SIDES = (1, 2, 5, 18, 47, 130, 321)
 _GEOMETRY = {
     "src_w": f"the frame's width as it is stored, from 1 to {MAX_SIDE}",
@@ -120,7 +119,7 @@ class FrameSubject(Subject):
             for name in _GEOMETRY
         }
         strides = {
-            plane: trace.apply(f"{name}_stride", (), _WORD_BYTES * 4 * side, lowest=0)
+            plane: trace.apply(f"{name}_stride", (), 16 * side, lowest=0)
             for plane, name in self._planes.items()
         }
         return OpenGeometry(trace, self._form, self._taking.fit, size, strides, **symbols)
@@ -180,7 +179,7 @@ class FrameSubject(Subject):
             **geometry.values(lead, loader.width),
             **{f"border{channel}": value for channel, value in enumerate(self._taking.border)},
         }
-        spare_bytes = [values[f"row_bytes{plane}"] - _WORD_BYTES for plane in self._planes]
+        spare_bytes = [values[f"row_bytes{plane}"] - WINDOW_BYTES for plane in self._planes]
         return described._replace(work=work, values=values, vectors_need=spare_bytes)
 
     def trials(self, *, on_gpu: bool) -> list[SelfTestTrial]:

@@ -40,13 +40,13 @@ class Sampling(NamedTuple):
     starts_odd: bool
     """When copying: the first column of the frame that a patch takes is odd."""
     has_short_rows: bool
-    """Some plane's rows have fewer than four bytes."""
+    """Some plane's rows have fewer bytes than a lane may load at once."""
     frames: FrameList
     width: int
     orientation: Orientation = UPRIGHT
     mapping: str = CROP
-    enlarges: bool = False
-    """On a CPU: the result has more rows than the crop."""
+    has_scratch: bool = False
+    """It runs on one of restride's own threads, and not on a GPU or in an export."""
 
     @property
     def patch_bytes(self) -> int:

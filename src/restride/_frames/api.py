@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from restride._base.errors import ArgumentError
 from restride._format.formats import Format, as_format, read_sizes
 from restride._format.pixels import GRAY, LUMA
 from restride._format.sampling import AREA, BICUBIC, BILINEAR, HAMMING, LANCZOS, NEAREST
+from restride._frames.albums import Album, whole_pictures
 from restride._frames.form import read_switch, turning
 from restride._frames.frame import Frame
-from restride._frames.geometry import FITS, LETTERBOX, STRETCH, paired, read_cuts
+from restride._frames.geometry import FITS, LETTERBOX, STRETCH, Size, paired, places_of, read_cuts, read_sides
 from restride._frames.lists import Frames
 from restride._frames.matrices import read_inverses
-from restride._frames.reading import Reading, Warps, read
+from restride._frames.reading import read
+from restride._frames.request import Reading, Warps
 from restride._frames.writing import Writing, write
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import Options, stream_or_queue
@@ -85,19 +87,26 @@ def from_frame(
         stream: The CUDA stream or OpenCL queue for the work.
     """
     stream, names = stream_or_queue(stream, device), _read_channels(channels)
-    frames = Frames(frame_or_list, stream, wants_alpha="A" in names, seen_as=turning(rotate, mirror))
     _check_choice("fit", fit, FITS)
-    filtering, borders = _read_filter(interpolation, antialias), _read_border(border, len(names), frames)
-    sizes = [form.size for form in frames.forms]
-    if transform is None:
+    filtering, sides = _read_filter(interpolation, antialias), read_sides(size)
+    are_whole = crop is None and transform is None and None not in sides
+    frames = (whole_pictures if are_whole else Frames)(
+        frame_or_list, stream, wants_alpha="A" in names, seen_as=turning(rotate, mirror)
+    )
+    borders, sizes = _read_border(border, len(names), frames), [form.size for form in frames.forms]
+    if isinstance(frames, Album):
+        result_size = cast("Size", sides)
+        places = places_of(*frames.measures.size, result_size, fit)
+        reading = Reading(names, result_size, (), *filtering, borders, places=places)
+    elif transform is None:
         reading = Reading(
-            names, *read_cuts(sizes, crop, size, fit, may_cross=border is not None), *filtering, borders
+            names, *read_cuts(sizes, crop, sides, fit, may_cross=border is not None), *filtering, borders
         )
     else:
         _check_can_warp(crop, fit, *filtering)
         inverses, has_perspective = read_inverses(transform)
         chosen = [index for _, index in paired("transform", sizes, range(len(inverses)))]
-        result_size, _ = read_cuts(sizes, None, size, STRETCH, may_cross=False)
+        result_size, _ = read_cuts(sizes, None, sides, STRETCH, may_cross=False)
         reading = Reading(
             names, result_size, (), *filtering, borders, Warps(inverses[chosen], has_perspective)
         )

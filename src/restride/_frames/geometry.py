@@ -22,6 +22,8 @@ _SLACK = 1 / 256
 _NUMPY_READS = int, float, list, tuple, np.ndarray, np.generic, str, type(None)
 
 Size = tuple[int, int]
+Sides = tuple[int | None, int | None]
+"""A size as it was asked for."""
 _Frame = TypeVar("_Frame")
 _Item = TypeVar("_Item")
 
@@ -50,10 +52,10 @@ class Cut(NamedTuple):
 
 
 def read_cuts(
-    frames: Sequence[Size], crop: Any, size: Any, fit: str, *, may_cross: bool
+    frames: Sequence[Size], crop: Any, sides: Sides, fit: str, *, may_cross: bool
 ) -> tuple[Size, list[Cut]]:
     """The result's size, and a cut for each of its pictures. `frames` has the size of each frame."""
-    boxes, sides = _read_boxes(crop), _read_sides(size)
+    boxes = _read_boxes(crop)
     if len(boxes) == 1 and frames and frames.count(frames[0]) == len(frames):
         result, cut = _sized_cut(frames[0], boxes[0], sides, fit, may_cross)
         return result, [cut] * len(frames)
@@ -83,7 +85,7 @@ def paired(name: str, frames: Sequence[_Frame], items: Sequence[_Item]) -> list[
 def _sized_cut(
     frame: Size,
     box: tuple[float, ...] | None,
-    sides: tuple[int | None, int | None],
+    sides: Sides,
     fit: str,
     may_cross: bool,
 ) -> tuple[Size, Cut]:
@@ -93,17 +95,32 @@ def _sized_cut(
         across = max(round(width if down is None else width * down / height), 1)
         down = down or max(round(height), 1)
     size = across, down or max(round(height * across / width), 1)
-    picture = placed((width, height), size, fit)
-    if picture.width > MAX_SIDE or picture.height > MAX_SIDE:
-        raise ArgumentError(
-            f"a picture of {width:g} x {height:g} would be resized to {picture.width} x {picture.height}, "
-            f"but a side may have at most {MAX_SIDE} pixels"
-        )
+    picture = _placed_within_limits((width, height), size, fit)
     if not (x % 1 or y % 1 or width % 1 or height % 1):
         return size, Cut(Box(int(x), int(y), int(width), int(height)), picture)
     left, top = math.floor(x), math.floor(y)
     crop = Box(left, top, max(math.ceil(x + width) - left, 1), max(math.ceil(y + height) - top, 1))
     return size, Cut(crop, picture, (x - left, y - top, width, height))
+
+
+def places_of(widths: Any, heights: Any, size: Size, fit: str) -> list[Box]:
+    """Of whole pictures, whose sides are in NumPy's arrays."""
+    if fit == STRETCH:
+        return [Box(0, 0, *size)] * len(widths)
+    return [
+        _placed_within_limits(shape, size, fit)
+        for shape in zip(widths.tolist(), heights.tolist(), strict=True)
+    ]
+
+
+def _placed_within_limits(shape: tuple[float, float], size: Size, fit: str) -> Box:
+    picture = placed(shape, size, fit)
+    if picture.width > MAX_SIDE or picture.height > MAX_SIDE:
+        raise ArgumentError(
+            f"a picture of {shape[0]:g} x {shape[1]:g} would be resized to {picture.width} x {picture.height}, "
+            f"but a side may have at most {MAX_SIDE} pixels"
+        )
+    return picture
 
 
 def _checked(box: tuple[float, ...], frame: Size, *, may_cross: bool) -> tuple[float, float, float, float]:
@@ -146,7 +163,7 @@ def placed(shape: tuple[float, float], size: Size, fit: str) -> Box:
     return Box(int((size[0] - width) / 2), int((size[1] - height) / 2), width, height)
 
 
-def _read_sides(given: Any) -> tuple[int | None, int | None]:
+def read_sides(given: Any) -> Sides:
     if given is None:
         return None, None
     if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != 2:

@@ -11,7 +11,7 @@ import numpy as np
 from restride._api import convert
 from restride._base.errors import ArgumentError
 from restride._frames.form import turning
-from restride._frames.geometry import LETTERBOX, numbers_on_host, read_cuts
+from restride._frames.geometry import LETTERBOX, numbers_on_host, read_cuts, read_sides
 from restride._frames.lists import Frames
 from restride._interop.graph_breaks import ends_graph
 
@@ -72,7 +72,7 @@ class Letterbox(_Corner):
 def letterbox(frame: Any, size: Sequence[int], *, crop: Any = None, rotate: int = 0) -> Letterbox:
     """Where `from_frame(frame, ..., size=size, fit="letterbox")` puts the picture, given this crop and turn."""
     forms = Frames(frame, None, seen_as=turning(rotate, False)).forms
-    result, cuts = read_cuts([form.size for form in forms], crop, size, LETTERBOX, may_cross=True)
+    result, cuts = read_cuts([form.size for form in forms], crop, read_sides(size), LETTERBOX, may_cross=True)
     if len(set(cuts)) != 1:
         raise ArgumentError(
             "each picture has a letterbox of its own; ask for one frame and one box at a time"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from restride._base.arithmetic import ceil_div
 from restride._base.errors import ArgumentError
 from restride._codegen.lower.frames.planes import PATCHES_PER_ROW, ROWS_PER_FRAME
+from restride._codegen.lower.frames.reader import WINDOW_BYTES
 from restride._codegen.lower.frames.sampler import ACROSS, DOWN
 from restride._format.pixels import LUMA, UPRIGHT, Pixels
 from restride._format.sampling import COPY, NEAREST
@@ -53,7 +54,9 @@ def coding_of(form: Form, channels: str, *, draws: bool) -> Colouring:
             f"rows{index}": plane.rows,
             f"row_bytes{index}": plane.row_bytes,
         }
-    return Colouring(pixels, any(form.planes[plane].row_bytes < 4 for plane in pixels.planes), numbers)
+    return Colouring(
+        pixels, any(form.planes[plane].row_bytes < WINDOW_BYTES for plane in pixels.planes), numbers
+    )
 
 
 def filter_for(crop: Box, picture: Box, interpolation: str) -> str:

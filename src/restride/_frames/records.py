@@ -12,6 +12,7 @@ from restride._base.errors import ArgumentError
 from restride._codegen.lower.frames import records
 from restride._codegen.lower.frames.records import FIRST, RECORDS, SECOND, WEIGHTS
 from restride._codegen.lower.frames.weights import AXIS, WeightsKernel, table_bytes
+from restride._format.pixels import Orientation
 from restride._format.sampling import NEAREST
 from restride._frames.form import FORMS_KEPT, Form
 from restride._frames.geometry import Box, Cut, Size
@@ -29,7 +30,7 @@ _BYTES_IN_A_WEIGHTS_TIME = 16
 
 
 @lru_cache(maxsize=FORMS_KEPT)
-def _frame_part(form: Form, channels: str) -> bytes:
+def frame_part(form: Form, channels: str) -> bytes:
     return records.FRAME.pack(_UNUSED | coding_of(form, channels, draws=False).numbers)
 
 
@@ -37,20 +38,20 @@ def warp_records(forms: Sequence[Form], inverses: Any, channels: str) -> Tables:
     rows = np.zeros((len(inverses), records.MATRIX.layout.size // 4), np.float32)
     rows[:, :9] = inverses
     pairs = zip(forms, rows, strict=True)
-    return {RECORDS: b"".join([_frame_part(form, channels) + row.tobytes() for form, row in pairs])}
+    return {RECORDS: b"".join([frame_part(form, channels) + row.tobytes() for form, row in pairs])}
 
 
 def cut_records(pictures: tuple[tuple[Form, Cut], ...], channels: str) -> Tables:
-    return {RECORDS: b"".join([_frame_part(form, channels) + _cut_part(cut) for form, cut in pictures])}
+    return {RECORDS: b"".join([frame_part(form, channels) + cut_part(cut) for form, cut in pictures])}
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=FORMS_KEPT)
 def _place_part(picture: Box) -> bytes:
     return records.PLACE.pack(picturing(picture))
 
 
 @lru_cache(maxsize=FORMS_KEPT)
-def _cut_part(cut: Cut) -> bytes:
+def cut_part(cut: Cut) -> bytes:
     crop, picture, fractions, _ = cut
     x, y, width, height = fractions or (0, 0, crop.width, crop.height)
     numbers = cropping(crop) | {
@@ -75,7 +76,7 @@ class _Axis(NamedTuple):
     end: float
 
 
-class _Weights:
+class Weights:
     """The tables of one launch. Axes that are alike share one."""
 
     def __init__(self, kernel: WeightsKernel) -> None:
@@ -108,30 +109,40 @@ class _Weights:
 def resize_records(
     pictures: tuple[tuple[Form, Cut], ...], channels: str, size: Size, kernel: WeightsKernel
 ) -> Tables:
-    weights = _Weights(kernel)
+    weights = Weights(kernel)
     packed = {
-        each: _frame_part(each[0], channels) + _passes_part(*each, size, weights)
+        each: frame_part(each[0], channels) + _passes_part(*each, size, weights)
         for each in dict.fromkeys(pictures)
     }
     return {RECORDS: b"".join(map(packed.__getitem__, pictures)), WEIGHTS: weights.computed()}
 
 
-def _passes_part(form: Form, cut: Cut, size: Size, weights: _Weights) -> bytes:
-    crop, picture, fractions, _ = cut
-    # Pillow starts with the vertical pass where that sheds over twice as many pixels.
-    is_vertical_first = crop.height - picture.height > max(2 * (crop.width - picture.width), 0)
-    is_resized = fractions is not None or crop[2:] != picture[2:]
-    numbers = {
-        "is_vertical_first": is_vertical_first,
-        "is_first_along_rows": is_vertical_first == form.orientation.transposes,
-        "premultiplies": is_resized and weights.kernel.interpolation != NEAREST,
-    }
-    for axis, name in enumerate((SECOND, FIRST) if is_vertical_first else (FIRST, SECOND)):
-        numbers |= zip(_PASS_FIELDS[name], _pass(form, cut, axis, size[axis], weights), strict=True)
+def _passes_part(form: Form, cut: Cut, size: Size, weights: Weights) -> bytes:
+    numbers = pass_switches(
+        cut.crop[2:], cut.picture[2:], cut.fractions is not None, form.orientation, weights.kernel
+    )
+    for axis, name in enumerate((SECOND, FIRST) if numbers["is_vertical_first"] else (FIRST, SECOND)):
+        along = pass_along(axis, form.size[axis], form.orientation, cut, size, weights)
+        numbers |= zip(PASS_FIELDS[name], along, strict=True)
     return records.PASSES.pack(numbers)
 
 
-_PASS_FIELDS = {
+def pass_switches(
+    crop: Any, picture: Any, has_fractions: bool, orientation: Orientation, kernel: WeightsKernel
+) -> dict[str, Any]:
+    """From two sizes, whose sides are integers or NumPy's arrays of them."""
+    shed_across, shed_down = crop[0] - picture[0], crop[1] - picture[1]
+    # Pillow starts with the vertical pass where that sheds over twice as many pixels.
+    is_vertical_first = (shed_down > 0) & (shed_down > 2 * shed_across)
+    is_resized = has_fractions | (shed_across != 0) | (shed_down != 0)
+    return {
+        "is_vertical_first": is_vertical_first,
+        "is_first_along_rows": is_vertical_first == orientation.transposes,
+        "premultiplies": is_resized & (kernel.interpolation != NEAREST),
+    }
+
+
+PASS_FIELDS = {
     name: [
         f"{name}_{field}"
         for field in ("table", "taps", "count", "zero", "direction", "origin", "low", "high", "size")
@@ -140,11 +151,13 @@ _PASS_FIELDS = {
 }
 
 
-def _pass(form: Form, cut: Cut, axis: int, extent: int, weights: _Weights) -> tuple[Any, ...]:
-    """Along x (0) or y (1) of the upright picture, which has this extent in the result."""
-    (start, window), (offset, size), side = cut.crop[axis::2], cut.picture[axis::2], form.size[axis]
+def pass_along(
+    axis: int, side: int, orientation: Orientation, cut: Cut, result: Size, weights: Weights
+) -> tuple[int, ...]:
+    """Along x (0) or y (1) of the upright frame, which has so long a side."""
+    (start, window), (offset, size), extent = cut.crop[axis::2], cut.picture[axis::2], result[axis]
     begin, length = cut.fractions[axis::2] if cut.fractions else (0, window)
-    is_reversed = form.orientation.reverses_y if axis else form.orientation.reverses_x
+    is_reversed = orientation.reverses_y if axis else orientation.reverses_x
     start = side - start - window if is_reversed else start
     corner, room = cut.shown[axis::2] if cut.shown else (0, extent)
     first, stop = max(-offset, corner - offset, 0), min(size, extent - offset, corner + room - offset)

@@ -54,7 +54,6 @@ class Series(NamedTuple):
     starts_odd: bool = False
     has_short_rows: bool = False
     has_aligned_rows: bool = False
-    enlarges: bool = False
 
 
 def patch_width(device: Device, filter_: str | None) -> int:
@@ -199,10 +198,18 @@ def most_frames(device: Device, arrays: int, pixels: int) -> int:
 
 def _sampled(work: Work, series: Series, frames: FrameList, channels: str, device: Device) -> Work:
     """Patches start where the destination's padding does, so that the blocks of the two nest."""
-    pixels, orientation, _, _, filter_, starts_odd, has_short_rows, _, enlarges = series
+    pixels, orientation, _, _, filter_, starts_odd, has_short_rows, _ = series
     width = patch_width(device, filter_)
     key = Sampling(
-        pixels, channels, filter_, starts_odd, has_short_rows, frames, width, orientation, enlarges=enlarges
+        pixels,
+        channels,
+        filter_,
+        starts_odd,
+        has_short_rows,
+        frames,
+        width,
+        orientation,
+        has_scratch=not device,
     )
     lead = work.target.axes["W"].lead if "W" in work.target.axes else 0
     patches = Format(f"NHWC{key.width}w", FLOAT32, pad={"W": (lead, 0)}, strides={"W": key.patch_bytes})

@@ -21,7 +21,8 @@ from restride._frames.frame import tag_written
 from restride._frames.geometry import Box, Cut, Size, placed
 from restride._frames.lists import Frames
 from restride._frames.numbers import coding_of, drawing
-from restride._frames.reading import Reading, read, stream_on
+from restride._frames.reading import read, stream_on
+from restride._frames.request import Reading
 from restride._frames.tasks import FIRST_FRAME, PICTURES, Series, frames_task, patch_width, room_for
 from restride._plan import Options, find_program, read_call, run, view_of_out
 from restride._runtime.arrays import Device, View, library_of

@@ -26,7 +26,17 @@ from restride._cli.text import quoted_path
 from restride._describe.placement import ArraySpec
 from restride._format.pixel_formats import PIXEL_FORMATS, pixel_format_name
 from restride._format.pixels import Pixels
-from restride._frames import CHANNEL_NAMES, PICTURES, Form, Frame, from_frame, lay_out, read_cuts, to_frame
+from restride._frames import (
+    CHANNEL_NAMES,
+    PICTURES,
+    Form,
+    Frame,
+    from_frame,
+    lay_out,
+    read_cuts,
+    read_sides,
+    to_frame,
+)
 
 _CHANNEL_COUNTS = {name: len(letters) for name, letters in CHANNEL_NAMES.items()}
 _USUAL_CHANNELS = {1: "gray", 3: "rgb", 4: "rgba"}
@@ -131,7 +141,9 @@ def _read(file: IO[bytes], *, raw: RawFrames, request: FileRequest) -> Contents:
     with concerning(quoted_path(file.name)):
         indices = _chosen(_count(length_of(file), raw, measures), raw.index, request)
     crop, size, fit, border = map(raw.geometry.get, ("crop", "size", "fit", "border"))
-    (width, height), _ = read_cuts([frame.size], crop, size, fit or "stretch", may_cross=border is not None)
+    (width, height), _ = read_cuts(
+        [frame.size], crop, read_sides(size), fit or "stretch", may_cross=border is not None
+    )
     sizes = {"N": len(indices), "C": _CHANNEL_COUNTS[str(raw.channels)], "H": height, "W": width}
     header = Header.of(name_after(file), FormatRecord(PICTURES, sizes))
     arguments = {"channels": raw.channels, **raw.geometry}

@@ -133,6 +133,8 @@ class Expr:
         """Only a CPU takes an index that is not known until the kernel runs."""
         if isinstance(index, Expr):
             return Expr(Op.LANE, self.type.times(1), (self, index))
+        if self.op == Op.VECTOR:
+            return self.args[index]
         return self if self.type.lanes == 1 else Expr(Op.LANE, self.type.times(1), (self,), index)
 
     def spread(self, lanes: int) -> Expr:

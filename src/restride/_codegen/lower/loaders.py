@@ -23,5 +23,5 @@ def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0
         return GroupLoader(code, key, native, vector_bytes)
     assert isinstance(key, Sampling), "a resampler has schedules of its own"
     with setting_up:
-        from restride._codegen.lower.frames.sampler import Sampler
-    return Sampler(code, key, max(vector_bytes // 4, 1))
+        from restride._codegen.lower.frames.strip_sampler import sampler_for
+    return sampler_for(code, key, max(vector_bytes // 4, 1))

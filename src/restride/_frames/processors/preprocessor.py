@@ -19,7 +19,8 @@ from restride._frames.lists import Frames
 from restride._frames.processors.config import DETR, Patches, read_settings
 from restride._frames.processors.patches import as_patches
 from restride._frames.processors.sizes import cut_for
-from restride._frames.reading import Reading, read, stream_on, upload_if_needed
+from restride._frames.reading import read, stream_on, upload_if_needed
+from restride._frames.request import Reading
 from restride._interop.graph_breaks import ends_graph
 from restride._plan import Options, convert, permutation, stream_or_queue
 from restride._runtime.arrays import library_of

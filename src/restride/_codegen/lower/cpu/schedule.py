@@ -21,12 +21,7 @@ from restride._codegen.lower.cpu.lines import shapes_in_lines
 from restride._codegen.lower.cpu.merge import Merging
 from restride._codegen.lower.cpu.open_schedule import scattering_schedule, structure_schedule
 from restride._codegen.lower.cpu.runs import run_schedule
-from restride._codegen.lower.cpu.scratch import (
-    ROW_MEMORY_BYTES,
-    SCRATCH_BYTES,
-    with_output_in_scratch,
-    with_source_in_scratch,
-)
+from restride._codegen.lower.cpu.scratch import TILE_BYTES, with_output_in_scratch, with_source_in_scratch
 from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.cpu.tables import Tables
 from restride._codegen.lower.cpu.tiles import CpuKnobs, TileChoice, prefetched, ranked_tiles, should_stream
@@ -220,7 +215,7 @@ def _assemble(
     stage = round_up(held + max(each.merging.held_bytes for each in (key, key.ragged or key)), line)
     below, above = (abs(end) + rule.src_unit for end in reach(largest, SRC)) if key.unpacks else (0, 0)
     unpacked = round_up(stage + tables.stage_bytes + below, line)
-    if key.scratch_lead + unpacked + above + line > SCRATCH_BYTES - ROW_MEMORY_BYTES:
+    if key.scratch_lead + unpacked + above + line > TILE_BYTES:
         return None
 
     grid_table = tables.add_integers(key.finder.table(grid, [offsets[shape] for shape in shapes]))

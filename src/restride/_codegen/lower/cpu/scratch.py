@@ -10,10 +10,9 @@ from restride._codegen.lower.cpu.table_rows import OUT, RAW
 from restride._codegen.lower.tiling import Extents, by_stride
 from restride._describe.nest import DST, SRC, Loop, Nest, Tracks
 
-SCRATCH_BYTES = 2 << 20
-"""What each thread has for a tile. Only the part that is used gets real memory."""
-ROW_MEMORY_BYTES = 256 << 10
-"""At its end, for rows of a frame that outlast a tile."""
+TILE_BYTES = 7 << 18
+SCRATCH_BYTES = TILE_BYTES + (512 << 10)
+"""Each thread's: for a tile, and then for a frame's strips, which outlast it. Only what is used gets real memory."""
 
 
 def with_output_in_scratch(nest: Nest, extents: Extents, size: int, per_byte: int, line: int) -> Nest:

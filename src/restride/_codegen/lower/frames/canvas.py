@@ -8,8 +8,21 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride._base.symbols import is_known
-from restride._codegen.ir import I32, I64, U32, Builder, Expr, Memory, Op, address_of, const, minimum
-from restride._codegen.lower.bits import split_bits
+from restride._codegen.ir import (
+    I32,
+    I64,
+    U8,
+    U32,
+    Builder,
+    Expr,
+    Memory,
+    Op,
+    address_of,
+    const,
+    minimum,
+    shuffle,
+)
+from restride._codegen.lower.bits import join_bits, split_bits
 from restride._codegen.lower.body import Body
 from restride._codegen.lower.cpu.transposes import store_structures
 from restride._codegen.lower.frames.reader import Pixel
@@ -112,10 +125,14 @@ class Painter:
             offsets = {name: const(slot[1][name] if slot else 0, I64) for name in key.rule.tracks}
             return body(pixel[slot[0]].spread(lanes).view(U32), offsets, None) if slot else body.fill(offsets)
 
-        words, stride = (
-            [code.let(word(slot).spread(lanes)) for slot in key.slots],
-            code.field("stride_W", I64),
-        )
+        words, stride = [word(slot).spread(lanes) for slot in key.slots], code.field("stride_W", I64)
+        # Bytes are worked out in lanes of 32 bits. Joining them there spares narrowing each channel on its own.
+        joins = key.stores == _INTERLEAVED and key.rule.dst.size == 1
+        if joins:
+            joined = code.let(join_bits([*words, *[const(0, U8)] * (U32.size - len(words))]))
+            words = [(joined >> 8 * slot).to(U8) for slot in range(len(words))]
+        else:
+            words = list(map(code.let, words))
         start = code.let(row + x.to(I64) * stride)
         starts = [start + code.field(f"slot{slot}", I64) for slot in range(len(words))]
 
@@ -137,6 +154,9 @@ class Painter:
             with code.when(x + lanes <= self.width):
                 if key.stores == _PLANAR:
                     whole()
+                elif joins:
+                    used = (byte for byte in range(joined.type.size) if byte % U32.size < len(words))
+                    code.store(self._memory, starts[0], shuffle(joined.view(U8), joined.view(U8), used))
                 else:
                     store_structures(code, Memory.at(address_of(self._memory) + starts[0]), words)
             with code.otherwise():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from restride._codegen.ir import (
     F32,
@@ -10,8 +12,10 @@ from restride._codegen.ir import (
     I64,
     U8,
     U32,
+    U64,
     Expr,
     Memory,
+    Type,
     address_of,
     const,
     maximum,
@@ -27,6 +31,8 @@ from restride._format.pixels import GRAY, LUMA, Component, Pixels
 
 _GRAY_WEIGHTS = {"R": 0.299, "G": 0.587, "B": 0.114}
 _NAN = 0x7FC00000
+WINDOW_BYTES = U64.size
+"""The most that a lane loads from a row at once."""
 ROUNDER = 1.5 * 2**23
 """A float32 this large has no fraction, so adding it rounds."""
 
@@ -36,6 +42,16 @@ Pixel = list[Expr]
 """The value of each channel."""
 Row = Mapping[int, Expr]
 """Where it starts in each plane."""
+
+
+class Keep(Protocol):
+    """Is shown each value that depends on the columns alone, and may give one from memory in its place."""
+
+    def __call__(self, value: Expr, *, by_lane: bool = False) -> Expr: ...
+
+
+def as_it_is(value: Expr, *, by_lane: bool = False) -> Expr:
+    return value
 
 
 class PixelReader:
@@ -141,10 +157,10 @@ class PixelReader:
         memory, size = self._planes.memory(component.plane), self._pixels.sample_bytes
         return self.sample_in(join_bits([memory.load(offset + byte, U8) for byte in range(size)]))
 
-    def samples(self, row: Row, columns: Sequence[Expr]) -> list[Samples]:
+    def samples(self, row: Row, columns: Sequence[Expr], keep: Keep = as_it_is) -> list[Samples]:
         """Of one column, or of two of which the second is the first or the next. Each lane may have its own."""
         if self._lanes > 1 and not self._has_short_rows:
-            return self._gathered(row, columns)
+            return self._gathered(row, columns, keep)
 
         def load(component: Component, column: Expr) -> Expr:
             offsets = byte_of(component, column).to(I64) + row[component.plane]
@@ -153,30 +169,47 @@ class PixelReader:
         components = self._pixels.components
         return [{component.name: load(component, column) for component in components} for column in columns]
 
-    def _gathered(self, row: Row, columns: Sequence[Expr]) -> list[Samples]:
-        """Each lane loads four bytes, which may hold a pixel's samples in one plane, and the next pixel's too."""
+    def _gathered(self, row: Row, columns: Sequence[Expr], keep: Keep) -> list[Samples]:
+        """Where a pixel has at most four bytes in a plane, each lane makes one load there for both columns."""
         found: list[dict[str, Expr]] = [{} for _ in columns]
         for plane, start in row.items():
-            components = self._pixels.in_plane(plane)
-            widest = max(components, key=lambda component: component.step)._replace(offset=0)
-            latest, window = self._planes.number(f"row_bytes{plane}") - 4, None
-            for samples, column in zip(found, columns, strict=True):
-                for component in components:
-                    if window is None or widest.step > 4 or (widest.step > 2 and component is components[0]):
-                        window = minimum(byte_of(component if widest.step > 4 else widest, column), latest)
-                        loaded = self._words(plane, start, window)
-                    shift = ((byte_of(component, column) - window) * 8).view(U32)
-                    samples[component.name] = self.sample_in(loaded >> shift)
+            components = sorted(self._pixels.in_plane(plane), key=lambda each: -each.step)
+            if components[0].step > U32.size:
+                for (samples, column), each in itertools.product(
+                    zip(found, columns, strict=True), components
+                ):
+                    (word,) = self._words(plane, start, [byte_of(each, column)], U32, keep)
+                    samples[each.name] = self.sample_in(word)
+                continue
+            places = {
+                (index, each.step): byte_of(each._replace(offset=0), column)
+                for index, column in enumerate(columns)
+                for each in components
+            }
+            window = U64 if components[0].step * len(columns) > U32.size else U32
+            words = dict(
+                zip(places, self._words(plane, start, list(places.values()), window, keep), strict=True)
+            )
+            for index, samples in enumerate(found):
+                samples |= {
+                    each.name: self.sample_in(words[index, each.step] >> 8 * each.offset)
+                    for each in components
+                }
         return list(found)
 
-    def _words(self, plane: int, start: Expr, window: Expr) -> Expr:
-        """The four bytes that lie `window` into a row, for each lane."""
+    def _words(self, plane: int, start: Expr, places: Sequence[Expr], window: Type, keep: Keep) -> list[Expr]:
+        """Four bytes from each place in a row. A lane loads a window from the first place, or the row's last window."""
         memory, lanes = self._planes.memory(plane), range(self._lanes)
+        first = minimum(places[0], self._planes.number(f"row_bytes{plane}") - window.size)
         if start.type.lanes > 1:
-            offsets = start + window.to(I64)
-            return vector([memory.load(offsets.lane(lane), U32) for lane in lanes])
-        row = Memory.at(address_of(memory) + start)
-        return vector([row.load(window.view(U32).lane(lane).to(I64), U32) for lane in lanes])
+            offsets = start + first.to(I64)
+            loaded = vector([memory.load(offsets.lane(lane), window) for lane in lanes])
+        else:
+            row, offsets = Memory.at(address_of(memory) + start), keep(first.view(U32), by_lane=True)
+            loaded = vector([row.load(offsets.lane(lane).to(I64), window) for lane in lanes])
+        shifted = ((loaded >> keep((place - first << 3).view(U32).to(window))).view(U32) for place in places)
+        # LLVM would narrow in five instructions, where a shuffle is one.
+        return [shuffle(each, each, range(0, each.type.lanes, window.size // U32.size)) for each in shifted]
 
 
 def float_bits(value: Expr) -> Expr:

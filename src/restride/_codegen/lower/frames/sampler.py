@@ -6,12 +6,13 @@ Crops and weights are worked out in the upright picture. Only the last step, `_s
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 from restride._codegen.ir import (
+    BOOL,
     F32,
     I32,
     U32,
@@ -26,20 +27,19 @@ from restride._codegen.ir import (
     vector,
 )
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import Pixel, PixelReader, Row, Samples
-from restride._codegen.lower.frames.row_memory import RowMemory
+from restride._codegen.lower.frames.reader import Keep, Pixel, PixelReader, Row, Samples, as_it_is
 from restride._codegen.lower.indexing import Divisor, is_below
-from restride._format.sampling import BILINEAR, BOX, COPY, CROP, Sampling, channel_slots
+from restride._format.sampling import BILINEAR, BOX, COPY, Sampling, channel_slots
 
 ACROSS, DOWN = Divisor("across", is_value=True), Divisor("down", is_value=True)
 """Twice the width and the height of the picture in the result, the denominators of its coordinates in the crop."""
 
 
-Put = Callable[[Sequence[Pixel]], None]
-"""Takes neighbouring pixels. On a CPU they are the lanes of one."""
+Put = Callable[[Expr, Sequence[Pixel]], None]
+"""Takes a distance from the first column asked for, and the pixels from there. On a CPU they are the lanes of one."""
 
 
-class _Taps(NamedTuple):
+class Taps(NamedTuple):
     """One or two columns or rows of the frame, and the second's weight."""
 
     indices: tuple[Expr, ...]
@@ -48,10 +48,10 @@ class _Taps(NamedTuple):
     """If they may lie outside the frame. The indices are then those of the nearest that do not."""
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """The upright rows that a row of the result is made from."""
 
-    taps: _Taps
+    taps: Taps
     starts: Sequence[Row]
     """Where each starts in each plane. Empty if they are stored as columns."""
 
@@ -63,16 +63,11 @@ class Sampler:
         self._reader = PixelReader(
             self._planes, key.pixels, key.channels, lanes, has_short_rows=key.has_short_rows
         )
-        reuses_rows = (
-            key.enlarges and (key.filter, key.mapping) == (BILINEAR, CROP) and not key.orientation.transposes
-        )
-        self._memory = RowMemory(code, lanes, len(key.channels)) if reuses_rows and lanes > 1 else None
 
     def patch(self, offset: Expr, store: Callable[[Expr, Expr], None]) -> None:
         """Make the patch at an offset of the source. `store` is given each piece with its offset in the patch."""
         code, key = self._code, self._key
         y, x = map(code.let, self._locate(offset))
-        stretch = self._row(y)
 
         def put(first: Expr, pixels: Sequence[Pixel]) -> None:
             for channel, values in enumerate(zip(*pixels, strict=True)):
@@ -82,25 +77,26 @@ class Sampler:
                     )
                     store((first + (channel * key.width + start)) * 4, piece)
 
-        if self._lanes == 1:
-            stretch(x, partial(put, const(0, I32)))
-            return
-        with code.loop(0, minimum(self._planes.number("columns") - x, key.width), self._lanes) as first:
-            stretch(x + first, partial(put, first))
+        count = None if self._lanes == 1 else minimum(self._planes.number("columns") - x, key.width)
+        self._make(self._held_rows(y), y, x, count, put)
 
-    def row(self, frame: Expr, y: Expr) -> Callable[[Expr, Put], None]:
-        """A function that makes the pixels from some column of this row of the result."""
+    def row(self, frame: Expr, y: Expr, x: Expr, count: Expr | None, put: Put) -> None:
+        """Make so many pixels from column `x` of a row of the result, or with no count those that are made at once."""
         self._planes.choose(frame)
-        stretch = self._row(self._code.let(y - self._planes.number("top")))
-        return lambda x, put: stretch(x - self._planes.number("left"), put)
+        y = self._code.let(y - self._planes.number("top"))
+        self._make(self._held_rows(y), y, self._code.let(x - self._planes.number("left")), count, put)
 
-    def _row(self, y: Expr) -> Callable[[Expr, Put], None]:
+    def _make(self, rows: Rows, y: Expr, x: Expr, count: Expr | None, put: Put) -> None:
+        with steps(self._code, count, self._lanes) as first:
+            self._stretch(rows, y, x + first, partial(put, first))
+
+    def _held_rows(self, y: Expr) -> Rows:
         rows = self._rows(y)
         places = [offset for row in rows.starts for offset in row.values()] or rows.taps.indices
         for value in (*places, rows.taps.weight, *rows.taps.are_inside):
             if value is not None:
                 self._code.let(value)
-        return partial(self._stretch, rows, y)
+        return rows
 
     def patches(self, first: Expr, end: Expr, to_scratch: Expr) -> None:
         with self._code.loop(first, end, self._key.patch_bytes) as offset:
@@ -123,7 +119,7 @@ class Sampler:
         y, column = self._planes.locate(offset, self._key.patch_bytes)
         return y - self._planes.number("top"), column * self._key.width - self._planes.number("left")
 
-    def _stretch(self, rows: _Rows, y: Expr, x: Expr, put: Put) -> None:
+    def _stretch(self, rows: Rows, y: Expr, x: Expr, put: Callable[[Sequence[Pixel]], None]) -> None:
         """As many pixels as are made at once, from column `x`."""
         code, key, width = self._code, self._key, self._planes.number("width")
         count = key.width if self._lanes == 1 else self._lanes
@@ -144,7 +140,7 @@ class Sampler:
         with code.otherwise():
             put([self._reader.border()] * (count // self._lanes))
 
-    def _taps(self, index: Expr, extent: str, denominator: Divisor) -> _Taps:
+    def _taps(self, index: Expr, extent: str, denominator: Divisor) -> Taps:
         """The centre of pixel i of n lies at (2i + 1) * m / 2n of the crop's m, and pixel j has its own at j + 1/2."""
         number, filter_, is_box = self._planes.number, self._key.filter, self._key.mapping == BOX
         index, crop, start = (
@@ -153,7 +149,7 @@ class Sampler:
             number(f"start_{extent}"),
         )
         if filter_ == COPY:
-            return _Taps((index + start,))
+            return Taps((index + start,))
         centre, last, fraction = (index * 2 + 1) * crop, crop - 1, const(0, F32)
         if is_box:
             # A box's fractions are added apart, so that one without any gives the bits of a crop.
@@ -168,9 +164,9 @@ class Sampler:
         before, share = (minimum(before, last), rest.to(F32) + fraction) if is_box else (before, rest.to(F32))
         if filter_ == BILINEAR:
             weight = share * self._planes.real(f"fraction_{extent}")
-            taps = _Taps((before + start, minimum(before + 1, last) + start), weight)
+            taps = Taps((before + start, minimum(before + 1, last) + start), weight)
         else:
-            taps = _Taps((before + start,))
+            taps = Taps((before + start,))
         if not is_box:
             return taps
         size = number(f"frame_{extent}")
@@ -179,32 +175,25 @@ class Sampler:
             are_inside=tuple(is_below(each, size) for each in taps.indices),
         )
 
-    def _stored(self, taps: _Taps, extent: str, *, is_reversed: bool) -> _Taps:
+    def _stored(self, taps: Taps, extent: str, *, is_reversed: bool) -> Taps:
         if not is_reversed:
             return taps
         last = self._planes.number(f"frame_{extent}") - 1
         return taps._replace(indices=tuple(last - index for index in taps.indices))
 
-    def _rows(self, y: Expr) -> _Rows:
+    def _rows(self, y: Expr) -> Rows:
         orientation = self._key.orientation
         taps = self._stored(self._taps(y, "height", DOWN), "height", is_reversed=orientation.reverses_y)
-        return _Rows(taps, [] if orientation.transposes else list(map(self._reader.row, taps.indices)))
+        return Rows(taps, [] if orientation.transposes else list(map(self._reader.row, taps.indices)))
 
-    def _anywhere(self, rows: _Rows, x: Expr) -> Pixel:
-        def one_row(start: Row) -> Pixel:
-            return self._across(rows._replace(starts=[start]), x)[0]
+    def _anywhere(self, rows: Rows, x: Expr) -> Pixel:
+        pixel = self._blended(self._across(rows, x), rows.taps.weight)
+        return self._reader.or_border(is_below(x, self._planes.number("width")), pixel)
 
-        if self._memory:
-            resized = [
-                self._memory.recall(self._planes.frame, index, x.lane(0), partial(one_row, start))
-                for index, start in zip(rows.taps.indices, rows.starts, strict=True)
-            ]
-        else:
-            resized = self._across(rows, x)
-        pixel = between(resized, rows.taps.weight, is_float=self._key.pixels.is_float)
-        return self._reader.or_border(is_below(x, self._planes.number("width")), self._reader.settled(pixel))
+    def _blended(self, resized: Sequence[Pixel], weight: Expr | None) -> Pixel:
+        return self._reader.settled(between(resized, weight, is_float=self._key.pixels.is_float))
 
-    def _across(self, rows: _Rows, x: Expr) -> list[Pixel]:
+    def _across(self, rows: Rows, x: Expr, keep: Keep = as_it_is) -> list[Pixel]:
         """Each of the rows, resized."""
         orientation = self._key.orientation
         columns, across, are_inside = self._stored(
@@ -216,13 +205,13 @@ class Sampler:
             shared = [index.spread(self._lanes) for index in rows.taps.indices]
             samples = zip(*(self._samples(self._reader.row(each), shared) for each in columns), strict=True)
         else:
-            samples = (self._samples(row, columns) for row in rows.starts)
+            samples = (self._samples(row, columns, keep) for row in rows.starts)
         pixels = [list(map(self._reader.colour, row)) for row in samples]
-        for (row, is_row), (column, is_column) in itertools.product(
-            enumerate(rows.taps.are_inside), enumerate(are_inside)
-        ):
-            pixels[row][column] = self._reader.or_border(is_row & is_column, pixels[row][column])
-        return [between(row, across, is_float=self._key.pixels.is_float) for row in pixels]
+        for column, is_column in enumerate(map(keep, are_inside)):
+            for row, is_row in zip(pixels, rows.taps.are_inside or [const(1, BOOL)], strict=True):
+                row[column] = self._reader.or_border(is_row & is_column, row[column])
+        weight = None if across is None else keep(across)
+        return [between(row, weight, is_float=self._key.pixels.is_float) for row in pixels]
 
     def _neighbours(self, row: Row, x: Expr, count: int) -> list[Samples]:
         column, order = x + self._planes.number("start_width"), range(count)
@@ -230,10 +219,14 @@ class Sampler:
             column, order = self._planes.number("frame_width") - count - column, order[::-1]
         return self._reader.neighbours(row, column, order, starts_odd=self._key.starts_odd)
 
-    def _samples(self, row: Row, columns: Sequence[Expr]) -> list[Samples]:
+    def _samples(self, row: Row, columns: Sequence[Expr], keep: Keep = as_it_is) -> list[Samples]:
         orientation = self._key.orientation
         step = -1 if (orientation.reverses_y if orientation.transposes else orientation.reverses_x) else 1
-        return self._reader.samples(row, columns[::step])[::step]
+        return self._reader.samples(row, columns[::step], keep)[::step]
+
+
+def steps(code: Builder, count: Expr | None, lanes: int) -> AbstractContextManager[Expr]:
+    return nullcontext(const(0, I32)) if count is None else code.loop(0, count, lanes)
 
 
 def between(pixels: Sequence[Pixel], weight: Expr | None, *, is_float: bool) -> Pixel:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div
-from restride._codegen.ir import I32, Builder, Expr, Kernel, Op, intrinsic, parameter
+from restride._codegen.ir import I32, Builder, Expr, Kernel, Op, const, intrinsic, parameter
 from restride._codegen.lower.frames.canvas import Canvas, Painter, canvas_of
 from restride._codegen.lower.frames.cpu_resampler import MAX_TILE, CpuResampler
 from restride._codegen.lower.frames.gpu_resampler import OUTPUTS_PER_THREAD, GpuResampler, shared_bytes
 from restride._codegen.lower.frames.resampling import TILES_ACROSS, TILES_DOWN
-from restride._codegen.lower.frames.sampler import Sampler
+from restride._codegen.lower.frames.strip_sampler import sampler_for
 from restride._codegen.lower.frames.warper import Warper
 from restride._codegen.lower.indexing import Arguments, Divisor
 from restride._codegen.lower.schedule import KernelKey, Schedule
@@ -22,7 +21,7 @@ from restride._describe.work import Work
 from restride._format.sampling import BOX, CROP, Resampling, Sampling
 
 _COLUMNS, _ROWS = Divisor("result_columns"), Divisor("result_rows")
-_THREADS = 256
+_THREADS, _STRIP = 256, 256
 _FEW_PIXELS = 32 * MAX_TILE**2
 """Below this, tiles are made smaller so that all threads get some."""
 
@@ -40,25 +39,23 @@ class RowKernel:
         assert isinstance(key, Sampling)
         painter = Painter(code, self.canvas, self.lanes)
         source = (
-            Sampler(code, key._replace(width=1), self.lanes)
+            sampler_for(code, key._replace(width=1 if self.lanes == 1 else _STRIP), self.lanes)
             if key.mapping in (CROP, BOX)
             else Warper(code, key, self.canvas.native, self.lanes)
         )
 
-        def paint(row: Expr, columns: AbstractContextManager[Expr]) -> None:
+        def paint(row: Expr, x: Expr, count: Expr | None) -> None:
             frame, y = map(code.let, _ROWS.divmod(code, row))
-            stretch, start = source.row(frame, y), painter.row(frame, y)
-            with columns as x:
-                stretch(x, lambda pixels: painter.put(start, x, *pixels))
+            start = painter.row(frame, y)
+            source.row(frame, y, x, count, lambda step, pixels: painter.put(start, x + step, *pixels))
 
         if self.threads:
             number = intrinsic(Op.GROUP, I32) * self.threads + intrinsic(Op.THREAD, I32)
             with code.when(number < code.field("pixels", I32)):
-                row, column = _COLUMNS.divmod(code, number)
-                paint(row, nullcontext(column))
+                paint(*_COLUMNS.divmod(code, number), None)
         else:
             with code.loop(parameter("first").to(I32), parameter("last").to(I32)) as row:
-                paint(row, code.loop(0, painter.width, self.lanes))
+                paint(row, const(0, I32), painter.width)
         return code.finish("rows", self.threads)
 
 

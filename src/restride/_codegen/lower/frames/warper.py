@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride._codegen.ir import F32, I32, Builder, Expr, const, iota, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.frames.reader import ROUNDER, Pixel, PixelReader
-from restride._codegen.lower.frames.sampler import Put, between
+from restride._codegen.lower.frames.sampler import Put, between, steps
 from restride._codegen.lower.indexing import is_below
 from restride._codegen.lower.quantise import divide
 from restride._codegen.target import Native
@@ -37,7 +37,7 @@ class Warper:
             self._planes, key.pixels, key.channels, lanes, has_short_rows=key.has_short_rows
         )
 
-    def row(self, frame: Expr, y: Expr) -> Callable[[Expr, Put], None]:
+    def row(self, frame: Expr, y: Expr, x: Expr, count: Expr | None, put: Put) -> None:
         """As `Sampler.row`."""
         self._planes.choose(frame)
         self._planes.hold()
@@ -45,18 +45,15 @@ class Warper:
         starts = [
             self._code.let(y.to(F32) * real(f"m{first + 1}") + real(f"m{first + 2}")) for first in firsts
         ]
-
-        def stretch(x: Expr, put: Put) -> None:
-            columns = (iota(self._lanes) + x).to(F32)
+        with steps(self._code, count, self._lanes) as step:
+            columns = (iota(self._lanes) + (x + step)).to(F32)
             u, v, *depth = (
                 columns * real(f"m{first}") + start for first, start in zip(firsts, starts, strict=True)
             )
             if depth:
                 inverse = divide(const(1, depth[0].type), depth[0], self._native)
                 u, v = u * inverse, v * inverse
-            put([self._pixel(u, v)])
-
-        return stretch
+            put(step, [self._pixel(u, v)])
 
     def _pixel(self, u: Expr, v: Expr) -> Pixel:
         reader, orientation = self._reader, self._key.orientation
