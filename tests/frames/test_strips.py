@@ -87,3 +87,15 @@ def test_the_pixels_of_which_most_is_kept():
     oracle.assert_same(
         rs.from_frame(picture, "CHW", **options), rs.from_frame(lying, "CHW", rotate=90, **options)
     )
+
+
+@pytest.mark.parametrize("name", ["rgb24", "bgra", "nv12", "yuv420p", "yuyv422", "p010"])
+def test_around_the_scale_up_to_which_a_vectors_taps_share_one_load(cpu, name):
+    """That scale is from 1.8 to 16, as the planes' pixels are long. Mirrored, the last lane has the first byte."""
+    frame, scales = Picture.random(0, name, 1101, 2).on(cpu), np.arange(1.5, 17, 0.07)
+    boxes = [(index % 5 / 4, 0, 64 * scale, 2) for index, scale in enumerate(scales)]
+    for mirror in (False, True):
+        options = {"crop": boxes, "size": (64, 2), "mirror": mirror}
+        result = rs.from_frame(frame, "NCHW", **options)
+        with internals.older_x86("baseline"):
+            oracle.assert_same(result, rs.from_frame(frame, "NCHW", **options))

@@ -72,6 +72,8 @@ class Op(StrEnum):
     ADDRESS = auto()
     MULTIPLY_PAIRS = auto()
     """Each 32-bit lane holds two int16, and gives the sum of their two products."""
+    PICK_BYTES = auto()
+    """From two vectors laid end to end, by the bytes of a third, which count round and round."""
     ATOMIC_LOAD = auto()
     ATOMIC_ADD = auto()
     ATOMIC_EXCHANGE = auto()

@@ -24,4 +24,4 @@ def loader_for(code: Builder, key: Loader, native: Native, vector_bytes: int = 0
     assert isinstance(key, Sampling), "a resampler has schedules of its own"
     with setting_up:
         from restride._codegen.lower.frames.strip_sampler import sampler_for
-    return sampler_for(code, key, max(vector_bytes // 4, 1))
+    return sampler_for(code, key, native, max(vector_bytes // 4, 1))

@@ -359,23 +359,26 @@ class _LlvmFunction:
             case Op.MULTIPLY_PAIRS:
                 shorts = (self._typed(each.view(Type("int", 16))) for each in args)
                 return self._call(_MULTIPLY_PAIRS[expr.type.size], *shorts, result=type_)
+            case Op.PICK_BYTES:
+                first, second, order = map(self._typed, args)
+                return self._call("llvm.x86.avx512.vpermi2var.qi.512", first, order, second, result=type_)
             case Op.ROUND_TO_SHORT:
                 return self._round_on_arm(args[0])
             case Op.CALL:
                 return self._define(self._call_through(args, type_))
-            case Op.ATOMIC_LOAD:
-                return self._define(f"load atomic i64, {self._at(args[0], I64)} seq_cst, align 8")
-            case Op.ATOMIC_ADD | Op.ATOMIC_EXCHANGE:
-                operation = "add" if expr.op is Op.ATOMIC_ADD else "xchg"
-                return self._define(
-                    f"atomicrmw {operation} {self._at(args[0], I64)}, {self._typed(args[1])} seq_cst"
-                )
-            case Op.ATOMIC_REPLACE:
-                values = ", ".join(map(self._typed, args[1:]))
-                outcome = self._define(f"cmpxchg {self._at(args[0], I64)}, {values} seq_cst seq_cst")
-                return self._define(f"extractvalue {{i64, i1}} {outcome}, 1")
+            case Op.ATOMIC_LOAD | Op.ATOMIC_ADD | Op.ATOMIC_EXCHANGE | Op.ATOMIC_REPLACE:
+                return self._atomic(expr.op, *args)
         assert expr.op is Op.PARAMETER, f"no LLVM spelling for {expr.op}"
         return f"%{expr.detail}"
+
+    def _atomic(self, op: Op, address: Expr, *operands: Expr) -> str:
+        place, values = self._at(address, I64), ", ".join(map(self._typed, operands))
+        if op is Op.ATOMIC_LOAD:
+            return self._define(f"load atomic i64, {place} seq_cst, align 8")
+        if op is Op.ATOMIC_REPLACE:
+            outcome = self._define(f"cmpxchg {place}, {values} seq_cst seq_cst")
+            return self._define(f"extractvalue {{i64, i1}} {outcome}, 1")
+        return self._define(f"atomicrmw {'add' if op is Op.ATOMIC_ADD else 'xchg'} {place}, {values} seq_cst")
 
     def _round_on_arm(self, floats: Expr) -> str:
         """Four lanes at a time, as the two instructions take them."""

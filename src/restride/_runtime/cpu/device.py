@@ -37,7 +37,12 @@ def target_of(processor: jit.Processor) -> CpuTarget:
         # These cores notice a stream of stores by themselves.
         line_bytes = 128 if "apple" in processor.triple + processor.name else 64
         return CpuTarget(16, _NEON, False, line_bytes, CORTEX, structures=(2, 3, 4))
-    extensions = {Op.HALF_TO_FLOAT: "f16c", Op.FLOAT_TO_HALF: "f16c", Op.MULTIPLY_ADD: "fma"}
+    extensions = {
+        Op.HALF_TO_FLOAT: "f16c",
+        Op.FLOAT_TO_HALF: "f16c",
+        Op.MULTIPLY_ADD: "fma",
+        Op.PICK_BYTES: "avx512vbmi",
+    }
     native = frozenset(
         [Op.DIVIDE, Op.MULTIPLY_PAIRS, *(op for op, name in extensions.items() if processor.has(name))]
     )

@@ -86,6 +86,8 @@ class _Writer:
             Painter(code, canvas, lanes),
         )
         self.vector = self.tile.type.times(lanes)
+        self.together = 2 if self.per_word == 1 or self.vector.size == _LINE_BYTES else 1
+        """The vectors that share each weight of the second pass. Pairs need more registers than AVX2 has for two."""
         row_bytes = [(_GROUP >> each.x_shift) * each.step for each in key.pixels.components]
         self.group = _GROUP * (2 if any(each % CELL_BYTES for each in row_bytes) else 1)
         """The fewest pixels that are whole cells in every plane."""
@@ -107,8 +109,8 @@ class _Writer:
                     self._first_pass(line)
                     self._to_middle(line - start)
                 with (
-                    self._outputs(second, pending, start, stop) as (place, add),
-                    self._places(tile.first, self.lanes) as word,
+                    self._outputs(second, pending, start, stop, self.together) as (place, add),
+                    self._places(tile.first, self.together * self.lanes) as word,
                 ):
                     add(self.middle, self.totals.row(place, word), self.totals, word)
             with code.when(tile.is_vertical_first):
@@ -134,7 +136,7 @@ class _Writer:
 
     @contextmanager
     def _outputs(
-        self, axis: AxisPass, pending: Variable, start: Expr, stop: Expr
+        self, axis: AxisPass, pending: Variable, start: Expr, stop: Expr, vectors: int = 1
     ) -> Iterator[tuple[Expr, Callable[[_Array, Expr, _Array, Expr | int], None]]]:
         """Each output that has taps in a chunk: its place, and a function that adds those taps to its sums."""
         code, shift = self.code, self.per_word - 1
@@ -150,14 +152,17 @@ class _Writer:
             low, high = code.let(maximum(start - first, 0)), code.let(minimum(stop - first, axis.taps))
             weights = code.let(axis.weights(output).to(I64))
             taps = [code.let(weights + each.to(I64) * TAP_BYTES) for each in (low, high)]
-            row, kept = code.let(first + low - start >> shift), code.let((0 - low >> 31).spread(self.lanes))
+            row = code.let(first + low - start >> shift)
 
             def add(levels: _Array, address: Expr, sums: _Array, word: Expr | int) -> None:
                 memory = Memory.at(code.let(address))
-                offsets = list(map(sums.offset, self.channels))
-                # Sums start from 0 with an output's first tap.
-                before = [(memory.load(offset, kept.type) & kept).view(self.tile.type) for offset in offsets]
-                after = self._weighted(axis, before, levels, levels.row(row, word), *taps)
+                offsets = self._offsets(sums, vectors)
+                held = [code.variable(const(0, self.vector)) for _ in offsets]
+                # An earlier chunk had the output's first taps.
+                with code.when(low > 0):
+                    for each, offset in zip(held, offsets, strict=True):
+                        code.set(each, memory.load(offset, self.vector))
+                after = self._weighted(axis, list(map(code.get, held)), levels, levels.row(row, word), *taps)
                 for offset, total in zip(offsets, after, strict=True):
                     code.store(memory, offset, total)
 
@@ -165,6 +170,13 @@ class _Writer:
             code.set(pending, select(first + axis.taps <= stop, output + 1, code.get(pending)))
             code.set(following, output + 1)
             code.set(more, is_due(output + 1))
+
+    def _offsets(self, array: _Array, vectors: int) -> list[int]:
+        return [
+            array.offset(channel) + index * self.vector.size
+            for channel in self.channels
+            for index in range(vectors)
+        ]
 
     def _weighted(
         self, axis: AxisPass, before: Sequence[Expr], levels: _Array, row: Expr, first: Expr, stop: Expr
@@ -175,7 +187,10 @@ class _Writer:
         sums, address = [list(map(code.variable, each)) for each in parts], code.variable(row)
         with code.loop(first, stop, self.per_word * TAP_BYTES) as offset:
             memory = Memory.at(at := code.get(address))
-            words = [memory.load(levels.offset(channel), self.vector) for channel in self.channels]
+            words = [
+                memory.load(each, self.vector)
+                for each in self._offsets(levels, len(before) // len(self.channels))
+            ]
             for index, totals in enumerate(sums):
                 weight = axis.weight(offset + index * TAP_BYTES, tile.type).spread(self.lanes)
                 for total, word in zip(totals, words, strict=True):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from restride._codegen.ir import (
     F32,
@@ -15,9 +14,11 @@ from restride._codegen.ir import (
     U64,
     Expr,
     Memory,
+    Op,
     Type,
     address_of,
     const,
+    intrinsic,
     maximum,
     minimum,
     select,
@@ -44,14 +45,18 @@ Row = Mapping[int, Expr]
 """Where it starts in each plane."""
 
 
-class Keep(Protocol):
-    """Is shown each value that depends on the columns alone, and may give one from memory in its place."""
+class Columns:
+    """What is known of the columns that a vector's lanes read."""
 
-    def __call__(self, value: Expr, *, by_lane: bool = False) -> Expr: ...
+    are_close = False
+    """In each plane their samples lie within two vectors' bytes, and a row has at least so many."""
+
+    def kept(self, value: Expr, *, by_lane: bool = False) -> Expr:
+        """A value that is the same in all rows, or one from memory in its place."""
+        return value
 
 
-def as_it_is(value: Expr, *, by_lane: bool = False) -> Expr:
-    return value
+ANY_COLUMNS = Columns()
 
 
 class PixelReader:
@@ -157,10 +162,10 @@ class PixelReader:
         memory, size = self._planes.memory(component.plane), self._pixels.sample_bytes
         return self.sample_in(join_bits([memory.load(offset + byte, U8) for byte in range(size)]))
 
-    def samples(self, row: Row, columns: Sequence[Expr], keep: Keep = as_it_is) -> list[Samples]:
+    def samples(self, row: Row, columns: Sequence[Expr], known: Columns = ANY_COLUMNS) -> list[Samples]:
         """Of one column, or of two of which the second is the first or the next. Each lane may have its own."""
         if self._lanes > 1 and not self._has_short_rows:
-            return self._gathered(row, columns, keep)
+            return self._gathered(row, columns, known)
 
         def load(component: Component, column: Expr) -> Expr:
             offsets = byte_of(component, column).to(I64) + row[component.plane]
@@ -169,7 +174,7 @@ class PixelReader:
         components = self._pixels.components
         return [{component.name: load(component, column) for component in components} for column in columns]
 
-    def _gathered(self, row: Row, columns: Sequence[Expr], keep: Keep) -> list[Samples]:
+    def _gathered(self, row: Row, columns: Sequence[Expr], known: Columns) -> list[Samples]:
         """Where a pixel has at most four bytes in a plane, each lane makes one load there for both columns."""
         found: list[dict[str, Expr]] = [{} for _ in columns]
         for plane, start in row.items():
@@ -178,7 +183,7 @@ class PixelReader:
                 for (samples, column), each in itertools.product(
                     zip(found, columns, strict=True), components
                 ):
-                    (word,) = self._words(plane, start, [byte_of(each, column)], U32, keep)
+                    (word,) = self._words(plane, start, [byte_of(each, column)], U32, known)
                     samples[each.name] = self.sample_in(word)
                 continue
             places = {
@@ -188,7 +193,7 @@ class PixelReader:
             }
             window = U64 if components[0].step * len(columns) > U32.size else U32
             words = dict(
-                zip(places, self._words(plane, start, list(places.values()), window, keep), strict=True)
+                zip(places, self._words(plane, start, list(places.values()), window, known), strict=True)
             )
             for index, samples in enumerate(found):
                 samples |= {
@@ -197,19 +202,37 @@ class PixelReader:
                 }
         return list(found)
 
-    def _words(self, plane: int, start: Expr, places: Sequence[Expr], window: Type, keep: Keep) -> list[Expr]:
+    def _words(
+        self, plane: int, start: Expr, places: Sequence[Expr], window: Type, known: Columns
+    ) -> list[Expr]:
         """Four bytes from each place in a row. A lane loads a window from the first place, or the row's last window."""
+        if known.are_close:
+            return self._close_words(plane, start, places, known)
         memory, lanes = self._planes.memory(plane), range(self._lanes)
         first = minimum(places[0], self._planes.number(f"row_bytes{plane}") - window.size)
         if start.type.lanes > 1:
             offsets = start + first.to(I64)
             loaded = vector([memory.load(offsets.lane(lane), window) for lane in lanes])
         else:
-            row, offsets = Memory.at(address_of(memory) + start), keep(first.view(U32), by_lane=True)
+            row, offsets = Memory.at(address_of(memory) + start), known.kept(first.view(U32), by_lane=True)
             loaded = vector([row.load(offsets.lane(lane).to(I64), window) for lane in lanes])
-        shifted = ((loaded >> keep((place - first << 3).view(U32).to(window))).view(U32) for place in places)
+        shifted = (
+            (loaded >> known.kept((place - first << 3).view(U32).to(window))).view(U32) for place in places
+        )
         # LLVM would narrow in five instructions, where a shuffle is one.
         return [shuffle(each, each, range(0, each.type.lanes, window.size // U32.size)) for each in shifted]
+
+    def _close_words(self, plane: int, start: Expr, places: Sequence[Expr], known: Columns) -> list[Expr]:
+        """All lanes share one window."""
+        half, lowest = (
+            U8.times(U32.size * self._lanes),
+            minimum(places[0].lane(0), places[0].lane(self._lanes - 1)),
+        )
+        first = minimum(lowest, self._planes.number(f"row_bytes{plane}") - 2 * half.size)
+        offset = start + known.kept(first).to(I64)
+        window = [self._planes.memory(plane).load(offset + skip, half) for skip in (0, half.size)]
+        orders = (known.kept((place - first) * 0x01010101 + 0x03020100).view(U8) for place in places)
+        return [intrinsic(Op.PICK_BYTES, half, *window, order).view(U32) for order in orders]
 
 
 def float_bits(value: Expr) -> Expr:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, const, maximum, minimum, select
+from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, all_of, const, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.frames.reader import ROUNDER, Pixel, PixelReader, Samples
 from restride._codegen.lower.frames.records import FIRST, SECOND, WEIGHTS
@@ -75,6 +75,10 @@ class AxisPass:
     def place(self, output: Expr) -> Expr:
         return self._zero + output * self._direction
 
+    @property
+    def first_place(self) -> Expr:
+        return minimum(self._zero, self.place(self.count - 1))
+
     def has(self, place: Expr) -> Expr:
         return is_below(self.output(place), self.count)
 
@@ -106,6 +110,12 @@ class ResampledTile:
             code, self.planes, SECOND, select(self.is_vertical_first, self.x, self.y), side
         )
         self.is_empty = code.let(self.first.is_empty | self.second.is_empty)
+        spans = [(each.first_place, each.count) for each in (self.first, self.second)]
+        self._shown = [
+            [code.let(select(self.is_vertical_first, *pair)) for pair in zip(*order, strict=True)]
+            for order in (spans[::-1], spans)
+        ]
+        """Where the picture starts in the tile, and its length: across, and down."""
         self._weighs_gray = key.is_exact and key.channels == GRAY and key.pixels.names.strip("A") != "Y"
         self.reader, self._result = (
             PixelReader(self.planes, key.pixels, channels, lanes, has_short_rows=key.has_short_rows)
@@ -158,11 +168,8 @@ class ResampledTile:
             levels = [level.to(F32) for level in levels]
         elif not self.key.pixels.is_float:
             levels = [clamped(level, self.key.pixels.highest) for level in levels]
-        x, y = place
-        is_inside = select(
-            self.is_vertical_first,
-            self.first.has(y) & self.second.has(x),
-            self.first.has(x) & self.second.has(y),
+        is_inside = all_of(
+            is_below(each - start, length) for each, (start, length) in zip(place, self._shown, strict=True)
         )
         return self._result.or_border(is_inside, self._result.settled(levels))
 

@@ -27,7 +27,7 @@ from restride._codegen.ir import (
     vector,
 )
 from restride._codegen.lower.frames.planes import Planes, clamped
-from restride._codegen.lower.frames.reader import Keep, Pixel, PixelReader, Row, Samples, as_it_is
+from restride._codegen.lower.frames.reader import ANY_COLUMNS, Columns, Pixel, PixelReader, Row, Samples
 from restride._codegen.lower.indexing import Divisor, is_below
 from restride._format.sampling import BILINEAR, BOX, COPY, Sampling, channel_slots
 
@@ -193,7 +193,7 @@ class Sampler:
     def _blended(self, resized: Sequence[Pixel], weight: Expr | None) -> Pixel:
         return self._reader.settled(between(resized, weight, is_float=self._key.pixels.is_float))
 
-    def _across(self, rows: Rows, x: Expr, keep: Keep = as_it_is) -> list[Pixel]:
+    def _across(self, rows: Rows, x: Expr, known: Columns = ANY_COLUMNS) -> list[Pixel]:
         """Each of the rows, resized."""
         orientation = self._key.orientation
         columns, across, are_inside = self._stored(
@@ -205,12 +205,12 @@ class Sampler:
             shared = [index.spread(self._lanes) for index in rows.taps.indices]
             samples = zip(*(self._samples(self._reader.row(each), shared) for each in columns), strict=True)
         else:
-            samples = (self._samples(row, columns, keep) for row in rows.starts)
+            samples = (self._samples(row, columns, known) for row in rows.starts)
         pixels = [list(map(self._reader.colour, row)) for row in samples]
-        for column, is_column in enumerate(map(keep, are_inside)):
+        for column, is_column in enumerate(map(known.kept, are_inside)):
             for row, is_row in zip(pixels, rows.taps.are_inside or [const(1, BOOL)], strict=True):
                 row[column] = self._reader.or_border(is_row & is_column, row[column])
-        weight = None if across is None else keep(across)
+        weight = None if across is None else known.kept(across)
         return [between(row, weight, is_float=self._key.pixels.is_float) for row in pixels]
 
     def _neighbours(self, row: Row, x: Expr, count: int) -> list[Samples]:
@@ -219,10 +219,10 @@ class Sampler:
             column, order = self._planes.number("frame_width") - count - column, order[::-1]
         return self._reader.neighbours(row, column, order, starts_odd=self._key.starts_odd)
 
-    def _samples(self, row: Row, columns: Sequence[Expr], keep: Keep = as_it_is) -> list[Samples]:
+    def _samples(self, row: Row, columns: Sequence[Expr], known: Columns = ANY_COLUMNS) -> list[Samples]:
         orientation = self._key.orientation
         step = -1 if (orientation.reverses_y if orientation.transposes else orientation.reverses_x) else 1
-        return self._reader.samples(row, columns[::step], keep)[::step]
+        return self._reader.samples(row, columns[::step], known)[::step]
 
 
 def steps(code: Builder, count: Expr | None, lanes: int) -> AbstractContextManager[Expr]:

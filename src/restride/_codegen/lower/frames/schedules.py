@@ -39,7 +39,9 @@ class RowKernel:
         assert isinstance(key, Sampling)
         painter = Painter(code, self.canvas, self.lanes)
         source = (
-            sampler_for(code, key._replace(width=1 if self.lanes == 1 else _STRIP), self.lanes)
+            sampler_for(
+                code, key._replace(width=1 if self.lanes == 1 else _STRIP), self.canvas.native, self.lanes
+            )
             if key.mapping in (CROP, BOX)
             else Warper(code, key, self.canvas.native, self.lanes)
         )
