@@ -88,7 +88,7 @@ def convert(
     from restride._cli.files.convert import convert_file
     from restride._cli.files.frames import RawFrames, read_frames, write_frames
     from restride._cli.files.kinds import kind_to_write
-    from restride._cli.files.region import unreadable
+    from restride._cli.files.region import check_exists
     from restride._cli.files.request import FileRequest
     from restride._cli.output import progress_bar
     from restride._cli.pointers import read_format
@@ -113,8 +113,8 @@ def convert(
     else:
         refuse_given(describing | picking, "is for raw frames; give --pixel-format too")
 
-    if not (source.exists() or source.suffix):
-        raise unreadable(source, "there is no such file or folder")
+    if not source.suffix:
+        check_exists(source)
     needs_layout = (
         dst is None and not writes_frames and (source.is_dir() or not kind_to_write(target)[0].encoding)
     )

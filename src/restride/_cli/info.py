@@ -28,11 +28,10 @@ def info(
     from restride._cli.checkpoints.checkpoint import opened_checkpoint
     from restride._cli.files import gguf
     from restride._cli.files.kinds import kind_to_read, opened
-    from restride._cli.files.region import unreadable
+    from restride._cli.files.region import check_exists
     from restride._cli.output import say
 
-    if not source.exists():
-        raise unreadable(source, "there is no such file or folder")
+    check_exists(source)
     if source.is_dir():
         with opened_checkpoint(source, "read") as checkpoint:
             _list(list(checkpoint.tensors.values()))

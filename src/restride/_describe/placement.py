@@ -114,7 +114,7 @@ class Placement:
     @lazy
     def span(self) -> Span:
         """From the lowest to the highest offset, padding included."""
-        return _span(self.dimensions, self.element_size)
+        return span_of(self.dimensions, self.element_size)
 
     @lazy
     def in_bytes(self) -> Placement:
@@ -122,7 +122,7 @@ class Placement:
         if self.per_byte == 1:
             return self
         within = [pair for pair in self.dimensions if pair[1] % self.per_byte]
-        run = Digit(1, ceil_div(_span(within, 1).stop, self.per_byte), 1)
+        run = Digit(1, ceil_div(span_of(within, 1).stop, self.per_byte), 1)
         whole = (Digit(1, *pair) for pair in self.dimensions if pair[1] % self.per_byte == 0)
         digits = (run, *(digit._replace(stride=digit.stride // self.per_byte) for digit in whole))
         return Placement({"bytes": AxisPlacement(digits)}, 1)
@@ -138,7 +138,7 @@ class Placement:
         return False
 
 
-def _span(dimensions: list[tuple[int, int]], element_size: int) -> Span:
+def span_of(dimensions: Sequence[tuple[int, int]], element_size: int) -> Span:
     if any(extent == 0 for extent, _ in dimensions):
         return Span(0, 0)
     reaches = [(extent - 1) * stride for extent, stride in dimensions]

@@ -105,9 +105,9 @@ def check_is_plain(x: Any, what: str) -> None:
         raise ArgumentTypeError(f"{what} cannot take a Dask array; compute it first, or use map_blocks")
     if is_traced_by_jax(x):
         raise ArgumentTypeError(f"{what} cannot be traced by JAX; make it outside jit, vmap and grad")
-    if is_tracked(x) and (watching := recorder(sys.modules["torch"])):
-        raise ArgumentError(f"{what} cannot be recorded or batched by {watching}; make it outside")
     if is_tracked(x):
+        if watching := recorder(sys.modules["torch"]):
+            raise ArgumentError(f"{what} cannot be recorded or batched by {watching}; make it outside")
         raise ArgumentError(
             f"{what} has no gradient, and only torch.compile can trace around it; detach x, or make it outside"
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._base.errors import ArgumentError
-from restride._describe.placement import ArraySpec, Placement
+from restride._describe.placement import ArraySpec, Placement, span_of
 from restride._plan.mapped_files import shifts_into_one_file
 from restride._runtime.arrays import View
 from restride._runtime.host import array_at
@@ -33,9 +33,7 @@ class Footprint(NamedTuple):
     @classmethod
     def of_array(cls, spec: ArraySpec) -> Footprint:
         dimensions, size = tuple(zip(spec.shape, spec.strides, strict=True)), spec.dtype.size
-        reaches = [(extent - 1) * stride for extent, stride in dimensions]
-        start = sum(each for each in reaches if each < 0)
-        return cls(start, start if 0 in spec.shape else sum(reaches) - start + size, dimensions, size)
+        return cls(*span_of(dimensions, size), dimensions, size)
 
     def overlapping(self, other: Footprint) -> range:
         """The distances from this array to another at which they may share bytes."""

@@ -106,6 +106,11 @@ def unreadable(file: IO[bytes] | Path, problem: str) -> FileError:
     return FileError(f"cannot read {quoted_path(name)}: {problem}")
 
 
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        raise unreadable(path, "there is no such file or folder")
+
+
 def reason(error: BaseException) -> str:
     """Another library's complaint, as the end of one short line."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__

@@ -1,7 +1,7 @@
 """A job as a call on two NumPy arrays. Comparing their shapes in Python would take longer than a small job does.
 
 So would ctypes, so this is the body of a built-in function, which starts with the GIL held. That is bound to an array
-of bytes: a `ArrayChecks`, the extents and the strides of each array, and then the pool's job.
+of bytes: `ArrayChecks`, the extents and the strides of each array, and then the pool's job.
 """
 
 from __future__ import annotations
