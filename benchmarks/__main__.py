@@ -18,6 +18,7 @@ from benchmarks import (
     frames,
     pictures,
     report,
+    resizing,
     serving,
     streams,
     transfers,
@@ -43,7 +44,18 @@ def parse_arguments():
     parser.add_argument(
         "groups",
         nargs="+",
-        choices=[*LISTED, "random", "cliffs", "growth", "streams", "formats", "patterns", "serving", *OTHERS],
+        choices=[
+            *LISTED,
+            "random",
+            "cliffs",
+            "resizing",
+            "growth",
+            "streams",
+            "formats",
+            "patterns",
+            "serving",
+            *OTHERS,
+        ],
     )
     parser.add_argument("--device", choices=MEASURE, default="cpu")
     parser.add_argument(
@@ -87,8 +99,8 @@ def parse_arguments():
     parser.add_argument("--tune", default="none", help="the level; the cache starts empty in any case")
     parser.add_argument("--json", type=Path, help="also write the seconds to this file")
     arguments = parser.parse_args()
-    if {"cliffs", "growth"} & set(arguments.groups) and arguments.device != "cpu":
-        parser.error("cliffs and growth are measured on the CPU")
+    if {"cliffs", "resizing", "growth"} & set(arguments.groups) and arguments.device != "cpu":
+        parser.error("cliffs, resizing and growth are measured on the CPU")
     if not 2 <= arguments.inputs <= streams.MOST_INPUTS:
         parser.error(f"--inputs goes from 2 to {streams.MOST_INPUTS}")
     if arguments.beside:
@@ -121,6 +133,8 @@ def measure(group, arguments):
         from benchmarks import formats
 
         return formats.rows(arguments.device, partial(is_wanted, arguments), bool(arguments.peers))
+    if group == "resizing":
+        return resizing.rows(partial(is_wanted, arguments))
     if group == "serving":
         return serving.rows(arguments.device, partial(is_wanted, arguments), arguments.peers)
     if group == "cliffs":

@@ -20,7 +20,7 @@ _BOXES, _SETS_OF_BOXES = 100, 64
 _MEAN, _STD = (np.float32(each)[:, None, None] for each in (MEAN, STD))
 
 
-def _smooth(count, width, height):
+def smooth(count, width, height):
     """Peers round in other places than Pillow, which on noise would hide a real mistake."""
     coarse = np.random.default_rng(0).integers(0, 256, (count, height // 16, width // 16, 3), np.uint8)
     return np.stack([Image.fromarray(each).resize((width, height), Image.BILINEAR) for each in coarse])
@@ -57,7 +57,7 @@ def _pytorch(tensor):
     return call
 
 
-def _opencv():
+def opencv():
     import cv2
 
     cv2.setNumThreads(cpu_threads())
@@ -81,7 +81,7 @@ def _transformers(host):
 
 
 def _resized(bench, width, height):
-    host = _smooth(_BATCH[bench.device], width, height)
+    host = smooth(_BATCH[bench.device], width, height)
     batch, expected = bench.put(host), _pillow(host)()
     options = {"size": (SIDE, SIDE), "interpolation": "bicubic", "antialias": True, "mean": MEAN, "std": STD}
     ours = partial(rs.from_frame, batch, "NCHW", **options)
@@ -93,7 +93,7 @@ def _resized(bench, width, height):
         clocks["torch"] = partial(bench.whole_call, theirs)
     on_host = {
         "pillow": _pillow,
-        "opencv": lambda host: partial(_blob, _opencv(), list(host), SIDE),
+        "opencv": lambda host: partial(_blob, opencv(), list(host), SIDE),
         "transformers": _transformers,
     }
     for name, prepare in on_host.items() if bench.device == "cpu" else ():
@@ -104,14 +104,14 @@ def _resized(bench, width, height):
     return in_turns(clocks)
 
 
-def _boxes(rng, width, height):
+def random_boxes(rng, width, height):
     sides = rng.integers(40, 300, (_BOXES, 2))
     return np.hstack([rng.integers(0, (width, height) - sides), sides])
 
 
 def _matrices(rng, width, height):
     """Each turns a box about its centre, and scales it to the result."""
-    boxes, angles = _boxes(rng, width, height), rng.uniform(-0.5, 0.5, _BOXES)
+    boxes, angles = random_boxes(rng, width, height), rng.uniform(-0.5, 0.5, _BOXES)
     cos, sin = np.cos(angles), np.sin(angles)
     turns = np.moveaxis(np.array([[cos, sin], [-sin, cos]]) * FACE / boxes[:, 2], -1, 0)
     centres = boxes[:, :2, None] + boxes[:, 2:, None] / 2
@@ -127,22 +127,23 @@ def _warped_by_opencv(cv2, host, matrix):
     return cv2.warpAffine(host, matrix, (FACE, FACE))
 
 
+def in_rotation(call, sets):
+    following = itertools.cycle(sets)
+    return lambda: call(next(following))
+
+
 def _parts(bench, argument, draw, by_opencv):
-    (host,), rng = _smooth(1, 1920, 1080), np.random.default_rng(0)
+    (host,), rng = smooth(1, 1920, 1080), np.random.default_rng(0)
     frame, sets = bench.put(host), [draw(rng, 1920, 1080) for _ in range(_SETS_OF_BOXES)]
 
     def ours(given, frame=frame):
         return rs.from_frame(frame, "NCHW", size=(FACE, FACE), mean=MEAN, std=STD, **{argument: given})
 
-    def in_rotation(call):
-        following = itertools.cycle(sets)
-        return lambda: call(next(following))
-
     expected = ours(sets[0], host)
     check("restride", bench.get(ours(sets[0])), expected)
-    clocks = {"restride": partial(bench.whole_call, in_rotation(ours))}
+    clocks = {"restride": partial(bench.whole_call, in_rotation(ours, sets))}
     with if_installed():
-        cv2 = _opencv()
+        cv2 = opencv()
 
         def loop(given):
             return [by_opencv(cv2, host, each) for each in given]
@@ -151,8 +152,8 @@ def _parts(bench, argument, draw, by_opencv):
             return _blob(cv2, loop(given), FACE)
 
         _check_near("opencv", normalised(sets[0]), expected, 1)
-        clocks["opencv"] = partial(wall_clock, in_rotation(normalised))
-        clocks["opencv to bytes"] = partial(wall_clock, in_rotation(loop))
+        clocks["opencv"] = partial(wall_clock, in_rotation(normalised, sets))
+        clocks["opencv to bytes"] = partial(wall_clock, in_rotation(loop, sets))
     return in_turns(clocks)
 
 
@@ -161,5 +162,5 @@ def pictures(device):
     bench = BENCHES[device]()
     for width, height in SIZES:
         yield f"{_BATCH[device]} of {width} x {height}", _resized(bench, width, height)
-    yield f"{_BOXES} boxes", _parts(bench, "crop", _boxes, _cut_by_opencv)
+    yield f"{_BOXES} boxes", _parts(bench, "crop", random_boxes, _cut_by_opencv)
     yield f"{_BOXES} warps", _parts(bench, "transform", _matrices, _warped_by_opencv)

@@ -42,7 +42,7 @@ def summaries(rows):
 
 def is_paired(group):
     """Whether each row has restride and at most one other, and its figure is the other's time over ours."""
-    return group in ("streams", "tiny patterns") or group.endswith(" beside")
+    return group in ("streams", "tiny patterns", "resizing") or group.endswith(" beside")
 
 
 def pair_cells(seconds):

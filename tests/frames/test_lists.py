@@ -11,7 +11,7 @@ from tests.frames.reference import FORMATS, Picture
 from tests.frames.test_from_frame import assert_close
 from tests.frames.test_to_frame import assert_drawn
 from tests.support import internals
-from tests.support.backends import OpenCl, Placed
+from tests.support.backends import OpenCl, Placed, need
 
 
 def draw_list(backend, pictures, pixels, src, order, **options):
@@ -133,3 +133,13 @@ def check_stream(backend, calls):
         count = draw.randint(2, 7)
         expected = np.stack([reference.expected(picture, **options) for picture in pictures[:count]])
         assert_close(backend.get(rs.from_frame(frames[:count], "NCHW", **options)), expected)
+
+
+def test_a_mapped_file_overlaps_another_librarys_view_of_it(tmp_path):
+    mapped = np.memmap(tmp_path / "picture", np.uint8, "w+", shape=(4, 4, 3))
+    both = [mapped, need("torch").from_numpy(mapped)]
+    for picture, out in (both, both[::-1]):
+        with pytest.raises(rs.ArgumentError, match="overlaps a frame"):
+            rs.from_frame(picture, "HWC", mirror=True, dtype="uint8", out=out)
+    with pytest.raises(rs.ArgumentError, match="frames 0 and 1 of the list overlap"):
+        rs.to_frame(np.ones((2, 4, 4, 3), np.float32), "NHWC", [rs.Frame(each, "rgb24") for each in both])

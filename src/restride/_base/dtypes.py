@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -202,8 +203,14 @@ def _from_name(given: str) -> DType:
     raise ArgumentTypeError(f"unknown dtype {given!r}; choose from {castable}")
 
 
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to spell it."""
+    return dtype.name
+
+
 def _from_numpy(dtype: np.dtype[Any]) -> DType:
-    if known := DTYPES.get(dtype.name):
+    if known := DTYPES.get(_name_of(dtype)):
         return known
     if dtype.hasobject or dtype.kind == "T" or dtype.itemsize not in (1, 2, 4, 8, 16):
         raise ArgumentTypeError(

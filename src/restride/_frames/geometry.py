@@ -59,15 +59,14 @@ def read_cuts(
     if len(boxes) == 1 and frames and frames.count(frames[0]) == len(frames):
         result, cut = _sized_cut(frames[0], boxes[0], sides, fit, may_cross)
         return result, [cut] * len(frames)
-    pairs = paired("crop", frames, boxes)
-    found = {pair: _sized_cut(*pair, sides, fit, may_cross) for pair in dict.fromkeys(pairs)}
-    (width, height), *others = {size for size, _ in found.values()} or [sides]
+    found = [_sized_cut(frame, box, sides, fit, may_cross) for frame, box in paired("crop", frames, boxes)]
+    (width, height), *others = {size for size, _ in found} or [sides]
     if others or width is None or height is None:
         raise ArgumentError(
             f"the {'frames' if len(boxes) == 1 else 'boxes'} {'differ in size' if others else 'are none'}; "
             "give size=(width, height) for all of them"
         )
-    return (width, height), [found[pair][1] for pair in pairs]
+    return (width, height), [cut for _, cut in found]
 
 
 def paired(name: str, frames: Sequence[_Frame], items: Sequence[_Item]) -> list[tuple[_Frame, _Item]]:

@@ -10,15 +10,13 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
 from restride._base.lazy import lazy
 from restride._frames.arrays import Stack, as_array, view_pictures
 from restride._frames.form import Form
 from restride._frames.frame import Frame, add_views, first_array, maps_file, with_copies
-from restride._frames.overlaps import first_overlap, overwrites, place_of, placed_planes
-from restride._plan import Footprint, choose_devices
+from restride._frames.overlaps import first_overlap, overwrites, placed_planes
+from restride._plan import Footprint, choose_devices, mapped_file
 from restride._runtime.arrays import Device, View, library_of
 from restride._runtime.arrays.tracking import is_tracked
 
@@ -138,17 +136,22 @@ class Frames:
         if self.stack:
             self._check_stack_apart_from(self.stack, tensor, footprint)
             return
-        memory, address = self._place_of(tensor)
-        low, high = address + footprint.start, address + footprint.stop
-        if starts := self._starts:
-            before = bisect.bisect_left(starts, high)
-            if not before or starts[before - 1] + self._forms[0].spans[0].length <= low:
-                return
-        elif not any(start < high and low < stop and each == memory for each, start, stop in self._extents):
+        # Two mappings of one file are the same memory at other addresses.
+        shares_file = mapped_file(tensor.array) and any(mapped_file(view.array) for view in self._views)
+        if not (shares_file or self._may_reach(tensor, footprint)):
             return
         own, planes = (tensor, footprint), (each.region for each in placed_planes(self._forms, self._views))
         if any(overwrites(plane, own) if self._are_written else overwrites(own, plane) for plane in planes):
             raise ArgumentError(_IN_PLACE)
+
+    def _may_reach(self, tensor: View, footprint: Footprint) -> bool:
+        """By addresses alone."""
+        memory, address = tensor.library.place_in_memory(tensor)
+        low, high = address + footprint.start, address + footprint.stop
+        if starts := self._starts:
+            before = bisect.bisect_left(starts, high)
+            return before > 0 and low < starts[before - 1] + self._forms[0].spans[0].length
+        return any(start < high and low < stop and each == memory for each, start, stop in self._extents)
 
     def _check_stack_apart_from(self, stack: Stack, tensor: View, footprint: Footprint) -> None:
         length, stride = stack.length or 0, stack.stride
@@ -169,16 +172,10 @@ class Frames:
             )
 
     @lazy
-    def _place_of(self) -> Callable[[View], tuple[Hashable, int]]:
-        """Looking for files takes long, so it is left out unless a source may show one."""
-        is_on_host = any(None in form.home for form, _ in self.series)
-        return place_of if is_on_host and any(map(_may_map_file, self.sources)) else _place_in_memory
-
-    @lazy
     def _starts(self) -> list[int] | None:
         """In order, for the usual list: alike frames of one array each, whose addresses tell all."""
         (form, _), *others = self.series
-        if others or len(form.spans) > 1 or self._place_of is place_of or self._views[0].memory is not None:
+        if others or len(form.spans) > 1 or self._views[0].memory is not None:
             return None
         start = form.spans[0].start
         return sorted([view.address + start for view in self._views])
@@ -186,7 +183,7 @@ class Frames:
     @lazy
     def _extents(self) -> list[tuple[Hashable, int, int]]:
         """The memory of each array's planes, with their lowest address and that past their highest."""
-        places = map(self._place_of, self._views)
+        places = [view.library.place_in_memory(view) for view in self._views]
         spans = [span for form in self._forms for span in form.spans]
         return [
             (memory, at + start, at + stop) for (memory, at), (start, stop) in zip(places, spans, strict=True)
@@ -194,6 +191,8 @@ class Frames:
 
     def _may_overlap(self) -> bool:
         """Planes of one frame may well interleave, as Android's do."""
+        if any(map(maps_file, self.sources)):
+            return True
         if starts := self._starts:
             return bool(min(map(operator.sub, starts[1:], starts)) < self._forms[0].spans[0].length)
         numbers = [number for number, form in enumerate(self._forms) for _ in form.spans]
@@ -208,13 +207,3 @@ class Frames:
             if memory != last_memory or stop > reach:
                 last_memory, reach, owner = memory, stop, number
         return False
-
-
-def _may_map_file(source: Any) -> bool:
-    if isinstance(source, Frame):
-        return maps_file(source)
-    return type(source) is not np.ndarray or source.base is not None
-
-
-def _place_in_memory(view: View) -> tuple[Hashable, int]:
-    return view.library.place_in_memory(view)

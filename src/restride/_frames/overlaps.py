@@ -36,10 +36,11 @@ def overwrites(written: Region, other: Region) -> bool:
     return False
 
 
-def place_of(view: View) -> tuple[Hashable, int]:
-    """Its memory and its address there. Two mappings of one file are the same memory."""
-    file = mapped_file(view.array)
-    return (file.identity, view.address + file.shift) if file else view.library.place_in_memory(view)
+def _places_of(view: View) -> Iterator[tuple[Hashable, int]]:
+    """A memory and its address there. An array that shows a file is in that too, as other mappings may be."""
+    yield view.library.place_in_memory(view)
+    if file := mapped_file(view.array):
+        yield file.identity, view.address + file.shift
 
 
 def placed_planes(forms: Iterable[Form], views: Iterable[View]) -> Iterator[PlacedPlane]:
@@ -58,8 +59,8 @@ def first_overlap(planes: Sequence[PlacedPlane]) -> tuple[int, int] | None:
     """The indices of two planes that share a byte."""
     spans = []
     for index, (view, plane, _) in enumerate(planes):
-        (memory, address), span = place_of(view), plane.span
-        spans.append((hash(memory), address + span.start, address + span.stop, index))
+        span = plane.span
+        spans += [(hash(memory), at + span.start, at + span.stop, index) for memory, at in _places_of(view)]
     reaching: list[tuple[int, int, int, int]] = []
     for memory, start, stop, index in sorted(spans):
         reaching, later = [each for each in reaching if each[0] == memory and each[2] > start], planes[index]

@@ -16,7 +16,7 @@ from restride._format.pixels import Orientation
 from restride._format.sampling import NEAREST
 from restride._frames.form import FORMS_KEPT, Form
 from restride._frames.geometry import Box, Cut, Size
-from restride._frames.numbers import coding_of, cropping, picturing
+from restride._frames.numbers import coding_of, picturing
 from restride._runtime.cpu.device import run_units
 from restride._runtime.host import address_of, address_of_bytes, aligned_bytes
 
@@ -50,17 +50,14 @@ def _place_part(picture: Box) -> bytes:
     return records.PLACE.pack(picturing(picture))
 
 
-@lru_cache(maxsize=FORMS_KEPT)
 def cut_part(cut: Cut) -> bytes:
-    crop, picture, fractions, _ = cut
-    x, y, width, height = fractions or (0, 0, crop.width, crop.height)
-    numbers = cropping(crop) | {
-        "crop_width": int(width), "crop_height": int(height),
-        "part_width": width % 1, "part_height": height % 1,
-        "skip_width": x * 2 * picture.width, "skip_height": y * 2 * picture.height,
-        "last_width": crop.width - 1, "last_height": crop.height - 1,
-    }  # fmt: skip
-    return _place_part(picture) + records.CUT.pack(numbers)
+    """A detector brings hundreds of new ones with each call, so the fields go by their order and not by name."""
+    (left, top, columns, rows), picture, fractions, _ = cut
+    x, y, width, height = fractions or (0, 0, columns, rows)
+    return _place_part(picture) + records.CUT.layout.pack(
+        left, int(width), columns - 1, top, int(height), rows - 1,
+        width % 1, x * 2 * picture.width, height % 1, y * 2 * picture.height,
+    )  # fmt: skip
 
 
 class _Axis(NamedTuple):
