@@ -55,7 +55,7 @@ def check_any_pixel_format(cpu, level, seed):
     draw = random.Random(seed)
     name, size = draw.choice(FORMATS + MORE_FORMATS), (draw.choice([5, 70, 300]), draw.choice([3, 40]))
     frame = Picture.random(seed, name, draw.choice([2, 3, 4, 9, 50, 400]), draw.choice([2, 7, 60])).on(cpu)
-    dst, dtype = draw.choice(["NHWC", "NCHW", PADDED]), draw.choice(["uint8", "float32"])
+    dst, dtype = draw.choice(["NHWC", "NCHW", "NCHW8c", "NCHW16c", PADDED]), draw.choice(["uint8", "float32"])
     options = {"size": size, "dtype": dtype, "mirror": draw.random() < 0.3, "border": 7}
     options |= {
         "channels": draw.choice(["rgb", "bgra", "gray"]),

@@ -26,7 +26,7 @@ from restride._codegen.target import CpuTarget, Target
 from restride._describe.rule import FILL
 from restride._describe.scaling import ScalingWork
 from restride._describe.work import ListWork, Work
-from restride._format.sampling import COPY, Resampling, Sampling
+from restride._format.sampling import Resampling, Sampling
 
 __all__ = [
     "MEMMOVE", "TABLES",
@@ -47,13 +47,9 @@ def lower(
         )
     if isinstance(loader := work.rule.loader, (Sampling, Resampling)):
         with setting_up:
-            from restride._codegen.lower.frames import canvas, schedules
+            from restride._codegen.lower.frames import schedules
         # Pictures with records are always described with a canvas as their destination.
-        if loader.frames.has_records or (
-            isinstance(target, CpuTarget)
-            and (work.nest.is_open or _resizes(loader))
-            and canvas.is_canvas(work)
-        ):
+        if loader.frames.has_records or (isinstance(target, CpuTarget) and schedules.suits_rows(work)):
             return schedules.canvas_schedule(work, surfaces, target)
     # Tiles are filled with one value, so only the gather can pad each block with its own.
     work = with_fill_bounds(work)
@@ -86,8 +82,3 @@ def with_fill_bounds(work: Work) -> Work:
     if work.rule.fill_bounds is None:
         return work
     return replace(work, rule=replace(work.rule, fill_bounds=work.valid_counters(work.inputs[FILL].axes)))
-
-
-def _resizes(loader: Sampling | Resampling) -> bool:
-    """Arithmetic then takes the time, so tiles would only add a pass through scratch memory."""
-    return isinstance(loader, Resampling) or loader.filter != COPY

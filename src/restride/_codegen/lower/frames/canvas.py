@@ -35,7 +35,9 @@ from restride._describe.placement import AxisPlacement, Placement
 from restride._describe.rule import FILL, Rule
 from restride._describe.work import Work
 
-_MAX_SLOTS, _MAX_STRUCTURE = 16, 4
+_MAX_SLOTS = 16
+_STRUCTURES = (2, 3, 4, 8, 16)
+"""So many adjacent channels can be interleaved in registers."""
 _PLANAR, _INTERLEAVED, _SCATTERED, _BYTEWISE = "planar", "interleaved", "scattered", "bytewise"
 _ABSENT = AxisPlacement(())
 
@@ -68,35 +70,52 @@ def is_canvas(work: Work) -> bool:
 
 
 def canvas_of(work: Work, surfaces: Surfaces, target: Target) -> tuple[Canvas, Arguments]:
-    rule, native, size = work.rule, target.native, work.rule.dst.size
-    stored = work.target.axes.get("C", _ABSENT)
-    channels = range(-stored.lead, int(stored.stored) - stored.lead)
+    rule, native = work.rule, target.native
     slots = tuple(
         (channel, Tracks({name: int(_offset(work.inputs[name], channel)) for name in rule.tracks}))
         if 0 <= channel < work.sizes.get("C", 1)
         else None
-        for channel in channels
+        for channel in _channels(work)
     )
-    offsets = [_offset(work.target, channel) for channel in channels]
-    strides = {
-        letter: sum(digit.stride for digit in work.target.axes.get(letter, _ABSENT).digits)
-        for letter in "NHW"
-    }
     stores = _SCATTERED
     if isinstance(target, CpuTarget):
-        are_adjacent = all(is_known(offset, slot * size) for slot, offset in enumerate(offsets))
-        if is_known(strides["W"], size):
-            stores = _PLANAR
-        elif are_adjacent and len(slots) <= _MAX_STRUCTURE and is_known(strides["W"], len(slots) * size):
-            stores = _INTERLEAVED
+        stores = _stores_on_cpu(work)
     elif not elements_are_aligned(placed(work.nest, rule, surfaces), rule, surfaces):
         # As in the gather, these instructions' results cannot be stored byte by byte.
         stores, native = _BYTEWISE, frozenset(native - {Op.FLOAT_TO_HALF, Op.FLOAT_TO_BFLOAT})
     origin = (surfaces.misalignments or (0, 0))[1]
-    arguments = {f"slot{slot}": origin + offset for slot, offset in enumerate(offsets)}
-    arguments |= {f"stride_{letter}": stride for letter, stride in strides.items()}
+    arguments = {f"slot{slot}": origin + offset for slot, offset in enumerate(_slot_offsets(work))}
+    arguments |= {f"stride_{letter}": _stride(work, letter) for letter in "NHW"}
     arguments |= {f"extent_{letter}": work.sizes.get(letter, 1) for letter in "HW"}
     return Canvas(rule, native, slots, stores), arguments
+
+
+def takes_vectors(work: Work) -> bool:
+    """Whether a CPU can store neighbouring pixels at once."""
+    return _stores_on_cpu(work) != _SCATTERED
+
+
+def _stores_on_cpu(work: Work) -> str:
+    size, offsets, stride = work.rule.dst.size, _slot_offsets(work), _stride(work, "W")
+    are_adjacent = all(is_known(offset, slot * size) for slot, offset in enumerate(offsets))
+    if is_known(stride, size):
+        return _PLANAR
+    is_structure = are_adjacent and len(offsets) in _STRUCTURES and is_known(stride, len(offsets) * size)
+    return _INTERLEAVED if is_structure else _SCATTERED
+
+
+def _channels(work: Work) -> range:
+    """Those that are stored, with any padding."""
+    axis = work.target.axes.get("C", _ABSENT)
+    return range(-axis.lead, int(axis.stored) - axis.lead)
+
+
+def _slot_offsets(work: Work) -> list[int]:
+    return [_offset(work.target, channel) for channel in _channels(work)]
+
+
+def _stride(work: Work, letter: str) -> int:
+    return sum(digit.stride for digit in work.target.axes.get(letter, _ABSENT).digits)
 
 
 def _offset(placement: Placement, channel: int) -> int:
@@ -127,7 +146,7 @@ class Painter:
 
         words, stride = [word(slot).spread(lanes) for slot in key.slots], code.field("stride_W", I64)
         # Bytes are worked out in lanes of 32 bits. Joining them there spares narrowing each channel on its own.
-        joins = key.stores == _INTERLEAVED and key.rule.dst.size == 1
+        joins = key.stores == _INTERLEAVED and key.rule.dst.size == 1 and len(words) <= U32.size
         if joins:
             joined = code.let(join_bits([*words, *[const(0, U8)] * (U32.size - len(words))]))
             words = [(joined >> 8 * slot).to(U8) for slot in range(len(words))]

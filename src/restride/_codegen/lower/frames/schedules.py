@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from restride._base.arithmetic import ceil_div
 from restride._codegen.ir import I32, Builder, Expr, Kernel, Op, const, intrinsic, parameter
-from restride._codegen.lower.frames.canvas import Canvas, Painter, canvas_of
+from restride._codegen.lower.frames.canvas import Canvas, Painter, canvas_of, is_canvas, takes_vectors
 from restride._codegen.lower.frames.cpu_resampler import MAX_TILE, CpuResampler
 from restride._codegen.lower.frames.gpu_resampler import OUTPUTS_PER_THREAD, GpuResampler, shared_bytes
 from restride._codegen.lower.frames.resampling import TILES_ACROSS, TILES_DOWN
@@ -18,7 +18,7 @@ from restride._codegen.lower.schedule import KernelKey, Schedule
 from restride._codegen.lower.surfaces import Surfaces
 from restride._codegen.target import CpuTarget, Target
 from restride._describe.work import Work
-from restride._format.sampling import BOX, CROP, Resampling, Sampling
+from restride._format.sampling import BOX, COPY, CROP, Resampling, Sampling
 
 _COLUMNS, _ROWS = Divisor("result_columns"), Divisor("result_rows")
 _THREADS, _STRIP = 256, 256
@@ -59,6 +59,12 @@ class RowKernel:
             with code.loop(parameter("first").to(I32), parameter("last").to(I32)) as row:
                 paint(row, const(0, I32), painter.width)
         return code.finish("rows", self.threads)
+
+
+def suits_rows(work: Work) -> bool:
+    """On a CPU. Tiles need exact extents, and pay only for a copy or where they spare scattered stores."""
+    resizes = isinstance(work.rule.loader, Sampling) and work.rule.loader.filter != COPY
+    return is_canvas(work) and (work.nest.is_open or (resizes and takes_vectors(work)))
 
 
 def canvas_schedule(work: Work, surfaces: Surfaces, target: Target) -> Schedule:
