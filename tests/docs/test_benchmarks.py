@@ -71,6 +71,15 @@ def test_cliffs_has_numpy_beside_each_seed(tmp_path):
 
 
 @pytest.mark.slow
+def test_resizing_has_a_peer_that_gives_the_same_pictures(tmp_path):
+    need("cv2")
+    path = tmp_path / "run.json"
+    run_module("benchmarks", "resizing", "--only", "to 224 x 224", "frames", "boxes", "--json", path)
+    rows = json.loads(path.read_text())["seconds"]["resizing"]
+    assert [row.keys() for row in rows.values()] == [{"restride", "opencv"}] * 4
+
+
+@pytest.mark.slow
 def test_costs_are_fitted_to_what_was_measured(tmp_path):
     path = tmp_path / "timings.jsonl"
     run_module("benchmarks.fit", "measure", path, "--seeds", 0, 2)

@@ -100,6 +100,11 @@ def test_one_picture_that_lies_otherwise(layout, place):
     assert_as_one_by_one(rs.from_frame(sources, "NHWC", size=(8, 8)), sources, size=(8, 8))
 
 
+def test_the_stride_between_columns_may_be_any_if_there_is_one():
+    sources = [*pictures(), noise(0, 5, 4, 3)[:, ::-4]]
+    assert_as_one_by_one(read_as_an_album(sources, size=(8, 8)), sources, size=(8, 8))
+
+
 def test_pictures_that_must_be_copied_first():
     sources = [each[:, ::-1] for each in pictures()]
     assert_as_one_by_one(rs.from_frame(sources, "NHWC", size=(8, 8)), sources, size=(8, 8))

@@ -1,4 +1,4 @@
-"""The records of some of an album's pictures. Each starts as a copy of its form's, and then columns are filled in."""
+"""The records of some of an album's pictures. Each starts as a copy of its form's, and then gets its own numbers."""
 
 from __future__ import annotations
 
@@ -49,29 +49,23 @@ def album_resizes(
 ) -> Tables:
     blank = frame_part(form, channels) + bytes(PASSES.layout.size)
     table, weights = _table([blank] * len(places), _RESIZE_RECORD, form, measures), Weights(kernel)
-    boxes, passes = list(zip(*places, strict=True)), []
-    for axis, sides in enumerate(measures.size):
-        # A pass depends on one axis alone, so many pictures share it.
-        alongs = list(zip(sides.tolist(), *boxes[axis::2], strict=True))
-        found = {
-            (side, start, length): pass_along(
-                axis,
-                side,
-                form.orientation,
-                Cut(Box(0, 0, side, side), Box(start, start, length, length)),
-                size,
-                weights,
-            )
-            for side, start, length in set(alongs)
-        }
-        passes.append(np.array([found[each] for each in alongs]).T)
-    switches = pass_switches(measures.size, np.array(boxes[2:]), False, form.orientation, kernel)
-    first, second = np.where(switches["is_vertical_first"], passes[::-1], passes)
-    for name, column in (
-        *switches.items(),
-        *zip(PASS_FIELDS[FIRST] + PASS_FIELDS[SECOND], (*first, *second), strict=True),
-    ):
-        table[name] = column
+    boxes = np.array(places).T
+
+    def passes(axis: int) -> Any:
+        """A row for each field. A pass depends on one axis alone, so many pictures share it."""
+        alongs = list(zip(measures.size[axis].tolist(), *boxes[axis::2].tolist(), strict=True))
+        found = {}
+        for side, start, length in set(alongs):
+            cut = Cut(Box(0, 0, side, side), Box(start, start, length, length))
+            found[side, start, length] = pass_along(axis, side, form.orientation, cut, size, weights)
+        return np.array([found[each] for each in alongs]).T
+
+    numbers = pass_switches(measures.size, boxes[2:], False, form.orientation, kernel)
+    across, down = passes(0), passes(1)
+    for name, pair in ((FIRST, (down, across)), (SECOND, (across, down))):
+        numbers |= zip(PASS_FIELDS[name], np.where(numbers["is_vertical_first"], *pair), strict=True)
+    for name, values in numbers.items():
+        table[name] = values
     return {RECORDS: table.tobytes(), WEIGHTS: weights.computed()}
 
 

@@ -1,7 +1,7 @@
 """Long lists of arrays of many sizes, such as a data set's pictures.
 
 Making the form, the cut and the record for a new size takes longer than resizing a small picture. An *album* has one
-form, that of its widest picture. The numbers that differ are columns, which NumPy writes into all records at once.
+form, that of its widest picture. The numbers that differ are in NumPy's arrays, and go into all records at once.
 """
 
 from __future__ import annotations
@@ -23,23 +23,23 @@ from restride._runtime.arrays import View, library_of
 _LEAST_SIZES = 8
 """With fewer, NumPy's calls take longer than the forms."""
 
-Column = NDArray[np.int64]
+Integers = NDArray[np.int64]
 SeenAs = Callable[[Form], Form] | None
 
 
 class Measures(NamedTuple):
     """Of each picture."""
 
-    width: Column
-    height: Column
+    width: Integers
+    height: Integers
     """Upright. The others are of how it is stored."""
-    rows: Column
-    row_bytes: Column
-    stride: Column
-    plane_stride: Column
+    rows: Integers
+    row_bytes: Integers
+    stride: Integers
+    plane_stride: Integers
 
     @property
-    def size(self) -> tuple[Column, Column]:
+    def size(self) -> tuple[Integers, Integers]:
         return self.width, self.height
 
     def part(self, pictures: slice) -> Measures:
@@ -53,8 +53,8 @@ class Album(Frames):
         self,
         arrays: Sequence[Any],
         views: list[View],
-        shapes: Column,
-        strides: Column,
+        shapes: Integers,
+        strides: Integers,
         stream: object,
         seen_as: SeenAs,
     ) -> None:
@@ -111,8 +111,10 @@ def _album_of(arrays: Sequence[Any], stream: object, seen_as: SeenAs) -> Album |
         return None
     widest = shapes[1].argmax()
     stack, view = view_pictures(arrays[widest], stream)
-    shared = np.vstack([shapes[2:], strides[1 : 2 if stack.form.planes[1:] else 3]])
-    if view.signature != views[widest].signature or (shared != shared[:, :1]).any():
+    within_rows = slice(1, 2 if stack.form.planes[1:] else 3)
+    lie_otherwise = ((strides != strides[:, [widest]]) & (shapes > 1))[within_rows].any()
+    was_copied = view.signature != views[widest].signature
+    if was_copied or lie_otherwise or (shapes[2:] != shapes[2:, :1]).any():
         return None
     if stack.start:
         views = [view._replace(address=view.address + stack.start) for view in views]
