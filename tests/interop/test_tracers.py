@@ -1,5 +1,10 @@
 """Every tracer either records a call, or is refused. None may keep a result as a constant or as empty memory."""
 
+import contextlib
+import sys
+import threading
+import types
+
 import numpy as np
 import pytest
 
@@ -128,3 +133,38 @@ def test_a_tensor_with_the_shape_of_a_format_with_gaps_gets_its_gradient(torch):
     x, weights = torch.zeros(2, 1, 3, requires_grad=True), torch.rand(1, 3, 2)
     (rs.convert(x, "ncnn.pack1", "HWC") * weights).sum().backward()
     assert torch.equal(x.grad, weights.permute(2, 0, 1))
+
+
+@contextlib.contextmanager
+def imports_in_another_thread():
+    done, names = threading.Event(), []
+
+    def keep_importing():
+        while not done.wait(0.001):
+            names.append(f"imported_meanwhile_{len(names)}")
+            sys.modules[names[-1]] = types.ModuleType(names[-1])
+
+    (thread := threading.Thread(target=keep_importing)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        for name in names:
+            del sys.modules[name]
+
+
+@pytest.mark.slow
+def test_compiling_while_another_thread_imports():
+    torch = need("torch")
+    x = torch.rand(3, 4)
+    plan = rs.plan(x, "HW", "WH")
+
+    def transposes(x):
+        moved = rs.convert(x, "HW", "WH"), rs.permute(x, (1, 0)), rs.rearrange(x, "h w -> w h"), plan(x)
+        return *moved, rs.from_frame(x, "WH", channels="gray")
+
+    torch.compile(lambda x: x.T, backend="eager")(x)
+    with imports_in_another_thread():
+        results = torch.compile(transposes, backend="eager")(x)
+    assert all(torch.equal(each, x.T) for each in results)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,6 +13,7 @@ from restride._api.indexed import convert_indexed
 from restride._api.plans import Plan
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentTypeError
+from restride._base.modules import loaded
 from restride._describe.nest import DST, SRC
 from restride._format.formats import Format, as_format
 from restride._interop import jax_integration
@@ -74,7 +74,7 @@ def convert(
     if index is not None or out_index is not None:
         return convert_indexed(x, src, dst, Options(*options), Indexes(index, out_index), out, device, stream)
     # The first test only spares the usual call the time of the second.
-    if "torch._dynamo" in sys.modules and is_compiling() and not is_tracked(x):
+    if hasattr(loaded, "torch") and is_compiling() and not is_tracked(x):
         return outside_graph(_convert_untracked, x, src, dst, Options(*options), out, device, stream)
     if type(x) is np.ndarray and stream is device is None:
         return convert_numpy(x, src, dst, options, out)
@@ -125,7 +125,7 @@ def permute(x: Any, axes: Sequence[int], *, out: Any = None, device: Any = None,
         raise ArgumentTypeError(f"axes must be a sequence of whole numbers, not {axes!r}") from None
     if type(x) is not np.ndarray and is_tracked(x):
         return _integration_for(x).permute(x, order, out, device, stream)
-    if is_compiling():
+    if hasattr(loaded, "torch") and is_compiling():
         return outside_graph(permute, x, order, out=out, device=device, stream=stream)
     if out is None and _has_small_values_in_bytes(x):
         moved = permute(x.view(np.uint8), order, device=device, stream=stream)
@@ -157,7 +157,7 @@ def has_small_jax_values(x: Any) -> bool:
 
 
 def _is_jax_array(x: Any) -> bool:
-    return type(x) is not np.ndarray and isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
+    return type(x) is not np.ndarray and isinstance(x, getattr(getattr(loaded, "jax", None), "Array", ()))
 
 
 def _integration_for(x: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from restride._api.functions import convert, has_small_jax_values, permute
 from restride._base.dtypes import as_dtype
 from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.modules import loaded
 from restride._format.patterns import read_pattern
 from restride._interop.graph_breaks import outside_graph
 from restride._plan import permutation, rearranging
@@ -34,7 +34,7 @@ def rearrange(x: Any, /, pattern: str, *, dtype: Any = None, out: Any = None, **
     """
     key: Hashable = None
     if type(x) is np.ndarray:
-        if "torch._dynamo" in sys.modules and is_compiling():
+        if hasattr(loaded, "torch") and is_compiling():
             return outside_graph(rearrange, x, pattern, dtype=dtype, out=out, **lengths)
     elif is_tracked(x) or not _is_tensor(x):
         return _rearrange_other(x, pattern, dtype, out, lengths)
@@ -53,7 +53,7 @@ def rearrange(x: Any, /, pattern: str, *, dtype: Any = None, out: Any = None, **
 
 
 def _is_tensor(x: Any) -> bool:
-    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(x, getattr(getattr(loaded, "torch", None), "Tensor", ()))
 
 
 def _check_is_text(pattern: object) -> None:
@@ -75,9 +75,9 @@ def _rearrange_other(x: Any, pattern: str, dtype: Any, out: Any, lengths: Mappin
     if is_compiling():
         return outside_graph(rearrange, x, pattern, dtype=dtype, out=out, **lengths)
     if is_traced_by_jax(*arrays) or (out is None and has_small_jax_values(arrays[0])):
-        return _in_graph(sys.modules["jax.numpy"], x, pattern, dtype, out, lengths)
+        return _in_graph(loaded.jax.numpy, x, pattern, dtype, out, lengths)
     if any(map(is_lazy, arrays)):
-        return _in_graph(sys.modules["dask.array"], x, pattern, dtype, out, lengths)
+        return _in_graph(loaded.dask.array, x, pattern, dtype, out, lengths)
     return rearranging.rearrange(x, pattern, dtype, out, lengths, None)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from restride._api.indexed import call_plan_anew
 from restride._base.errors import ArgumentTypeError
+from restride._base.modules import loaded
 from restride._format.formats import Format, format_of
 from restride._format.quant import Quant
 from restride._interop.graph_breaks import outside_graph
@@ -54,7 +54,7 @@ class Plan:
             from restride._interop import pytorch
 
             return pytorch.call_plan(self._compiled, x, *self._arguments, out, stream)
-        if "torch._dynamo" in sys.modules and is_compiling():
+        if hasattr(loaded, "torch") and is_compiling():
             return outside_graph(Compiled.__call__, self._compiled, x, out, stream)
         if stream is None and (result := self._shortcuts[out is None](x, out)) is not None:
             return result

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from restride._base.modules import loaded
 from restride._runtime.arrays.tracking import is_compiling
 
 _Parameters = ParamSpec("_Parameters")
@@ -25,12 +26,12 @@ def ends_graph(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
         nonlocal untraced
+        if hasattr(loaded, "torch") and is_compiling():
+            return outside_graph(function, *arguments, **named)
         if "torch._dynamo" not in sys.modules:
             return function(*arguments, **named)
-        if is_compiling():
-            return outside_graph(function, *arguments, **named)
         # Even where torch.compile has given up on this wrapper, it would try the functions below.
-        untraced = untraced or sys.modules["torch"].compiler.disable(function)
+        untraced = untraced or loaded.torch.compiler.disable(function)
         return untraced(*arguments, **named)
 
     return call

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Hashable
 from typing import Any
 
 from restride._base.errors import ArgumentError, ArgumentTypeError
+from restride._base.modules import loaded
 from restride._describe.indexes import name_on_host
 from restride._describe.nest import DST, SRC
 from restride._format.formats import Format, format_key
@@ -106,7 +106,7 @@ def check_is_plain(x: Any, what: str) -> None:
     if is_traced_by_jax(x):
         raise ArgumentTypeError(f"{what} cannot be traced by JAX; make it outside jit, vmap and grad")
     if is_tracked(x):
-        if watching := recorder(sys.modules["torch"]):
+        if watching := recorder(loaded.torch):
             raise ArgumentError(f"{what} cannot be recorded or batched by {watching}; make it outside")
         raise ArgumentError(
             f"{what} has no gradient, and only torch.compile can trace around it; detach x, or make it outside"

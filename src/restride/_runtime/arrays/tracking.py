@@ -6,13 +6,14 @@ another thread is still importing may lack its classes.
 
 from __future__ import annotations
 
-import sys
 from typing import Any
+
+from restride._base.modules import loaded
 
 
 def is_tracked(x: Any) -> bool:
     """Whether x is a tensor that PyTorch is differentiating or tracing."""
-    torch = sys.modules.get("torch")
+    torch = getattr(loaded, "torch", None)
     tensor_type: Any = getattr(torch, "Tensor", ())
     if torch is None or not isinstance(x, tensor_type):
         return False
@@ -23,10 +24,11 @@ def is_tracked(x: Any) -> bool:
 
 def is_compiling() -> bool:
     """Whether torch.compile is following this code."""
-    if "torch._dynamo" not in sys.modules:
+    try:
+        is_followed: bool = loaded.torch.compiler.is_dynamo_compiling()
+    except AttributeError:
         return False
-    compiler: Any = sys.modules.get("torch.compiler")
-    return bool(hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling())
+    return is_followed
 
 
 def recorder(torch: Any) -> str | None:
@@ -57,10 +59,12 @@ def is_stand_in(tensor: Any) -> bool:
 
 def is_lazy(x: Any) -> bool:
     """Whether x is a Dask array."""
-    return isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ()))
+    arrays = getattr(getattr(loaded, "dask", None), "array", None)
+    return isinstance(x, getattr(arrays, "Array", ()))
 
 
 def is_traced_by_jax(*values: Any) -> bool:
     """Whether any of them is a value of jit, vmap, grad or the like."""
-    tracer: Any = getattr(sys.modules.get("jax.core"), "Tracer", ())
+    core = getattr(getattr(loaded, "jax", None), "core", None)
+    tracer: Any = getattr(core, "Tracer", ())
     return any(isinstance(each, tracer) for each in values)

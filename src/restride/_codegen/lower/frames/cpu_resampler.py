@@ -10,6 +10,7 @@ Where the machine multiplies pairs of int16, a word holds the levels of two neig
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -334,6 +335,8 @@ class _Writer:
     def _paint(self) -> None:
         code, tile, painter = self.code, self.tile, self.painter
         shift = code.let(select(tile.is_vertical_first, const(self.turned.start - self.totals.start, I64), 0))
+        for number in itertools.chain(*tile.shown):
+            code.let(number)
         with code.loop(0, minimum(painter.height - tile.y, self.side)) as y:
             row = painter.row(tile.frame, tile.y + y)
             with code.loop(0, minimum(painter.width - tile.x, self.side), self.lanes) as x:

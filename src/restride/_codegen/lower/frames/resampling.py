@@ -111,8 +111,8 @@ class ResampledTile:
         )
         self.is_empty = code.let(self.first.is_empty | self.second.is_empty)
         spans = [(each.first_place, each.count) for each in (self.first, self.second)]
-        self._shown = [
-            [code.let(select(self.is_vertical_first, *pair)) for pair in zip(*order, strict=True)]
+        self.shown = [
+            [select(self.is_vertical_first, *pair) for pair in zip(*order, strict=True)]
             for order in (spans[::-1], spans)
         ]
         """Where the picture starts in the tile, and its length: across, and down."""
@@ -169,7 +169,7 @@ class ResampledTile:
         elif not self.key.pixels.is_float:
             levels = [clamped(level, self.key.pixels.highest) for level in levels]
         is_inside = all_of(
-            is_below(each - start, length) for each, (start, length) in zip(place, self._shown, strict=True)
+            is_below(each - start, length) for each, (start, length) in zip(place, self.shown, strict=True)
         )
         return self._result.or_border(is_inside, self._result.settled(levels))
 
