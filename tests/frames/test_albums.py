@@ -100,6 +100,12 @@ def test_one_picture_that_lies_otherwise(layout, place):
     assert_as_one_by_one(rs.from_frame(sources, "NHWC", size=(8, 8)), sources, size=(8, 8))
 
 
+@pytest.mark.parametrize("other", [rs.Frame(noise(0, 4, 6), "gray"), noise(0, 4, 6), Image.new("P", (6, 4))])
+def test_another_kind_of_source_late_in_the_list(other):
+    sources = [*pictures(sizes=SIZES * 4), other]
+    assert_as_one_by_one(rs.from_frame(sources, "NHWC", size=(8, 8))[-3:], sources[-3:], size=(8, 8))
+
+
 def test_the_stride_between_columns_may_be_any_if_there_is_one():
     sources = [*pictures(), noise(0, 5, 4, 3)[:, ::-4]]
     assert_as_one_by_one(read_as_an_album(sources, size=(8, 8)), sources, size=(8, 8))
@@ -142,6 +148,6 @@ def test_an_out_that_shares_a_byte_with_a_picture_is_refused(layout):
 def test_an_out_in_the_file_that_a_picture_shows_is_refused(tmp_path):
     sources, path = pictures(), tmp_path / "both"
     out = np.memmap(path, np.uint8, "w+", shape=(len(sources), 4, 4, 3))
-    sources[0] = np.memmap(path, np.uint8, "r", shape=sources[0].shape)
+    sources[0] = np.asarray(np.memmap(path, np.uint8, "r", shape=sources[0].shape))
     with pytest.raises(rs.ArgumentError, match="overlaps a frame"):
-        rs.from_frame(sources, "NHWC", size=(4, 4), dtype="uint8", out=out)
+        read_as_an_album(sources, size=(4, 4), dtype="uint8", out=out)

@@ -90,8 +90,8 @@ def whole_pictures(given: Any, stream: object, *, wants_alpha: bool, seen_as: Se
     if isinstance(given, (list, tuple)) and len(given) >= _LEAST_SIZES and not isinstance(given[0], Frame):
         if not hasattr(given[0], "shape"):
             given = [as_array(each, wants_alpha=wants_alpha) for each in given]
-        shapes = {tuple(getattr(each, "shape", ())) for each in given}
-        are_pictures = {*map(len, shapes)} in ({2}, {3})
+        shapes = {tuple(getattr(each, "shape", ())) for each in given[: 4 * _LEAST_SIZES]}
+        are_pictures = {*map(len, shapes)} <= {2, 3} and len({*map(type, given)}) == 1
         if are_pictures and len(shapes) >= _LEAST_SIZES and (album := _album_of(given, stream, seen_as)):
             return album
     return Frames(given, stream, wants_alpha=wants_alpha, seen_as=seen_as)
@@ -100,7 +100,7 @@ def whole_pictures(given: Any, stream: object, *, wants_alpha: bool, seen_as: Se
 def _album_of(arrays: Sequence[Any], stream: object, seen_as: SeenAs) -> Album | None:
     """None unless their pixels all lie alike, and kernels can read them as they are."""
     views = [library_of(array).view(array, stream) for array in arrays]
-    if len({(view.library, view.signature[2:]) for view in views}) > 1:
+    if len({(library, len(signature[0]), signature[2:]) for _, library, signature, _, _ in views}) > 1:
         return None
     library = views[0].library
     for view in views:
