@@ -15,6 +15,8 @@ pytest.register_assert_rewrite("tests.support.cases", "tests.support.oracle")
 
 # JAX would take three quarters of a GPU's memory, in each process of a parallel run.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# An earlier test's graph or CuPy array would spoil a capture if Python collected it meanwhile.
+os.environ.setdefault("TORCH_CUDAGRAPH_GC", "1")
 # PoCL spends two thirds of its time optimising kernels that then run for microseconds.
 os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 

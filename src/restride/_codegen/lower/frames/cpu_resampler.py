@@ -10,7 +10,6 @@ Where the machine multiplies pairs of int16, a word holds the levels of two neig
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -40,6 +39,7 @@ from restride._codegen.lower.frames.canvas import Canvas, Painter
 from restride._codegen.lower.frames.reader import byte_of
 from restride._codegen.lower.frames.resampling import TAP_BYTES, AxisPass, ResampledTile, taps_per_word
 from restride._codegen.lower.frames.weights import LOW_BITS
+from restride._codegen.lower.indexing import is_below
 from restride._format.sampling import Resampling
 
 MAX_TILE = 128
@@ -335,14 +335,23 @@ class _Writer:
     def _paint(self) -> None:
         code, tile, painter = self.code, self.tile, self.painter
         shift = code.let(select(tile.is_vertical_first, const(self.turned.start - self.totals.start, I64), 0))
-        for number in itertools.chain(*tile.shown):
-            code.let(number)
+        left, width = self._shown(tile.second, tile.first)
+        top, height = self._shown(tile.first, tile.second)
         with code.loop(0, minimum(painter.height - tile.y, self.side)) as y:
             row = painter.row(tile.frame, tile.y + y)
+            length = code.let(select(is_below(y - top, height), width, 0))
             with code.loop(0, minimum(painter.width - tile.x, self.side), self.lanes) as x:
                 totals = Memory.at(self.totals.row(y, x) + shift)
                 levels = [
                     tile.level_of(totals.load(self.totals.offset(each), self.vector))
                     for each in self.channels
                 ]
-                painter.put(row, tile.x + x, tile.pixel(levels, (iota(self.lanes) + x, y)))
+                is_inside = is_below(iota(self.lanes) + (x - left), length)
+                painter.put(row, tile.x + x, tile.pixel(levels, is_inside))
+
+    def _shown(self, if_vertical_first: AxisPass, otherwise: AxisPass) -> list[Expr]:
+        """Where the picture starts in the tile along one of the result's axes, and its length."""
+        spans = ((each.first_place, each.count) for each in (if_vertical_first, otherwise))
+        return [
+            self.code.let(select(self.tile.is_vertical_first, *pair)) for pair in zip(*spans, strict=True)
+        ]

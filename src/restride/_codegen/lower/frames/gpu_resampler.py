@@ -208,4 +208,9 @@ class _Writer:
             x, y = tile.x + lane, tile.y + row
             with code.when((x < painter.width) & (y < painter.height)):
                 levels = _apart(tile.key, self.lines.load(row, lane))
-                painter.put(painter.row(tile.frame, y), x, tile.pixel(levels, (lane, row)))
+                is_inside = select(
+                    tile.is_vertical_first,
+                    tile.first.has(row) & tile.second.has(lane),
+                    tile.first.has(lane) & tile.second.has(row),
+                )
+                painter.put(painter.row(tile.frame, y), x, tile.pixel(levels, is_inside))

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, all_of, const, maximum, minimum, select
+from restride._codegen.ir import F32, I32, Builder, Expr, Op, Type, const, maximum, minimum, select
 from restride._codegen.lower.frames.planes import Planes, clamped
 from restride._codegen.lower.frames.reader import ROUNDER, Pixel, PixelReader, Samples
 from restride._codegen.lower.frames.records import FIRST, SECOND, WEIGHTS
@@ -110,12 +110,6 @@ class ResampledTile:
             code, self.planes, SECOND, select(self.is_vertical_first, self.x, self.y), side
         )
         self.is_empty = code.let(self.first.is_empty | self.second.is_empty)
-        spans = [(each.first_place, each.count) for each in (self.first, self.second)]
-        self.shown = [
-            [select(self.is_vertical_first, *pair) for pair in zip(*order, strict=True)]
-            for order in (spans[::-1], spans)
-        ]
-        """Where the picture starts in the tile, and its length: across, and down."""
         self._weighs_gray = key.is_exact and key.channels == GRAY and key.pixels.names.strip("A") != "Y"
         self.reader, self._result = (
             PixelReader(self.planes, key.pixels, channels, lanes, has_short_rows=key.has_short_rows)
@@ -158,8 +152,8 @@ class ResampledTile:
     def level_of(self, total: Expr) -> Expr:
         return clamped(total + (1 << PRECISION - 1) >> PRECISION, 255) if self.key.is_exact else total
 
-    def pixel(self, levels: list[Expr], place: tuple[Expr, Expr]) -> Pixel:
-        """From the levels that the second pass gives at a column and a row of the tile."""
+    def pixel(self, levels: list[Expr], is_inside: Expr) -> Pixel:
+        """From the levels that the second pass gives, or else the border."""
         if self._has_alpha:
             alpha = self._premultiplier(levels[3])
             alpha = select(alpha.equals(0), 255, alpha)
@@ -168,9 +162,6 @@ class ResampledTile:
             levels = [level.to(F32) for level in levels]
         elif not self.key.pixels.is_float:
             levels = [clamped(level, self.key.pixels.highest) for level in levels]
-        is_inside = all_of(
-            is_below(each - start, length) for each, (start, length) in zip(place, self.shown, strict=True)
-        )
         return self._result.or_border(is_inside, self._result.settled(levels))
 
     @property
