@@ -16,6 +16,8 @@ from tests.support.backends import unavailable
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 _WASI = Path(__file__).with_name("wasi.js")
 _SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+# The stack that gcc 13 fakes to find uses after a return is not aligned for vectors of 64 bytes.
+_SANITIZERS += " --param asan-use-after-return=0"
 
 
 def run(*command, **options):
