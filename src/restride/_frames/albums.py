@@ -7,7 +7,7 @@ form, that of its widest picture. The numbers that differ are in NumPy's arrays,
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,8 @@ from restride._frames.arrays import as_array, view_pictures
 from restride._frames.form import MAX_SIDE, Form
 from restride._frames.frame import Frame
 from restride._frames.lists import Frames
-from restride._plan import Footprint, mapped_file
+from restride._frames.overlaps import PlacedPlane
+from restride._plan import Footprint
 from restride._runtime.arrays import View, library_of
 
 _LEAST_SIZES = 8
@@ -72,17 +73,19 @@ class Album(Frames):
         assert album, "new arrays all lie alike"
         return album
 
-    def check_apart_from(self, tensor: View, footprint: Footprint) -> None:
+    def _planes(self) -> Iterator[PlacedPlane]:
+        """These need each picture's own form."""
+        return Frames(self.sources, self._stream)._planes()
+
+    def _may_reach(self, tensor: View, footprint: Footprint) -> bool:
+        if tensor.memory is not None or self._views[0].memory is not None:
+            # OpenCL's addresses are offsets into buffers.
+            return True
         _, _, rows, row_bytes, stride, plane_stride = self.measures
         reaches = np.stack([(rows - 1) * stride, (len(self._forms[0].planes) - 1) * plane_stride])
         starts = np.array([view.address for view in self._views]) - tensor.address
-        are_near = (starts + reaches.clip(None, 0).sum(0) < footprint.stop) & (
-            starts + reaches.clip(0).sum(0) + row_bytes > footprint.start
-        )
-        # In OpenCL's buffers and in mapped files, addresses do not tell all.
-        is_plain = tensor.memory is None and self._views[0].memory is None and not mapped_file(tensor.array)
-        if not is_plain or are_near.any():
-            Frames(self.sources, self._stream).check_apart_from(tensor, footprint)
+        low, high = starts + reaches.clip(None, 0).sum(0), starts + reaches.clip(0).sum(0) + row_bytes
+        return bool(((low < footprint.stop) & (high > footprint.start)).any())
 
 
 def whole_pictures(given: Any, stream: object, *, wants_alpha: bool, seen_as: SeenAs) -> Frames:

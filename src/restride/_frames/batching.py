@@ -12,7 +12,7 @@ from restride._codegen.lower.frames.reader import WINDOW_BYTES
 from restride._codegen.lower.frames.resampling import taps_per_word
 from restride._codegen.lower.frames.weights import WeightsKernel
 from restride._format.pixels import LUMA, UPRIGHT, Orientation, Pixels
-from restride._format.sampling import AFFINE, BOX, COPY, CROP, PERSPECTIVE, FrameList, Resampling, Sampling
+from restride._format.sampling import AFFINE, BOX, COPY, PERSPECTIVE, FrameList, Resampling, Sampling
 from restride._frames.album_records import album_cuts, album_resizes
 from restride._frames.albums import Album, Measures
 from restride._frames.batches import Batch, batches_task, table_name
@@ -134,8 +134,7 @@ def _sampling(
         frames,
         1,
         form.orientation,
-        CROP,
-        not device,
+        has_scratch=not device,
     )
 
 

@@ -7,7 +7,7 @@ import copy
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from restride._base.errors import ArgumentError, ArgumentTypeError, DeviceError
@@ -15,7 +15,7 @@ from restride._base.lazy import lazy
 from restride._frames.arrays import Stack, as_array, view_pictures
 from restride._frames.form import Form
 from restride._frames.frame import Frame, add_views, first_array, maps_file, with_copies
-from restride._frames.overlaps import first_overlap, overwrites, placed_planes
+from restride._frames.overlaps import PlacedPlane, first_overlap, overwrites, placed_planes
 from restride._plan import Footprint, choose_devices, mapped_file
 from restride._runtime.arrays import Device, View, library_of
 from restride._runtime.arrays.tracking import is_tracked
@@ -140,9 +140,12 @@ class Frames:
         shares_file = mapped_file(tensor.array) and any(mapped_file(view.array) for view in self._views)
         if not (shares_file or self._may_reach(tensor, footprint)):
             return
-        own, planes = (tensor, footprint), (each.region for each in placed_planes(self._forms, self._views))
+        own, planes = (tensor, footprint), (each.region for each in self._planes())
         if any(overwrites(plane, own) if self._are_written else overwrites(own, plane) for plane in planes):
             raise ArgumentError(_IN_PLACE)
+
+    def _planes(self) -> Iterator[PlacedPlane]:
+        return placed_planes(self._forms, self._views)
 
     def _may_reach(self, tensor: View, footprint: Footprint) -> bool:
         """By addresses alone."""
@@ -155,16 +158,14 @@ class Frames:
 
     def _check_stack_apart_from(self, stack: Stack, tensor: View, footprint: Footprint) -> None:
         length, stride = stack.length or 0, stack.stride
-        for view, (start, stop, dimensions, *_) in (
-            each.region for each in placed_planes(self._forms, self._views)
-        ):
+        for view, (start, stop, dimensions, *_) in (each.region for each in self._planes()):
             reach = (length - 1) * stride
             whole = Footprint(start + min(reach, 0), stop + max(reach, 0), (*dimensions, (length, stride)))
             if length and overwrites((tensor, footprint), (view, whole)):
                 raise ArgumentError(_IN_PLACE)
 
     def _check_frames_apart(self) -> None:
-        if pair := first_overlap(list(placed_planes(self._forms, self._views))):
+        if pair := first_overlap(list(self._planes())):
             numbers = [number for number, form in enumerate(self._forms) for _ in form.planes]
             raise ArgumentError(
                 f"frames {numbers[pair[0]]} and {numbers[pair[1]]} of the list overlap, so one would overwrite the "

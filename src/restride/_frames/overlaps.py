@@ -36,7 +36,7 @@ def overwrites(written: Region, other: Region) -> bool:
     return False
 
 
-def _places_of(view: View) -> Iterator[tuple[Hashable, int]]:
+def _addresses_of(view: View) -> Iterator[tuple[Hashable, int]]:
     """A memory and its address there. An array that shows a file is in that too, as other mappings may be."""
     yield view.library.place_in_memory(view)
     if file := mapped_file(view.array):
@@ -60,7 +60,9 @@ def first_overlap(planes: Sequence[PlacedPlane]) -> tuple[int, int] | None:
     spans = []
     for index, (view, plane, _) in enumerate(planes):
         span = plane.span
-        spans += [(hash(memory), at + span.start, at + span.stop, index) for memory, at in _places_of(view)]
+        spans += [
+            (hash(memory), at + span.start, at + span.stop, index) for memory, at in _addresses_of(view)
+        ]
     reaching: list[tuple[int, int, int, int]] = []
     for memory, start, stop, index in sorted(spans):
         reaching, later = [each for each in reaching if each[0] == memory and each[2] > start], planes[index]

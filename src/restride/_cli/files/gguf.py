@@ -61,7 +61,10 @@ def opened_whole(path: Path) -> Iterator[Contents]:
                     path, f"it is one of {count} parts, so its name must end as in -00001-of-{count:05}.gguf"
                 )
             names = (f"{match[1]}-{number:05}{match[2]}" for number in range(1, count + 1))
-            parts = [stack.enter_context(opened(path.with_name(name), _read)) for name in names]
+            parts = [
+                contents if name == path.name else stack.enter_context(opened(path.with_name(name), _read))
+                for name in names
+            ]
             contents = Contents([tensor for part in parts for tensor in part.tensors])
         if len({tensor.name for tensor in contents.tensors}) < len(contents.tensors):
             raise unreadable(path, "its header is damaged: two tensors have one name")

@@ -39,6 +39,8 @@ _MAX_SLOTS = 16
 _STRUCTURES = (2, 3, 4, 8, 16)
 """So many adjacent channels can be interleaved in registers."""
 _PLANAR, _INTERLEAVED, _SCATTERED, _BYTEWISE = "planar", "interleaved", "scattered", "bytewise"
+_JOINED = "joined"
+"""Interleaved bytes. They are worked out in lanes of 32 bits, and joining them there spares narrowing each channel."""
 _ABSENT = AxisPlacement(())
 
 
@@ -100,8 +102,9 @@ def _stores_on_cpu(work: Work) -> str:
     are_adjacent = all(is_known(offset, slot * size) for slot, offset in enumerate(offsets))
     if is_known(stride, size):
         return _PLANAR
-    is_structure = are_adjacent and len(offsets) in _STRUCTURES and is_known(stride, len(offsets) * size)
-    return _INTERLEAVED if is_structure else _SCATTERED
+    if not (are_adjacent and len(offsets) in _STRUCTURES and is_known(stride, len(offsets) * size)):
+        return _SCATTERED
+    return _JOINED if size == 1 and len(offsets) <= U32.size else _INTERLEAVED
 
 
 def _channels(work: Work) -> range:
@@ -145,9 +148,7 @@ class Painter:
             return body(pixel[slot[0]].spread(lanes).view(U32), offsets, None) if slot else body.fill(offsets)
 
         words, stride = [word(slot).spread(lanes) for slot in key.slots], code.field("stride_W", I64)
-        # Bytes are worked out in lanes of 32 bits. Joining them there spares narrowing each channel on its own.
-        joins = key.stores == _INTERLEAVED and key.rule.dst.size == 1 and len(words) <= U32.size
-        if joins:
+        if key.stores == _JOINED:
             joined = code.let(join_bits([*words, *[const(0, U8)] * (U32.size - len(words))]))
             words = [(joined >> 8 * slot).to(U8) for slot in range(len(words))]
         else:
@@ -173,7 +174,7 @@ class Painter:
             with code.when(x + lanes <= self.width):
                 if key.stores == _PLANAR:
                     whole()
-                elif joins:
+                elif key.stores == _JOINED:
                     used = (byte for byte in range(joined.type.size) if byte % U32.size < len(words))
                     code.store(self._memory, starts[0], shuffle(joined.view(U8), joined.view(U8), used))
                 else:
