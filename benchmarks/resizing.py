@@ -73,19 +73,16 @@ def _loop_over_pillow(sets, out):
     return in_rotation(call, [list(map(Image.fromarray, each)) for each in sets])
 
 
-def _small_pictures(*, as_frames=False, antialias=False):
-    """Frames take long to make, so those are one set, made beforehand."""
+def _small_pictures(*, as_frames=False, antialias=False, count=_SETS):
+    """Frames take long to make, so those are made beforehand."""
     (whole,), rng, out = (
         smooth(1, 1920, 1080),
         np.random.default_rng(0),
         np.empty((_SMALL, 32, 32, 3), np.uint8),
     )
-    boxes = (
-        rng.integers((0, 0, 16, 16), (900, 900, 100, 100), (_SMALL, 4))
-        for _ in range(1 if as_frames else _SETS)
-    )
+    boxes = (rng.integers((0, 0, 16, 16), (900, 900, 100, 100), (_SMALL, 4)) for _ in range(count))
     sets = [[whole[y : y + height, x : x + width].copy() for x, y, width, height in each] for each in boxes]
-    sources = [[rs.Frame(each, "rgb24") for each in sets[0]]] if as_frames else sets
+    sources = [[rs.Frame(each, "rgb24") for each in pictures] for pictures in sets] if as_frames else sets
     ours = partial(rs.from_frame, dst="NHWC", size=(32, 32), antialias=antialias, dtype="uint8", out=out)
     name, loop = ("pillow", _loop_over_pillow) if antialias else ("opencv", _loop_over_opencv)
     return _beside(name, in_rotation(ours, sources), partial(loop, sets, out), out)
@@ -130,7 +127,8 @@ def rows(is_wanted):
         },
         f"{_SMALL} small arrays of new sizes": _small_pictures,
         f"{_SMALL} small arrays of new sizes, antialiased": partial(_small_pictures, antialias=True),
-        f"{_SMALL} small frames": partial(_small_pictures, as_frames=True),
+        f"{_SMALL} small frames of new sizes": partial(_small_pictures, as_frames=True),
+        f"{_SMALL} small frames, the same again": partial(_small_pictures, as_frames=True, count=1),
         "100 new boxes": _boxes,
         "to_frame into rgb24": _drawn,
     }

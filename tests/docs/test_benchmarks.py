@@ -76,7 +76,7 @@ def test_resizing_has_a_peer_that_gives_the_same_pictures(tmp_path):
     path = tmp_path / "run.json"
     run_module("benchmarks", "resizing", "--only", "to 224 x 224", "frames", "boxes", "--json", path)
     rows = json.loads(path.read_text())["seconds"]["resizing"]
-    assert [row.keys() for row in rows.values()] == [{"restride", "opencv"}] * 4
+    assert [row.keys() for row in rows.values()] == [{"restride", "opencv"}] * 5
 
 
 @pytest.mark.slow
