@@ -1,4 +1,4 @@
-"""Long lists of arrays of many sizes, beside the same pictures one by one."""
+"""Long lists of pictures of many sizes, beside the same pictures one by one."""
 
 from unittest import mock
 
@@ -8,6 +8,7 @@ from PIL import Image
 
 import restride as rs
 from restride._frames import albums
+from tests.frames.reference import Picture
 from tests.frames.test_resizing import noise
 from tests.support import oracle
 from tests.support.backends import need
@@ -67,6 +68,41 @@ def test_options_on_every_back_end(backend, options):
     assert_as_one_by_one(
         backend.get(read_as_an_album(list(map(backend.put, sources)), **options)), sources, **options
     )
+
+
+def frames(backend, name, **options):
+    return [
+        Picture.random(seed, name, width, height, slack=(seed % 3, 0, 0), **options).on(backend)
+        for seed, (height, width) in enumerate(SIZES)
+    ]
+
+
+@pytest.mark.parametrize(("name", "antialias"), [("bgra", False), ("yuyv422", False), ("yuyv422", True)])
+def test_frames_of_one_plane(backend, cpu, name, antialias):
+    options = {"size": (20, 12), "fit": "letterbox", "mirror": True, "antialias": antialias}
+    result = backend.get(read_as_an_album(frames(backend, name, rotate=90), **options))
+    assert_as_one_by_one(result, frames(cpu, name, rotate=90), **options)
+    uploaded = read_as_an_album(frames(cpu, name, rotate=90), device=backend.device, **options)
+    oracle.assert_same(backend.get(uploaded), result)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"name": "uyvy422"}, {"name": "nv12"}, {"matrix": "bt2020"}, {"range": "full"}, {"rotate": 180}],
+    ids=str,
+)
+def test_one_frame_of_another_kind(cpu, other):
+    usual = {"name": "yuyv422", "matrix": "bt601", "range": "limited"}
+    sources = frames(cpu, **usual)
+    sources[4] = frames(cpu, **usual | other)[4]
+    assert_as_one_by_one(rs.from_frame(sources, "NHWC", size=(8, 8)), sources, size=(8, 8))
+
+
+def test_an_out_over_a_frame_is_refused():
+    out, sources = np.zeros((len(SIZES), 4, 4, 3), np.uint8), pictures()
+    sources[4] = out[-1, ::-1]
+    with pytest.raises(rs.ArgumentError, match="overlaps a frame"):
+        read_as_an_album([rs.Frame(each, "rgb24") for each in sources], size=(4, 4), dtype="uint8", out=out)
 
 
 def test_more_than_one_launch_takes_into_any_layout():

@@ -1,12 +1,13 @@
-"""Long lists of arrays of many sizes, such as a data set's pictures.
+"""Long lists of pictures of many sizes, such as a data set's pictures.
 
 Making the form, the cut and the record for a new size takes longer than resizing a small picture. An *album* has one
-form, that of its widest picture. The numbers that differ are in NumPy's arrays, and go into all records at once.
+form, that of one of its pictures. The numbers that differ are in NumPy's arrays, and go into all records at once.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,14 +16,16 @@ from numpy.typing import NDArray
 
 from restride._frames.arrays import as_array, view_pictures
 from restride._frames.form import MAX_SIDE, Form
-from restride._frames.frame import Frame
+from restride._frames.frame import Frame, add_views, first_array, form_of
 from restride._frames.lists import Frames
 from restride._frames.overlaps import PlacedPlane
 from restride._plan import Footprint
 from restride._runtime.arrays import View, library_of
+from restride._runtime.arrays.tracking import is_tracked
 
 _LEAST_SIZES = 8
 """With fewer, NumPy's calls take longer than the forms."""
+_KIND = operator.attrgetter("pixel_format", "matrix", "range", "home", "orientation", "is_interlaced")
 
 Integers = NDArray[np.int64]
 SeenAs = Callable[[Form], Form] | None
@@ -52,24 +55,22 @@ class Album(Frames):
 
     def __init__(
         self,
-        arrays: Sequence[Any],
+        sources: Sequence[Any],
+        sample: int,
         views: list[View],
-        shapes: Integers,
-        strides: Integers,
+        stored: Measures,
         stream: object,
         seen_as: SeenAs,
     ) -> None:
-        """The shapes, and the strides in bytes, have a row for each axis."""
-        rows, columns, *_ = shapes
-        super().__init__(arrays[int(columns.argmax())], stream, seen_as=seen_as)
-        (form,), self.sources, self._views, self._stream = self._forms, list(arrays), views, stream
+        """`sample` is the source that gives the form. `stored` has the sizes before any turn."""
+        super().__init__(sources[sample], stream, seen_as=seen_as)
+        (form,), self.sources, self._views, self._stream = self._forms, list(sources), views, stream
         self.series = [(form, len(views))]
-        row_bytes = form.planes[0].row_bytes - (form.width - columns) * form.pixels.components[0].step
-        width, height = (rows, columns) if form.orientation.transposes else (columns, rows)
-        self.measures = Measures(width, height, rows, row_bytes, strides[0], strides[-1])
+        turned = stored._replace(width=stored.height, height=stored.width)
+        self.measures = turned if form.orientation.transposes else stored
 
     def copied(self, copy_of: Callable[[Any], Any], stream: object) -> Frames:
-        album = _album_of(list(map(copy_of, self.sources)), stream, self._seen_as)
+        album = _album_of(self._copies(copy_of), stream, self._seen_as)
         assert album, "new arrays all lie alike"
         return album
 
@@ -90,17 +91,45 @@ class Album(Frames):
 
 def whole_pictures(given: Any, stream: object, *, wants_alpha: bool, seen_as: SeenAs) -> Frames:
     """An album where that pays."""
-    if isinstance(given, (list, tuple)) and len(given) >= _LEAST_SIZES and not isinstance(given[0], Frame):
-        if not hasattr(given[0], "shape"):
+    if isinstance(given, (list, tuple)) and len(given) >= _LEAST_SIZES:
+        if not (isinstance(given[0], Frame) or hasattr(given[0], "shape")):
             given = [as_array(each, wants_alpha=wants_alpha) for each in given]
-        shapes = {tuple(getattr(each, "shape", ())) for each in given[: 4 * _LEAST_SIZES]}
-        are_pictures = {*map(len, shapes)} <= {2, 3} and len({*map(type, given)}) == 1
-        if are_pictures and len(shapes) >= _LEAST_SIZES and (album := _album_of(given, stream, seen_as)):
+        if _has_many_sizes(given) and (album := _album_of(given, stream, seen_as)):
             return album
     return Frames(given, stream, wants_alpha=wants_alpha, seen_as=seen_as)
 
 
-def _album_of(arrays: Sequence[Any], stream: object, seen_as: SeenAs) -> Album | None:
+def _has_many_sizes(sources: Sequence[Any]) -> bool:
+    """Going by the first few, if all are of one type."""
+    if len({*map(type, sources)}) > 1:
+        return False
+    first = sources[: 4 * _LEAST_SIZES]
+    if isinstance(first[0], Frame):
+        return len({*map(form_of, first)}) >= _LEAST_SIZES
+    shapes = {tuple(getattr(each, "shape", ())) for each in first}
+    return len(shapes) >= _LEAST_SIZES and {*map(len, shapes)} <= {2, 3}
+
+
+def _album_of(sources: Sequence[Any], stream: object, seen_as: SeenAs) -> Album | None:
+    return (_of_frames if isinstance(sources[0], Frame) else _of_arrays)(sources, stream, seen_as)
+
+
+def _of_frames(frames: Sequence[Frame], stream: object, seen_as: SeenAs) -> Album | None:
+    """None unless they have one plane, and differ only in how large that is."""
+    if form_of(frames[0]).planes[1:]:
+        return None
+    views: list[View] = []
+    forms = add_views(frames, views, stream, is_written=False, is_traced=is_tracked(first_array(frames[0])))
+    if len({*map(_KIND, forms)}) > 1:
+        return None
+    numbers = itertools.chain.from_iterable([(form.width, *form.planes[0]) for form in forms])
+    width, _, _, stride, rows, row_bytes = np.fromiter(numbers, np.int64).reshape(len(forms), -1).T
+    return Album(
+        frames, 0, views, Measures(width, rows, rows, row_bytes, stride, 0 * stride), stream, seen_as
+    )
+
+
+def _of_arrays(arrays: Sequence[Any], stream: object, seen_as: SeenAs) -> Album | None:
     """None unless their pixels all lie alike, and kernels can read them as they are."""
     views = [library_of(array).view(array, stream) for array in arrays]
     if len({(library, len(signature[0]), signature[2:]) for _, library, signature, _, _ in views}) > 1:
@@ -112,7 +141,7 @@ def _album_of(arrays: Sequence[Any], stream: object, seen_as: SeenAs) -> Album |
     shapes, strides = np.split(np.fromiter(numbers, np.int64).reshape(len(views), -1).T, 2)
     if shapes[:2].min() < 1 or shapes[:2].max() > MAX_SIDE:
         return None
-    widest = shapes[1].argmax()
+    widest = int(shapes[1].argmax())
     stack, view = view_pictures(arrays[widest], stream)
     within_rows = slice(1, 2 if stack.form.planes[1:] else 3)
     lie_otherwise = ((strides != strides[:, [widest]]) & (shapes > 1))[within_rows].any()
@@ -121,4 +150,7 @@ def _album_of(arrays: Sequence[Any], stream: object, seen_as: SeenAs) -> Album |
         return None
     if stack.start:
         views = [view._replace(address=view.address + stack.start) for view in views]
-    return Album(arrays, views, shapes, strides * library.stride_unit(view), stream, seen_as)
+    (rows, width, *_), strides, form = shapes, strides * library.stride_unit(view), stack.form
+    row_bytes = form.planes[0].row_bytes - (form.width - width) * form.pixels.components[0].step
+    stored = Measures(width, rows, rows, row_bytes, strides[0], strides[-1])
+    return Album(arrays, widest, views, stored, stream, seen_as)

@@ -277,6 +277,10 @@ def add_views(
     return forms
 
 
+def form_of(frame: Frame) -> Form:
+    return frame._form
+
+
 def first_array(frame: Frame) -> Any:
     return frame._arrays[0]
 

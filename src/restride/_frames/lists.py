@@ -92,10 +92,13 @@ class Frames:
 
     def copied(self, copy_of: Callable[[Any], Any], stream: object) -> Frames:
         """In copies of all of its sources."""
-        copies = [
+        copies = self._copies(copy_of)
+        return Frames(copies[0] if self.stack else copies, stream, seen_as=self._seen_as)
+
+    def _copies(self, copy_of: Callable[[Any], Any]) -> list[Any]:
+        return [
             with_copies(each, copy_of) if isinstance(each, Frame) else copy_of(each) for each in self.sources
         ]
-        return Frames(copies[0] if self.stack else copies, stream, seen_as=self._seen_as)
 
     def part(self, first: int, length: int, stream: object) -> Frames:
         """Some neighbouring pictures."""
